@@ -1,0 +1,76 @@
+"""See what abstention does to each group while you train, and fix it with group DRO."""
+
+# TensorBoard imports this package at every start, so nothing heavy is imported until it is asked for.
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_selective import functional
+    from lightning_selective.callback import SelectiveCallback
+    from lightning_selective.decisions import Certificate, DerivedClassifier, SelectiveModel, certify_threshold
+    from lightning_selective.functional import GroupRates, SelectiveCurves
+    from lightning_selective.metrics import (
+        GroupFairness,
+        GroupSelectiveAccuracy,
+        ReferenceGap,
+        RiskCoverageArea,
+        SelectiveCurve,
+        SelectiveEqualizedOdds,
+        WorstGroupAccuracy,
+    )
+    from lightning_selective.reporting.verdicts import fairness_report, verdict
+    from lightning_selective.training import GroupBalancedSampler, GroupDRO
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Certificate",
+    "DerivedClassifier",
+    "GroupBalancedSampler",
+    "GroupDRO",
+    "GroupFairness",
+    "GroupRates",
+    "GroupSelectiveAccuracy",
+    "ReferenceGap",
+    "RiskCoverageArea",
+    "SelectiveCallback",
+    "SelectiveCurve",
+    "SelectiveCurves",
+    "SelectiveEqualizedOdds",
+    "SelectiveModel",
+    "WorstGroupAccuracy",
+    "certify_threshold",
+    "fairness_report",
+    "functional",
+    "verdict",
+]
+
+_MODULES = {
+    "callback": ["SelectiveCallback"],
+    "decisions": ["Certificate", "DerivedClassifier", "SelectiveModel", "certify_threshold"],
+    "functional": ["GroupRates", "SelectiveCurves"],
+    "metrics": [
+        "GroupFairness",
+        "GroupSelectiveAccuracy",
+        "ReferenceGap",
+        "RiskCoverageArea",
+        "SelectiveCurve",
+        "SelectiveEqualizedOdds",
+        "WorstGroupAccuracy",
+    ],
+    "reporting.verdicts": ["fairness_report", "verdict"],
+    "training": ["GroupBalancedSampler", "GroupDRO"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return import_module(f"{__name__}.functional")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,77 @@
+"""Areas under the risk-coverage curve."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional import options
+from lightning_selective.functional.curves import rank_batch, row_mass
+from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.ranking import Ranking
+from lightning_selective.functional.tensors import widen
+
+
+class RiskCoverageAreas(NamedTuple):
+    """Lower is better. The pooled areas are scalars; the group ones are ``[G]``, each on that group's own rows."""
+
+    aurc: Tensor
+    augrc: Tensor
+    group_aurc: Tensor
+    group_augrc: Tensor
+
+
+def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, wrong: Tensor, curves: int) -> tuple[Tensor, Tensor]:
+    """Both areas of several curves at once, from entries ordered by curve and then by falling confidence."""
+    last = torch.ones_like(curve, dtype=torch.bool)
+    last[:-1] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
+    curve = curve[last]
+    running = torch.stack([mass.cumsum(0), wrong.cumsum(0)])[:, last]
+    previous = torch.cat([running.new_zeros(2, 1), running], 1)[:, :-1]
+    origin = previous[:, torch.searchsorted(curve, curve)]
+    (kept, errors), (kept_before, errors_before) = running - origin, previous - origin
+    risk = errors / kept
+    risk_before = torch.where(kept_before > 0, errors_before / kept_before, risk)
+    width = kept - kept_before
+    strips = torch.stack([width, width * (risk + risk_before) / 2, width * (errors + errors_before) / 2])
+    total, aurc, augrc = strips.new_zeros(3, curves).index_add_(1, curve, strips)
+    return (aurc / total).float(), (augrc / total**2).float()
+
+
+def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
+    device = ranking.total.device
+    work = torch.device("cpu") if device.type == "mps" else device  # long running sums need float64
+    confidence, cell, rows = (values.flip(0).to(work) for values in ranking.occupied())
+    group, wrong, rows = cell // 2, 1 - cell % 2, widen(rows)
+    mass = rows * row_mass(widen(ranking.total.to(work)), weights)[group]
+    heavy = mass > 0
+    aurc, augrc = _areas(torch.zeros_like(group[heavy]), confidence[heavy], mass[heavy], (mass * wrong)[heavy], 1)
+    group, order = group.sort(stable=True)
+    per_group = _areas(group, confidence[order], rows[order], (rows * wrong)[order], len(ranking.total))
+    return RiskCoverageAreas(*(area.to(device) for area in (aurc[0], augrc[0], *per_group)))
+
+
+def risk_coverage_areas(
+    preds: Tensor,
+    target: Tensor,
+    groups: Tensor,
+    num_groups: int,
+    *,
+    confidence: Tensor | None = None,
+    group_weights: Numbers | None = None,
+    input_type: InputType = "logits",
+    ignore_index: int | None = None,
+) -> RiskCoverageAreas:
+    """AURC and AUGRC, pooled and per group, by trapezoids with one point per distinct confidence.
+
+    AURC integrates the error rate of the kept rows over coverage, repeating its first value at coverage 0. AUGRC
+    integrates the share of all rows that are kept and wrong. The arguments are those of `selective_curves`.
+
+    >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0])
+    >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
+    (tensor(0.2708), tensor(0.1875))
+    """
+    num_groups = options.check_num_groups(num_groups)
+    weights = options.check_group_weights(group_weights, num_groups)
+    ranking = rank_batch(preds, target, groups, num_groups, confidence, input_type, ignore_index)
+    return areas_from_ranking(ranking, weights)

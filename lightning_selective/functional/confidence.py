@@ -1,0 +1,107 @@
+"""Predictions and their confidences."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional.inputs import (
+    BadValuesError,
+    bad_preds_message,
+    check_preds,
+    check_tensor,
+    is_single_score,
+    num_classes,
+)
+from lightning_selective.functional.options import InputType, check_input_type
+from lightning_selective.functional.tensors import at_least_float32
+
+_SUM_TOLERANCE = 0.05  # loose enough for bfloat16 and for probabilities that were saved with two decimals
+
+
+def not_probabilities(preds: Tensor) -> Tensor:
+    bad = preds.clamp(0, 1) != preds
+    if is_single_score(preds):
+        return bad.reshape(-1)
+    return bad.any(1) | ((preds.sum(1) - 1).abs() > _SUM_TOLERANCE)
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """The logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
+    if is_single_score(logits):
+        return logits.reshape(-1)
+    first, second = logits.unbind(1)
+    return (second - first).masked_fill_(second == first, 0.0)
+
+
+def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
+    """Each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
+    preds = at_least_float32(preds.detach())
+    log_others = math.log(num_classes(preds) - 1)
+    if input_type == "probabilities":
+        if is_single_score(preds):
+            prediction, odds = preds.reshape(-1) > 0.5, preds.reshape(-1).logit().abs()
+        else:
+            top, prediction = preds.max(1)
+            odds = (top.logit() + log_others).clamp_min(0)
+        return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), torch.nan)
+    if num_classes(preds) == 2:
+        odds = log_odds(preds)
+        return odds > 0, odds.abs().mul_(0.5)
+    top, index = preds.max(1, keepdim=True)
+    others = (preds - top).masked_fill_(preds == top, 0.0).scatter_(1, index, -torch.inf)
+    return index.squeeze(1), (log_others - others.logsumexp(1)).mul_(0.5).clamp_min_(0)
+
+
+def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:
+    """The confidence ``½·log(p / (1 − p)) + ½·log(K − 1)``, with ``p`` the top probability (Jones et al., 2021).
+
+    It is 0 for a uniform prediction. Logits never pass through a softmax, so large margins stay distinct.
+
+    Args:
+        preds: ``[N, K]``, or ``[N]`` or ``[N, 1]`` for the score of class 1.
+        input_type: ``"logits"`` or ``"probabilities"``.
+        validate_args: Raise on bad values, which waits for the device. If False, bad rows give NaN.
+
+    Returns:
+        ``[N]``, in float32, or in float64 for float64 input.
+
+    >>> softmax_response(torch.tensor([[0.0, 4.0], [1.0, 1.0], [60.0, 0.0]]))
+    tensor([ 2.,  0., 30.])
+    """
+    check_preds(preds)
+    confidence = predict(preds, check_input_type(input_type))[1]
+    if validate_args and not preds.is_meta and (count := int(confidence.isnan().sum())):
+        raise BadValuesError(bad_preds_message(count, input_type))
+    return confidence
+
+
+def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType = "logits") -> Tensor:
+    """One over the standard deviation of the predicted class's probability under dropout (Gal and Ghahramani, 2016).
+
+    Args:
+        preds: ``[N, K]``, ``[N, 1]`` or ``[N]``, with dropout off. It fixes the predicted class.
+        samples: ``[S, *preds.shape]``, from ``S ≥ 2`` passes with dropout on.
+        input_type: What both are.
+
+    Returns:
+        ``[N]``, infinite where all samples agree. The deviation divides by ``S − 1``.
+
+    >>> samples = torch.tensor([[0.25], [0.5], [0.75]])
+    >>> mc_dropout_confidence(torch.tensor([0.9]), samples, input_type="probabilities")
+    tensor([4.])
+    """
+    check_preds(preds)
+    check_tensor("samples", samples)
+    if samples.shape[1:] != preds.shape or samples.shape[0] < 2:
+        raise ValueError(f"`samples` must stack two or more tensors shaped like `preds`, got {list(samples.shape)}.")
+    prediction = predict(preds, check_input_type(input_type))[0].long()
+    samples = at_least_float32(samples.detach())
+    # 1 − p has the same deviation as p, and does not round to a constant when p is near 1.
+    if is_single_score(preds):
+        score = samples.flatten(1)
+        rest = score if input_type == "probabilities" else torch.where(prediction == 1, -score, score).sigmoid()
+    else:
+        chances = samples if input_type == "probabilities" else samples.softmax(2)
+        rest = chances.scatter(2, prediction.expand(len(samples), -1).unsqueeze(2), 0.0).sum(2)
+    return (rest - rest[0]).std(0).reciprocal()

@@ -1,0 +1,100 @@
+"""From ranked rows to thresholds and row counts, in integers and without waiting for the device."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional.ranking import BinnedRows, Ranking
+from lightning_selective.functional.tensors import constant
+
+MARGIN_BINS = 40  # on each side of zero
+_MARGIN_PROBES = (1.0, 0.999, 0.99, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.002)
+_UNIT = 2**60  # all rows together weigh at most this, so masses are exact integers on any device
+_ROUNDING = 1e-13  # 0.07 * 100 is 7.000000000000001, and must still mean 7 rows
+
+
+class Counts(NamedTuple):
+    """All that the curves need from the rows. It is small, whatever their number."""
+
+    thresholds: Tensor
+    kept: Tensor
+    """``[G, 2, T]``: the wrong and correct rows kept."""
+    total: Tensor
+    """``[G, 2]``."""
+    slots: Tensor
+    margin_edges: Tensor
+    margin_counts: Tensor
+    rows_in_bin: Tensor
+    """``[T]``: the size of the bin at each threshold. Zero in exact mode."""
+
+
+def _scale(total: Tensor, fractions: tuple[float, ...]) -> Tensor:
+    """``total * fraction`` in int64, short by at most 3, through 30-bit halves that cannot overflow."""
+    high, low = constant([divmod(int(part * _UNIT), 2**30) for part in fractions], torch.int64, total.device).unbind(1)
+    upper, lower = total >> 30, total & (2**30 - 1)
+    return upper * high + ((upper * low + lower * high) >> 30)
+
+
+def find_thresholds(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None) -> Tensor:
+    """For each coverage, the highest confidence that reaches it. NaN if there are no rows."""
+    device = ranking.total.device
+    sizes = ranking.total.sum(1)
+    rows = sizes.sum()
+    if weights is None:
+        mass = torch.full_like(rows, _UNIT) // rows.clamp_min(1)
+    else:
+        mass = constant([int(weight * _UNIT) for weight in weights], torch.int64, device) // sizes.clamp_min(1)
+    total = (mass * sizes).sum()
+    needed = _scale(total, tuple(coverage * (1 - _ROUNDING) for coverage in coverages))
+    if weights is not None:
+        needed -= rows  # each row's mass was rounded down by less than 1
+    position = ranking.entries_within(total - needed.clamp_min(1), mass)
+    # Full coverage keeps every row, also those of a group whose weight is 0.
+    lowest = ranking.entries_within(sizes.new_zeros(1), sizes.new_ones(()))
+    position = torch.where(constant([coverage == 1 for coverage in coverages], torch.bool, device), lowest, position)
+    return ranking.values[position.clamp(0, ranking.values.shape[0] - 1)].masked_fill(rows == 0, torch.nan)
+
+
+def _confidence_edges(probes: Tensor) -> Tensor:
+    """Even bins from 0, or from the lowest confidence if that is negative, to the top of the finite bulk."""
+    low = probes.masked_fill(~probes.isfinite(), 0.0).min().clamp_max(0)
+    high = torch.where(probes.isfinite(), probes, low).max()
+    high = torch.where(high > low, high, low + 1)
+    return low + (high - low) * torch.linspace(0, 1, MARGIN_BINS + 1, dtype=probes.dtype, device=probes.device)
+
+
+def count(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None) -> Counts:
+    found = find_thresholds(ranking, coverages + _MARGIN_PROBES, weights)
+    thresholds, edges = found[: len(coverages)], _confidence_edges(found[len(coverages) :])
+    cuts = torch.cat([thresholds.masked_fill(thresholds.isnan(), 0.0), edges[1:-1]])
+    kept, above = ranking.kept(cuts).split([len(coverages), MARGIN_BINS - 1], dim=2)
+    total = ranking.total.unsqueeze(2)
+    wrong, correct = (torch.cat([total, above], 2) - torch.cat([above, torch.zeros_like(total)], 2)).unbind(1)
+    margins = edges - edges[0]
+    return Counts(
+        thresholds=thresholds,
+        kept=kept,
+        total=ranking.total,
+        slots=ranking.slots,
+        margin_edges=torch.cat([-margins[1:].flip(0), margins]),
+        margin_counts=torch.cat([wrong.flip(1), correct], 1),
+        rows_in_bin=(
+            ranking.rows_in_bin(cuts[: len(coverages)])
+            if isinstance(ranking, BinnedRows)
+            else kept.new_zeros(len(coverages))
+        ),
+    )
+
+
+def warn_if_crowded(rows_in_bin: Tensor, overshoot: Tensor) -> None:
+    """Warn when a coverage was overshot because of the fixed bins, and not merely because rows are few."""
+    worst = float(overshoot.masked_fill(rows_in_bin <= 10, 0.0).max())
+    if worst > 0.005:
+        warnings.warn(
+            f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {worst:.3f} above "
+            "the one requested. The points reported are still true. For closer ones use exact=True, or spread the "
+            "confidences between 0.01 and 100 with an increasing function, such as the logit of a probability.",
+            stacklevel=2,
+        )

@@ -1,0 +1,124 @@
+"""Checks of a batch.
+
+Shapes and types are checked at once. Values are only *marked*, on the device, because reading them would wait for it.
+A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells, and `raise_on_faults` reads those later.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IGNORED, BAD_PREDS, BAD_TARGET, BAD_GROUP, BAD_CONFIDENCE = range(5)
+NUM_SLOTS = 5
+
+MISSING_GROUP_HINT = "Every row needs a group: give rows with a missing value a group of their own, or drop them."
+
+
+class BadValuesError(ValueError):
+    """Some rows held values that cannot be counted."""
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"`{name}` must be a tensor, got {type(value).__name__}. Wrap it in torch.as_tensor().")
+    if value.is_complex():
+        raise TypeError(f"`{name}` must be real, got {value.dtype}.")
+
+
+def check_preds(preds: Any) -> None:
+    check_tensor("preds", preds)
+    if not preds.is_floating_point():
+        raise TypeError(f"`preds` must be floating-point logits or probabilities, not class ids; got {preds.dtype}.")
+    if preds.ndim not in (1, 2) or (preds.ndim == 2 and preds.shape[1] == 0):
+        raise ValueError(f"`preds` must have shape [N], [N, 1] or [N, K], got {list(preds.shape)}.")
+
+
+def check_column(name: str, value: Any, like: Tensor, like_name: str = "preds") -> None:
+    """Check that ``value`` has one entry for each row of ``like``, on the same device."""
+    check_tensor(name, value)
+    if value.ndim != 1 or value.shape[0] != like.shape[0]:
+        raise ValueError(
+            f"`{name}` must have shape [{like.shape[0]}], one entry per row of `{like_name}`, got {list(value.shape)}."
+        )
+    if value.device != like.device:
+        raise ValueError(f"`{name}` is on {value.device} but `{like_name}` is on {like.device}. Move it there.")
+
+
+def check_groups(groups: Any, like: Tensor, like_name: str = "preds") -> None:
+    check_column("groups", groups, like, like_name)
+    if groups.is_floating_point():
+        raise ValueError(
+            f"`groups` must be integer ids, got {groups.dtype}, which often hides missing values. {MISSING_GROUP_HINT}"
+        )
+
+
+def check_batch(preds: Any, target: Any, groups: Any) -> None:
+    check_preds(preds)
+    check_column("target", target, preds)
+    check_groups(groups, preds)
+    if target.is_floating_point() and not is_single_score(preds):
+        raise TypeError(f"`target` must be integer class ids when `preds` has a column per class, got {target.dtype}.")
+
+
+def is_single_score(preds: Tensor) -> bool:
+    return preds.ndim == 1 or preds.shape[1] == 1
+
+
+def num_classes(preds: Tensor) -> int:
+    return 2 if is_single_score(preds) else preds.shape[1]
+
+
+def outside(ids: Tensor, size: int) -> Tensor:
+    """Which of ``ids`` are not a whole number from 0 to ``size - 1``."""
+    nearest = ids.clamp(0, size - 1)
+    return (nearest.round() if ids.is_floating_point() else nearest) != ids
+
+
+def mark_faults(
+    cell: Tensor,
+    first_slot: int,
+    bad_preds: Tensor,
+    target: Tensor,
+    classes: int,
+    groups: Tensor,
+    num_groups: int,
+    ignore_index: int | None,
+) -> Tensor:
+    """Move bad and ignored rows of ``cell`` to their slots, in place. A row with several faults goes to one slot."""
+    target = target if target.is_floating_point() else target.long()
+    cell.masked_fill_(bad_preds, first_slot + BAD_PREDS)
+    cell.masked_fill_(outside(target, classes), first_slot + BAD_TARGET)
+    cell.masked_fill_(outside(groups.long(), num_groups), first_slot + BAD_GROUP)
+    if ignore_index is not None:
+        cell.masked_fill_(target == ignore_index, first_slot + IGNORED)
+    return cell
+
+
+def bad_groups_message(count: int, num_groups: int) -> str:
+    return (
+        f"`groups` has {count} row(s) whose group is missing, unknown or outside 0 to {num_groups - 1}. "
+        f"Check `num_groups`. {MISSING_GROUP_HINT}"
+    )
+
+
+def bad_preds_message(count: int, input_type: str) -> str:
+    if input_type == "logits":
+        return f"`preds` has {count} row(s) with NaN logits. Check the model for divergence and its inputs for NaN."
+    return (
+        f"`preds` has {count} row(s) that are not probabilities (NaN, outside [0, 1], or not summing to 1). "
+        'If they are logits, pass input_type="logits".'
+    )
+
+
+def raise_on_faults(slots: Sequence[int], num_groups: int, input_type: str) -> None:
+    messages = {
+        BAD_PREDS: bad_preds_message(slots[BAD_PREDS], input_type),
+        BAD_TARGET: f"`target` has {slots[BAD_TARGET]} row(s) that are not a class id of `preds`. "
+        "Use ids from 0, and `ignore_index` for rows to leave out.",
+        BAD_GROUP: bad_groups_message(slots[BAD_GROUP], num_groups),
+        BAD_CONFIDENCE: f"`confidence` has {slots[BAD_CONFIDENCE]} NaN row(s). Use -inf for rows to drop first.",
+    }
+    if found := [message for slot, message in messages.items() if slots[slot]]:
+        raise BadValuesError(" ".join(found))

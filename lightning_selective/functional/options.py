@@ -1,0 +1,142 @@
+"""Checks of options. Each returns the option in the one form that the rest of the package uses."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+InputType = Literal["logits", "probabilities"]
+Numbers = Sequence[float] | Tensor | np.ndarray
+
+MAX_GROUPS = 100_000
+MAX_TABLE_CELLS = 25_000_000  # groups times coverages or classes; a result of this size takes a few GB
+DEFAULT_COVERAGES = tuple(step / 200 for step in range(200, 0, -1))
+
+
+def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
+    if not low <= int(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
+        raise ValueError(f"`{name}` must be {bounds}, got {value}.")
+    return int(value)
+
+
+def check_float(name: str, value: Any, bounds: str) -> float:
+    """Check that ``value`` is a number in ``bounds``, an interval written like ``"(0, 1]"``."""
+    if isinstance(value, Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"`{name}` must be a number in {bounds}, got {value!r}.")
+    number = float(value)
+    low, high = map(float, bounds[1:-1].split(","))
+    above = number >= low if bounds[0] == "[" else number > low
+    below = number <= high if bounds[-1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(f"`{name}` must be in {bounds}, got {value}.")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, got {value!r}.")
+    return value
+
+
+def check_num_groups(num_groups: Any) -> int:
+    return check_int("num_groups", num_groups, 1, MAX_GROUPS)
+
+
+def check_input_type(input_type: Any) -> InputType:
+    return check_choice("input_type", input_type, ("logits", "probabilities"))
+
+
+def check_ignore_index(ignore_index: Any) -> int | None:
+    return None if ignore_index is None else check_int("ignore_index", ignore_index, -(2**63))
+
+
+def check_table_size(num_groups: int, columns: int, what: str) -> None:
+    if num_groups * columns > MAX_TABLE_CELLS:
+        raise ValueError(
+            f"`num_groups` ({num_groups:,}) times the number of {what} ({columns:,}) is above the limit of "
+            f"{MAX_TABLE_CELLS:,}. Use fewer groups or fewer {what}."
+        )
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor, list, array or pandas column as an array. NumPy has no bfloat16, so that becomes float32."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
+    return np.asarray(values)
+
+
+def _vector(name: str, values: Any) -> np.ndarray:
+    array = to_numpy(values)
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        raise TypeError(f"`{name}` must be a flat sequence of numbers, got {values!r}.")
+    return array
+
+
+def check_coverages(coverages: Any, num_groups: int = 1) -> tuple[float, ...]:
+    result = DEFAULT_COVERAGES
+    if coverages is not None:
+        array = _vector("coverages", coverages)
+        if not len(array):
+            raise ValueError("`coverages` is empty. Give at least one coverage in (0, 1].")
+        values = array.tolist()
+        if array.dtype == np.float32:
+            values = [_undo_float32(value) for value in values]
+        result = tuple(check_float("coverages", value, "(0, 1]") for value in values)
+    check_table_size(num_groups, len(result), "coverages")
+    return result
+
+
+def _undo_float32(value: float) -> float:
+    """0.8 in float32 is 0.80000001, which would ask for 9 rows of 10: return the fraction that was meant."""
+    if not math.isfinite(value):
+        return value
+    simple = float(Fraction(value).limit_denominator(1000))
+    return simple if math.isclose(simple, value, rel_tol=3e-7) else value
+
+
+def check_per_group(name: str, values: Any, num_groups: int) -> tuple[float, ...]:
+    """Check one finite, non-negative number per group, not all zero."""
+    array = _vector(name, values)
+    if len(array) != num_groups:
+        raise ValueError(f"`{name}` must have one entry for each of the {num_groups} groups, got {len(array)}.")
+    if not (np.isfinite(array).all() and (array >= 0).all() and array.sum() > 0):
+        raise ValueError(f"`{name}` must be finite, non-negative and not all zero, got {array.tolist()}.")
+    return tuple(float(value) for value in array)
+
+
+def check_group_weights(group_weights: Any, num_groups: int) -> tuple[float, ...] | None:
+    """Return the weights as shares that sum to 1."""
+    if group_weights is None:
+        return None
+    weights = check_per_group("group_weights", group_weights, num_groups)
+    total = math.fsum(weights)
+    return tuple(weight / total for weight in weights)
+
+
+def check_group_names(group_names: Any, num_groups: int) -> tuple[str, ...]:
+    if group_names is None:
+        return tuple(f"group {index}" for index in range(num_groups))
+    names = tuple(group_names)
+    if isinstance(group_names, str) or not all(isinstance(name, str) and name.strip() for name in names):
+        raise TypeError(f"`group_names` must be a list of non-empty strings, got {group_names!r}.")
+    if len(names) != num_groups:
+        raise ValueError(f"`group_names` must name each of the {num_groups} groups, got {len(names)} names.")
+    if len(set(names)) != len(names):
+        raise ValueError(f"`group_names` must all differ, got {list(names)}.")
+    return tuple(map(str, names))

@@ -1,0 +1,62 @@
+"""Small tensor helpers that hide the differences between devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    """The most precise float type of a device. Apple's MPS has no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(values: Tensor) -> Tensor:
+    return values.to(wide_float(values.device))
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Python numbers as a tensor, without waiting for the device."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def tally(index: Tensor, size: int) -> Tensor:
+    """How often each of 0 to ``size - 1`` occurs. Off the CPU, `bincount` would wait for the device."""
+    if index.device.type == "cpu":
+        return torch.bincount(index, minlength=size)
+    counts = torch.zeros(size, dtype=torch.int64, device=index.device)
+    return counts.index_add_(0, index, counts.new_ones(1).expand(index.shape[0]))
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors of any types to the CPU in one transfer."""
+    if all(tensor.device.type == "cpu" for tensor in tensors):
+        return list(tensors)
+    pieces = [tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
+    copies = torch.cat(pieces).cpu().split([piece.numel() for piece in pieces])
+    return [copy.clone().view(like.dtype).reshape(like.shape) for copy, like in zip(copies, tensors, strict=True)]
+
+
+def nan_max(values: Tensor) -> Tensor:
+    """The maximum over the first dimension, skipping NaN. NaN where there is nothing else."""
+    missing = values.isnan()
+    return values.masked_fill(missing, -torch.inf).amax(0).masked_fill(missing.all(0), torch.nan)
+
+
+def nan_min(values: Tensor) -> Tensor:
+    return -nan_max(-values)
+
+
+def if_comparable(value: Tensor, rates: Tensor) -> Tensor:
+    """``value`` where at least two groups (the first dimension of ``rates``) are defined, else NaN."""
+    return value.masked_fill((~rates.isnan()).sum(0) < 2, torch.nan)
+
+
+def spread(rates: Tensor) -> Tensor:
+    """Largest minus smallest over the defined groups."""
+    return if_comparable(nan_max(rates) - nan_min(rates), rates)

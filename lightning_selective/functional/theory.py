@@ -1,0 +1,73 @@
+"""What a margin distribution implies for selective accuracy (Jones et al., 2021, sections 5 and 6)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional.options import check_float
+from lightning_selective.functional.tensors import widen
+
+Cdf = Callable[[Tensor], Tensor]
+
+
+def accuracy_from_margins(cdf: Cdf, thresholds: Tensor) -> Tensor:
+    """``A(τ) = (1 − F(τ)) / (1 − F(τ) + F(−τ))`` for a continuous margin distribution with CDF ``F``.
+
+    ``cdf`` is called in float64. The result is NaN where nothing is kept.
+
+    >>> uniform = lambda margin: ((margin + 1) / 4).clamp(0, 1)  # on [-1, 3]
+    >>> accuracy_from_margins(uniform, torch.tensor([0.0, 1.0]))
+    tensor([0.7500, 1.0000], dtype=torch.float64)
+    """
+    thresholds = widen(torch.as_tensor(thresholds))
+    if (thresholds < 0).any():
+        raise ValueError("`thresholds` must not be negative: they apply to the size of the margin.")
+    correct, wrong = 1 - torch.as_tensor(cdf(thresholds)), torch.as_tensor(cdf(-thresholds))
+    return correct / (correct + wrong)
+
+
+def is_left_log_concave(cdf: Cdf, mean: float, *, low: float, steps: int = 1000) -> bool:
+    """Whether ``log F`` is concave from ``low`` up to the ``mean``, judged on an even grid of ``steps`` points.
+
+    If it is, and the distribution is symmetric, accuracy rises everywhere when it starts at ½ or more, and falls
+    everywhere otherwise.
+
+    >>> is_left_log_concave(torch.special.ndtr, 0.0, low=-5.0)
+    True
+    """
+    if not low < mean:
+        raise ValueError(f"`low` must be below `mean`, got {low} and {mean}.")
+    values = torch.as_tensor(cdf(torch.linspace(low, mean, steps, dtype=torch.float64)))
+    # Below this, a CDF that was computed as 1 − x is mostly rounding error.
+    logs = values[values > 1e-7].log()
+    return bool((logs.diff(n=2) <= 1e-8).all()) if len(logs) > 2 else True
+
+
+def can_match_reference(
+    worst_accuracy: float, others_accuracy: float, worst_density: float, others_density: float
+) -> bool | None:
+    """The paper's necessary condition for the worst group to match the group-agnostic reference.
+
+    It is ``f_others(0) / f_worst(0) ≤ (1 − A_others) / (1 − A_worst)``, with the accuracies ``A`` at full coverage and
+    the margin densities ``f`` at 0. False rules a match out; True does not promise one. The result is None where the
+    condition does not apply, which is outside ``½ < A_worst < A_others < 1``.
+
+    >>> can_match_reference(0.6, 0.9, worst_density=0.2, others_density=0.1)
+    False
+    """
+    worst_density = check_float("worst_density", worst_density, "[0, inf)")
+    others_density = check_float("others_density", others_density, "[0, inf)")
+    if not 0.5 < worst_accuracy < others_accuracy < 1:
+        return None
+    return bool(others_density * (1 - worst_accuracy) <= worst_density * (1 - others_accuracy))
+
+
+def histogram_moments(edges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, standard deviation and skewness of each row of ``counts``, with every value at its bin's centre."""
+    centres = widen(edges[1:] + edges[:-1]) / 2
+    share = widen(counts) / counts.sum(-1, keepdim=True)
+    mean = (share * centres).sum(-1)
+    deviation = centres - mean.unsqueeze(-1)
+    std = (share * deviation**2).sum(-1).sqrt()
+    return mean, std, (share * deviation**3).sum(-1) / std**3

@@ -1,0 +1,154 @@
+"""The selective metrics. Besides their own options, all take those of `SelectiveMetric`."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_selective.functional import options
+from lightning_selective.functional.areas import areas_from_ranking
+from lightning_selective.functional.curves import SelectiveCurves
+from lightning_selective.functional.options import Numbers
+from lightning_selective.functional.ranking import Ranking
+from lightning_selective.metrics.state import SelectiveMetric
+
+
+class SelectiveCurve(SelectiveMetric):
+    """The whole `SelectiveCurves` at ``coverages``, by default 200 even steps down from 1 (Jones et al., 2021).
+
+    >>> import torch
+    >>> metric = SelectiveCurve(2, coverages=[1.0, 0.5])
+    >>> metric.update(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+    >>> metric.compute().accuracy
+    tensor([0.7500, 0.5000])
+    """
+
+    higher_is_better = None
+
+    def __init__(self, num_groups: int, *, coverages: Numbers | None = None, exact: bool = True, **kwargs: Any) -> None:
+        super().__init__(num_groups, exact=exact, **kwargs)
+        self.coverages = options.check_coverages(coverages, self.num_groups)
+
+    def _value(self, ranked: Ranking) -> SelectiveCurves:
+        return self._curves(ranked, self.coverages)
+
+    def plot(self, val: SelectiveCurves | None = None, ax: Any = None, *, group_names: list[str] | None = None) -> Any:
+        """Draw group accuracy against average coverage on ``ax``, or on a new figure. Returns (figure, axes)."""
+        from lightning_selective.reporting.figure import plot_accuracy
+        from lightning_selective.reporting.summarize import summarize
+
+        return plot_accuracy(summarize(self.compute() if val is None else val, group_names), ax)
+
+
+class _AtCoverage(SelectiveMetric):
+    def __init__(self, num_groups: int, *, coverage: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(num_groups, **kwargs)
+        self.coverage = options.check_float("coverage", coverage, "(0, 1]")
+
+    def _point(self, ranked: Ranking) -> SelectiveCurves:
+        return self._curves(ranked, (self.coverage,))
+
+
+class GroupSelectiveAccuracy(_AtCoverage):
+    """``[G]``: each group's accuracy on its kept rows, when the average coverage is ``coverage``.
+
+    >>> import torch
+    >>> metric = GroupSelectiveAccuracy(2, coverage=0.5)
+    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+    tensor([1., 0.])
+    """
+
+    higher_is_better = True
+    plot_legend_name = "Group"
+
+    def _value(self, ranked: Ranking) -> Tensor:
+        return self._point(ranked).group_accuracy[:, 0]
+
+
+class WorstGroupAccuracy(_AtCoverage):
+    """The accuracy at ``coverage`` of the group that is worst at *full* coverage.
+
+    >>> import torch
+    >>> metric = WorstGroupAccuracy(2)
+    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+    tensor(0.5000)
+    """
+
+    higher_is_better = True
+
+    def _value(self, ranked: Ranking) -> Tensor:
+        return self._point(ranked).worst_group_accuracy[0]
+
+
+class ReferenceGap(_AtCoverage):
+    """Real minus reference accuracy at ``coverage``, for ``group`` or by default the worst group.
+
+    Negative means that abstention serves the group worse than the ``"agnostic"`` or ``"robin_hood"`` reference would.
+
+    >>> import torch
+    >>> metric = ReferenceGap(2, coverage=0.5)
+    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+    tensor(-0.2500)
+    """
+
+    higher_is_better = True
+    plot_lower_bound = -1.0
+
+    def __init__(
+        self,
+        num_groups: int,
+        *,
+        coverage: float = 0.8,
+        reference: Literal["agnostic", "robin_hood"] = "agnostic",
+        group: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_groups, coverage=coverage, **kwargs)
+        self.reference = options.check_choice("reference", reference, ("agnostic", "robin_hood"))
+        self.group = None if group is None else options.check_int("group", group, 0, self.num_groups - 1)
+
+    def _value(self, ranked: Ranking) -> Tensor:
+        point = self._point(ranked)
+        gaps = point.agnostic_gap if self.reference == "agnostic" else point.robin_hood_gap
+        return gaps[point.worst_group if self.group is None else self.group, 0]
+
+
+class SelectiveEqualizedOdds(_AtCoverage):
+    """How far the groups differ in the share of correct, or of wrong, predictions kept: the larger max − min.
+
+    >>> import torch
+    >>> metric = SelectiveEqualizedOdds(2, coverage=0.5)
+    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 0, 1]), torch.tensor([0, 1, 0, 1]))
+    tensor(1.)
+    """
+
+    higher_is_better = False
+
+    def __init__(self, num_groups: int, *, coverage: float = 0.8, **kwargs: Any) -> None:
+        super().__init__(num_groups, coverage=coverage, **kwargs)
+
+    def _value(self, ranked: Ranking) -> Tensor:
+        return self._point(ranked).selective_equalized_odds[0]
+
+
+class RiskCoverageArea(SelectiveMetric):
+    """AURC, or AUGRC if ``generalized``: pooled, or ``[G]`` if ``per_group``. With exact=False a bin counts as a tie.
+
+    >>> import torch
+    >>> metric = RiskCoverageArea(1, generalized=True)
+    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.zeros(4, dtype=torch.long))
+    tensor(0.1875)
+    """
+
+    higher_is_better = False
+    plot_legend_name = "Group"
+
+    def __init__(self, num_groups: int, *, generalized: bool = False, per_group: bool = False, **kwargs: Any) -> None:
+        super().__init__(num_groups, **kwargs)
+        self.generalized = options.check_bool("generalized", generalized)
+        self.per_group = options.check_bool("per_group", per_group)
+
+    def _value(self, ranked: Ranking) -> Tensor:
+        areas = areas_from_ranking(ranked, self.group_weights)
+        if self.per_group:
+            return areas.group_augrc if self.generalized else areas.group_aurc
+        return areas.augrc if self.generalized else areas.aurc
