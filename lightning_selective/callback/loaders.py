@@ -1,0 +1,94 @@
+"""What a data loader knows and a batch does not: which rows it holds, and which of them are padding."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Sized
+from functools import cache
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+
+class _Recorder:
+    """Stands in for a batch sampler, and remembers the batches it has handed out that have not arrived yet."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self.inner = batch_sampler
+        self.pending: deque[list[int]] = deque()
+        self.current: list[int] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        pending = self.pending = deque()
+
+        def record(indices: Any) -> Any:
+            pending.append(list(indices))
+            return indices
+
+        return map(record, self.inner)
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def arrived(self, batch: Any) -> Any:
+        self.current = self.pending.popleft()
+        return batch
+
+
+@cache
+def _tracking_class(base: type) -> type:
+    def __iter__(self: Any) -> Iterator[Any]:
+        batches = base.__iter__(self)  # type: ignore[attr-defined]
+        return map(self.batch_sampler.arrived, batches) if isinstance(self.batch_sampler, _Recorder) else batches
+
+    return type(base.__name__, (base,), {"__iter__": __iter__, "tracks_rows": True})
+
+
+def why_untrackable(loader: Any) -> str | None:
+    if not isinstance(loader, DataLoader):
+        return f"it is a {type(loader).__name__}, not a DataLoader"
+    if isinstance(loader.dataset, IterableDataset):
+        return "its dataset is iterable, so rows have no index"
+    if not isinstance(loader.batch_sampler, Sized):
+        return "it has no batch sampler of known length"
+    if not getattr(loader, "in_order", True):
+        return "it has in_order=False"
+    return None
+
+
+def track_rows(loader: Any) -> Any:
+    """A copy of ``loader`` that knows the dataset indices of its latest batch. The user's own loader is left alone."""
+    if why_untrackable(loader) or isinstance(loader.batch_sampler, _Recorder):
+        return loader
+    tracked = copy.copy(loader)
+    if not hasattr(tracked, "tracks_rows"):
+        tracked.__class__ = _tracking_class(type(loader))
+    vars(tracked).update(batch_sampler=_Recorder(loader.batch_sampler), _iterator=None)
+    return tracked
+
+
+def latest_rows(loader: Any) -> list[int]:
+    return loader.batch_sampler.current
+
+
+def sampler_of(loader: Any) -> Any:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    if batch_sampler is None:
+        return getattr(loader, "sampler", None)
+    return getattr(batch_sampler, "sampler", batch_sampler)
+
+
+def real_rows(loader: Any) -> tuple[int | None, str | None]:
+    """On one of several processes: how many leading rows are not padding (None if unknown), and any reason for doubt."""
+    sampler = sampler_of(loader)
+    wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"  # Lightning's, around a custom sampler
+    if not (isinstance(sampler, DistributedSampler) and (wrapped or type(sampler).__iter__ is DistributedSampler.__iter__)):
+        return None, f"it uses {type(sampler).__name__}, not DistributedSampler, so rows may be repeated or missed"
+    rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if sampler.drop_last or getattr(loader.batch_sampler, "drop_last", False):
+        return rows, "it has drop_last=True, so each process loses its last rows"
+    return rows, "it has a custom sampler, which must give the same order on every process" if wrapped else None

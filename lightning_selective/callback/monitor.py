@@ -1,0 +1,170 @@
+"""One evaluation loader for one epoch: from steps to a result."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.callback import internals, loaders
+from lightning_selective.callback.errors import WiringError
+from lightning_selective.callback.groups import GroupSource
+from lightning_selective.callback.predictions import PredictFn, PredictionReader, Predictions
+from lightning_selective.functional import SelectiveCurves, inputs
+from lightning_selective.functional.counting import Counts, count
+from lightning_selective.functional.curves import curves_from_counts, rank_batch
+from lightning_selective.functional.tensors import to_host
+from lightning_selective.metrics import GroupFairness, SelectiveCurve
+
+
+class Settings(NamedTuple):
+    groups: GroupSource
+    predict_fn: PredictFn | None
+    mc_passes: int
+    """0 for no MC dropout."""
+    coverages: tuple[float, ...]
+    group_weights: tuple[float, ...] | None
+    exact: bool
+    on_predictions: Callable[[str, int, Any, dict[str, Tensor]], None]
+
+
+class EpochResult(NamedTuple):
+    curves: SelectiveCurves
+    fairness: dict[str, Tensor]
+    problem: str | None
+    """Why the numbers cannot be trusted, if they cannot. They are then all NaN."""
+
+
+def warn_if_reordered(batch: Any, target: Tensor) -> None:
+    """A step that sorts or shuffles its rows would have them matched with the wrong groups."""
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
+    wanted = target.cpu().double()
+    columns = [item.reshape(-1).cpu().double() for item in items if isinstance(item, Tensor) and item.numel() == len(target)]
+    if not any(column.equal(wanted) for column in columns) and any(
+        column.sort().values.equal(wanted.sort().values) for column in columns
+    ):
+        warnings.warn(
+            "The targets in the step's loss call look like the batch's in another order. SelectiveCallback matches "
+            "groups to rows by position, so put the rows back in the batch's order before the loss.",
+            stacklevel=2,
+        )
+
+
+class LoaderMonitor:
+    def __init__(self, settings: Settings, trainer: Any, stage: str, index: int, wired: bool) -> None:
+        """``wired`` says that a batch of this loader has been read before. From then on nothing raises."""
+        self._settings, self._trainer, self._stage, self._index = settings, trainer, stage, index
+        self._loaders = internals.loaders(trainer, stage)
+        self._reader = PredictionReader(trainer, stage, settings.predict_fn)
+        self._metrics: tuple[SelectiveCurve, GroupFairness] | None = None
+        self._failure: str | None = None
+        self._failures = 0
+        self.wired = wired
+        # Values are checked on the first batch only in a single process: one rank raising would strand the others.
+        self._alone = trainer.world_size == 1
+        self._rows_left, self.doubt = (None, None) if self._alone else loaders.real_rows(self._loaders[index])
+
+    def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        groups, batch = self._settings.groups, args[0]
+        strict = self._alone and not self.wired
+        ids, replay = None, args
+        try:
+            ids = groups.before_step(self._stage, batch, self._loaders, self._index, strict)
+            if self._settings.mc_passes:
+                replay = (copy.deepcopy(batch), *args[1:])
+        except Exception as error:
+            self._fail(error)
+            return run(*args)
+        with self._reader.watching():
+            outputs = run(*args)
+        try:
+            found = self._reader.read(batch, outputs)
+            returned = groups.from_outputs(outputs, strict) if ids is None or not found.watched else None
+            if (ids := ids if returned is None else returned) is None:
+                raise groups.not_found(self._stage, batch)
+            inputs.check_preds(found.preds)
+            inputs.check_column("target", found.target, found.preds)
+            if self._settings.mc_passes:
+                found = self._reader.with_dropout(found, replay, self._settings.mc_passes, check=not self.wired)
+            self._update(batch, found, groups.finish(ids, found.target, inputs.num_classes(found.preds)), strict)
+            if not self.wired and found.watched:
+                warn_if_reordered(batch, found.target)
+        except Exception as error:
+            self._fail(error)
+        self.wired = True
+        return outputs
+
+    def _fail(self, error: Exception) -> None:
+        if not self.wired:
+            raise error
+        self._failures += 1
+        self._failure = self._failure or f"{type(error).__name__}: {error}"
+
+    def _new_metrics(self, device: torch.device, classes: int, **options: Any) -> tuple[SelectiveCurve, GroupFairness]:
+        groups = self._settings.groups
+        options["validate_args"] = False  # the faults are read at the end, with the one transfer
+        curve = SelectiveCurve(groups.num_groups, coverages=[1.0], exact=self._settings.exact, **options)
+        # The classic criteria are about the attribute, not about (label, attribute) pairs.
+        fairness = GroupFairness(groups.num_groups // classes if groups.cross else groups.num_groups, **options)
+        return curve.to(device), fairness.to(device)
+
+    def _update(self, batch: Any, found: Predictions, ids: Tensor, strict: bool) -> None:
+        if strict:
+            self._check_values(found, ids)
+        if self._metrics is None:
+            options = {"input_type": found.input_type, "ignore_index": found.ignore_index}
+            self._metrics = self._new_metrics(found.preds.device, inputs.num_classes(found.preds), **options)
+        curve, fairness = self._metrics
+        preds, target, confidence = found.preds, found.target, found.confidence
+        if self._rows_left is not None:
+            real = min(self._rows_left, len(preds))
+            self._rows_left -= real
+            preds, target, ids = preds[:real], target[:real], ids[:real]
+            confidence = None if confidence is None else confidence[:real]
+        curve.update(preds, target, ids, confidence)
+        fairness.update(preds, target, ids % fairness.num_groups if self._settings.groups.cross else ids)
+        if not self._trainer.sanity_checking:
+            rows = {found.input_type: preds, "target": target, "group": ids, "confidence": confidence}
+            present = {key: value for key, value in rows.items() if value is not None}
+            self._settings.on_predictions(self._stage, self._index, batch, present)
+
+    def _check_values(self, found: Predictions, ids: Tensor) -> None:
+        """Bad ids or targets in the very first batch are a wiring mistake. NaN logits are the model's own affair."""
+        size = self._settings.groups.num_groups
+        ranking = rank_batch(found.preds, found.target, ids, size, None, found.input_type, found.ignore_index, False)
+        slots = ranking.slots.tolist()
+        slots[inputs.BAD_PREDS] = 0
+        try:
+            inputs.raise_on_faults(slots, size, found.input_type)
+        except inputs.BadValuesError as error:
+            raise WiringError(f"In the first {self._stage} batch that SelectiveCallback read, {error}") from None
+
+    def finish(self, process_group: Any) -> EpochResult:
+        """Combine the processes and bring the counts to the host, in one transfer."""
+        settings, device = self._settings, self._trainer.strategy.root_device
+        failures, classes = self._failures, 0
+        if self._metrics is not None:
+            classes = settings.groups.num_groups // self._metrics[1].num_groups
+        if not self._alone:
+            shared = torch.tensor([failures, classes], device=device)
+            torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX, process_group)
+            failures, classes = shared.tolist()
+        curve, fairness = self._metrics or self._new_metrics(device, max(classes, 1))
+        sync = {"process_group": process_group, "should_sync": not self._alone}
+        with curve.sync_context(**sync), fairness.sync_context(**sync):
+            counts = count(curve._ranking(), settings.coverages, settings.group_weights)
+            gaps = GroupFairness.compute(fairness)  # not the instance's, which would synchronise again
+        *fields, gap_values = to_host([*counts, torch.stack(list(gaps.values()))])
+        counts = Counts(*fields)
+        try:
+            if failures:
+                raise WiringError(f"A batch could not be read. {self._failure or 'See the warning of another process.'}")
+            inputs.raise_on_faults(counts.slots.tolist(), curve.num_groups, curve.input_type)
+            curves = curves_from_counts(counts, settings.coverages, settings.group_weights)
+        except ValueError as error:
+            nothing = Counts(counts.thresholds * torch.nan, *map(torch.zeros_like, counts[1:]))
+            blank = curves_from_counts(nothing, settings.coverages, settings.group_weights)
+            return EpochResult(blank, dict(zip(gaps, gap_values * torch.nan, strict=True)), str(error))
+        return EpochResult(curves, dict(zip(gaps, gap_values, strict=True)), None)

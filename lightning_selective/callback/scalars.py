@@ -1,0 +1,39 @@
+"""The keys that the callback logs."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from lightning_selective.callback.monitor import EpochResult
+
+MAX_GROUP_SCALARS = 100  # with more groups, their own charts would be unreadable and slow to log
+
+
+def coverage_suffix(coverage: float) -> str:
+    return f"_cov{100 * coverage:.10g}"
+
+
+def epoch_scalars(
+    section: str, result: EpochResult, points: dict[float, int], names: tuple[str, ...]
+) -> Iterator[tuple[str, Tensor]]:
+    """``points`` gives the position in the curves of each coverage to log. Position 0 is full coverage."""
+    curves, worst = result.curves, result.curves.worst_group
+    overall = {"accuracy": curves.accuracy, "worst_group_accuracy": curves.worst_group_accuracy}
+    yield from ((f"{section}/{key}", values[0]) for key, values in overall.items())
+    overall |= {
+        "min_group_accuracy": curves.min_group_accuracy,
+        "agnostic_gap": curves.agnostic_gap[worst],
+        "robin_hood_gap": curves.robin_hood_gap[worst],
+        "selective_equalized_odds": curves.selective_equalized_odds,
+    }
+    for coverage, point in points.items():
+        yield from ((f"{section}/{key}{coverage_suffix(coverage)}", values[point]) for key, values in overall.items())
+    yield from ((f"{section}/{key}", value) for key, value in result.fairness.items())
+
+    if len(names) > MAX_GROUP_SCALARS:
+        return
+    columns = {"group_accuracy": curves.group_accuracy[:, 0]}
+    for field in ("group_accuracy", "group_coverage", "group_tpr", "group_fpr"):
+        columns |= {field + coverage_suffix(coverage): getattr(curves, field)[:, at] for coverage, at in points.items()}
+    for key, values in columns.items():
+        yield from ((f"{section}_{key}/{name}", value) for name, value in zip(names, values, strict=True))

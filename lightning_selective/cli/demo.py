@@ -1,0 +1,118 @@
+"""``lightning-selective demo``: the paper's effect on tinted digits, by ERM and with the DRO switch."""
+
+import logging
+import shlex
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_selective import GroupDRO, SelectiveCallback, SelectiveCurves
+from lightning_selective.reporting.figure import side_by_side, to_png
+from lightning_selective.reporting.summarize import summarize
+from lightning_selective.reporting.summary import nearest_point
+from lightning_selective.reporting.tables import align, percent, printable
+
+GROUP_NAMES = ["0-4/red", "0-4/green", "5-9/red", "5-9/green"]
+AGREEMENT = 0.96  # how often the colour matches the label in training
+TINT = 0.7  # the weaker channel's share. Any lower, and ERM's worst group sits at 0 with nowhere to fall.
+EPOCHS, VALIDATE_EVERY = 40, 5
+
+
+class Classifier(pl.LightningModule):
+    """An ordinary module: it knows nothing of groups, abstention or DRO."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.network = nn.Sequential(nn.Flatten(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        loss = nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
+        self.log("val_loss", nn.functional.cross_entropy(self.network(batch[0]), batch[1]))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)]
+
+
+def tinted_digits(seed: int) -> tuple[TensorDataset, TensorDataset]:
+    """(image, digit ≥ 5, group) rows. Colour predicts the label in training; validation images come in both colours."""
+    digits, generator = load_digits(), torch.Generator().manual_seed(seed)
+    images, labels = torch.tensor(digits.images / 16, dtype=torch.float32), torch.tensor(digits.target >= 5).long()
+    train, val = torch.randperm(len(labels), generator=generator).tensor_split([1100])
+
+    def tint(rows: Tensor, colours: Tensor) -> TensorDataset:
+        channels = torch.tensor([[1, TINT], [TINT, 1]])[colours]
+        return TensorDataset(images[rows, None] * channels[:, :, None, None], labels[rows], 2 * labels[rows] + colours)
+
+    disagrees = torch.rand(len(train), generator=generator) > AGREEMENT
+    return tint(train, labels[train] ^ disagrees), tint(val.repeat(2), torch.arange(2).repeat_interleave(len(val)))
+
+
+def train(method: str, output: Path, seed: int, figure: bool = True) -> SelectiveCurves:
+    training, validation = tinted_digits(seed)
+    torch.manual_seed(seed)
+    callback = SelectiveCallback(
+        4,
+        group_key=2,
+        group_names=GROUP_NAMES,
+        group_weights=training.tensors[2].bincount(minlength=4).tolist(),
+        dro=GroupDRO(4, step_size=0.05, rebalance=True) if method == "dro" else False,
+        figure=figure,
+        verbose=False,
+    )
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=1,
+        max_epochs=EPOCHS,
+        check_val_every_n_epoch=VALIDATE_EVERY,
+        callbacks=[callback],
+        logger=TensorBoardLogger(output, name=method, default_hp_metric=False),
+        log_every_n_steps=5,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Classifier(), DataLoader(training, batch_size=64, shuffle=True), DataLoader(validation, batch_size=256))
+    if callback.curves is None:
+        raise RuntimeError(f"The {method} run diverged. Try another --seed.")
+    return callback.curves
+
+
+def run(output: Path, seed: int) -> None:
+    output.mkdir(parents=True, exist_ok=True)
+    for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="pytorch_lightning")
+    torch.set_num_threads(1)  # the network is tiny, and the figures are drawn on another core
+    print("Digits 0-4 against 5-9, tinted so that colour gives the label away in 96% of the training images.")
+    summaries = {}
+    for method, title in (("erm", "ERM"), ("dro", "Group DRO")):
+        print(f"Training by {title} ...", flush=True)
+        summaries[title] = summarize(train(method, output, seed), GROUP_NAMES)
+
+    worst = summaries["ERM"]["worst"]
+    rows = [["", "coverage", "average", GROUP_NAMES[worst], "its group-agnostic reference"]]
+    for title, summary in summaries.items():
+        group = summary["groups"][worst]
+        for at in (nearest_point(summary, coverage) for coverage in (1.0, 0.8, 0.5)):
+            values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at])
+            rows.append([title, percent(summary["requested"][at], 0), *map(percent, values)])
+    picture = output / "erm_vs_dro.png"
+    picture.write_bytes(to_png(side_by_side([summaries])))
+    # Beside this Python if it is there, as the environment may not be activated.
+    beside = Path(sys.executable).with_name("tensorboard")
+    command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])
+    print(f"\n{align(rows)}\n\nERM: {printable(summaries['ERM']['verdict'][0])}")
+    print(f"\nPicture: {picture}\nFor every epoch, run this and open the Selective tab:\n  {command}")

@@ -1,0 +1,2 @@
+from lightning_selective.cli import demo
+def main(): pass

@@ -1,0 +1,193 @@
+"""Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from lightning_selective.reporting.summary import GroupSummary, Summary, full_accuracy
+from lightning_selective.reporting.tables import printable
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness. Its yellow is too faint.
+COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
+_MUTED = "#C4C4C4"
+_TICKS = (0, 0.25, 0.5, 0.75, 1)
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def new_figure(width: float, height: float, **options: Any) -> Figure:
+    figure = Figure(figsize=(width, height), dpi=100, facecolor="white", **options)
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def label(name: str, limit: int = 32) -> str:
+    name = printable(name)
+    return name if len(name) <= limit else f"{name[: limit // 2]}…{name[-limit // 2 + 1 :]}"
+
+
+def add_legend(where: Axes | Figure, entries: Sequence[tuple[str, dict[str, Any]]], **options: Any) -> None:
+    """A legend whose labels stay text: matplotlib would drop ``_name`` and typeset ``$name$``."""
+    handles = [Line2D([], [], **style) for _, style in entries]
+    legend = where.legend(handles, ["-"] * len(entries), **{"frameon": False, "fontsize": 9, **options})
+    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, **_PLAIN)
+
+
+def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11, y=1.0, **_PLAIN)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#EBEBEB")
+    axes.set_axisbelow(True)
+
+
+def _rate_axes(axes: Axes, title: str, y_label: str) -> None:
+    style_axes(axes, title, "average coverage", y_label)
+    axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
+    for set_ticks in (axes.set_xticks, axes.set_yticks):
+        set_ticks(_TICKS, [f"{tick:.0%}" for tick in _TICKS])
+
+
+def _array(series: Any) -> np.ndarray:
+    return np.array(series, dtype=float)
+
+
+def _colours(summary: Summary) -> dict[int, str]:
+    """The groups that get a colour and a name: all of a few, or the worst served of many."""
+    groups = summary["groups"]
+    if len(groups) <= len(COLOURS):
+        return dict(enumerate(COLOURS[: len(groups)]))
+
+    def urgency(index: int) -> tuple[bool, bool, float]:
+        accuracy = full_accuracy(groups[index])
+        return index != summary["worst"], not groups[index]["below_reference"], 2 if accuracy is None else accuracy
+
+    return dict(zip(sorted(range(len(groups)), key=urgency), COLOURS[1:] + COLOURS[:1], strict=False))
+
+
+def _line(axes: Axes, summary: Summary, series: Any, **style: Any) -> None:
+    axes.plot(_array(summary["coverage"]), _array(series), marker="o" if len(series) <= 12 else "", markersize=3, **style)
+
+
+def _band(axes: Axes, summary: Summary, group: GroupSummary, colour: str) -> None:
+    x = _array(summary["coverage"])
+    axes.fill_between(x, _array(group["low"]), _array(group["high"]), color=colour, alpha=0.14, linewidth=0)
+
+
+def _group_lines(axes: Axes, summary: Summary, key: str) -> None:
+    colours = _colours(summary)
+    for index, group in enumerate(summary["groups"]):
+        width = 2.4 if index == summary["worst"] else 1.5 if index in colours else 0.7
+        _line(axes, summary, dict(group)[key], color=colours.get(index, _MUTED), linewidth=width, zorder=1 + width)
+
+
+def _legend_entries(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
+    colours, groups = _colours(summary), summary["groups"]
+    entries: list[tuple[str, dict[str, Any]]] = [
+        (f"{label(groups[index]['name'])} (n={groups[index]['count']:,})", {"color": colour, "linewidth": 2.4})
+        for index, colour in colours.items()
+    ]
+    if others := summary["num_groups"] - len(colours):
+        drawn = len(groups) - len(colours)
+        entries.append((f"{drawn if drawn == others else f'{drawn} of {others:,}'} other groups", {"color": _MUTED}))
+    return [*entries, ("average", {"color": "black", "linestyle": "-."})]
+
+
+def draw_accuracy(axes: Axes, summary: Summary, title: str = "Accuracy by group, with 95% intervals") -> None:
+    colours = _colours(summary)
+    for index in colours if len(summary["groups"]) <= len(COLOURS) else [summary["worst"]]:
+        _band(axes, summary, summary["groups"][index], colours[index])
+    _group_lines(axes, summary, "accuracy")
+    _line(axes, summary, summary["accuracy"], color="black", linestyle="-.", linewidth=1.2, zorder=4)
+    _rate_axes(axes, title, "accuracy of kept rows")
+
+
+def draw_worst_group(axes: Axes, summary: Summary, title: str = "Worst group") -> None:
+    group, colour = summary["groups"][summary["worst"]], _colours(summary)[summary["worst"]]
+    lines: list[tuple[str, Any, dict[str, Any]]] = [
+        ("real", group["accuracy"], {"color": colour, "linewidth": 2.4}),
+        ("group-agnostic", group["agnostic"], {"color": "black", "linestyle": "--", "linewidth": 1.3}),
+        ("Robin Hood", group["robin_hood"], {"color": "#555555", "linestyle": ":", "linewidth": 1.6}),
+    ]
+    _band(axes, summary, group, colour)
+    for _, series, style in lines:
+        _line(axes, summary, series, **style)
+    _rate_axes(axes, f"{title}: {label(group['name'], 26)}", "accuracy of kept rows")
+    add_legend(axes, [(name, style) for name, _, style in lines], loc="best", frameon=True, edgecolor="none")
+
+
+def draw_margins(axes: Axes, summary: Summary, title: str = "Margins") -> None:
+    # Pairs of stored bins, as small groups look ragged at the full resolution.
+    edges, colours = _array(summary["margin_edges"])[::2], _colours(summary)
+    for index, colour in colours.items():
+        group = summary["groups"][index]
+        if group["count"]:
+            share = _array(group["margins"]).reshape(-1, 2).sum(1) / group["count"]
+            axes.stairs(share, edges, color=colour, linewidth=2.2 if index == summary["worst"] else 1.3)
+    axes.axvline(0, color="black", linewidth=0.8)
+    style_axes(axes, title, "← confidently wrong      margin      confidently right →", "share of the group")
+
+
+def plot_accuracy(summary: Summary, axes: Axes | None = None) -> tuple[Any, Axes]:
+    axes = axes or new_figure(6.4, 4.8, layout="constrained").subplots()
+    draw_accuracy(axes, summary)
+    add_legend(axes, _legend_entries(summary), loc="best")
+    return axes.figure, axes
+
+
+def overview(summary: Summary) -> Figure:
+    """The six panels that the callback logs."""
+    figure = new_figure(13.5, 8.6)
+    # A fixed layout, as a computed one would double the time to draw.
+    spacing = {"left": 0.06, "right": 0.98, "top": 0.91, "bottom": 0.135, "wspace": 0.26, "hspace": 0.32}
+    (accuracy, worst, margins), rates = figure.subplots(2, 3, gridspec_kw=spacing)
+    draw_accuracy(accuracy, summary)
+    draw_worst_group(worst, summary)
+    draw_margins(margins, summary)
+    panels = {
+        "coverage": ("Coverage by group", "share of rows kept"),
+        "tpr": ("Correct predictions kept (TPR)", "share of correct rows kept"),
+        "fpr": ("Wrong predictions kept (FPR)", "share of wrong rows kept"),
+    }
+    for axes, (key, titles) in zip(rates, panels.items(), strict=True):
+        _group_lines(axes, summary, key)
+        _rate_axes(axes, *titles)
+    _line(rates[0], summary, summary["coverage"], color="black", linestyle="-.", linewidth=1.2)
+    epoch = "" if summary["epoch"] is None else f", epoch {summary['epoch']}"
+    figure.suptitle(f"What abstention does to each group{epoch}", x=0.06, y=0.985, ha="left", fontsize=14)
+    entries = _legend_entries(summary)
+    add_legend(figure, entries, loc="lower center", ncols=4 if len(entries) > 5 else 5, fontsize=10)
+    return figure
+
+
+def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
+    """Runs next to each other. Each mapping of title to summary is a block of two rows that shares one legend."""
+    columns = max(map(len, rows))
+    figure = new_figure(max(4.6 * columns, 7), 7.6 * len(rows), layout="constrained")
+    for block, runs in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
+        grid = block.subplots(2, columns, squeeze=False)
+        for (title, summary), (top, bottom) in zip(runs.items(), grid.T, strict=False):
+            if summary is None:
+                top.set_visible(False)
+                bottom.set_visible(False)
+                continue
+            draw_accuracy(top, summary, printable(title))
+            draw_worst_group(bottom, summary)
+            if len(summary["groups"]) > len(COLOURS):  # each run then highlights groups of its own
+                add_legend(top, _legend_entries(summary), loc="best", fontsize=7)
+        first = next(summary for summary in runs.values() if summary is not None)
+        if len(first["groups"]) <= len(COLOURS):
+            add_legend(block, _legend_entries(first), loc="outside lower center", ncols=3 if columns > 1 else 2)
+    return figure
+
+
+def to_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    FigureCanvasAgg(figure).print_png(buffer)
+    return buffer.getvalue()

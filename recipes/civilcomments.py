@@ -1,0 +1,79 @@
+"""CivilComments: toxic or not, against the mention of an identity.
+
+python -m recipes.civilcomments --data DIR --method dro
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_selective.cli.files import Table
+from recipes.common.locate import find, remark
+from recipes.common.main import main
+from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
+
+FILES = ("all_data_with_identities.csv", "all_data.csv", "civil_comments.csv", "train.csv", "*.csv", "*.parquet")
+TEXT, TOXICITY = ("comment_text", "comment", "text"), ("toxicity", "target")
+SPLITS = {"train": 0, "val": 1, "validation": 1, "test": 2, "test_public": 2, "test_private": 2}
+URL = "https://worksheets.codalab.org/rest/bundles/0x8cd3de0634154aeaad2ee6eb96723c6e/contents/blob/"
+
+
+def read(root: Path, config: Any) -> Examples:
+    table = Table(find(root, *FILES, columns=[config.identity]), [*TEXT, *TOXICITY, config.identity])
+    text, toxicity = table.first_of(*TEXT), table.first_of(*TOXICITY)
+    optional = [name for name in ("split", "article_id", "identity_annotator_count") if table.has(name)]
+    rows = table.read([text, toxicity, config.identity, *optional])
+    toxic, identity = rows.numbers(toxicity), rows.numbers(config.identity, blank=np.nan)
+    for name, shares in ((toxicity, toxic), (config.identity, identity)):
+        rows.require(~((shares < 0) | (shares > 1)), name, "is not a share from 0 to 1")
+
+    annotated = ~np.isnan(identity)  # a blank means that nobody was asked, not that the identity is absent
+    if "identity_annotator_count" in optional:
+        annotated &= rows.numbers("identity_annotator_count", blank=0) > 0
+    if not annotated.all():
+        remark(f"{(~annotated).sum():,} of {len(annotated):,} comments have no identity annotation and are left out.")
+    texts = rows.text(text, allow_blank=True).filter(annotated).to_pylist()
+
+    units = np.array(rows.text("article_id").to_pylist()) if "article_id" in optional else np.arange(len(annotated))
+    units = units[annotated]
+    if "split" in optional:
+        split = np.array(list(SPLITS.values()))[rows.categories("split", list(SPLITS))][annotated]
+        if not (split == 1).any():
+            remark("the file has no validation split, so one seventh of its training split serves as one.")
+            split[split == 0] = seeded_split(units[split == 0], (6 / 7, 1 / 7), config.split_seed)
+    else:
+        remark(f"the file has no split, so its {'articles' if 'article_id' in optional else 'rows'} are split 60/10/30.")
+        split = seeded_split(units, (0.6, 0.1, 0.3), config.split_seed)
+
+    identity = identity[annotated]
+    if (halves := int((identity == 0.5).sum())) and not config.identity_inclusive:
+        remark(f"{halves:,} identity scores of exactly 0.5 count as no mention. WILDS counts them: --identity_inclusive.")
+    mentioned = identity >= 0.5 if config.identity_inclusive else identity > 0.5
+    return Examples([(text,) for text in texts], (toxic[annotated] >= 0.5).astype(np.int64), mentioned.astype(np.int64), split)
+
+
+RECIPE = Recipe(
+    name="civilcomments",
+    read=read,
+    labels=("not toxic", "toxic"),
+    attributes=("no mention", "mention"),
+    where=f"CivilComments with identities is at {URL}, under CC0. Some comments are offensive.",
+    url=URL,
+    kind="text",
+    model="google-bert/bert-base-uncased",
+    max_tokens=300,
+    batch_size=16,
+    epochs=3,
+    erm=Method(lr=1e-5, weight_decay=0.01),
+    dro=Method(lr=1e-5, weight_decay=0.01),
+    published={"train": 269_038, "val": 45_180, "test": 133_782},
+    options={
+        "identity": Option("christian", str, "Any identity column."),
+        "identity_inclusive": Option(False, bool, "Count a score of exactly 0.5 as a mention, as WILDS does."),
+        "split_seed": Option(0, int, "Of the split, when the file has none."),
+    },
+)
+
+if __name__ == "__main__":
+    main(RECIPE)

@@ -1,0 +1,77 @@
+"""A recipe's options, from flags or YAML."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+from jsonargparse import ArgumentParser
+
+from recipes.common.recipe import Method, Recipe
+
+# The paper fine-tunes whole networks. A linear head on frozen features needs settings of its own.
+LAPTOP = Method(lr=0.01, weight_decay=0.01)
+LAPTOP_BATCH_SIZE, LAPTOP_EPOCHS = 128, 20
+
+
+def _parser(recipe: Recipe) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog=f"python -m recipes.{recipe.name}",
+        description=f"Train and test on {recipe.name}. Options left at null take the paper's values. {recipe.where}",
+    )
+    add = parser.add_argument
+    add("--config", action="config", help="A YAML file of any of these options.")
+    add("--data", type=str, required=True, help="The folder that holds the data, or one above it.")
+    add("--method", type=Literal["erm", "dro"], default="erm")
+    add("--inspect", action="store_true", help="Print the rows per group and split as JSON, and stop.")
+    if recipe.url:
+        add("--download", action="store_true", help="Download the data into --data if it is not there.")
+        add("--download_url", type=str, default=recipe.url)
+    add("--laptop", action="store_true", help="Freeze the backbone, cache its features, and train a linear head.")
+    add("--cache", type=str, default="runs/features", help="Where laptop mode keeps features.")
+    add("--mc_dropout", action="store_true", help="Test with MC dropout as the confidence.")
+    add("--output", type=str | None, help="The run's folder. By default it is named after the run, under runs/.")
+    add("--resume", action="store_true", help="Continue from the last checkpoint in the run's folder, if there is one.")
+    add("--seed", type=int, default=0)
+    add("--model", type=str, default=recipe.model, help="A timm name, or a transformers name or folder.")
+    add("--pretrained", type=bool, default=True)
+    if recipe.kind == "image":
+        add("--image_size", type=int, default=224)
+    else:
+        add("--max_tokens", type=int, default=recipe.max_tokens)
+    for name, kind in {"batch_size": int, "epochs": int, "lr": float, "weight_decay": float, "adjustment": float}.items():
+        add(f"--{name}", type=kind | None)
+    add("--step_size", type=float, default=0.01, help="Of group DRO.")
+    add("--balanced", type=bool | None, help="Draw each group equally often. By default, for DRO only.")
+    add("--select", type=Literal["accuracy", "worst_group_accuracy"] | None, help="What picks the checkpoint.")
+    add("--workers", type=int, default=2, help="Data loader processes.")
+    for name, option in recipe.options.items():
+        add(f"--{name}", default=option.default, help=option.help, **(
+            {"action": "store_true"} if option.type is bool else {"type": option.type}
+        ))
+    parser.add_class_arguments(pl.Trainer, "trainer")
+    return parser
+
+
+def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
+    parser = _parser(recipe)
+    config = parser.parse_args(argv)
+    robust = config.method == "dro"
+    method = LAPTOP if config.laptop else recipe.dro if robust else recipe.erm
+    variant = config.method + "-laptop" * config.laptop + "-mc" * config.mc_dropout
+    defaults = {
+        "batch_size": LAPTOP_BATCH_SIZE if config.laptop else recipe.batch_size,
+        "epochs": config.trainer.max_epochs or (LAPTOP_EPOCHS if config.laptop else recipe.epochs),
+        "lr": method.lr,
+        "weight_decay": method.weight_decay,
+        "adjustment": recipe.dro.adjustment if robust else 0.0,
+        "balanced": robust,
+        "select": "worst_group_accuracy" if robust else "accuracy",
+        "output": str(Path(config.trainer.default_root_dir or "runs", recipe.name, f"{variant}-seed{config.seed}")),
+    }
+    for name, value in defaults.items():
+        if config[name] is None:
+            config[name] = value
+    config.trainer.max_epochs = config.epochs
+    if recipe.kind == "text" and not config.laptop and config.trainer.gradient_clip_val is None:
+        config.trainer.gradient_clip_val = 1.0
+    return config, parser

@@ -1,0 +1,127 @@
+"""From examples to batches."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_selective import GroupBalancedSampler
+from lightning_selective.cli.files import DataError
+from recipes.common.recipe import Examples
+
+Encoder = Callable[[Sequence[Any]], Any]
+"""Turns some inputs (files, texts or cached features) into what the network takes."""
+
+
+class ImageEncoder:
+    def __init__(self, size: int, crop: str) -> None:
+        from torchvision import transforms
+
+        self.square = crop == "centre_square"
+        enlarged = round(size * 256 / 224) if crop == "resize_then_centre" else size
+        self.transform = transforms.Compose(
+            [
+                transforms.Resize((enlarged, enlarged)),
+                transforms.CenterCrop(size),
+                transforms.ToTensor(),
+                transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+            ]
+        )
+
+    def _load(self, path: Path) -> Tensor:
+        from torchvision.transforms.functional import center_crop
+
+        try:
+            with Image.open(path) as file:
+                image = file.convert("RGB")
+        except OSError as error:
+            raise DataError(f"{path} is not a readable image: {error}") from None
+        return self.transform(center_crop(image, min(image.size)) if self.square else image)
+
+    def __call__(self, paths: Sequence[Path]) -> Tensor:
+        return torch.stack([self._load(path) for path in paths])
+
+
+class TextEncoder:
+    def __init__(self, model: str, max_tokens: int) -> None:
+        from transformers import AutoTokenizer
+
+        self.tokenizer, self.max_tokens = AutoTokenizer.from_pretrained(model), max_tokens
+
+    def __call__(self, texts: Sequence[tuple[str, ...]]) -> dict[str, Tensor]:
+        columns = map(list, zip(*texts, strict=True))
+        return dict(self.tokenizer(*columns, truncation=True, max_length=self.max_tokens, padding=True, return_tensors="pt"))
+
+
+def stack_features(rows: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(rows))
+
+
+class Collate:
+    """Makes a batch of items. An item is a list of rows: one row, or all the images of a study."""
+
+    def __init__(self, inputs: Sequence[Any], encode: Encoder, examples: Examples) -> None:
+        self.inputs, self.encode, self.label, self.group = inputs, encode, examples.label, examples.group
+
+    def __call__(self, items: list[list[int]]) -> dict[str, Any]:
+        first = [rows[0] for rows in items]
+        batch = {
+            "inputs": self.encode([self.inputs[row] for rows in items for row in rows]),
+            "label": torch.from_numpy(self.label[first]),
+            "group": torch.from_numpy(self.group[first]),
+            "row": torch.tensor(first),
+        }
+        if any(len(rows) > 1 for rows in items):
+            batch["owner"] = torch.tensor([position for position, rows in enumerate(items) for _ in rows])
+        return batch
+
+
+def items_of(examples: Examples, split: int) -> list[list[int]]:
+    """For evaluation a study is one item, so no batch boundary or process can ever part its images."""
+    rows = np.flatnonzero(examples.split == split).tolist()
+    if examples.study is None or split == 0:
+        return [[row] for row in rows]
+    studies: dict[str, list[int]] = {}
+    for row in rows:
+        studies.setdefault(examples.study[row], []).append(row)
+    return list(studies.values())
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, examples: Examples, inputs: Sequence[Any], encode: Encoder, config: Any) -> None:
+        super().__init__()
+        self.items = [items_of(examples, split) for split in range(3)]
+        self.training_groups = examples.group[examples.split == 0]
+        self.seed, self.balanced = config.seed, config.balanced
+        self.options = {
+            "batch_size": config.batch_size,
+            "collate_fn": Collate(inputs, encode, examples),
+            "num_workers": 0 if config.laptop else config.workers,
+        }
+
+    def _loader(self, items: Any, sampler: Any = None) -> DataLoader[Any]:
+        return DataLoader(items, sampler=sampler, **self.options)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        # Either sampler's order depends only on the seed and the epoch, so a resumed run sees the same batches.
+        trainer: Any = self.trainer
+        items: Any = self.items[0]
+        sampler = (
+            GroupBalancedSampler(self.training_groups, seed=self.seed)
+            if self.balanced
+            else DistributedSampler(items, trainer.world_size, trainer.global_rank, seed=self.seed)
+        )
+        sampler.set_epoch(trainer.current_epoch)
+        return self._loader(items, sampler)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.items[1])
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.items[2])

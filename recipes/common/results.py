@@ -1,0 +1,63 @@
+"""Writing a tested run's predictions, summary and figure."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_selective import SelectiveCallback
+from lightning_selective.reporting.figure import overview, to_png
+from lightning_selective.reporting.summarize import summarize
+from lightning_selective.reporting.tables import text_table
+
+RESULTS_VERSION = 1
+
+
+class TestRecorder(SelectiveCallback):
+    """The callback, also saving what it counted."""
+
+    __test__ = False
+
+    def __init__(self, folder: Path, run: dict[str, Any], num_groups: int, **options: Any) -> None:
+        super().__init__(num_groups, **options)
+        self.folder, self.run = folder, run
+        self.rows: list[dict[str, Tensor]] = []
+
+    def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
+        rows = {**rows, "row": batch["row"][: len(rows["target"])], "logits": rows["logits"].float()}
+        self.rows.append({name: column.cpu() for name, column in rows.items()})
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        ranks: list[Any] = [self.rows] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(ranks, self.rows)
+        if not trainer.is_global_zero or self.curves is None:
+            return
+        self._write_predictions([batch for rows in ranks for batch in rows])
+        summary = summarize(self.curves, self.group_names)
+        prefix = "test_selective/"
+        logged = {key[len(prefix) :]: value for key, value in trainer.callback_metrics.items() if key.startswith(prefix)}
+        metrics = {key: None if value.isnan() else round(float(value), 6) for key, value in logged.items()}
+        results = {"version": RESULTS_VERSION, **self.run, "test": metrics, "curves": summary}
+        (self.folder / "figure.png").write_bytes(to_png(overview(summary)))
+        (self.folder / "summary.json").write_text(json.dumps(results, allow_nan=False), encoding="utf-8")
+        print(f"\n{text_table(summary, 0.8)}")
+
+    def _write_predictions(self, batches: list[dict[str, Tensor]]) -> None:
+        order = torch.cat([batch["row"] for batch in batches]).argsort()
+        joined = {name: torch.cat([batch[name] for batch in batches])[order].numpy() for name in batches[0]}
+        columns = {
+            "row": joined["row"],
+            "target": joined["target"],
+            "group": [self.group_names[group] for group in joined["group"]],
+            **{f"logit_{label}": column for label, column in enumerate(joined["logits"].T)},
+            **({"confidence": joined["confidence"]} if "confidence" in joined else {}),
+        }
+        with (self.folder / "predictions.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(columns)
+            writer.writerows(map(str, row) for row in zip(*columns.values(), strict=True))

@@ -1,0 +1,106 @@
+"""Training, picking a checkpoint and testing it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch import nn
+
+from lightning_selective import GroupDRO, SelectiveCallback
+from lightning_selective.cli.files import DataError
+from recipes.common import data, models
+from recipes.common.features import cached_features
+from recipes.common.recipe import Examples, Recipe
+from recipes.common.results import TestRecorder
+
+
+class SeedEachEpoch(pl.Callback):
+    """Checkpoints hold no random state. With this, a resumed run still repeats the unbroken one."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0:  # not at the epoch's start, when a resumed run's loader has drawn a different amount
+            torch.manual_seed(hash((self.seed, trainer.current_epoch, trainer.global_rank)) % 2**63)
+
+
+def _network(recipe: Recipe, config: Any, classes: int, dropout: float) -> tuple[nn.Module, data.Encoder]:
+    try:
+        if recipe.kind == "text":
+            return models.TextNetwork(config.model, classes, config.pretrained), data.TextEncoder(config.model, config.max_tokens)
+        network = models.image_network(config.model, classes, config.pretrained, dropout)
+    except Exception as error:  # hubs raise many kinds
+        reason = str(error).strip().splitlines()[0]
+        raise DataError(f"The model {config.model!r} could not be loaded: {reason} Choose another with --model.") from None
+    return network, data.ImageEncoder(config.image_size, recipe.crop)
+
+
+def _build(recipe: Recipe, config: Any, inputs: Sequence[Any], device: torch.device) -> tuple[nn.Module, Any, data.Encoder]:
+    """The network to train, its inputs and their encoder."""
+    classes, dropout = len(recipe.labels), models.MC_DROPOUT_RATE if config.mc_dropout else 0.0
+    if not config.laptop:
+        network, encode = _network(recipe, config, classes, dropout)
+        return network, inputs, encode
+    backbone, encode = _network(recipe, config, 0, 0.0)
+    features = cached_features(backbone, inputs, encode, Path(config.cache), device, config.workers)
+    pl.seed_everything(config.seed, workers=True)  # so that the run does not depend on what was cached
+    return nn.Sequential(nn.Dropout(dropout), nn.Linear(features.shape[1], classes)), features, data.stack_features
+
+
+def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples, inputs: Sequence[Any]) -> None:
+    """``options`` are the user's for the Trainer."""
+    output, groups = Path(config.output), len(recipe.group_names)
+    counts = np.bincount(examples.group[examples.split == 0], minlength=groups).tolist()
+    shared: dict[str, Any] = {
+        "group_names": recipe.group_names,
+        "group_weights": counts if recipe.weight_by_training_shares else None,
+    }
+    dro = GroupDRO(
+        groups, step_size=config.step_size, adjustment=config.adjustment, group_counts=counts, rebalance=not config.balanced
+    )
+    monitor = SelectiveCallback(groups, dro=dro if config.method == "dro" else False, verbose=False, **shared)
+    folder: dict[str, Any] = {"dirpath": output / "checkpoints", "enable_version_counter": False}
+    best = ModelCheckpoint(filename="best", monitor=f"val_selective/{config.select}", mode="max", **folder)
+    checkpoints = [] if options.get("enable_checkpointing") is False else [best, ModelCheckpoint(filename="last", **folder)]
+    extra = options.pop("callbacks") or []
+    extra = extra if isinstance(extra, list) else [extra]
+    if options["logger"] is None:
+        options["logger"] = TensorBoardLogger(output, name="", version="", default_hp_metric=False)
+    trainer = pl.Trainer(callbacks=[SeedEachEpoch(config.seed), monitor, *checkpoints, *extra], **options)
+
+    pl.seed_everything(config.seed, workers=True)
+    network, inputs, encode = _build(recipe, config, inputs, trainer.strategy.root_device)
+    model = models.Classifier(network, config.lr, config.weight_decay, adamw=recipe.kind == "text" and not config.laptop)
+    datamodule = data.Data(examples, inputs, encode, config)
+    last = output / "checkpoints" / "last.ckpt"
+    trainer.fit(model, datamodule=datamodule, ckpt_path=last if config.resume and last.exists() else None)
+
+    if best.best_model_path:
+        trainer.strategy.barrier()
+        chosen = torch.load(best.best_model_path, map_location="cpu", weights_only=True)
+        model.load_state_dict(chosen["state_dict"])
+    score = best.best_model_score
+    run = {
+        "recipe": recipe.name,
+        "method": config.method,
+        "mc_dropout": config.mc_dropout,
+        "laptop": config.laptop,
+        "model": config.model,
+        "seed": config.seed,
+        "epoch": chosen["epoch"] if best.best_model_path else None,
+        "validation": {config.select: float(score) if score is not None and score.isfinite() else None},
+    }
+    confidence = "mc_dropout" if config.mc_dropout else "softmax_response"
+    recorder = TestRecorder(output, run, groups, confidence=confidence, **shared)
+    trainer.callbacks[trainer.callbacks.index(monitor)] = recorder  # type: ignore[attr-defined]
+    trainer.test(model, datamodule=datamodule, verbose=False)
+    if trainer.is_global_zero:
+        if not (output / "summary.json").exists():
+            raise DataError("The test gave no usable predictions; see the warning above. A lower --lr may help.")
+        print(f"\nWrote summary.json, predictions.csv, figure.png and the TensorBoard run to {output}")
