@@ -1,5 +1,5 @@
 """The ``lightning-selective`` command."""
 
-from lightning_selective.cli.main import main
+from lightning_selective.cli.commands import main
 
 __all__ = ["main"]

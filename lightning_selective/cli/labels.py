@@ -1,0 +1,80 @@
+"""Text labels and groups as integer ids."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_selective.cli.files import DataError
+from lightning_selective.cli.files.sources import fold
+
+_TRUTH_VALUES = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
+
+
+def canonical(text: str) -> str:
+    """A whole number as spreadsheets and data frames write it ("1.0", "1,00") is the same label as "1"."""
+    return match[1] if (match := re.fullmatch(r"(-?\d+)[.,](0{1,2}|0{4,})", text)) else text
+
+
+def _natural_order(text: str) -> tuple[int, float, list[str | int], str]:
+    if re.fullmatch(r"-?\d+(\.\d+)?", text):
+        return 0, float(text), [], text
+    return 1, 0.0, [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text.casefold()))], text
+
+
+class Categories:
+    """Collects a text column chunk by chunk, at four bytes a row."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, int] = {}
+        self._chunks: list[np.ndarray] = []
+
+    def add(self, cells: pa.Array) -> None:
+        encoded = pc.dictionary_encode(cells)
+        ids = [self._ids.setdefault(canonical(text), len(self._ids)) for text in encoded.dictionary.to_pylist()]
+        self._chunks.append(np.array(ids, dtype=np.int32)[encoded.indices.to_numpy()])
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def finish(self) -> tuple[list[str], np.ndarray]:
+        """The distinct values in natural order, and each row's position among them."""
+        names = sorted(self._ids, key=_natural_order)
+        position = np.argsort([self._ids[name] for name in names]).astype(np.int32)
+        return names, position[np.concatenate(self._chunks)]
+
+
+def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Sequence[str], count: int) -> np.ndarray:
+    """The class of each label, or −1. Which text means which score is never guessed from the alphabet."""
+    if classes is not None:
+        if len(classes) != count or len(set(map(fold, classes))) != count:
+            raise DataError(f"--classes must list {count} different labels, one per class, but it lists {list(classes)}.")
+        known = {fold(canonical(name)): index for index, name in enumerate(classes)}
+        return np.array([known.get(fold(label), -1) for label in labels])
+
+    def column_of(label: str) -> int:
+        exact = [index for index, column in enumerate(columns) if fold(column) == fold(label)]
+        ending = rf"(.*[ .:-])?{re.escape(fold(label))}"
+        matches = exact or [index for index, column in enumerate(columns) if re.fullmatch(ending, fold(column))]
+        return matches[0] if len(matches) == 1 and len(columns) > 1 else -1
+
+    by_number = [int(label) if label.isdecimal() and int(label) < count else -1 for label in labels]
+    by_column = list(map(column_of, labels))
+    by_truth = [[words.get(label.casefold(), -1) for label in labels] for words in _TRUTH_VALUES if count == 2]
+    return np.array(max([by_number, by_column, *by_truth], key=lambda ids: sum(index >= 0 for index in ids)))
+
+
+def intersect(columns: Sequence[tuple[list[str], np.ndarray]]) -> tuple[list[str], np.ndarray]:
+    """The combinations of values that occur, in order, and each row's position among them."""
+    combinations, ids = [(name,) for name in columns[0][0]], columns[0][1]
+    for values, codes in columns[1:]:
+        pairs = ids.astype(np.int64) * len(values) + codes
+        found = np.unique(pairs)
+        combinations = [(*combinations[pair // len(values)], values[pair % len(values)]) for pair in found.tolist()]
+        ids = np.searchsorted(found, pairs).astype(np.int32)
+    names = ["/".join(combination) for combination in combinations]
+    if len(set(names)) < len(names):  # the values hold slashes of their own
+        names = ["/".join(map(repr, combination)) for combination in combinations]
+    return names, ids

@@ -1,2 +1,0 @@
-from lightning_selective.cli import demo
-def main(): pass

@@ -1,0 +1,104 @@
+// The six charts. A run is {name, summary, history, step}; the second of two is drawn dashed.
+import { chart, numberAxis } from "./chart.js";
+import { nearest, percent } from "./format.js";
+
+const INK = "var(--ink)";
+const MAX_BANDS = 6;
+export const runDash = (order) => (order ? "6 4" : null);
+
+function groupLines({ runs, colours, hidden }, points) {
+  return runs.flatMap((run, order) => {
+    const shown = run.summary.groups.filter((group) => !hidden.has(group.name));
+    return shown.map((group) => {
+      const isWorst = group === run.summary.groups[run.summary.worst], colour = colours.get(group.name);
+      return {
+        name: runs.length > 1 ? `${group.name} (${run.name})` : group.name,
+        colour: colour ?? "var(--muted)", dash: runDash(order), width: isWorst ? 2.6 : colour ? 1.6 : 0.9, faint: !colour,
+        ...points(run.summary, group, isWorst || (shown.length <= MAX_BANDS && runs.length === 1)),
+      };
+    });
+  });
+}
+
+function marginChart(view, runKey) {
+  // Pairs of stored bins, as small groups look ragged at the full resolution.
+  const lines = groupLines(view, ({ margin_edges: edges }, group) => {
+    const pairs = Array.from({ length: group.margins.length >> 1 }, (_, pair) => 2 * pair);
+    return {
+      x: pairs.map((at) => edges[at + 1]),
+      y: pairs.map((at) => (group.count ? (group.margins[at] + group.margins[at + 1]) / group.count : null)),
+    };
+  });
+  const { summary } = view.runs[0];
+  const reach = Math.max(...view.runs.map((run) => run.summary.margin_edges.at(-1) ?? 1));
+  const top = lines.reduce((most, line) => Math.max(most, ...line.y), 0.01);
+  const threshold = Number(summary.thresholds[nearest(summary.requested, view.coverage)]);
+  const shifted = summary.thresholds.some((text) => text.startsWith("-"));
+  return chart({
+    id: "margins", title: "Margins, as shares of each group", lines, key: runKey,
+    xLabel: "← confidently wrong     margin     confidently right →",
+    xAxis: numberAxis(-reach, reach), yAxis: numberAxis(0, top * 1.05, { format: (value) => percent(value, top < 0.05 ? 1 : 0) }),
+    cursor: shifted ? [] : [-threshold, threshold], hoverTitle: (x) => `Margin ${x.toPrecision(2)}`,
+  });
+}
+
+function historyChart({ runs, coverage, onStep }, runKey) {
+  const all = runs.flatMap((run) => run.history).filter((entry) => !entry.error);
+  const byEpoch = runs.every((run) => new Set(run.history.map((entry) => entry.epoch)).size === run.history.length)
+    && all.every((entry) => entry.epoch != null);
+  const place = (entry) => (byEpoch ? entry.epoch : entry.step), unit = byEpoch ? "epoch" : "step";
+  const at = (entry, key, wanted) => entry[key][nearest(entry.requested, wanted)];
+  const kinds = [
+    { name: `at ${percent(coverage)} coverage`, colour: "var(--c1)", width: 2.6, value: (entry) => at(entry, "accuracy", coverage) },
+    { name: "its agnostic reference", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
+    { name: "at full coverage", colour: "var(--c0)", value: (entry) => at(entry, "accuracy", 1) },
+  ];
+  const lines = runs.flatMap((run, order) => {
+    const entries = run.history.filter((entry) => !entry.error);
+    return kinds.map((kind) => ({ ...kind, name: runs.length > 1 ? `${kind.name} (${run.name})` : kind.name,
+      dash: runDash(order), dots: entries.length <= 30, x: entries.map(place), y: entries.map(kind.value) }));
+  });
+  const [{ history, step }] = runs;
+  return chart({
+    id: "history", title: `The worst group of each ${byEpoch ? "epoch" : "validation"}`, xLabel: unit, lines, key: [...kinds, ...runKey],
+    xAxis: numberAxis(Math.min(...all.map(place)), Math.max(...all.map(place)), { whole: true }),
+    cursor: place(history.find((entry) => entry.step === step)),
+    onPick: (x) => onStep(history[nearest(history.map(place), x)].step), hoverTitle: (x) => `At ${unit} ${x}`,
+  });
+}
+
+export function charts(view) {
+  const { runs, colours, coverage, onCoverage } = view;
+  const [{ summary }] = runs, worst = summary.groups[summary.worst];
+  const runKey = runs.length > 1 ? runs.map((run, order) => ({ name: run.name, colour: "var(--soft)", dash: runDash(order) })) : [];
+  const byCoverage = (id, title, lines, key = []) => chart({
+    id, title, lines, key: [...key, ...runKey], xLabel: "average coverage", onPick: onCoverage,
+    cursor: summary.coverage[nearest(summary.requested, coverage)], hoverTitle: (x) => `At ${percent(x)} coverage`,
+  });
+  const field = (name) => groupLines(view, ({ coverage: x }, group) => ({ x, y: group[name] }));
+
+  const accuracy = groupLines(view, ({ coverage: x }, group, banded) =>
+    ({ x, y: group.accuracy, ...(banded && { low: group.low, high: group.high }) }));
+  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `average (${run.name})` : "average",
+    x: run.summary.coverage, y: run.summary.accuracy, colour: INK, width: 1.2, dash: runDash(order) }));
+  const references = [
+    { name: "real", field: "accuracy", colour: colours.get(worst.name) ?? "var(--c1)", width: 2.6 },
+    { name: "group-agnostic", field: "agnostic", colour: INK },
+    { name: "Robin Hood", field: "robin_hood", colour: "var(--muted)", width: 2 },
+  ];
+  const against = runs.flatMap((run, order) => {
+    const group = run.summary.groups.find(({ name }) => name === worst.name);
+    return group ? references.map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.name})` : line.name,
+      x: run.summary.coverage, y: group[line.field], dash: runDash(order),
+      ...(line.field === "accuracy" && { low: group.low, high: group.high }) })) : [];
+  });
+
+  return [
+    byCoverage("accuracy", "Accuracy by group, with 95% intervals", [...accuracy, ...averages], [{ name: "average", colour: INK }]),
+    byCoverage("worst", `Worst group against its references: ${worst.name}`, against, references),
+    runs[0].history ? historyChart(view, runKey) : byCoverage("tpr", "Correct predictions kept (TPR)", field("tpr")),
+    byCoverage("coverage", "Coverage by group", field("coverage")),
+    byCoverage("fpr", "Wrong predictions kept (FPR)", field("fpr")),
+    marginChart(view, runKey),
+  ];
+}

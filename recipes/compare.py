@@ -1,0 +1,75 @@
+"""Compare finished runs: a table, and the paper's figure with the methods side by side for each data set.
+
+python -m recipes.compare runs --output comparison.png
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning_selective.reporting.figure import side_by_side, to_png
+from lightning_selective.reporting.summary import Summary, nearest_point
+from lightning_selective.reporting.tables import align, percent
+from recipes.common.results import RESULTS_VERSION
+
+VARIANTS = ("ERM", "DRO", "ERM, MC dropout", "DRO, MC dropout")
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        run = json.loads(path.read_bytes())
+        if run["version"] != RESULTS_VERSION:
+            sys.exit(f"Error: {path} has version {run['version']}, and this checkout reads version {RESULTS_VERSION}.")
+        run["variant"] = VARIANTS[("erm", "dro").index(run["method"]) + 2 * run["mc_dropout"]]
+        run["setup"] = f"{run['recipe']} ({Path(run['model']).name}{', frozen' if run['laptop'] else ''})"
+        figures(run["curves"])
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        sys.exit(f"Error: {path} is not a recipe's summary ({error!r}).")
+    return run
+
+
+def figures(summary: Summary) -> list[float | None]:
+    worst, at = summary["groups"][summary["worst"]], nearest_point(summary, 0.8)
+    return [summary["accuracy"][0], worst["accuracy"][0], summary["accuracy"][at], worst["accuracy"][at], worst["agnostic"][at]]
+
+
+def mean_and_range(values: tuple[Any, ...]) -> str:
+    if None in values:
+        return "–"
+    spread = f" ({100 * min(values):.1f}–{100 * max(values):.1f})" if len(values) > 1 else ""
+    return percent(statistics.mean(values)) + spread
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m recipes.compare", description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, help="folders of runs, or folders above them")
+    parser.add_argument("--output", type=Path, default=Path("comparison.png"))
+    arguments = parser.parse_args(argv)
+    found: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for root in arguments.runs:
+        if not (root.is_file() or any(root.rglob("summary.json"))):
+            sys.exit(f"Error: there is no finished run (summary.json) in or below {root}.")
+    paths = {path.resolve() for root in arguments.runs for path in ([root] if root.is_file() else root.rglob("summary.json"))}
+    for run in sorted(map(load, sorted(paths)), key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"])):
+        found.setdefault(run["setup"], {}).setdefault(run["variant"], []).append(run)
+
+    rows = [["data set", "method", "runs", "average", "worst group", "average at 80%", "worst at 80%", "its reference"]]
+    for setup, variants in found.items():
+        for variant, runs in variants.items():
+            columns = zip(*(figures(run["curves"]) for run in runs), strict=True)
+            rows.append([setup, variant, str(len(runs)), *map(mean_and_range, columns)])
+    shown = [variant for variant in VARIANTS if any(variant in variants for variants in found.values())]
+    blocks = [
+        {f"{variant}\n{setup}": variants[variant][0]["curves"] if variant in variants else None for variant in shown}
+        for setup, variants in found.items()
+    ]
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_bytes(to_png(side_by_side(blocks)))
+    print(f"{align(rows)}\n\nWrote {arguments.output}, which shows the lowest seed of each row.")
+
+
+if __name__ == "__main__":
+    main()
