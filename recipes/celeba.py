@@ -49,7 +49,9 @@ def read(root: Path, config: Any) -> Examples:
     listed, splits, _ = read_columns(partition, {"partition": SPLIT})
     split_of = dict(zip(listed, splits[:, 0], strict=True))
     if unlisted := [row for row, name in enumerate(names) if name not in split_of]:
-        raise DataError(f"{places(unlisted[:1])[0]}: {names[unlisted[0]]} is not in {partition} ({len(unlisted):,} in all).")
+        raise DataError(
+            f"{places(unlisted[:1])[0]}: {names[unlisted[0]]} is not in {partition} ({len(unlisted):,} in all)."
+        )
 
     def locate_images() -> list[Path]:
         folders = [entry for entries in levels(root) for entry in entries if entry.name.lower() == "img_align_celeba"]

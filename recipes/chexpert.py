@@ -29,7 +29,9 @@ def subsample(label: np.ndarray, device: np.ndarray, split: np.ndarray, seed: in
     """Mark training rows as unused (−1) until, within each label, the device agrees with it nine times to one."""
     random, split = np.random.default_rng(seed), split.copy()
     for value in (0, 1):
-        majority, minority = (np.flatnonzero((split == 0) & (label == value) & (device == d)) for d in (value, 1 - value))
+        majority, minority = (
+            np.flatnonzero((split == 0) & (label == value) & (device == d)) for d in (value, 1 - value)
+        )
         size = min(len(minority), len(majority) // 9)
         for rows, keep in ((majority, 9 * size), (minority, size)):
             split[random.permutation(rows)[keep:]] = -1
@@ -43,7 +45,9 @@ def read(root: Path, config: Any) -> Examples:
     per_table = [image_names(rows) for rows in parts]
     names, boundary = per_table[0] + per_table[1], len(per_table[0])
     # Uncertain (−1) counts as present, and not mentioned (blank) as absent.
-    label, device = (np.concatenate([abs(rows.choices(name, [-1, 0, 1], blank=0)) for rows in parts]) for name in FINDINGS)
+    label, device = (
+        np.concatenate([abs(rows.choices(name, [-1, 0, 1], blank=0)) for rows in parts]) for name in FINDINGS
+    )
     if config.split_file:
         listed = Table(Path(config.split_file), ["Path", "split"]).read(["Path", "split"])
         paths, known = image_names(listed), set(names)
@@ -57,7 +61,9 @@ def read(root: Path, config: Any) -> Examples:
     kept = [names[row] for row in used]
 
     def places(rows: list[int]) -> list[str]:
-        return [places_in(tables[row >= boundary])([row - boundary * (row >= boundary)])[0] for row in used[rows].tolist()]
+        return [
+            places_in(tables[row >= boundary])([row - boundary * (row >= boundary)])[0] for row in used[rows].tolist()
+        ]
 
     def locate_images() -> list[Path]:
         homes = {entry.name: entry.parent for entries in levels(root) for entry in entries}
@@ -88,7 +94,9 @@ RECIPE = Recipe(
     weight_by_training_shares=True,
     published={"train": [51687, 5743, 5467, 49203]},
     options={
-        "split_file": Option(None, str | None, "The paper's chexpert_paths.csv. Without it, patients are split 80/10/10."),
+        "split_file": Option(
+            None, str | None, "The paper's chexpert_paths.csv. Without it, patients are split 80/10/10."
+        ),
         "split_seed": Option(0, int, "Of the split and the 9:1 subsample."),
     },
 )

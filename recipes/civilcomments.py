@@ -43,14 +43,20 @@ def read(root: Path, config: Any) -> Examples:
             remark("the file has no validation split, so one seventh of its training split serves as one.")
             split[split == 0] = seeded_split(units[split == 0], (6 / 7, 1 / 7), config.split_seed)
     else:
-        remark(f"the file has no split, so its {'articles' if 'article_id' in optional else 'rows'} are split 60/10/30.")
+        remark(
+            f"the file has no split, so its {'articles' if 'article_id' in optional else 'rows'} are split 60/10/30."
+        )
         split = seeded_split(units, (0.6, 0.1, 0.3), config.split_seed)
 
     identity = identity[annotated]
     if (halves := int((identity == 0.5).sum())) and not config.identity_inclusive:
-        remark(f"{halves:,} identity scores of exactly 0.5 count as no mention. WILDS counts them: --identity_inclusive.")
+        remark(
+            f"{halves:,} identity scores of exactly 0.5 count as no mention. WILDS counts them: --identity_inclusive."
+        )
     mentioned = identity >= 0.5 if config.identity_inclusive else identity > 0.5
-    return Examples([(text,) for text in texts], (toxic[annotated] >= 0.5).astype(np.int64), mentioned.astype(np.int64), split)
+    return Examples(
+        [(text,) for text in texts], (toxic[annotated] >= 0.5).astype(np.int64), mentioned.astype(np.int64), split
+    )
 
 
 RECIPE = Recipe(

@@ -33,7 +33,13 @@ def load(path: Path) -> dict[str, Any]:
 
 def figures(summary: Summary) -> list[float | None]:
     worst, at = summary["groups"][summary["worst"]], nearest_point(summary, 0.8)
-    return [summary["accuracy"][0], worst["accuracy"][0], summary["accuracy"][at], worst["accuracy"][at], worst["agnostic"][at]]
+    return [
+        summary["accuracy"][0],
+        worst["accuracy"][0],
+        summary["accuracy"][at],
+        worst["accuracy"][at],
+        worst["agnostic"][at],
+    ]
 
 
 def mean_and_range(values: tuple[Any, ...]) -> str:
@@ -52,8 +58,12 @@ def main(argv: list[str] | None = None) -> None:
     for root in arguments.runs:
         if not (root.is_file() or any(root.rglob("summary.json"))):
             sys.exit(f"Error: there is no finished run (summary.json) in or below {root}.")
-    paths = {path.resolve() for root in arguments.runs for path in ([root] if root.is_file() else root.rglob("summary.json"))}
-    for run in sorted(map(load, sorted(paths)), key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"])):
+    paths = {
+        path.resolve() for root in arguments.runs for path in ([root] if root.is_file() else root.rglob("summary.json"))
+    }
+    for run in sorted(
+        map(load, sorted(paths)), key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"])
+    ):
         found.setdefault(run["setup"], {}).setdefault(run["variant"], []).append(run)
 
     rows = [["data set", "method", "runs", "average", "worst group", "average at 80%", "worst at 80%", "its reference"]]

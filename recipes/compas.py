@@ -16,7 +16,9 @@ from lightning_selective.reporting.tables import align
 from recipes.common.locate import find, remark
 from recipes.common.small import Report, main
 
-WHERE = "The table is compas-scores-two-years.csv at https://github.com/propublica/compas-analysis, which states no terms."
+WHERE = (
+    "The table is compas-scores-two-years.csv at https://github.com/propublica/compas-analysis, which states no terms."
+)
 COLUMNS = ["race", "decile_score", "two_year_recid"]
 RACES = ["African-American", "Caucasian"]
 
@@ -31,7 +33,11 @@ def read(root: Path) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     if absent := [name for name in RACES if name.lower() not in race]:
         raise DataError(f"{rows.table.path} has no row whose race is {absent[0]}.")
     compared = np.isin(race, [name.lower() for name in RACES])
-    return torch.tensor(decile[compared]), torch.tensor(outcome[compared]), torch.tensor(race[compared] == "caucasian").long()
+    return (
+        torch.tensor(decile[compared]),
+        torch.tensor(outcome[compared]),
+        torch.tensor(race[compared] == "caucasian").long(),
+    )
 
 
 def high_risk_rates(decile: torch.Tensor, outcome: torch.Tensor, group: torch.Tensor) -> GroupRates:
@@ -41,7 +47,11 @@ def high_risk_rates(decile: torch.Tensor, outcome: torch.Tensor, group: torch.Te
 def report(root: Path) -> Report:
     decile, outcome, group = read(root)
     rates = high_risk_rates(decile, outcome, group)
-    errors = {"false positive rate": rates.fpr, "false negative rate": 1 - rates.tpr, "positive predictive value": rates.ppv}
+    errors = {
+        "false positive rate": rates.fpr,
+        "false negative rate": 1 - rates.tpr,
+        "positive predictive value": rates.ppv,
+    }
     rows = [["", *RACES], *([name, *(f"{value:.4f}" for value in values)] for name, values in errors.items())]
     text = (
         f"A decile of 5 or more counts as high risk.\n\n{align(rows)}\n\n"
@@ -61,7 +71,9 @@ def report(root: Path) -> Report:
     style_axes(lines, "The same score means about the same", "COMPAS decile", "share charged again within two years")
     bars.set_xticks(range(3), [name.replace(" ", "\n", 1) for name in errors])
     lines.set(ylim=(0, 1), xticks=range(1, 11))
-    add_legend(lines, [(name, {"color": colour}) for name, colour in zip(RACES, COLOURS, strict=False)], loc="upper left")
+    add_legend(
+        lines, [(name, {"color": colour}) for name, colour in zip(RACES, COLOURS, strict=False)], loc="upper left"
+    )
     return text, figure
 
 

@@ -27,7 +27,9 @@ COST_FP, COST_FN = 0.82, 0.18  # lending pays once 82% of such borrowers repay
 def read(root: Path) -> tuple[torch.Tensor, ...]:
     """Scores, outcomes (1 is repaid), groups and weights: two weighted rows for each score and race."""
     columns = ["Score", *RACES]
-    cdf, defaults = (Table(find(root, f"transrisk_{kind}_by_race_ssa.csv"), columns).read(columns) for kind in ("cdf", "performance"))
+    cdf, defaults = (
+        Table(find(root, f"transrisk_{kind}_by_race_ssa.csv"), columns).read(columns) for kind in ("cdf", "performance")
+    )
     totals = Table(find(root, "totals.csv"), list(RACES)).read(list(RACES))
     scores, listed = cdf.numbers("Score"), defaults.numbers("Score")
     cdf.require(np.diff(scores, prepend=-np.inf) > 0, "Score", "is not above the score before it")
@@ -47,7 +49,10 @@ def read(root: Path) -> tuple[torch.Tensor, ...]:
 def fit_all(root: Path) -> tuple[dict[str, DerivedClassifier], dict[str, float]]:
     """The rule under each constraint, and its share of the unconstrained profit."""
     scores, repaid, groups, weight = read(root)
-    rules = {name: DerivedClassifier(name, cost_fp=COST_FP, cost_fn=COST_FN).fit(scores, repaid, groups, weight) for name in CONSTRAINTS}
+    rules = {
+        name: DerivedClassifier(name, cost_fp=COST_FP, cost_fn=COST_FN).fit(scores, repaid, groups, weight)
+        for name in CONSTRAINTS
+    }
     lending_to_nobody = COST_FN * float((weight * repaid).sum() / weight.sum())
     profit = {name: lending_to_nobody - rule.expected_cost for name, rule in rules.items()}
     return rules, {name: value / profit["none"] for name, value in profit.items()}
@@ -57,7 +62,9 @@ def report(root: Path) -> Report:
     rules, profit = fit_all(root)
     rows = [["constraint", "profit", *RACES.values()]]
     for name, rule in rules.items():
-        cells = [" or ".join(f"{threshold:g}" for threshold in sorted(group.thresholds)) for group in rule.rules.values()]
+        cells = [
+            " or ".join(f"{threshold:g}" for threshold in sorted(group.thresholds)) for group in rule.rules.values()
+        ]
         rows.append([name, percent(profit[name], 2), *cells])
     text = f"Share of the unconstrained profit, and the score above which each group gets a loan:\n\n{align(rows)}"
 

@@ -32,7 +32,9 @@ def read_pairs(path: Path) -> tuple[list[tuple[str, str]], np.ndarray]:
     columns = [table.first_of("sentence1", "premise"), table.first_of("sentence2", "hypothesis")]
     name = table.first_of("gold_label", "label")
     rows = table.read([*columns, name])
-    label = rows.categories(name, [*LABELS, "-"]) if name == "gold_label" else HUB_LABELS[rows.choices(name, [-1, 0, 1, 2])]
+    label = (
+        rows.categories(name, [*LABELS, "-"]) if name == "gold_label" else HUB_LABELS[rows.choices(name, [-1, 0, 1, 2])]
+    )
     agreed = label < len(LABELS)
     premises, hypotheses = (rows.text(column, allow_blank=True).filter(agreed).to_pylist() for column in columns)
     return list(zip(premises, hypotheses, strict=True)), label[agreed]
@@ -53,9 +55,15 @@ def read(root: Path, config: Any) -> Examples:
     listed = Table(split_files[0], columns).read(columns) if split_files else None
     if not parts:
         if listed is not None and config.inspect:
-            label, negation, split = (listed.choices(name, [0, 1, 2][:size]) for name, size in zip(columns, (3, 2, 3), strict=True))
+            label, negation, split = (
+                listed.choices(name, [0, 1, 2][:size]) for name, size in zip(columns, (3, 2, 3), strict=True)
+            )
             return Examples([], label, negation, split)
-        pickles = " Its cached_* files are pickles, which can run code, so they are not read." if find_all(root, ["cached_*"]) else ""
+        pickles = (
+            " Its cached_* files are pickles, which can run code, so they are not read."
+            if find_all(root, ["cached_*"])
+            else ""
+        )
         raise NoDataError(f"There is no MultiNLI text (.jsonl, .tsv, .parquet or .txt) in or below {root}.{pickles}")
     pairs, label = [pair for part, _ in parts for pair in part], np.concatenate([labels for _, labels in parts])
     if listed is None:
@@ -68,8 +76,12 @@ def read(root: Path, config: Any) -> Examples:
                 f"{split_files[0]} has {len(split):,} rows but the text has {len(pairs):,} labelled pairs. It needs the "
                 "whole train, matched dev and mismatched dev files."
             )
-        listed.require(listed.choices("gold_label", [0, 1, 2]) == label, "gold_label", "is not that pair's label in the text")
-    return Examples(pairs, label, np.array([has_negation(hypothesis) for _, hypothesis in pairs], dtype=np.int64), split)
+        listed.require(
+            listed.choices("gold_label", [0, 1, 2]) == label, "gold_label", "is not that pair's label in the text"
+        )
+    return Examples(
+        pairs, label, np.array([has_negation(hypothesis) for _, hypothesis in pairs], dtype=np.int64), split
+    )
 
 
 RECIPE = Recipe(

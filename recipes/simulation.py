@@ -30,13 +30,17 @@ def simulate(mean: float, std: float, others_mean: float = 1.0) -> Outcome:
         return Outcome(math.nan, False)
     means, stds = torch.tensor([[[mean], [others_mean]], [[std], [1.0]]], dtype=torch.float64)
     # Both tails straight from the lower tail of the normal, where it is accurate.
-    kept = torch.special.erfc(torch.stack([THRESHOLDS + means, THRESHOLDS - means], 1) / stds[:, None] / math.sqrt(2)) / 2
+    kept = (
+        torch.special.erfc(torch.stack([THRESHOLDS + means, THRESHOLDS - means], 1) / stds[:, None] / math.sqrt(2)) / 2
+    )
     accuracy = kept[0, 1] / kept[0].sum(0)
     reference = agnostic_accuracy(kept[:, :, 0], kept, torch.ones(2, dtype=torch.float64))[0]
     groups = [torch.distributions.Normal(centre, width) for centre, width in zip(means, stds, strict=True)]
     start = [float(accuracy_from_margins(group.cdf, THRESHOLDS[:1])) for group in groups]
     density = [float(group.log_prob(THRESHOLDS[:1]).exp()) for group in groups]
-    return Outcome(float((reference - accuracy).max()), bool(can_match_reference(start[0], start[1], density[0], density[1])))
+    return Outcome(
+        float((reference - accuracy).max()), bool(can_match_reference(start[0], start[1], density[0], density[1]))
+    )
 
 
 def report(steps: int = 80) -> Report:
@@ -53,7 +57,12 @@ def report(steps: int = 80) -> Report:
         figure.colorbar(axes.pcolormesh(x, means, 100 * values, cmap="viridis", vmin=0), ax=axes, label="points")
     for axes in (regions, by_spread):
         axes.plot(1, 1, "k*", markersize=12)
-    style_axes(regions, "Figure 9: against the group-agnostic reference", "worst group's standard deviation", "worst group's mean")
+    style_axes(
+        regions,
+        "Figure 9: against the group-agnostic reference",
+        "worst group's standard deviation",
+        "worst group's mean",
+    )
     style_axes(by_spread, "Figure 10: largest shortfall", "worst group's standard deviation", "worst group's mean")
     style_axes(by_shift, "Figure 11: largest shortfall, both deviations 1", "other group's mean", "worst group's mean")
     key = [

@@ -43,7 +43,9 @@ def _look_up(container: Any, key: int | str) -> Any:
     if isinstance(container, Mapping):
         return container.get(key)
     if isinstance(key, int):
-        return container[key] if isinstance(container, tuple | list) and -len(container) <= key < len(container) else None
+        return (
+            container[key] if isinstance(container, tuple | list) and -len(container) <= key < len(container) else None
+        )
     value = getattr(container, key, None)
     return None if callable(value) else value
 
@@ -61,7 +63,9 @@ class GroupSource:
         cross_with_label: bool,
     ) -> None:
         if isinstance(group_key, bool) or not isinstance(group_key, int | str):
-            raise TypeError(f"`group_key` must be a position or a key, got {group_key!r}. For a function, use `group_fn`.")
+            raise TypeError(
+                f"`group_key` must be a position or a key, got {group_key!r}. For a function, use `group_fn`."
+            )
         if group_fn is not None and not callable(group_fn):
             raise TypeError(f"`group_fn` must be a function of the batch, got {group_fn!r}.")
         self.num_groups, self.key, self.fn = num_groups, group_key, group_fn
@@ -81,7 +85,9 @@ class GroupSource:
         if dataset_groups is None:
             return {}
         if not isinstance(dataset_groups, Mapping):
-            raise TypeError(f'`dataset_groups` must be a dict like {{"val": ids}}, got a {type(dataset_groups).__name__}.')
+            raise TypeError(
+                f'`dataset_groups` must be a dict like {{"val": ids}}, got a {type(dataset_groups).__name__}.'
+            )
         columns: dict[str, list[Tensor]] = {}
         for stage, given in dataset_groups.items():
             options.check_choice("each key of dataset_groups", stage, ("train", "val", "test"))
@@ -114,7 +120,9 @@ class GroupSource:
         if values.is_floating_point():
             # Half precision, to which Lightning casts float batch entries, has no odd integers beyond 256 or 2048.
             if self.num_groups * torch.finfo(values.dtype).eps > 2:
-                raise WiringError(f"The groups are {values.dtype}, which cannot hold all their ids. Make them integers.")
+                raise WiringError(
+                    f"The groups are {values.dtype}, which cannot hold all their ids. Make them integers."
+                )
             values = values.masked_fill(outside(values, self.num_groups), -1)
         return values.long().squeeze(1) if values.ndim == 2 else values.long()
 
@@ -186,7 +194,9 @@ class GroupSource:
             reason = f"it is not known which rows a {type(sampler).__name__} uses"
         if reason is None:
             rows = [int(row) for row in getattr(sampler, "indices", range(len(loader.dataset)))]
-            ids = self._column("train", stage_loaders, 0)[rows] if "train" in self._columns else self._read(loader, rows)
+            ids = (
+                self._column("train", stage_loaders, 0)[rows] if "train" in self._columns else self._read(loader, rows)
+            )
             if ids is not None:
                 if bad := int(outside(ids, self.num_groups).sum()):
                     raise WiringError(f"In the training set, {bad_groups_message(bad, self.num_groups)}")

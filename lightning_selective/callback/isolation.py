@@ -19,7 +19,9 @@ def forked_randomness(device: torch.device, seed: int | None = None) -> Iterator
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     try:
-        with torch.random.fork_rng([] if on_cpu else [device.index or 0], device_type="cuda" if on_cpu else device.type):
+        with torch.random.fork_rng(
+            [] if on_cpu else [device.index or 0], device_type="cuda" if on_cpu else device.type
+        ):
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
                 if not on_cpu:

@@ -86,7 +86,9 @@ def real_rows(loader: Any) -> tuple[int | None, str | None]:
     """On one of several processes: how many leading rows are not padding (None if unknown), and any reason for doubt."""
     sampler = sampler_of(loader)
     wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"  # Lightning's, around a custom sampler
-    if not (isinstance(sampler, DistributedSampler) and (wrapped or type(sampler).__iter__ is DistributedSampler.__iter__)):
+    if not (
+        isinstance(sampler, DistributedSampler) and (wrapped or type(sampler).__iter__ is DistributedSampler.__iter__)
+    ):
         return None, f"it uses {type(sampler).__name__}, not DistributedSampler, so rows may be repeated or missed"
     rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
     if sampler.drop_last or getattr(loader.batch_sampler, "drop_last", False):

@@ -41,7 +41,9 @@ def warn_if_reordered(batch: Any, target: Tensor) -> None:
     """A step that sorts or shuffles its rows would have them matched with the wrong groups."""
     items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
     wanted = target.cpu().double()
-    columns = [item.reshape(-1).cpu().double() for item in items if isinstance(item, Tensor) and item.numel() == len(target)]
+    columns = [
+        item.reshape(-1).cpu().double() for item in items if isinstance(item, Tensor) and item.numel() == len(target)
+    ]
     if not any(column.equal(wanted) for column in columns) and any(
         column.sort().values.equal(wanted.sort().values) for column in columns
     ):
@@ -160,7 +162,9 @@ class LoaderMonitor:
         counts = Counts(*fields)
         try:
             if failures:
-                raise WiringError(f"A batch could not be read. {self._failure or 'See the warning of another process.'}")
+                raise WiringError(
+                    f"A batch could not be read. {self._failure or 'See the warning of another process.'}"
+                )
             inputs.raise_on_faults(counts.slots.tolist(), curve.num_groups, curve.input_type)
             curves = curves_from_counts(counts, settings.coverages, settings.group_weights)
         except ValueError as error:

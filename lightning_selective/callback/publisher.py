@@ -72,7 +72,9 @@ class Publisher:
         summary = self._numbers.submit(summarize, curves, self._names, epoch)
         self._pending.append(("tables", self._numbers.submit(self._write_text, tag, summary, step)))
         if self._painter is not None:
-            self._pending.append(("figure", self._pictures.submit(self._write_figure, self._painter, tag, summary, step)))
+            self._pending.append(
+                ("figure", self._pictures.submit(self._write_figure, self._painter, tag, summary, step))
+            )
 
     def _write_text(self, tag: str, pending: Future[Summary], step: int) -> None:
         summary = pending.result()

@@ -18,7 +18,9 @@ from lightning_selective.training import GroupBalancedSampler
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
-    def __init__(self, owner: Any, trainer: Any, settings: Settings, switch: DroSwitch | None, start_epoch: int) -> None:
+    def __init__(
+        self, owner: Any, trainer: Any, settings: Settings, switch: DroSwitch | None, start_epoch: int
+    ) -> None:
         self.trainer, self.switch = trainer, switch
         self.publisher: Publisher | None = None
         self._owner, self._settings, self._start_epoch = owner, settings, start_epoch

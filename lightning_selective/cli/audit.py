@@ -48,7 +48,11 @@ def _missed_limits(curves: SelectiveCurves, names: list[str], at: int, arguments
     if (limit := arguments.max_gap) is not None:
         worst = int(curves.worst_group)
         if not (gap := -float(curves.agnostic_gap[worst, at])) <= limit + 1e-6:
-            found = "has no row kept" if math.isnan(gap) else f"is {100 * gap:.1f} points below its group-agnostic reference"
+            found = (
+                "has no row kept"
+                if math.isnan(gap)
+                else f"is {100 * gap:.1f} points below its group-agnostic reference"
+            )
             missed.append(f"{names[worst]} {found} {where}, against --max-gap {limit:g}.")
     return missed
 
@@ -61,25 +65,36 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return (None if math.isnan(value) else str(value)) if isinstance(value, float) and not math.isfinite(value) else value
+    return (
+        (None if math.isnan(value) else str(value)) if isinstance(value, float) and not math.isfinite(value) else value
+    )
 
 
 def audit_file(arguments: Namespace) -> bool:
     """Print the report, and return whether every limit is met."""
-    if arguments.html and arguments.html.exists() and arguments.file.exists() and arguments.html.samefile(arguments.file):
+    if (
+        arguments.html
+        and arguments.html.exists()
+        and arguments.file.exists()
+        and arguments.html.samefile(arguments.file)
+    ):
         raise DataError(f"--html would overwrite the predictions in {arguments.file}. Choose another name.")
     confidence, correct, groups, names = read_predictions(arguments)
     # Only correctness matters from here on, so every row "predicts" class 1 and its target says whether that is right.
     rows = (torch.ones(1).expand(len(correct)), torch.from_numpy(correct), torch.from_numpy(groups), len(names))
     sureness = torch.from_numpy(confidence)
     grid = sorted({*DEFAULT_COVERAGES, arguments.coverage}, reverse=True)
-    curves = selective_curves(*rows, coverages=grid, confidence=sureness, group_weights=_weights(arguments.group_weights, names))
+    curves = selective_curves(
+        *rows, coverages=grid, confidence=sureness, group_weights=_weights(arguments.group_weights, names)
+    )
     summary = summarize(curves, names)
     missed = _missed_limits(curves, names, grid.index(arguments.coverage), arguments)
     certificate = None
     if arguments.certify is not None:
         limits = {"delta": arguments.delta, "min_group_coverage": arguments.min_group_coverage}
-        certificate = certify_threshold(*rows, accuracy=arguments.certify, confidence=sureness, group_names=names, **limits)
+        certificate = certify_threshold(
+            *rows, accuracy=arguments.certify, confidence=sureness, group_names=names, **limits
+        )
         summary["verdict"].append(certificate.message)
         if not certificate.certified:
             missed.append(f"no threshold is certified for --certify {arguments.certify:g}.")

@@ -25,7 +25,9 @@ def _fraction(low_open: bool = False, high_open: bool = False) -> Callable[[str]
 
 
 def _add_audit_options(audit: argparse.ArgumentParser) -> None:
-    audit.add_argument("file", type=Path, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet, one row per prediction")
+    audit.add_argument(
+        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet, one row per prediction"
+    )
     columns = audit.add_argument_group("columns")
     scores = columns.add_mutually_exclusive_group(required=True)
     scores.add_argument("--logits", nargs="+", metavar="COL", help="one per class, or one for class 1, or one of lists")
@@ -36,17 +38,27 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     columns.add_argument("--classes", nargs="+", metavar="LABEL", help="text labels in the order of the classes")
     columns.add_argument("--group", required=True, nargs="+", action="extend", metavar="COL", help="several intersect")
     columns.add_argument("--cross-with-label", action="store_true", help="make the groups (label, group) pairs")
-    columns.add_argument("--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for averages")
+    columns.add_argument(
+        "--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for averages"
+    )
     columns.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
     output = audit.add_argument_group("output")
-    output.add_argument("--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)")
+    output.add_argument(
+        "--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)"
+    )
     output.add_argument("--json", action="store_true", help="print the numbers as JSON")
     output.add_argument("--html", type=Path, metavar="FILE", help="write the interactive view as one file")
     limits = audit.add_argument_group("release checks", f"If one is missed, the exit code is {EXIT_LIMIT_MISSED}.")
     limits.add_argument("--min-worst-accuracy", type=_fraction(), metavar="A", help="for every group, at --coverage")
-    limits.add_argument("--max-gap", type=_fraction(), metavar="G", help="of the worst group below its agnostic reference")
-    limits.add_argument("--certify", type=_fraction(True, True), metavar="A", help="find a threshold giving all groups A")
-    limits.add_argument("--delta", type=_fraction(True, True), default=0.05, help="risk of that certificate (default: 0.05)")
+    limits.add_argument(
+        "--max-gap", type=_fraction(), metavar="G", help="of the worst group below its agnostic reference"
+    )
+    limits.add_argument(
+        "--certify", type=_fraction(True, True), metavar="A", help="find a threshold giving all groups A"
+    )
+    limits.add_argument(
+        "--delta", type=_fraction(True, True), default=0.05, help="risk of that certificate (default: 0.05)"
+    )
     limits.add_argument("--min-group-coverage", type=_fraction(), default=0.0, metavar="C", help="for that threshold")
 
 

@@ -50,7 +50,9 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
     """The class of each label, or −1. Which text means which score is never guessed from the alphabet."""
     if classes is not None:
         if len(classes) != count or len(set(map(fold, classes))) != count:
-            raise DataError(f"--classes must list {count} different labels, one per class, but it lists {list(classes)}.")
+            raise DataError(
+                f"--classes must list {count} different labels, one per class, but it lists {list(classes)}."
+            )
         known = {fold(canonical(name)): index for index, name in enumerate(classes)}
         return np.array([known.get(fold(label), -1) for label in labels])
 

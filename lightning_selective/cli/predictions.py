@@ -61,7 +61,9 @@ def _remark_on_twins(column: str, names: list[str]) -> None:
     seen: dict[str, str] = {}
     for name in names:
         if (twin := seen.setdefault(name.casefold(), name)) != name:
-            print(f"Note: in column {column!r}, {twin!r} and {name!r} are counted as different values.", file=sys.stderr)
+            print(
+                f"Note: in column {column!r}, {twin!r} and {name!r} are counted as different values.", file=sys.stderr
+            )
 
 
 def read_predictions(arguments: Namespace) -> Predictions:
@@ -76,7 +78,9 @@ def read_predictions(arguments: Namespace) -> Predictions:
         for name, categories in texts.items():
             categories.add(chunk.text(name))
             if name in arguments.group and len(categories) > _MAX_GROUPS:
-                raise DataError(f"{table.path}, column {name!r}: over {_MAX_GROUPS:,} different values are too many groups.")
+                raise DataError(
+                    f"{table.path}, column {name!r}: over {_MAX_GROUPS:,} different values are too many groups."
+                )
         if scores:
             prediction, confidence, count = _scores(chunk, arguments)
             predictions.append(prediction)

@@ -104,7 +104,9 @@ def certify_threshold(
 
     if not len(passing):
         blocker, could_help, reason = _diagnose(kept, correct, sizes, roomy, p_values, accuracy, level, names)
-        advice = "More data could help." if could_help else "More data is unlikely to help: change the model or the target."
+        advice = (
+            "More data could help." if could_help else "More data is unlikely to help: change the model or the target."
+        )
         message = f"No threshold can be certified for {goal}. {reason} {advice}"
         return Certificate(False, None, 0.0, None, None, blocker, could_help, accuracy, delta, message)
     at = passing[0]
@@ -114,7 +116,9 @@ def certify_threshold(
         f"gives {goal}. It keeps {coverage:.1%} of the rows, and {shares.min():.1%} of {names[shares.argmin()]}, the least kept."
     )
     observed = tuple((correct[:, at] / kept[:, at]).tolist())
-    return Certificate(True, float(thresholds[at]), coverage, tuple(shares.tolist()), observed, None, False, accuracy, delta, message)
+    return Certificate(
+        True, float(thresholds[at]), coverage, tuple(shares.tolist()), observed, None, False, accuracy, delta, message
+    )
 
 
 def _diagnose(
@@ -140,14 +144,22 @@ def _diagnose(
         at = open_points[p_values[:, open_points].max(0).argmin()]
         group = int(p_values[:, at].argmax())
         perfect = math.ceil(math.log(level) / math.log(accuracy))
-        return group, True, (
-            f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are correct, "
-            f"too few to be sure (even without an error it takes {perfect:,})."
+        return (
+            group,
+            True,
+            (
+                f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are correct, "
+                f"too few to be sure (even without an error it takes {perfect:,})."
+            ),
         )
     best = np.where((kept >= np.minimum(_TELLING_ROWS, sizes)[:, None]) & allowed, observed, 0).max(1)
     group = int(np.lexsort((best, (hopeful & allowed).sum(1)))[0])
     if hopeful[group, allowed].any():
-        return group, False, f"{names[group]} blocks: it reaches the target only at thresholds where another group does not."
+        return (
+            group,
+            False,
+            f"{names[group]} blocks: it reaches the target only at thresholds where another group does not.",
+        )
     # Just short of the target is within the noise of the sample.
     close = ((stats.binom.cdf(correct, kept, accuracy) > 0.05) & (kept >= np.minimum(_FEW_ROWS, sizes)[:, None])).all(0)
     reason = f"{names[group]} blocks: its accuracy is at most {best[group]:.1%} at any allowed threshold that keeps enough of it."

@@ -93,7 +93,9 @@ class DerivedClassifier:
         self.expected_cost = float("nan")
         self._drawings: dict[int, _Drawing] = {}
 
-    def fit(self, scores: Tensor, target: Tensor, groups: Tensor, sample_weight: Tensor | None = None) -> "DerivedClassifier":
+    def fit(
+        self, scores: Tensor, target: Tensor, groups: Tensor, sample_weight: Tensor | None = None
+    ) -> "DerivedClassifier":
         """Fit on ``[N]`` scores (higher means class 1), outcomes of 0 or 1, and group ids."""
         values, ids = _columns(scores, groups)
         inputs.check_column("target", target, scores, "scores")
@@ -118,7 +120,9 @@ class DerivedClassifier:
             shared = pooled.thresholds[programme.cost(pooled, *costs).argmin()]
             choices = [curve._replace(thresholds=np.full_like(curve.thresholds, shared)) for curve in curves]
             reached = [len(np.unique(values[rows][values[rows] > shared])) for rows in members.values()]
-            mixtures = [np.eye(1, len(curve.thresholds), point)[0] for curve, point in zip(curves, reached, strict=True)]
+            mixtures = [
+                np.eye(1, len(curve.thresholds), point)[0] for curve, point in zip(curves, reached, strict=True)
+            ]
         else:
             choices, mixtures = hulls, programme.best_mixtures(hulls, self.constraint, *costs, self.tolerance)
 
@@ -126,10 +130,14 @@ class DerivedClassifier:
         for group, curve, hull, choice, mixture in zip(members, curves, hulls, choices, mixtures, strict=True):
             used = np.flatnonzero(mixture)
             rates = (float(mixture @ _rates(choice, name)) for name in ("fpr", "tpr", "selection_rate"))
-            self.rules[group] = GroupRule(tuple(choice.thresholds[used].tolist()), tuple(mixture[used].tolist()), *rates)
+            self.rules[group] = GroupRule(
+                tuple(choice.thresholds[used].tolist()), tuple(mixture[used].tolist()), *rates
+            )
             total += mixture @ programme.cost(choice, *costs)
             sketch = curve.take(np.unique(np.linspace(0, len(curve.thresholds) - 1, _DRAWN_POINTS).astype(int)))
-            self._drawings[group] = _Drawing(*([_rates(roc, "fpr").tolist(), _rates(roc, "tpr").tolist()] for roc in (sketch, hull)))
+            self._drawings[group] = _Drawing(
+                *([_rates(roc, "fpr").tolist(), _rates(roc, "tpr").tolist()] for roc in (sketch, hull))
+            )
         self.expected_cost = float(total / weight.sum())
         return self
 
@@ -150,7 +158,9 @@ class DerivedClassifier:
         for group, rows in members.items():
             above = values[rows, None] > self.rules[group].thresholds
             chance[rows] = np.where(above.all(1), 1.0, above @ self.rules[group].chances)
-        return torch.from_numpy(chance).to(scores.device, torch.float64 if scores.dtype == torch.float64 else torch.float32)
+        return torch.from_numpy(chance).to(
+            scores.device, torch.float64 if scores.dtype == torch.float64 else torch.float32
+        )
 
     def predict(self, scores: Tensor, groups: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """``[N]`` decisions of 0 or 1, drawn with ``generator`` or else with torch's global one."""
@@ -173,10 +183,16 @@ class DerivedClassifier:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rule as JSON. docs/formats.md describes it."""
         self._check_fitted()
-        settings = {name: getattr(self, name) for name in ("constraint", "cost_fp", "cost_fn", "tolerance", "expected_cost")}
-        groups = [{"id": group, **rule._asdict(), **self._drawings[group]._asdict()} for group, rule in self.rules.items()]
+        settings = {
+            name: getattr(self, name) for name in ("constraint", "cost_fp", "cost_fn", "tolerance", "expected_cost")
+        }
+        groups = [
+            {"id": group, **rule._asdict(), **self._drawings[group]._asdict()} for group, rule in self.rules.items()
+        ]
         # JSON has no infinity or NaN: they are written as the strings that float() reads back.
-        document = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **settings, "groups": groups}), parse_constant=str)
+        document = json.loads(
+            json.dumps({"format": FORMAT, "version": VERSION, **settings, "groups": groups}), parse_constant=str
+        )
         partial = Path(f"{os.fspath(path)}.part")
         partial.write_text(json.dumps(document), encoding="utf-8")
         partial.replace(path)
@@ -188,15 +204,26 @@ class DerivedClassifier:
             if saved["format"] != FORMAT:
                 raise ValueError(f"its format is {saved['format']!r}")
             if saved["version"] != VERSION:
-                raise ValueError(f"it has version {saved['version']} and this package reads up to {VERSION}, so upgrade it")
+                raise ValueError(
+                    f"it has version {saved['version']} and this package reads up to {VERSION}, so upgrade it"
+                )
             rule = cls(saved["constraint"], **{name: saved[name] for name in ("cost_fp", "cost_fn", "tolerance")})
             rule.expected_cost = float(saved["expected_cost"])
             for group in saved["groups"]:
                 thresholds, chances = (tuple(map(float, group[name])) for name in ("thresholds", "chances"))
-                if len(thresholds) != len(chances) or np.isnan(thresholds).any() or min(chances) < 0 or not np.isclose(sum(chances), 1):
+                if (
+                    len(thresholds) != len(chances)
+                    or np.isnan(thresholds).any()
+                    or min(chances) < 0
+                    or not np.isclose(sum(chances), 1)
+                ):
                     raise ValueError(f"group {group['id']} has no valid mixture of thresholds")
-                rule.rules[int(group["id"])] = GroupRule(thresholds, chances, *(float(group[name]) for name in GroupRule._fields[2:]))
-                rule._drawings[int(group["id"])] = _Drawing(*(np.array(group[name], float).tolist() for name in _Drawing._fields))
+                rule.rules[int(group["id"])] = GroupRule(
+                    thresholds, chances, *(float(group[name]) for name in GroupRule._fields[2:])
+                )
+                rule._drawings[int(group["id"])] = _Drawing(
+                    *(np.array(group[name], float).tolist() for name in _Drawing._fields)
+                )
         except (ValueError, TypeError, KeyError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{os.fspath(path)} cannot be read as a saved DerivedClassifier: {reason}.") from None

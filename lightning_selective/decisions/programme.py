@@ -24,7 +24,9 @@ def rate(roc: Roc, name: str) -> np.ndarray | None:
     return mass / mass.max() if mass.max() > 0 else None
 
 
-def best_mixtures(hulls: list[Roc], constraint: str, cost_fp: float, cost_fn: float, tolerance: float) -> list[np.ndarray]:
+def best_mixtures(
+    hulls: list[Roc], constraint: str, cost_fp: float, cost_fn: float, tolerance: float
+) -> list[np.ndarray]:
     """The chance of each corner, per group. Each equalized rate must lie in one window that is ``tolerance`` wide."""
     names, sizes = EQUALIZED_RATES[constraint], [len(hull.thresholds) for hull in hulls]
     costs = np.concatenate([cost(hull, cost_fp, cost_fn) for hull in hulls])
@@ -32,13 +34,19 @@ def best_mixtures(hulls: list[Roc], constraint: str, cost_fp: float, cost_fn: fl
     windows = []
     for column, name in enumerate(names):
         rates = [rate(hull, name) for hull in hulls]
-        rows = sparse.block_diag([np.zeros((1, n)) if r is None else r[None] for r, n in zip(rates, sizes, strict=True)])
+        rows = sparse.block_diag(
+            [np.zeros((1, n)) if r is None else r[None] for r, n in zip(rates, sizes, strict=True)]
+        )
         lower_end = np.tile(-np.eye(len(names))[column], (len(hulls), 1))
         windows.append(sparse.hstack([rows, lower_end], format="csr")[[r is not None for r in rates]])
     window = sparse.vstack(windows) if windows else sparse.csr_matrix((0, len(costs)))
-    sums = sparse.hstack([sparse.block_diag([np.ones((1, size)) for size in sizes]), np.zeros((len(hulls), len(names)))])
+    sums = sparse.hstack(
+        [sparse.block_diag([np.ones((1, size)) for size in sizes]), np.zeros((len(hulls), len(names)))]
+    )
     solution = linprog(
-        np.append(costs * 1e4 / max(costs.max(), 1e-300), np.zeros(len(names))),  # scaled clear of the solver's tolerance
+        np.append(
+            costs * 1e4 / max(costs.max(), 1e-300), np.zeros(len(names))
+        ),  # scaled clear of the solver's tolerance
         A_ub=sparse.vstack([window, -window]),
         b_ub=np.repeat([tolerance, 0.0], window.shape[0]),
         A_eq=sums,

@@ -108,7 +108,9 @@ def row_mass(total: Tensor, weights: tuple[float, ...] | None) -> Tensor:
     return mass
 
 
-def curves_from_counts(counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None) -> SelectiveCurves:
+def curves_from_counts(
+    counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None
+) -> SelectiveCurves:
     total, kept = widen(counts.total), widen(counts.kept)
     mass = row_mass(total, weights)
     sizes, rows, correct = total.sum(1), kept.sum(1), kept[:, 1]

@@ -42,7 +42,9 @@ def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Ten
     preds = at_least_float32(preds.detach())
     if inputs.num_classes(preds) > 2:
         if threshold != 0.5:
-            raise ValueError(f"`threshold` applies to two classes only, but `preds` has {preds.shape[1]}. Leave it out.")
+            raise ValueError(
+                f"`threshold` applies to two classes only, but `preds` has {preds.shape[1]}. Leave it out."
+            )
         score, decision = preds.max(1)
     elif input_type == "logits":
         score = log_odds(preds)

@@ -14,7 +14,9 @@ def _hypergeometric(population: int, marked: int, drawn: int) -> tuple[np.ndarra
     low = max(0, drawn + marked - population, int(mean - reach))
     values = np.arange(low, min(marked, drawn, int(mean + reach)) + 1)
     others = population - marked - drawn + values
-    log_chance = -(gammaln(values + 1) + gammaln(marked - values + 1) + gammaln(drawn - values + 1) + gammaln(others + 1))
+    log_chance = -(
+        gammaln(values + 1) + gammaln(marked - values + 1) + gammaln(drawn - values + 1) + gammaln(others + 1)
+    )
     chance = np.exp(log_chance - log_chance.max())
     return values, chance / chance.sum()
 

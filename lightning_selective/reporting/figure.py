@@ -72,7 +72,9 @@ def _colours(summary: Summary) -> dict[int, str]:
 
 
 def _line(axes: Axes, summary: Summary, series: Any, **style: Any) -> None:
-    axes.plot(_array(summary["coverage"]), _array(series), marker="o" if len(series) <= 12 else "", markersize=3, **style)
+    axes.plot(
+        _array(summary["coverage"]), _array(series), marker="o" if len(series) <= 12 else "", markersize=3, **style
+    )
 
 
 def _band(axes: Axes, summary: Summary, group: GroupSummary, colour: str) -> None:

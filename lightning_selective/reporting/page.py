@@ -13,7 +13,9 @@ MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
 
 def web_files() -> dict[str, str]:
     folder = resources.files("lightning_selective.reporting") / "web"
-    return {file.name: file.read_text("utf-8") for file in folder.iterdir() if file.name.rpartition(".")[2] in MEDIA_TYPES}
+    return {
+        file.name: file.read_text("utf-8") for file in folder.iterdir() if file.name.rpartition(".")[2] in MEDIA_TYPES
+    }
 
 
 def _script_json(value: object) -> str:

@@ -29,7 +29,11 @@ def _digest(blob: bytes) -> dict[str, Any]:
     except SummaryError as error:
         return {"error": str(error)}
     worst = summary["groups"][summary["worst"]]
-    return {"epoch": summary["epoch"], "requested": summary["requested"], **{key: dict(worst)[key] for key in ("name", "accuracy", "agnostic")}}
+    return {
+        "epoch": summary["epoch"],
+        "requested": summary["requested"],
+        **{key: dict(worst)[key] for key in ("name", "accuracy", "agnostic")},
+    }
 
 
 class SelectivePlugin(base_plugin.TBPlugin):
@@ -60,7 +64,11 @@ class SelectivePlugin(base_plugin.TBPlugin):
 
     def _scope(self, request: wrappers.Request) -> dict[str, Any]:
         environ = request.environ
-        return {"ctx": plugin_util.context(environ), "experiment_id": plugin_util.experiment_id(environ), "plugin_name": PLUGIN_NAME}
+        return {
+            "ctx": plugin_util.context(environ),
+            "experiment_id": plugin_util.experiment_id(environ),
+            "plugin_name": PLUGIN_NAME,
+        }
 
     def _runs(self, request: wrappers.Request) -> list[dict[str, Any]]:
         """Each run's tags, with a stamp that changes when there is something new."""

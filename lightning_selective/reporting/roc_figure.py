@@ -21,7 +21,9 @@ def _bounds(hull: Points, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.interp(grid, fpr[back], tpr[back]), np.interp(grid, fpr[: turn + 1], tpr[: turn + 1])
 
 
-def plot_rocs(groups: Mapping[str, tuple[Points, Points, tuple[float, float]]], title: str, axes: Axes | None) -> tuple[Any, Axes]:
+def plot_rocs(
+    groups: Mapping[str, tuple[Points, Points, tuple[float, float]]], title: str, axes: Axes | None
+) -> tuple[Any, Axes]:
     """``groups`` maps a name to its curve, its hull and its chosen point."""
     axes = axes or new_figure(5.6, 5.4, layout="constrained").subplots()
     grid = np.linspace(1e-9, 1 - 1e-9, 500)
@@ -35,5 +37,7 @@ def plot_rocs(groups: Mapping[str, tuple[Points, Points, tuple[float, float]]], 
         axes.fill_between(grid, low, high, color="#DDDDDD", linewidth=0)
     style_axes(axes, title.capitalize(), "false positive rate", "true positive rate")
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
-    add_legend(axes, [*entries[:10], ("feasible for every group", {"color": "#DDDDDD", "linewidth": 8})], loc="lower right")
+    add_legend(
+        axes, [*entries[:10], ("feasible for every group", {"color": "#DDDDDD", "linewidth": 8})], loc="lower right"
+    )
     return axes.figure, axes

@@ -44,7 +44,9 @@ def group_table(summary: Summary, coverage: float) -> tuple[str, Table]:
     )
     if len(summary["groups"]) < summary["num_groups"]:
         caption += f" These are the {len(summary['groups'])} worst served of {summary['num_groups']:,} groups."
-    rows = [["group", "rows", "at 100%", "kept", "accuracy", "95% interval", "vs agnostic", "vs Robin Hood", "TPR", "FPR"]]
+    rows = [
+        ["group", "rows", "at 100%", "kept", "accuracy", "95% interval", "vs agnostic", "vs Robin Hood", "TPR", "FPR"]
+    ]
     for index, group in enumerate(summary["groups"]):
         accuracy = group["accuracy"][at]
         rows.append(

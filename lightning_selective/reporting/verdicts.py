@@ -153,8 +153,12 @@ def _movement(curves: SelectiveCurves, subject: str, group: int, point: int) -> 
     now, gap = float(curves.group_accuracy[group, point]), 100 * float(curves.agnostic_gap[group, point])
     digits = 0 if abs(gap) >= 3 else 1
     before, after = percent(start, digits), percent(now, digits)
-    change = f"stays at {after}" if before == after else f"{'falls' if now < start else 'rises'} from {before} to {after}"
-    low, high = (percent(float(end[group, point]), digits) for end in (curves.group_accuracy_low, curves.group_accuracy_high))
+    change = (
+        f"stays at {after}" if before == after else f"{'falls' if now < start else 'rises'} from {before} to {after}"
+    )
+    low, high = (
+        percent(float(end[group, point]), digits) for end in (curves.group_accuracy_low, curves.group_accuracy_high)
+    )
     side = f"{abs(gap):.{digits}f} points {'below' if gap < 0 else 'above'}" if abs(gap) >= 0.05 else "level with"
     return f"{opening} {change} (95% interval {low} to {high}, {rows:,} kept), {side} group-agnostic abstention."
 
@@ -173,12 +177,20 @@ def _explanation(curves: SelectiveCurves, groups: list[GroupVerdict], index: int
     text = f"The margins of {name} have {shape(own)}; the other groups' have {shape(others)}."
     accuracy = [float(counts[middle:].sum() / counts.sum()) for counts in (own, others)]
     if accuracy[0] < 0.5:
-        return [f"{text} It is wrong more often than right, and abstention makes such a group worse if its margins are "
-                "symmetric and left-log-concave."]
+        return [
+            f"{text} It is wrong more often than right, and abstention makes such a group worse if its margins are "
+            "symmetric and left-log-concave."
+        ]
     # Estimate both densities at 0 on the narrowest window around it that holds enough rows of each.
-    windows = ([counts[middle - half : middle + half].sum() for counts in (own, others)] for half in range(1, middle // 4))
+    windows = (
+        [counts[middle - half : middle + half].sum() for counts in (own, others)] for half in range(1, middle // 4)
+    )
     near = next((window for window in windows if min(window) >= 10), None)
-    holds = None if near is None else can_match_reference(*accuracy, float(near[0] / own.sum()), float(near[1] / others.sum()))
+    holds = (
+        None
+        if near is None
+        else can_match_reference(*accuracy, float(near[0] / own.sum()), float(near[1] / others.sum()))
+    )
     if holds is not None:
         text += (
             " Enough of its margins lie near 0 to meet the necessary condition for matching the reference."

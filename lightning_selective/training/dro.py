@@ -82,7 +82,9 @@ class GroupDRO(nn.Module):
             self.bad_rows.zero_()
             raise inputs.BadValuesError(inputs.bad_groups_message(count, self.num_groups))
 
-    def _loss(self, per_row_loss: Tensor, groups: Tensor, ignored: Tensor | None, update: bool, together: bool) -> Tensor:
+    def _loss(
+        self, per_row_loss: Tensor, groups: Tensor, ignored: Tensor | None, update: bool, together: bool
+    ) -> Tensor:
         self._check_arguments(per_row_loss, groups)
         size = self.num_groups
         # Two extra cells take the bad and the ignored rows, so that no shape depends on the data.
@@ -91,7 +93,9 @@ class GroupDRO(nn.Module):
             cell = cell.masked_fill(ignored, size + 1)
         losses = at_least_float32(per_row_loss)
         local_sums = losses.new_zeros(size + 2).index_add(0, cell, losses)
-        totals = torch.stack([local_sums.detach(), losses.new_zeros(size + 2).index_add(0, cell, torch.ones_like(losses))])
+        totals = torch.stack(
+            [local_sums.detach(), losses.new_zeros(size + 2).index_add(0, cell, torch.ones_like(losses))]
+        )
         world = dist.get_world_size() if together and dist.is_available() and dist.is_initialized() else 1
         if world > 1:
             dist.all_reduce(totals)
@@ -114,7 +118,9 @@ class GroupDRO(nn.Module):
 
     def _step(self, group_losses: Tensor) -> None:
         if self.adjustment:
-            group_losses = group_losses + torch.where(self.group_counts > 0, self.adjustment * self.group_counts.rsqrt(), 0)
+            group_losses = group_losses + torch.where(
+                self.group_counts > 0, self.adjustment * self.group_counts.rsqrt(), 0
+            )
         moved = (self.log_weights + self.step_size * group_losses).log_softmax(0)
         # One overflowing batch, which a gradient scaler would skip, must not spoil the weights for good.
         self.log_weights.copy_(torch.where(moved.isfinite().all(), moved, self.log_weights))
@@ -157,4 +163,6 @@ class GroupDRO(nn.Module):
         return super()._apply(move, recurse)
 
     def extra_repr(self) -> str:
-        return f"{self.num_groups}, step_size={self.step_size}, adjustment={self.adjustment}, rebalance={self.rebalance}"
+        return (
+            f"{self.num_groups}, step_size={self.step_size}, adjustment={self.adjustment}, rebalance={self.rebalance}"
+        )

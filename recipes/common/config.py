@@ -38,16 +38,25 @@ def _parser(recipe: Recipe) -> ArgumentParser:
         add("--image_size", type=int, default=224)
     else:
         add("--max_tokens", type=int, default=recipe.max_tokens)
-    for name, kind in {"batch_size": int, "epochs": int, "lr": float, "weight_decay": float, "adjustment": float}.items():
+    for name, kind in {
+        "batch_size": int,
+        "epochs": int,
+        "lr": float,
+        "weight_decay": float,
+        "adjustment": float,
+    }.items():
         add(f"--{name}", type=kind | None)
     add("--step_size", type=float, default=0.01, help="Of group DRO.")
     add("--balanced", type=bool | None, help="Draw each group equally often. By default, for DRO only.")
     add("--select", type=Literal["accuracy", "worst_group_accuracy"] | None, help="What picks the checkpoint.")
     add("--workers", type=int, default=2, help="Data loader processes.")
     for name, option in recipe.options.items():
-        add(f"--{name}", default=option.default, help=option.help, **(
-            {"action": "store_true"} if option.type is bool else {"type": option.type}
-        ))
+        add(
+            f"--{name}",
+            default=option.default,
+            help=option.help,
+            **({"action": "store_true"} if option.type is bool else {"type": option.type}),
+        )
     parser.add_class_arguments(pl.Trainer, "trainer")
     return parser
 

@@ -56,7 +56,9 @@ class TextEncoder:
 
     def __call__(self, texts: Sequence[tuple[str, ...]]) -> dict[str, Tensor]:
         columns = map(list, zip(*texts, strict=True))
-        return dict(self.tokenizer(*columns, truncation=True, max_length=self.max_tokens, padding=True, return_tensors="pt"))
+        return dict(
+            self.tokenizer(*columns, truncation=True, max_length=self.max_tokens, padding=True, return_tensors="pt")
+        )
 
 
 def stack_features(rows: Sequence[np.ndarray]) -> Tensor:

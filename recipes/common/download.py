@@ -19,7 +19,9 @@ from lightning_selective.cli.files import DataError
 def _write(folder: Path, name: str, content: IO[bytes] | None) -> None:
     path = PureWindowsPath(name)  # which splits at either slash, and knows drives
     if path.anchor or ".." in path.parts or content is None:
-        raise DataError(f"The archive holds {name!r}, which is a link or lies outside its folder. Nothing was unpacked.")
+        raise DataError(
+            f"The archive holds {name!r}, which is a link or lies outside its folder. Nothing was unpacked."
+        )
     target = folder.joinpath(*path.parts)
     target.parent.mkdir(parents=True, exist_ok=True)
     with content, target.open("wb") as file:
@@ -57,5 +59,14 @@ def download(url: str, destination: Path) -> None:
                 raise EOFError(f"the connection closed after {archive.stat().st_size:,} of {size:,} bytes")
             _unpack(archive, unpacked)
             unpacked.rename(destination)
-        except (OSError, EOFError, http.client.HTTPException, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
-            raise DataError(f"Could not download {url}: {error}. Nothing was kept; try again, or unpack it by hand.") from None
+        except (
+            OSError,
+            EOFError,
+            http.client.HTTPException,
+            tarfile.TarError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            raise DataError(
+                f"Could not download {url}: {error}. Nothing was kept; try again, or unpack it by hand."
+            ) from None

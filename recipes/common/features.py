@@ -65,9 +65,13 @@ def cached_features(
         batches = [shards[index][at : at + _BATCH] for index in missing for at in range(0, len(shards[index]), _BATCH)]
         dataset: Any = inputs
         loader = iter(DataLoader(dataset, batch_sampler=batches, collate_fn=encode, num_workers=workers))  # type: ignore[arg-type]
-        for index in tqdm(missing, desc="Caching features", unit="shard", initial=len(files) - len(missing), total=len(files)):
+        for index in tqdm(
+            missing, desc="Caching features", unit="shard", initial=len(files) - len(missing), total=len(files)
+        ):
             with torch.inference_mode():
-                parts = [network(move_data_to_device(next(loader), device)) for _ in range(0, len(shards[index]), _BATCH)]
+                parts = [
+                    network(move_data_to_device(next(loader), device)) for _ in range(0, len(shards[index]), _BATCH)
+                ]
             features[index] = torch.cat(parts).float().cpu().numpy()
             partial = files[index].with_suffix(f".{os.getpid()}.part.npy")
             np.save(partial, features[index])

@@ -40,7 +40,9 @@ class TestRecorder(SelectiveCallback):
         self._write_predictions([batch for rows in ranks for batch in rows])
         summary = summarize(self.curves, self.group_names)
         prefix = "test_selective/"
-        logged = {key[len(prefix) :]: value for key, value in trainer.callback_metrics.items() if key.startswith(prefix)}
+        logged = {
+            key[len(prefix) :]: value for key, value in trainer.callback_metrics.items() if key.startswith(prefix)
+        }
         metrics = {key: None if value.isnan() else round(float(value), 6) for key, value in logged.items()}
         results = {"version": RESULTS_VERSION, **self.run, "test": metrics, "curves": summary}
         (self.folder / "figure.png").write_bytes(to_png(overview(summary)))

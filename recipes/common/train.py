@@ -33,15 +33,21 @@ class SeedEachEpoch(pl.Callback):
 def _network(recipe: Recipe, config: Any, classes: int, dropout: float) -> tuple[nn.Module, data.Encoder]:
     try:
         if recipe.kind == "text":
-            return models.TextNetwork(config.model, classes, config.pretrained), data.TextEncoder(config.model, config.max_tokens)
+            return models.TextNetwork(config.model, classes, config.pretrained), data.TextEncoder(
+                config.model, config.max_tokens
+            )
         network = models.image_network(config.model, classes, config.pretrained, dropout)
     except Exception as error:  # hubs raise many kinds
         reason = str(error).strip().splitlines()[0]
-        raise DataError(f"The model {config.model!r} could not be loaded: {reason} Choose another with --model.") from None
+        raise DataError(
+            f"The model {config.model!r} could not be loaded: {reason} Choose another with --model."
+        ) from None
     return network, data.ImageEncoder(config.image_size, recipe.crop)
 
 
-def _build(recipe: Recipe, config: Any, inputs: Sequence[Any], device: torch.device) -> tuple[nn.Module, Any, data.Encoder]:
+def _build(
+    recipe: Recipe, config: Any, inputs: Sequence[Any], device: torch.device
+) -> tuple[nn.Module, Any, data.Encoder]:
     """The network to train, its inputs and their encoder."""
     classes, dropout = len(recipe.labels), models.MC_DROPOUT_RATE if config.mc_dropout else 0.0
     if not config.laptop:
@@ -53,7 +59,9 @@ def _build(recipe: Recipe, config: Any, inputs: Sequence[Any], device: torch.dev
     return nn.Sequential(nn.Dropout(dropout), nn.Linear(features.shape[1], classes)), features, data.stack_features
 
 
-def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples, inputs: Sequence[Any]) -> None:
+def train_and_test(
+    recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples, inputs: Sequence[Any]
+) -> None:
     """``options`` are the user's for the Trainer."""
     output, groups = Path(config.output), len(recipe.group_names)
     counts = np.bincount(examples.group[examples.split == 0], minlength=groups).tolist()
@@ -62,12 +70,18 @@ def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], example
         "group_weights": counts if recipe.weight_by_training_shares else None,
     }
     dro = GroupDRO(
-        groups, step_size=config.step_size, adjustment=config.adjustment, group_counts=counts, rebalance=not config.balanced
+        groups,
+        step_size=config.step_size,
+        adjustment=config.adjustment,
+        group_counts=counts,
+        rebalance=not config.balanced,
     )
     monitor = SelectiveCallback(groups, dro=dro if config.method == "dro" else False, verbose=False, **shared)
     folder: dict[str, Any] = {"dirpath": output / "checkpoints", "enable_version_counter": False}
     best = ModelCheckpoint(filename="best", monitor=f"val_selective/{config.select}", mode="max", **folder)
-    checkpoints = [] if options.get("enable_checkpointing") is False else [best, ModelCheckpoint(filename="last", **folder)]
+    checkpoints = (
+        [] if options.get("enable_checkpointing") is False else [best, ModelCheckpoint(filename="last", **folder)]
+    )
     extra = options.pop("callbacks") or []
     extra = extra if isinstance(extra, list) else [extra]
     if options["logger"] is None:
@@ -76,7 +90,9 @@ def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], example
 
     pl.seed_everything(config.seed, workers=True)
     network, inputs, encode = _build(recipe, config, inputs, trainer.strategy.root_device)
-    model = models.Classifier(network, config.lr, config.weight_decay, adamw=recipe.kind == "text" and not config.laptop)
+    model = models.Classifier(
+        network, config.lr, config.weight_decay, adamw=recipe.kind == "text" and not config.laptop
+    )
     datamodule = data.Data(examples, inputs, encode, config)
     last = output / "checkpoints" / "last.ckpt"
     trainer.fit(model, datamodule=datamodule, ckpt_path=last if config.resume and last.exists() else None)

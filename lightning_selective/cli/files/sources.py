@@ -181,7 +181,9 @@ class JsonLines:
         except ValueError:
             record = None
         if not isinstance(record, dict):
-            raise DataError(f"{self._path}, line {number}: not a JSON object. JSON Lines has one whole object per line.")
+            raise DataError(
+                f"{self._path}, line {number}: not a JSON object. JSON Lines has one whole object per line."
+            )
         return record
 
     def chunks(self, columns: Sequence[int]) -> Iterator[list[pa.Array]]:
@@ -192,7 +194,9 @@ class JsonLines:
         lines = self._lines()
         while block := list(islice(lines, 20_000)):
             try:
-                table = pyarrow.json.read_json(pa.BufferReader("".join(line for _, line in block).encode()), None, options)
+                table = pyarrow.json.read_json(
+                    pa.BufferReader("".join(line for _, line in block).encode()), None, options
+                )
             except pa.ArrowInvalid:
                 table = None
             if table is not None and table.num_rows == len(block):
@@ -227,7 +231,9 @@ def open_source(path: Path, expected: Sequence[str], quoting: bool) -> Source:
     if magic == b"PAR1":
         return Parquet(path)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUM") or re.match(b"\x80[\x02-\x05]", magic):
-        raise DataError(f"{path} is a spreadsheet, archive, array or pickle. Save it as CSV, TSV, JSON Lines or Parquet.")
+        raise DataError(
+            f"{path} is a spreadsheet, archive, array or pickle. Save it as CSV, TSV, JSON Lines or Parquet."
+        )
     encoding = _encoding(path)
     with open_text(path, encoding) as text:
         is_json = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))

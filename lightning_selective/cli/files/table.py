@@ -32,7 +32,9 @@ class Table:
         decimal: "." or ",", if a column's own numbers leave it open.
     """
 
-    def __init__(self, path: Path, expected: Sequence[str], *, quoting: bool = True, decimal: str | None = None) -> None:
+    def __init__(
+        self, path: Path, expected: Sequence[str], *, quoting: bool = True, decimal: str | None = None
+    ) -> None:
         self.path, self.decimal = path, decimal
         self.marks: dict[str, str] = {}
         with self._reading():
@@ -63,7 +65,9 @@ class Table:
         raise DataError(f"{self.path} has no column {' or '.join(map(repr, names))}. Its columns are {listed}.")
 
     def chunks(self, names: Sequence[str]) -> Iterator["Chunk"]:
-        columns = [(name, position) for name in dict.fromkeys(names) for position in self._positions(self.first_of(name))]
+        columns = [
+            (name, position) for name in dict.fromkeys(names) for position in self._positions(self.first_of(name))
+        ]
         start = 0
         with self._reading():
             for arrays in self._source.chunks([position for _, position in columns]):
@@ -148,7 +152,9 @@ class Chunk:
         if mark is None and (commas.any() or points.any()):
             mark = self.table.marks[name] = "," if commas.sum() > points.sum() else "."
             if mark == "," and _mask(pc.match_substring_regex(text, _THOUSANDS))[commas].all():
-                self.fail(commas, name, "could hold a decimal comma or a thousands separator. Pass --decimal , if decimal")
+                self.fail(
+                    commas, name, "could hold a decimal comma or a thousands separator. Pass --decimal , if decimal"
+                )
         self.require(~(points if mark == "," else commas), name, f"is not a number with the decimal mark {mark!r}")
         if mark == ",":
             text = pc.replace_substring(text, ",", ".")
@@ -166,6 +172,8 @@ class Chunk:
 
     def categories(self, name: str, allowed: Sequence[str]) -> np.ndarray:
         """Each cell's position among the lower-case words ``allowed``."""
-        codes = _mask(pc.fill_null(pc.index_in(pc.utf8_lower(self.text(name)), pa.array(allowed, pa.large_string())), -1))
+        codes = _mask(
+            pc.fill_null(pc.index_in(pc.utf8_lower(self.text(name)), pa.array(allowed, pa.large_string())), -1)
+        )
         self.require(codes >= 0, name, f"is not one of {', '.join(allowed)}")
         return codes.astype(np.int64)

@@ -1,0 +1,1 @@
+"""Speed, memory and statistical guarantees, measured. ``make bench`` runs them all."""

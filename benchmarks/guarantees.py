@@ -1,0 +1,85 @@
+"""The verdict's false alarms and the certificate's errors, by simulation. Both should stay at or under 5%."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.measure import report
+from lightning_selective import certify_threshold, verdict
+from lightning_selective.functional import selective_curves
+
+NULL_DESIGNS: dict[str, dict[str, Any]] = {
+    "4 equal groups": {"sizes": [500] * 4, "accuracy": [0.9, 0.8, 0.7, 0.6]},
+    "Waterbirds sizes and weights": {
+        "sizes": [2255, 2255, 642, 642],
+        "accuracy": [0.99, 0.74, 0.49, 0.93],
+        "weights": [3498, 184, 56, 1057],
+    },
+    "a tiny group, tied confidences": {"sizes": [1000, 300, 12], "accuracy": [0.9, 0.7, 0.5], "decimals": 0},
+    "20 groups": {"sizes": [150] * 20, "accuracy": np.linspace(0.5, 0.95, 20)},
+}
+
+
+def false_alarm_rate(design: str, trials: int) -> float:
+    """Groups differ in accuracy, but confidence depends on correctness alone."""
+    settings, random, alarms = NULL_DESIGNS[design], np.random.default_rng(0), 0
+    groups = np.repeat(np.arange(len(settings["sizes"])), settings["sizes"])
+    for _ in range(trials):
+        correct = random.random(len(groups)) < np.asarray(settings["accuracy"])[groups]
+        confidence = torch.from_numpy(np.round(random.normal(correct * 1.0), settings.get("decimals", 9)))
+        rows = torch.ones(len(groups)), torch.from_numpy(correct), torch.from_numpy(groups), len(settings["sizes"])
+        alarms += verdict(selective_curves(*rows, confidence=confidence, group_weights=settings.get("weights"))).alarm
+    return alarms / trials
+
+
+# Confidence is uniform on 1,000 levels. Each population gives two groups' chance of being right at each level.
+TARGET, SHARES, LEVELS = 0.9, np.array([0.75, 0.25]), np.arange(1000) / 999
+POPULATIONS = {
+    "rising": np.stack([0.75 + 0.25 * LEVELS**0.5, 0.6 + 0.4 * LEVELS**0.4]),
+    "confident errors at the top": np.stack(
+        [np.full(1000, 0.97), np.select([LEVELS < 0.2, LEVELS > 0.97], [0.5, 0.3], 0.98)]
+    ),
+    "just under the target everywhere": np.stack([np.full(1000, 0.99), np.full(1000, 0.899)]),
+}
+
+
+class Certification(NamedTuple):
+    certified: float
+    wrong: float
+    """The share of all trials that certified a threshold at which a group truly misses the target."""
+    coverage: float
+    """The mean true coverage of the certified thresholds."""
+    best_coverage: float
+    """With the population known."""
+
+
+def certification(population: str, rows: int, trials: int) -> Certification:
+    chance, random = POPULATIONS[population], np.random.default_rng(0)
+    valid = (chance[:, ::-1].cumsum(1)[:, ::-1] / np.arange(1000, 0, -1) >= TARGET).all(0)
+    lowest_kept = []
+    for _ in range(trials):
+        groups, level = random.choice(2, rows, p=SHARES), random.integers(1000, size=rows)
+        batch = (
+            torch.ones(rows),
+            torch.from_numpy(random.random(rows) < chance[groups, level]),
+            torch.from_numpy(groups),
+        )
+        certificate = certify_threshold(*batch, 2, accuracy=TARGET, confidence=torch.from_numpy(level))
+        if certificate.threshold is not None:
+            lowest_kept.append(int(np.ceil(max(certificate.threshold, 0))))
+    coverage = 1 - np.mean(lowest_kept) / 1000 if lowest_kept else 0.0
+    best = 1 - valid.argmax() / 1000 if valid.any() else 0.0
+    return Certification(len(lowest_kept) / trials, (~valid[lowest_kept]).sum() / trials, float(coverage), float(best))
+
+
+def run(device: str) -> None:
+    for design in NULL_DESIGNS:
+        report(f"false alarms in 2,000 data sets: {design}", f"{false_alarm_rate(design, 2000):.1%}")
+    for population in POPULATIONS:
+        for rows in (4000, 40_000):
+            result = certification(population, rows, 1000)
+            report(
+                f"1,000 certifications of {rows:,} rows: {population}",
+                f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
+            )

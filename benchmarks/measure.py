@@ -1,0 +1,46 @@
+"""Timing and printing."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds(work: Callable[[], object], calls: int = 1) -> float:
+    """The time of one call, including the GPU's share of it."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def race(*works: Callable[[], object], rounds: int = 7, calls: int = 1) -> list[float]:
+    """Median times, taken in turns after one warm-up, so that drift in the machine's speed hits all alike."""
+    times = [[seconds(work, calls) for work in works] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def duration(value: float) -> str:
+    return f"{value:.3g} s" if value >= 1 else f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} µs"
+
+
+def report(what: str, result: str) -> None:
+    print(f"{what:<74} {result}", flush=True)
+
+
+def report_ratio(what: str, ours: float, baseline: float) -> None:
+    report(what, f"{ours / baseline:.2f} ×  ({duration(ours)} / {duration(baseline)})")
+
+
+def random_rows(
+    rows: int, classes: int = 2, groups: int = 4, device: str = "cpu"
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    target = torch.randint(classes, (rows,), device=device)
+    logits = torch.randn(rows, classes, device=device).scatter_add_(
+        1, target[:, None], torch.ones(rows, 1, device=device)
+    )
+    return logits, target, torch.randint(groups, (rows,), device=device)

@@ -1,0 +1,114 @@
+"""What the callback costs a real Trainer, with a TensorBoard logger and the figure on."""
+
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import pytorch_lightning as pl
+import timm
+import torch
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch import Tensor, nn
+
+from benchmarks.measure import duration, random_rows, report
+from lightning_selective import SelectiveCallback
+
+
+class Module(pl.LightningModule):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.unused = network, nn.Parameter(torch.zeros(2))
+
+    def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
+        return nn.functional.cross_entropy(self.network(batch[0]) + self.unused, batch[1])
+
+    def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD(self.parameters(), lr=1e-4, momentum=0.9)
+
+
+class Clock(pl.Callback):
+    """Times each validation whole, its end alone (with Lightning's logging), and each epoch's training."""
+
+    def __init__(self) -> None:
+        self.times: dict[str, list[float]] = {"validation": [], "end": [], "training": []}
+
+    def now(self, module: pl.LightningModule) -> float:
+        if module.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.started = self.now(module)
+
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.validating = self.now(module)
+        self.times["training"].append(self.validating - self.started)
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.ending = self.now(module)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        now = self.now(module)
+        self.times["validation"].append(now - self.validating)
+        self.times["end"].append(now - self.ending)
+
+
+def fit(
+    network: nn.Module, device: str, train: list[Any], val: list[Any], epochs: int, **options: Any
+) -> dict[str, list[float]]:
+    """The times of every epoch but the first. With ``options``, the callback is attached."""
+    clock = Clock()
+    with tempfile.TemporaryDirectory() as folder:
+        pl.Trainer(
+            accelerator=device,
+            devices=1,
+            max_epochs=epochs,
+            num_sanity_val_steps=0,
+            callbacks=[clock, *([SelectiveCallback(4, group_key=2, verbose=False, **options)] if options else [])],
+            logger=TensorBoardLogger(folder),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(Module(network), *(torch.utils.data.DataLoader(batches, batch_size=None) for batches in (train, val)))  # type: ignore[arg-type]
+    return {name: times[1:] for name, times in clock.times.items()}
+
+
+def compare(what: str, key: str, rounds: int, *arguments: Any, **options: Any) -> None:
+    """Runs with and without the callback take turns, and each pair gives one ratio."""
+    ratios, plain = [], 0.0
+    for turn in range(rounds):
+        order = ({}, options) if turn % 2 else (options, {})
+        times = {bool(given): statistics.mean(fit(*arguments, **given)[key]) for given in order}
+        ratios.append(100 * (times[True] / times[False] - 1))
+        plain = times[False]
+    report(
+        what,
+        f"{statistics.median(ratios):+.1f}%  ({min(ratios):+.1f} to {max(ratios):+.1f} over {rounds} pairs; {duration(plain)} without)",
+    )
+
+
+def run(device: str) -> None:
+    size, val_batches, steps = (128, 46, 40) if device == "cuda" else (16, 12, 3)
+    network = timm.create_model("resnet18", num_classes=2)
+    batch = [torch.randn(size, 3, 224, 224, device=device), *random_rows(size, device=device)[1:]]
+    small = [[column[:2] for column in batch]]
+    # On a machine with a core to spare the figure is free. Here its drawing overlaps the next epoch, and so is counted.
+    what = f"validation of ResNet-18, {size * val_batches:,} images in batches of {size}"
+    compare(
+        what, "validation", 7, network, device, small, [batch] * val_batches, 4 if device == "cuda" else 3, figure=True
+    )
+    what = f"{steps} training steps of ResNet-18, batch {size}, with dro=True"
+    compare(what, "training", 7, network, device, [batch] * steps, small, 3, dro=True, figure=False)
+
+    rows = [list(random_rows(1000, device=device)) for _ in range(100)]
+    plain, watched = (
+        fit(nn.Identity(), device, rows[:1], rows, 12, **given)["end"] for given in ({}, {"figure": True})
+    )
+    report(
+        "end of a validation of 100,000 rows",
+        f"{duration(statistics.median(watched))}  ({duration(statistics.median(plain))} without)",
+    )

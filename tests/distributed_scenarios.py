@@ -1,0 +1,158 @@
+"""Run by test_distributed.py as ``python distributed_scenarios.py STRATEGY PROCESSES``. Any failure exits non-zero."""
+
+import math
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from pytorch_lightning.loggers import TensorBoardLogger
+from toys import (
+    Model,
+    assert_close,
+    assert_monitored,
+    assert_same_curves,
+    data,
+    identity_loss,
+    loader,
+    trainer,
+    watch,
+    weights,
+)
+
+import lightning_selective as ls
+
+X, Y, G = data(53)
+G = G.clamp_max(2).index_fill(0, torch.tensor([0]), 3)  # only one rank ever has group 3
+
+
+def metrics_combine_exactly(rank, world):
+    logits, confidence = X[:, :3], X[:, 3].double()
+    uneven = torch.arange(53).tensor_split([0, 10][: world - 1])[rank]  # rank 0 has no rows
+    for build, own in [
+        (lambda **o: ls.SelectiveCurve(4, group_weights=[1, 2, 3, 4], **o), ()),
+        (lambda **o: ls.SelectiveCurve(4, **o), (confidence,)),
+        (lambda **o: ls.SelectiveCurve(4, exact=False, **o), ()),
+        (lambda **o: ls.GroupFairness(4, **o), ()),
+    ]:
+        metric, alone = build(), build(sync_on_compute=False)
+        alone.update(logits, Y, G, *own)
+        if len(uneven):
+            metric.update(*(column[uneven] for column in (logits, Y, G, *own)))
+        for _ in range(2):
+            metric._computed = None
+            if isinstance(metric, ls.GroupFairness):
+                assert_close(list(metric.compute().values()), list(alone.compute().values()), 0)
+            else:
+                assert_same_curves(metric.compute(), alone.compute(), 0)
+        metric.update(logits[:1] * (math.nan if rank == 1 else 1), Y[:1], G[:1])
+        with pytest.raises(ValueError, match="1 row"):
+            metric.compute()
+
+    half = ls.WorstGroupAccuracy(1)
+    if rank == 0:
+        half.update(torch.ones(2), torch.tensor([1, 0]), torch.tensor([0, 0]))
+    assert half.compute() == 0.5
+
+
+def the_sampler_shards(rank, world):
+    sampler, shards = ls.GroupBalancedSampler(G, seed=0), [None] * world
+    dist.all_gather_object(shards, (list(sampler), list(sampler)))
+    assert {len(draws) for epochs in shards for draws in epochs} == {math.ceil(53 / world)}
+    assert len({tuple(draws) for epochs in shards for draws in epochs}) == 2 * world
+
+
+class Checks(pl.Callback):
+    """Asserts inside each process, as ddp_spawn does not bring callbacks back."""
+
+    def __init__(self, callback, expected):
+        self.callback, self.expected = callback, expected
+
+    def on_fit_end(self, trainer, module):
+        assert_close(torch.cat([weights(module), self.callback.dro.weights]), self.expected)
+        assert_monitored(self.callback.curves, module(X), Y, G)
+        metrics_combine_exactly(trainer.global_rank, trainer.world_size)
+        the_sampler_shards(trainer.global_rank, trainer.world_size)
+        Path(f"checked-{trainer.global_rank}").touch()
+
+
+def dro_matches_one_process(options, world):
+    def fit(batch_size, expected=None, **options):
+        x, y, g = data(48, seed=1)
+        dro = ls.GroupDRO(4, step_size=0.5, adjustment=1, rebalance=True)
+        model, callback = Model(), watch(dro=dro, dataset_groups={"train": g, "val": G}, figure=expected is not None)
+        rows = torch.utils.data.TensorDataset(x, y)
+        # Without shuffling, the ranks' batches together are the single process's batches.
+        model.train_dataloader = Shard(rows, batch_size)
+        checks = [] if expected is None else [Checks(callback, expected)]
+        trainer(callback, *checks, max_epochs=2, **options).fit(model, val_dataloaders=loader(X, Y, batch_size=5))
+        return torch.cat([weights(model), dro.weights])
+
+    fit(12 // world, fit(12), logger=TensorBoardLogger(".", "logs", ""), **options)
+
+
+class Shard:
+    def __init__(self, rows, batch_size):
+        self.rows, self.batch_size = rows, batch_size
+
+    def __call__(self):
+        sampler = torch.utils.data.DistributedSampler(self.rows, shuffle=False) if dist.is_initialized() else None
+        return torch.utils.data.DataLoader(self.rows, self.batch_size, sampler=sampler)
+
+
+def evaluation_edge_cases(options, world):
+    def validate(rows, model=None, **more):
+        callback = watch(**more.pop("callback", {}))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            logged = trainer(callback, **options, **more).validate(model or Model(identity_loss), rows, verbose=False)
+        return (
+            callback.curves,
+            logged,
+            " ".join(str(w.message) for w in caught if "SelectiveCallback" in str(w.message)),
+        )
+
+    rank, zeros = dist.get_rank(), torch.zeros(5).long()
+    for exact in (True, False):
+        curves, _, warned = validate(
+            loader(torch.tensor([1.0, -1, -1, -1, -1]), zeros, zeros, batch_size=1), callback={"exact": exact}
+        )
+        assert curves.group_count.sum() == 5 and not warned
+        assert_close(curves.accuracy[0], 0.8)
+
+    scores = X[:, 0]
+    shuffled = torch.utils.data.DistributedSampler(scores, shuffle=True)
+    assert_monitored(validate(loader(scores, Y, G, sampler=shuffled))[0], scores, Y, G)
+    assert validate(loader(scores[:1], Y[:1], G[:1]))[0].group_count.sum() == 1  # other ranks hold only padding
+    assert "drop_last" in validate(loader(scores, Y, G, drop_last=True, batch_size=4))[2]
+
+    for cuts, allow_empty in (([3, 40], False), ([50, 53] if world == 3 else [53], True)):
+        mine = torch.arange(53).tensor_split(cuts[: world - 1])[rank].tolist()
+        model = Model(identity_loss)
+        model.allow_zero_length_dataloader_with_multiple_devices = allow_empty
+        model.validation_step = lambda batch, index, model=model: identity_loss(model, batch)
+        curves, _, warned = validate(
+            loader(scores, Y, G, sampler=mine, batch_size=4), model, use_distributed_sampler=False
+        )
+        if mine:
+            assert_monitored(curves, scores, Y, G)
+            assert "not DistributedSampler" in warned
+
+    for columns, message in [((scores.where(torch.arange(53) != 1, math.nan), Y, G), "1 row(s) with NaN"), ((scores, Y, G.where(torch.arange(53) != 1, 7)), "`groups` has 1 row")]:  # fmt: skip
+        curves, logged, warned = validate(loader(*columns))
+        assert curves is None and math.isnan(logged[0]["val_selective/accuracy"]) and message in warned
+
+    with pytest.raises(ValueError, match="1 row"):
+        ls.GroupDRO(4)(torch.ones(1), torch.tensor([9 if rank == 1 else 0]))
+    Path(f"edges-{rank}").touch()
+
+
+if __name__ == "__main__":
+    strategy, world = sys.argv[1], int(sys.argv[2])
+    options = {"strategy": strategy, "devices": world}
+    dro_matches_one_process(options, world)
+    if strategy == "ddp":
+        evaluation_edge_cases(options, world)

@@ -1,0 +1,126 @@
+"""What the callback writes, read back from real event files."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+from PIL import Image
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from toys import Model, assert_close, data, loader, trainer, watch
+
+from lightning_selective.cli import demo, main
+from lightning_selective.functional import selective_curves
+from lightning_selective.reporting.figure import overview, to_png
+from lightning_selective.reporting.painter import Painter
+from lightning_selective.reporting.summarize import summarize
+from lightning_selective.reporting.summary import decode, encode
+
+ROWS = loader(*data())
+AWKWARD = ["a|b", "<img src=x>", "_$\\frac{$_ **", "[x](y)\n# é"]
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"images": 0, "tensors": 0}).Reload()
+
+
+def test_each_epoch_reaches_tensorboard_and_other_loggers():
+    backend, callback = matplotlib.get_backend(), watch(figure=True, dro=True, group_names=AWKWARD)
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    open_figures = pyplot and pyplot.get_fignums()
+    model, fitted = (
+        Model(),
+        trainer(callback, max_epochs=3, logger=[TensorBoardLogger(".", "tb", ""), CSVLogger(".", "csv", 0)]),
+    )
+    fitted.fit(model, ROWS, ROWS)
+    fitted.test(model, ROWS, verbose=False)
+    trainer(callback, logger=TensorBoardLogger(".", "tb", "")).validate(model, ROWS, verbose=False)
+    assert matplotlib.get_backend() == backend and (pyplot and pyplot.get_fignums()) == open_figures
+
+    log = events("tb")
+    assert sorted(log.Tags()["images"]) == [f"{stage}_selective/curves" for stage in ("test", "val", "validate")]
+    steps = [event.step for event in log.Scalars("val_selective/accuracy_cov80")][:3]
+    assert [event.step for event in log.Images("val_selective/curves")] == steps == [3, 7, 11]
+    image = log.Images("val_selective/curves")[-1]
+    assert Image.open(io.BytesIO(image.encoded_image_string)).size == (image.width, image.height)
+    assert_close(log.Scalars("train_selective_dro_weight/a|b")[-1].value, callback.dro.weights[0])
+    summary = decode(log.Tensors("val_selective/summary")[-1].tensor_proto.string_val[0])
+    assert summary["epoch"] == 2 and [group["name"] for group in summary["groups"]] == AWKWARD
+    assert_close(summary["accuracy"], callback.curves.accuracy)
+    assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
+
+    page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == [10] * 12
+    assert not re.search("<(img|a|strong|em|h1)", page)
+
+
+def test_without_tensorboard_the_figure_is_saved_or_sent():
+    class TakesImages(Logger):
+        name, version, images = "images", 0, ()
+
+        def log_metrics(self, metrics, step=None): ...
+
+        def log_hyperparams(self, params): ...
+
+        def log_image(self, key, images, step=None):
+            self.images += ((key, images[0].size, step),)
+
+    trainer(watch(figure=True), logger=CSVLogger(".", "csv", 0)).fit(Model(), ROWS, ROWS)
+    assert Image.open("csv/version_0/figures/val_selective_curves_step000003.png").size == (1350, 860)
+    trainer(watch(figure=True), logger=(logger := TakesImages())).fit(Model(), ROWS, ROWS)
+    assert logger.images == (("val_selective/curves", (1350, 860), 3),)
+
+
+def test_an_unwritable_figure_only_warns():
+    Path("figures").write_text("in the way")
+    with pytest.warns(UserWarning, match="could not write its figure"):
+        (fitted := trainer(watch(figure=True), max_epochs=2)).fit(Model(), ROWS, ROWS)
+    assert fitted.current_epoch == 2
+
+
+def test_a_dead_drawing_process_costs_no_figure():
+    x, y, g = data()
+    summary, painter = summarize(selective_curves(x[:, 0], y, g, 4)), Painter()
+    first = painter.draw(summary)
+    assert painter._process.poll() is None
+    painter._process.kill()
+    assert painter.draw(summary) == first and painter._process is None
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(0, 2), (1, 1), (500, 50), (3000, 300)])
+def test_figures_of_any_size(rows, groups):
+    x, y, g = data(rows, groups=groups)
+    confidence = x[:, 1].masked_fill(x[:, 1] > 1, torch.inf)
+    curves = selective_curves(x[:, 0], y, g, groups, confidence=confidence)
+    summary = decode(encode(summarize(curves, [f"_$\\x{index}$" for index in range(groups)])))
+    figure = overview(summary)
+    assert to_png(figure) and len(summary["groups"]) == min(groups, 100)
+    names = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert len(names) <= 8 and names[0].startswith(f"_$\\x{int(curves.worst_group)}$")
+
+
+def test_the_verdict_is_printed_once_at_the_end(capsys):
+    model, fitted = Model(), trainer(watch(verbose=True), max_epochs=2)
+    fitted.fit(model, ROWS, ROWS)
+    fitted.test(model, ROWS, verbose=False)
+    assert re.findall(r"Verdict on the (.*) \(", capsys.readouterr().out) == ["last validation", "test"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_demo_shows_the_papers_effect(seed):
+    erm, dro = (demo.train(method, Path("demo"), seed, figure=False) for method in ("erm", "dro"))
+    worst = erm.worst_group
+    assert 0.15 < erm.group_accuracy[worst, 0] <= dro.group_accuracy[worst, 0] - 0.3
+    assert erm.agnostic_gap[worst, 40] < -0.3 and erm.accuracy[40] > erm.accuracy[0]
+
+
+def test_the_demo_command(capsys):
+    assert main(["demo", "--output", "my demo"]) == 0
+    assert "--logdir 'my demo'" in capsys.readouterr().out and Image.open("my demo/erm_vs_dro.png").width > 800
+    for method in ("erm", "dro"):
+        assert len(events(f"my demo/{method}/version_0").Images("val_selective/curves")) == 8
