@@ -45,7 +45,7 @@ def against_torch_uncertainty(device: str) -> None:
 
     def pooled_and_per_group() -> None:
         chances = logits.softmax(1)
-        for rows in (slice(None), *(groups == group for group in range(4))):
+        for rows in (groups >= 0, *(groups == group for group in range(4))):
             metric = AURC().to(device)
             metric.update(chances[rows], target[rows])
             metric.compute()

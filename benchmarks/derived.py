@@ -45,5 +45,6 @@ def run(device: str) -> None:
         peer_cost = np.abs(target.numpy() - peer._pmf_predict(features, sensitive_features=sensitive)[:, 1]).mean()
         report(
             ours,
-            f"{peer_time / time:.0f} × faster  ({duration(time)} / {duration(peer_time)}), cost {rule.expected_cost:.6f} / {peer_cost:.6f}",
+            f"{peer_time / time:.0f} × faster  ({duration(time)} / {duration(peer_time)}), "
+            f"cost {rule.expected_cost:.6f} / {peer_cost:.6f}",
         )

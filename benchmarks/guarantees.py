@@ -81,5 +81,6 @@ def run(device: str) -> None:
             result = certification(population, rows, 1000)
             report(
                 f"1,000 certifications of {rows:,} rows: {population}",
-                f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
+                f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, "
+                f"coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
             )

@@ -87,7 +87,8 @@ def compare(what: str, key: str, rounds: int, *arguments: Any, **options: Any) -
         plain = times[False]
     report(
         what,
-        f"{statistics.median(ratios):+.1f}%  ({min(ratios):+.1f} to {max(ratios):+.1f} over {rounds} pairs; {duration(plain)} without)",
+        f"{statistics.median(ratios):+.1f}%  ({min(ratios):+.1f} to {max(ratios):+.1f} over {rounds} pairs; "
+        f"{duration(plain)} without)",
     )
 
 

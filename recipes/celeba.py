@@ -24,7 +24,8 @@ def read_columns(path: Path, allowed: dict[str, list[int]]) -> tuple[list[str], 
         rows = table.read(["image_id", *allowed])
         values = np.stack([rows.choices(name, choices) for name, choices in allowed.items()], 1)
         return rows.text("image_id").to_pylist(), values, places_in(table)
-    header, names, cells, lines = ["image id", "partition"], [], [], []  # the partition file has no header
+    names: list[str] = []
+    header, cells, lines = ["image id", "partition"], [], []  # the partition file has no header
     with open_text(path) as file:
         for number, fields in enumerate(map(str.split, file), 1):
             if not names and set(map(fold, allowed)) <= set(map(fold, fields)):
@@ -67,8 +68,8 @@ RECIPE = Recipe(
     read=read,
     labels=("not blond", "blond"),
     attributes=("female", "male"),
-    where="CelebA is at https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html (the aligned images, list_attr_celeba.txt and "
-    "list_eval_partition.txt), for non-commercial research only; no part may be passed on.",
+    where="CelebA is at https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html (the aligned images, list_attr_celeba.txt "
+    "and list_eval_partition.txt), for non-commercial research only; no part may be passed on.",
     kind="image",
     model="resnet50.tv_in1k",
     crop="centre_square",

@@ -17,8 +17,8 @@ from recipes.common.locate import find
 from recipes.common.small import Report, main
 
 WHERE = (
-    "The US Federal Reserve's tables are in code/creditscore/data at https://github.com/fairmlbook/fairmlbook.github.io, "
-    "which states no terms."
+    "The US Federal Reserve's tables are in code/creditscore/data at "
+    "https://github.com/fairmlbook/fairmlbook.github.io, which states no terms."
 )
 RACES = {"Non- Hispanic white": "White", "Black": "Black", "Hispanic": "Hispanic", "Asian": "Asian"}
 COST_FP, COST_FN = 0.82, 0.18  # lending pays once 82% of such borrowers repay

@@ -73,8 +73,8 @@ def read(root: Path, config: Any) -> Examples:
         split = listed.choices("split", [0, 1, 2])
         if len(split) != len(pairs):
             raise DataError(
-                f"{split_files[0]} has {len(split):,} rows but the text has {len(pairs):,} labelled pairs. It needs the "
-                "whole train, matched dev and mismatched dev files."
+                f"{split_files[0]} has {len(split):,} rows but the text has {len(pairs):,} labelled pairs. It needs "
+                "the whole train, matched dev and mismatched dev files."
             )
         listed.require(
             listed.choices("gold_label", [0, 1, 2]) == label, "gold_label", "is not that pair's label in the text"

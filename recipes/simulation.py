@@ -71,7 +71,7 @@ def report(steps: int = 80) -> Report:
         ("hatched: necessary condition met", {"color": "black", "linewidth": 1}),
         ("the other group", {"color": "black", "marker": "*", "markersize": 10, "linestyle": ""}),
     ]
-    add_legend(regions, key, loc="upper left")
+    add_legend(regions, key, loc="lower right", frameon=True, framealpha=1)
     text = (
         f"Of {matches.count():,} settings in which the group is the worse one, it is never below its reference in "
         f"{matches.sum():,}; {(matches & (condition == 0)).sum():,} of those fail the necessary condition.\n"

@@ -141,7 +141,10 @@ def evaluation_edge_cases(options, world):
             assert_monitored(curves, scores, Y, G)
             assert "not DistributedSampler" in warned
 
-    for columns, message in [((scores.where(torch.arange(53) != 1, math.nan), Y, G), "1 row(s) with NaN"), ((scores, Y, G.where(torch.arange(53) != 1, 7)), "`groups` has 1 row")]:  # fmt: skip
+    for columns, message in [
+        ((scores.where(torch.arange(53) != 1, math.nan), Y, G), "1 row(s) with NaN"),
+        ((scores, Y, G.where(torch.arange(53) != 1, 7)), "`groups` has 1 row"),
+    ]:
         curves, logged, warned = validate(loader(*columns))
         assert curves is None and math.isnan(logged[0]["val_selective/accuracy"]) and message in warned
 

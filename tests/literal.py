@@ -67,7 +67,10 @@ def point(rows, num_groups, coverage, weights=None):
 
 
 def robin_hood_loop(rows, num_groups, threshold):
-    """The paper's algorithm: charge each dropped wrong row to the worst group, and each correct one to the best."""
+    """The paper's algorithm: charge each dropped wrong row to the worst group, and each correct one to the best.
+
+    Gives each group's accuracy and the rows it has left.
+    """
     correct, wrong = kept_mass(rows, [1] * num_groups, -float("inf"))
     for confidence, is_correct, _ in sorted(rows):
         if confidence >= threshold:
@@ -75,7 +78,7 @@ def robin_hood_loop(rows, num_groups, threshold):
         pool = correct if is_correct else wrong
         able = [g for g in range(num_groups) if pool[g]]
         pool[(max if is_correct else min)(able, key=lambda g: correct[g] / (correct[g] + wrong[g]))] -= 1
-    return [ratio(c, c + w) for c, w in zip(correct, wrong, strict=True)]
+    return [(ratio(c, c + w), c + w) for c, w in zip(correct, wrong, strict=True)]
 
 
 def areas(rows, num_groups, weights=None):

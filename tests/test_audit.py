@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 from toys import assert_close, data
 
 from lightning_selective.cli import main
 from lightning_selective.functional import SelectiveCurves, selective_curves
 
 X, Y, G = data(120)
-LOGITS = X[:, :2].double().round(decimals=4)
+LOGITS = X[:, :2].double().round(decimals=7)
 NAMES = ["NA", "None", "São Paulo", "x, y"]
 FRAME = pd.DataFrame({"z0": LOGITS[:, 0], "z1": LOGITS[:, 1], "y": Y, "site": [NAMES[g] for g in G]})
 CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
@@ -97,8 +96,10 @@ def test_other_kinds_of_columns(audit):
 
 def test_intersections_crossing_and_weights(audit):
     content = FRAME.assign(a=G // 2 * 8 + 2, b=G % 2).to_csv()
-    both = audit(content, *COLUMNS[:-1], "a", "b", "--group-weights", "10/1=4", "2/0=1", "2/1=2", "10/0=3")
-    assert both["group_names"] == ["2/0", "2/1", "10/0", "10/1"]
+    both = audit(
+        content, *COLUMNS[:-1], "a", "b", "--group-weights", "a=10/b=1=4", "a=2/b=0=1", "a=2/b=1=2", "a=10/b=0=3"
+    )
+    assert both["group_names"] == ["a=2/b=0", "a=2/b=1", "a=10/b=0", "a=10/b=1"]
     assert_reports(both, group_weights=[1, 2, 3, 4])
     assert_reports(audit(content, *COLUMNS[:-1], "b", "--cross-with-label"), 2 * Y + G % 2)
     assert "each of the 4 groups" in audit(content, *COLUMNS, "--group-weights", "1", "2", code=2)
@@ -141,16 +142,21 @@ def test_bad_files_get_one_line(audit, content, message):
 
 
 def test_release_checks(audit):
-    curves = selective_curves(LOGITS, Y, G, 4, coverages=[0.777])
+    worst = selective_curves(LOGITS, Y, G, 4).worst_group
+    sure = X[:, 2].double() + 3 * ((worst == G) & (LOGITS.argmax(1) != Y))
+    content, curves = (
+        FRAME.assign(sure=sure).to_csv(),
+        selective_curves(LOGITS, Y, G, 4, coverages=[0.777], confidence=sure),
+    )
     lowest, gap = float(curves.min_group_accuracy), -float(curves.agnostic_gap[curves.worst_group])
-    at = [*COLUMNS, "--coverage", "0.777"]
+    at = [*COLUMNS, "--coverage", "0.777", "--confidence", "sure"]
     assert gap > 0.01
-    assert not audit(CLEAN, *at, "--min-worst-accuracy", str(lowest - 0.001), "--max-gap", str(gap + 0.001))[
+    assert not audit(content, *at, "--min-worst-accuracy", str(lowest - 0.001), "--max-gap", str(gap + 0.001))[
         "missed_limits"
     ]
     assert (
         len(
-            audit(CLEAN, *at, "--min-worst-accuracy", str(lowest + 0.001), "--max-gap", str(gap - 0.001), code=3)[
+            audit(content, *at, "--min-worst-accuracy", str(lowest + 0.001), "--max-gap", str(gap - 0.001), code=3)[
                 "missed_limits"
             ]
         )

@@ -10,7 +10,18 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
-from toys import HandWrittenDro, Model, assert_close, assert_monitored, data, loader, trainer, watch, weights
+from toys import (
+    HandWrittenDro,
+    Model,
+    assert_close,
+    assert_monitored,
+    cross_entropy,
+    data,
+    loader,
+    trainer,
+    watch,
+    weights,
+)
 
 from lightning_selective import GroupBalancedSampler, GroupDRO
 
@@ -140,7 +151,7 @@ def test_a_timm_model():
     timm = pytest.importorskip("timm")
     images = torch.randn(50, 3, 32, 32)
 
-    def build(loss=Model().loss):
+    def build(loss=cross_entropy):
         torch.manual_seed(0)
         return Model(loss, net=timm.create_model("test_resnet", num_classes=2))
 
@@ -257,7 +268,7 @@ def test_crossing_with_the_label():
     (fitted := trainer(callback)).fit(model, rows, rows)
     assert_close(callback.dro.weights, reference.q)
     assert_monitored(callback.curves, model(X), Y, 2 * Y + G % 2)
-    selected = [model(X).argmax(1)[G % 2 == a].float().mean() for a in (0, 1)]
+    selected = [model(X).argmax(1)[a == G % 2].float().mean() for a in (0, 1)]
     assert_close(fitted.callback_metrics["val_selective/demographic_parity_difference"], abs(selected[0] - selected[1]))
     assert "val_selective_group_accuracy/1/water" in fitted.callback_metrics
 

@@ -55,10 +55,18 @@ def test_the_logged_keys_and_their_values():
 @pytest.mark.parametrize(
     ("column", "expected"),
     [
-        ("erm_logit", [[0.966, 0.99, 0.995, 0.999], [0.488, 0.394, 0.266, 0.114], [0.488, 0.778, 0.866, 0.965], [0.488, 0.979, 0.995, 0.999]]),
+        (
+            "erm_logit",
+            [
+                [0.966, 0.99, 0.995, 0.999],
+                [0.488, 0.394, 0.266, 0.114],
+                [0.488, 0.778, 0.866, 0.965],
+                [0.488, 0.979, 0.995, 0.999],
+            ],
+        ),
         ("dro_logit", [[0.948, 0.973, 0.982, 0.99], [0.833, 0.879, 0.916, 0.952], [0.833, 0.909, 0.937, 0.965]]),
     ],
-)  # fmt: skip
+)
 def test_the_waterbirds_table(waterbirds, column, expected):
     callback = watch(group_weights=[3498, 184, 56, 1057])
     rows = loader(waterbirds[column].float(), waterbirds["y"], waterbirds["group"], batch_size=128)
@@ -92,7 +100,9 @@ trainer:
         group_names: [a, b, c, d]
         coverages: [0.7]
         figure: false
-        dro: {class_path: lightning_selective.GroupDRO, init_args: {num_groups: 4, step_size: 0.05, group_counts: [1, 2, 3, 4]}}
+        dro:
+          class_path: lightning_selective.GroupDRO
+          init_args: {num_groups: 4, step_size: 0.05, group_counts: [1, 2, 3, 4]}
 """)
 
     class NoArguments(module):
@@ -344,5 +354,6 @@ def test_bad_options(options, error, message):
 
 
 def test_the_package_imports_lazily():
-    code = "import sys, lightning_selective.reporting.plugin; print({'torch', 'pytorch_lightning', 'lightning'} & set(sys.modules))"
+    code = "import sys, lightning_selective.reporting.plugin\n"
+    code += "print({'torch', 'pytorch_lightning', 'lightning'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -72,9 +72,10 @@ def test_robin_hood_matches_the_row_by_row_loop(seed):
     rows = list(zip(abs(margins).tolist(), (margins > 0).tolist(), groups.tolist(), strict=True))
     curves = curves_of(rows, 4, coverages=[0.95, 0.8, 0.6, 0.3])
     for at, threshold in enumerate(curves.thresholds.tolist()):
-        looped = torch.tensor(literal.robin_hood_loop(rows, 4, threshold))
-        # A group that reaches 100% is then the best, so the loop may drop all of its rows.
-        assert_close(curves.robin_hood_accuracy[:, at], looped.nan_to_num(1.0), 0.006)
+        looped = literal.robin_hood_loop(rows, 4, threshold)
+        assert sum(left > 300 for _, left in looped) >= 2
+        for closed, (accuracy, left) in zip(curves.robin_hood_accuracy[:, at], looped, strict=True):
+            assert left == 0 or abs(closed - accuracy) <= 1 / left + 0.001  # the loop moves in steps of one row
 
 
 def test_areas_match_the_literal_definition():

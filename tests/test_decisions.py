@@ -8,8 +8,8 @@ import torch
 from fairlearn.postprocessing import ThresholdOptimizer
 from scipy.optimize import linprog
 from scipy.stats import binomtest
-from toys import assert_close
 from torch import nn
+from toys import assert_close
 
 from benchmarks.derived import Scorer
 from benchmarks.guarantees import POPULATIONS, certification
@@ -33,7 +33,7 @@ def test_certificates_keep_their_promise(population):
 
 
 def test_the_certificate_is_the_lowest_candidate_that_passes_exact_tests():
-    logits, target, groups, _ = rows = margins(torch.randn(3000) + 1.5, torch.randn(1000) + 0.8)
+    logits, _, groups, _ = rows = margins(torch.randn(3000) + 1.5, torch.randn(1000) + 0.8)
     grid, confidence = [1, 0.9, 0.8, 0.7, 0.6, 0.5], logits.abs() / 2
     certificate = certify_threshold(*rows, accuracy=0.88, coverages=grid)
 
@@ -63,6 +63,8 @@ def test_failures_name_the_blocker_and_judge_more_data():
         assert result.more_data_could_help == could_help and "few blocks" in str(result)
     with pytest.raises(ValueError, match="certificate that failed"):
         SelectiveModel(nn.Identity(), result)
+    with pytest.raises(ValueError, match="your own confidence"):
+        SelectiveModel(nn.Identity(), certify_threshold(*margins(good), accuracy=0.5, confidence=good))
     with pytest.raises(ValueError, match=r"`accuracy` must be in \(0, 1\)"):
         certify_threshold(*margins(good), accuracy=90)
     assert not certify_threshold(*margins(good[:0]), accuracy=0.9).certified
@@ -166,7 +168,8 @@ def test_derived_rules_draw_reproducibly_save_and_plot():
     rule = DerivedClassifier("equalized_odds").fit(scores, target, groups)
     rule.save("rule.json")
     loaded = DerivedClassifier.load("rule.json")
-    assert loaded.predict_proba(scores, groups).equal(chance := rule.predict_proba(scores, groups))
+    chance = rule.predict_proba(scores, groups)
+    assert loaded.predict_proba(scores, groups).equal(chance)
     draws = [
         r.predict(scores.repeat(400), groups.repeat(400), torch.Generator().manual_seed(1)) for r in (rule, loaded)
     ]

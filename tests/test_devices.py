@@ -120,12 +120,17 @@ def test_the_callback_waits_once_per_epoch(exact):
         return wrapped
 
     class Strict(Model):
+        seen = ()
+
         def validation_step(self, batch, batch_idx):
+            self.seen += (batch_idx,)
             self.loss(self, batch)
 
         def on_fit_start(self):
             for name in ("training_step", "validation_step"):
                 setattr(self.trainer.strategy, name, strictly(getattr(self.trainer.strategy, name)))
+            count = callback._run.end_batch
+            callback._run.end_batch = lambda *args: strictly(lambda *_: count(*args))(None, len(self.seen) > 1)
             end_epoch = callback._run.end_epoch
 
             def counted():

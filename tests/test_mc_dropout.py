@@ -79,3 +79,11 @@ def test_it_works_through_a_predict_fn_and_functional_dropout():
         return module(F.dropout(batch[0], 0.5, module.training)), batch[1]
 
     assert validate(Model(), predict_fn=predict).thresholds.isfinite().all()
+
+
+def test_another_instance_does_not_see_the_extra_passes():
+    model = Model(net=nn.Sequential(nn.Dropout(), nn.Linear(6, 2)))
+    sampled, plain = watch(confidence="mc_dropout", name="mc"), watch()
+    trainer(sampled, plain).validate(model, loader(X, Y, G), verbose=False)
+    assert_monitored(plain.curves, model.eval()(X), Y, G)
+    assert sampled.curves.group_count_correct.equal(plain.curves.group_count_correct)

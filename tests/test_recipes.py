@@ -96,7 +96,9 @@ def test_inspect_reads_every_layout_without_images(capsys):
     ):
         root = make(Path(str(index)))
         paths = RECIPES[name].read(root, None).locate_images()
-        assert all(path.is_file() for path in paths) and not list(map(Path.unlink, paths))[0]
+        assert len(paths) == 48
+        for path in paths:
+            path.unlink()
         counts, remarks = inspect(name, capsys, data=root)
         assert counts == even and "differs from the published" in remarks
 

@@ -30,7 +30,7 @@ def test_the_p_value_matches_enumerating_every_abstention():
 def test_trend_tests_are_fishers():
     table = [[9000, 800], [2900, 300]]
     expected = [stats.fisher_exact(table, alternative=side).pvalue for side in ("greater", "less")]
-    assert_close(change_p((1100, 11900), (800, 9000)), expected, 1e-8)
+    assert change_p((1100, 11900), (800, 9000)) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("design", NULL_DESIGNS)

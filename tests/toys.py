@@ -106,7 +106,7 @@ def weights(module):
 
 
 def assert_close(actual, expected, tolerance=1e-6):
-    actual, expected = (torch.as_tensor(value).detach().cpu().double() for value in (actual, expected))
+    actual, expected = (torch.as_tensor(value, dtype=torch.float64).detach().cpu() for value in (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 

@@ -52,7 +52,7 @@ class SelectiveCallback(internals.Callback):
         verbose: Print the verdict at the end.
 
     Attributes:
-        curves: The latest `SelectiveCurves` of the first loader, on the CPU. None before the first, and after bad values.
+        curves: The latest `SelectiveCurves` of the first loader, on the CPU. None at first, and after bad values.
         curves_by_loader: The same for each loader.
         dro: The `GroupDRO` in use, or None.
     """
@@ -125,8 +125,8 @@ class SelectiveCallback(internals.Callback):
         """Override this to see each evaluation batch as it is counted, for instance to save predictions.
 
         ``stage`` is ``"val"`` or ``"test"``. ``rows`` has ``"logits"`` (or ``"probabilities"``), ``"target"``,
-        ``"group"`` and, unless it is the softmax response, ``"confidence"``. They are this process's rows, on its device,
-        without any sampler padding at the end of the batch.
+        ``"group"`` and, unless it is the softmax response, ``"confidence"``. They are this process's rows, on its
+        device, without any sampler padding at the end of the batch.
         """
 
     # Checkpoints
@@ -232,7 +232,14 @@ class SelectiveCallback(internals.Callback):
         if self._run is not None:
             self._run.start_batch(dataloader_idx)
 
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._run is not None:
+            self._run.end_batch(dataloader_idx, batch, outputs)
+
     on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch_of("val", pl_module)

@@ -143,7 +143,8 @@ class GroupSource:
     def not_found(self, stage: str, batch: Any) -> WiringError:
         asked = "`group_fn` returned None" if self.fn else f"group_key={self.key!r} is not in the batch"
         return WiringError(
-            f"SelectiveCallback found no groups for the {stage} stage: {asked}, and the batch is {describe_batch(batch)}. "
+            f"SelectiveCallback found no groups for the {stage} stage: {asked}, and the batch is "
+            f"{describe_batch(batch)}. "
             "Pass group_key=<position or key in the batch>, or group_fn=lambda batch: ..., or, if batches hold no "
             f'group, dataset_groups={{"{stage}": ids}} with one id per row of the dataset.'
         )
@@ -166,8 +167,8 @@ class GroupSource:
         """One group per row of ``target``, on its device, crossed with the label if that was asked for."""
         if ids.shape != target.shape:
             raise WiringError(
-                f"SelectiveCallback found groups of shape {list(ids.shape)} for {target.shape[0]} predictions. It needs "
-                "one group per prediction: check `group_key`, or expand the groups with `group_fn`."
+                f"SelectiveCallback found groups of shape {list(ids.shape)} for {target.shape[0]} predictions. "
+                "It needs one group per prediction: check `group_key`, or expand the groups with `group_fn`."
             )
         ids = ids.to(target.device, non_blocking=ids.device.type == "cpu")
         if not self.cross:
@@ -203,8 +204,8 @@ class GroupSource:
                 return torch.bincount(ids, minlength=self.num_groups)
             reason = "the loader's own batches do not hold them"
         raise WiringError(
-            f"The DRO `adjustment` needs the size of each group, and SelectiveCallback cannot count the groups: {reason}. "
-            "Pass GroupDRO(..., group_counts=[...])."
+            f"The DRO `adjustment` needs the size of each group, and SelectiveCallback cannot count the groups: "
+            f"{reason}. Pass GroupDRO(..., group_counts=[...])."
         )
 
     def _read(self, loader: Any, rows: list[int]) -> Tensor | None:

@@ -66,7 +66,7 @@ def track_rows(loader: Any) -> Any:
         return loader
     tracked = copy.copy(loader)
     if not hasattr(tracked, "tracks_rows"):
-        tracked.__class__ = _tracking_class(type(loader))
+        tracked.__class__ = _tracking_class(type(loader))  # type: ignore[arg-type]
     vars(tracked).update(batch_sampler=_Recorder(loader.batch_sampler), _iterator=None)
     return tracked
 
@@ -83,7 +83,7 @@ def sampler_of(loader: Any) -> Any:
 
 
 def real_rows(loader: Any) -> tuple[int | None, str | None]:
-    """On one of several processes: how many leading rows are not padding (None if unknown), and any reason for doubt."""
+    """How many of this process's first rows are not padding (None if unknown), and any reason for doubt."""
     sampler = sampler_of(loader)
     wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"  # Lightning's, around a custom sampler
     if not (

@@ -61,7 +61,8 @@ class LossCall(NamedTuple):
         return None if scores.ndim == 2 else "is not on [N, K] scores"
 
     def __str__(self) -> str:
-        return f"{self.name}(input {list(self.input.shape)}, target {list(self.target.shape)}, reduction={self.reduction!r})"
+        shapes = f"input {list(self.input.shape)}, target {list(self.target.shape)}"
+        return f"{self.name}({shapes}, reduction={self.reduction!r})"
 
 
 def describe(calls: Sequence[LossCall]) -> str:

@@ -64,23 +64,31 @@ class LoaderMonitor:
         self._failure: str | None = None
         self._failures = 0
         self.wired = wired
-        # Values are checked on the first batch only in a single process: one rank raising would strand the others.
+        self._stepped: tuple[Tensor | None, tuple[Any, ...]] | None = None
         self._alone = trainer.world_size == 1
         self._rows_left, self.doubt = (None, None) if self._alone else loaders.real_rows(self._loaders[index])
 
     def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        groups, batch = self._settings.groups, args[0]
-        strict = self._alone and not self.wired
-        ids, replay = None, args
+        self._stepped = None
         try:
-            ids = groups.before_step(self._stage, batch, self._loaders, self._index, strict)
-            if self._settings.mc_passes:
-                replay = (copy.deepcopy(batch), *args[1:])
+            ids = self._settings.groups.before_step(self._stage, args[0], self._loaders, self._index, self._strict)
+            self._stepped = ids, (copy.deepcopy(args[0]), *args[1:]) if self._settings.mc_passes else ()
         except Exception as error:
             self._fail(error)
-            return run(*args)
         with self._reader.watching():
-            outputs = run(*args)
+            return run(*args)
+
+    @property
+    def _strict(self) -> bool:
+        """Values are checked on the first batch only in a single process: one rank raising would strand the others."""
+        return self._alone and not self.wired
+
+    def count(self, batch: Any, outputs: Any) -> None:
+        """Call this after `step` has returned, so that another instance's watcher sees no extra pass."""
+        if self._stepped is None:
+            return
+        (ids, replay), self._stepped = self._stepped, None
+        groups, strict = self._settings.groups, self._strict
         try:
             found = self._reader.read(batch, outputs)
             returned = groups.from_outputs(outputs, strict) if ids is None or not found.watched else None
@@ -96,7 +104,6 @@ class LoaderMonitor:
         except Exception as error:
             self._fail(error)
         self.wired = True
-        return outputs
 
     def _fail(self, error: Exception) -> None:
         if not self.wired:

@@ -82,6 +82,9 @@ class Run:
     def start_batch(self, index: int) -> None:
         self._current = self._monitors[index]
 
+    def end_batch(self, index: int, batch: Any, outputs: Any) -> None:
+        self._monitors[index].count(batch, outputs)
+
     def end_epoch(self) -> list[EpochResult]:
         """One result per loader, or none for the sanity check."""
         monitors, self._monitors = self._monitors, []

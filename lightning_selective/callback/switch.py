@@ -133,8 +133,8 @@ def warn_if_often_absent(dro: GroupDRO, names: tuple[str, ...]) -> bool:
     rare = [name for name, absent in zip(names, dro.batches_absent.tolist(), strict=False) if absent > batches / 2]
     if rare:
         warnings.warn(
-            f"{len(rare)} group(s), such as {rare[0]!r}, are absent from most training batches, so group DRO lets their "
-            "weight decay. Use GroupDRO(..., rebalance=True), or draw batches with GroupBalancedSampler.",
+            f"{len(rare)} group(s), such as {rare[0]!r}, are absent from most training batches, so group DRO lets "
+            "their weight decay. Use GroupDRO(..., rebalance=True), or draw batches with GroupBalancedSampler.",
             stacklevel=2,
         )
     return bool(rare)

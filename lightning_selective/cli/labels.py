@@ -1,7 +1,7 @@
 """Text labels and groups as integer ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -68,10 +68,15 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
     return np.array(max([by_number, by_column, *by_truth], key=lambda ids: sum(index >= 0 for index in ids)))
 
 
-def intersect(columns: Sequence[tuple[list[str], np.ndarray]]) -> tuple[list[str], np.ndarray]:
+def intersect(columns: Mapping[str, tuple[list[str], np.ndarray]]) -> tuple[list[str], np.ndarray]:
     """The combinations of values that occur, in order, and each row's position among them."""
-    combinations, ids = [(name,) for name in columns[0][0]], columns[0][1]
-    for values, codes in columns[1:]:
+    # "y=1/place=0" says more than "1/0".
+    (first, ids), *others = (
+        ([f"{column}={value}" if value.isdecimal() and len(columns) > 1 else value for value in values], codes)
+        for column, (values, codes) in columns.items()
+    )
+    combinations: list[tuple[str, ...]] = [(name,) for name in first]
+    for values, codes in others:
         pairs = ids.astype(np.int64) * len(values) + codes
         found = np.unique(pairs)
         combinations = [(*combinations[pair // len(values)], values[pair % len(values)]) for pair in found.tolist()]

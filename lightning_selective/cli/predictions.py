@@ -29,8 +29,8 @@ def _scores(chunk: Chunk, arguments: Namespace) -> tuple[np.ndarray, np.ndarray,
     columns = [chunk.numbers(name) for name in names]
     if arguments.probabilities:
         for name, values in zip(names, columns, strict=True):
-            inside = ((values >= 0) & (values <= 1)).reshape(len(values), -1).all(1)
-            chunk.require(inside, name, "is not a probability from 0 to 1. For logits, use --logits")
+            inside = ((values >= 0) & (values <= 1)).reshape(len(values), -1)
+            chunk.require(inside.min(1), name, "is not a probability from 0 to 1. For logits, use --logits")
     preds = torch.from_numpy(np.column_stack(columns))
     prediction, response = predict(preds, "logits" if arguments.logits else "probabilities")
     chunk.require(~response.isnan().numpy(), names[0], f"and the rest of {', '.join(names)} do not sum to 1")
@@ -106,7 +106,7 @@ def read_predictions(arguments: Namespace) -> Predictions:
     keys = list(dict.fromkeys([arguments.target] * arguments.cross_with_label + arguments.group))
     for name in dict.fromkeys(keys if scores else [arguments.target, *keys]):
         _remark_on_twins(name, columns[name][0])
-    names, groups = intersect([columns[name] for name in keys])
+    names, groups = intersect({name: columns[name] for name in keys})
     if len(names) > _MAX_GROUPS:
         raise DataError(f"The columns {keys} intersect in {len(names):,} groups, and the limit is {_MAX_GROUPS:,}.")
     return Predictions(np.concatenate(confidences), correct, groups, names)

@@ -36,6 +36,8 @@ class Certificate:
     accuracy: float
     delta: float
     message: str
+    own_confidence: bool
+    """Whether ``threshold`` is on a ``confidence`` that was passed in, and not on the softmax response."""
 
     def __str__(self) -> str:
         return self.message
@@ -56,11 +58,11 @@ def certify_threshold(
     input_type: InputType = "logits",
     ignore_index: int | None = None,
 ) -> Certificate:
-    """Find the lowest threshold at which, with probability ``1 − delta``, every group's accuracy is ``accuracy`` or more.
+    """Find the lowest threshold at which, with probability ``1 − delta``, every group reaches ``accuracy``.
 
-    The rows must be independent, drawn like those of deployment, and not used to train or pick the model. Each candidate
-    threshold passes if an exact binomial test passes for every group, at ``delta`` divided by the number of candidates.
-    No curve is assumed to be monotone.
+    The rows must be independent, drawn like those of deployment, and not used to train or pick the model. A candidate
+    threshold passes if an exact binomial test passes for every group, at ``delta`` divided by the number of
+    candidates. No curve is assumed to be monotone.
 
     Args:
         accuracy: The target for each group's accuracy on its kept rows.
@@ -81,7 +83,8 @@ def certify_threshold(
     accuracy, delta = options.check_float("accuracy", accuracy, "(0, 1)"), options.check_float("delta", delta, "(0, 1)")
     min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
     ranking = rank_batch(preds, target, groups, num_groups, confidence, input_type, ignore_index)
-    sizes = ranking.total.sum(1).cpu().numpy()
+    total = ranking.total.cpu().numpy()
+    sizes = total.sum(1)
     if coverages is None:
         steps = min(200, max(10, round(math.sqrt(sizes.sum()) / 2)))
         coverages = np.arange(steps, 0, -1) / steps
@@ -101,30 +104,42 @@ def certify_threshold(
     roomy = kept >= min_group_coverage * sizes[:, None] * (1 - 1e-12)
     passing = np.flatnonzero(((p_values <= level) & roomy).all(0))
     goal = f"{100 * accuracy:g}% accuracy in every group"
+    own = confidence is not None
 
     if not len(passing):
-        blocker, could_help, reason = _diagnose(kept, correct, sizes, roomy, p_values, accuracy, level, names)
+        blocker, could_help, reason = _diagnose(kept, correct, total, roomy, p_values, accuracy, level, names)
         advice = (
             "More data could help." if could_help else "More data is unlikely to help: change the model or the target."
         )
         message = f"No threshold can be certified for {goal}. {reason} {advice}"
-        return Certificate(False, None, 0.0, None, None, blocker, could_help, accuracy, delta, message)
+        return Certificate(False, None, 0.0, None, None, blocker, could_help, accuracy, delta, message, own)
     at = passing[0]
     coverage, shares = float(kept[:, at].sum() / sizes.sum()), kept[:, at] / sizes
     message = (
-        f"Certified: with probability {100 * (1 - delta):g}%, keeping confidences of at least {thresholds[at].numpy()!s} "
-        f"gives {goal}. It keeps {coverage:.1%} of the rows, and {shares.min():.1%} of {names[shares.argmin()]}, the least kept."
+        f"Certified: with probability {100 * (1 - delta):g}%, keeping confidences of at least "
+        f"{thresholds[at].numpy()!s} gives {goal}. It keeps {coverage:.1%} of the rows, and {shares.min():.1%} of "
+        f"{names[shares.argmin()]}, the least kept."
     )
     observed = tuple((correct[:, at] / kept[:, at]).tolist())
     return Certificate(
-        True, float(thresholds[at]), coverage, tuple(shares.tolist()), observed, None, False, accuracy, delta, message
+        True,
+        float(thresholds[at]),
+        coverage,
+        tuple(shares.tolist()),
+        observed,
+        None,
+        False,
+        accuracy,
+        delta,
+        message,
+        own,
     )
 
 
 def _diagnose(
     kept: np.ndarray,
     correct: np.ndarray,
-    sizes: np.ndarray,
+    total: np.ndarray,
     roomy: np.ndarray,
     p_values: np.ndarray,
     accuracy: float,
@@ -132,13 +147,13 @@ def _diagnose(
     names: tuple[str, ...],
 ) -> tuple[int, bool, str]:
     """The group that blocks, whether more data could help, and a sentence on why."""
-    observed = correct / np.maximum(kept, 1)
+    sizes, observed = total.sum(1), correct / np.maximum(kept, 1)
     allowed = roomy.all(0)
     if not allowed.any():
         group = int(roomy.sum(1).argmin())
         return group, False, f"No candidate keeps `min_group_coverage` of {names[group]}."
     # A small group leaves the question open unless even its few rows are clearly below the target.
-    unknown = (sizes < _FEW_ROWS)[:, None] & (stats.binom.cdf(correct, kept, accuracy) > 0.05)
+    unknown = ((sizes < _FEW_ROWS) & (stats.binom.cdf(total[:, 1], sizes, accuracy) > 0.05))[:, None]
     hopeful = ((observed > accuracy) & (kept >= _TELLING_ROWS)) | unknown
     if (open_points := np.flatnonzero(hopeful.all(0) & allowed)).size:
         at = open_points[p_values[:, open_points].max(0).argmin()]
@@ -148,8 +163,8 @@ def _diagnose(
             group,
             True,
             (
-                f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are correct, "
-                f"too few to be sure (even without an error it takes {perfect:,})."
+                f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are "
+                f"correct, too few to be sure (even without an error it takes {perfect:,})."
             ),
         )
     best = np.where((kept >= np.minimum(_TELLING_ROWS, sizes)[:, None]) & allowed, observed, 0).max(1)
@@ -162,5 +177,5 @@ def _diagnose(
         )
     # Just short of the target is within the noise of the sample.
     close = ((stats.binom.cdf(correct, kept, accuracy) > 0.05) & (kept >= np.minimum(_FEW_ROWS, sizes)[:, None])).all(0)
-    reason = f"{names[group]} blocks: its accuracy is at most {best[group]:.1%} at any allowed threshold that keeps enough of it."
+    reason = f"{names[group]} blocks: no allowed threshold that keeps enough of it lifts it above {best[group]:.1%}."
     return group, bool((close & allowed).any()), reason

@@ -21,7 +21,7 @@ _DRAWN_POINTS = 200
 
 
 class GroupRule(NamedTuple):
-    """Draw one of ``thresholds`` with ``chances``, and decide 1 if the score is above it. Rates are on the fitted rows."""
+    """Draw one of ``thresholds`` with ``chances``, and decide 1 if the score is above it. Rates are as fitted."""
 
     thresholds: tuple[float, ...]
     chances: tuple[float, ...]
@@ -178,7 +178,7 @@ class DerivedClassifier:
         if len(names) <= max(self.rules):
             raise ValueError(f"`group_names` has {len(names)} names, but the rule has a group {max(self.rules)}.")
         groups = {names[group]: (*self._drawings[group], (rule.fpr, rule.tpr)) for group, rule in self.rules.items()}
-        return plot_rocs(groups, self.constraint.replace("_", " "), ax)
+        return plot_rocs(groups, self.constraint.replace("none", "no constraint").replace("_", " "), ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rule as JSON. docs/formats.md describes it."""

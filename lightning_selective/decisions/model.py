@@ -17,8 +17,8 @@ STATE_VERSION = 1
 class SelectiveModel(nn.Module):
     """Wraps a model to return ``(prediction, abstain)``, abstaining where the softmax response is below ``threshold``.
 
-    It needs no groups. Rows whose output is NaN are abstained on. The threshold is part of the ``state_dict``, and casts
-    such as ``.half()`` leave it exact.
+    It needs no groups. Rows whose output is NaN are abstained on. The threshold is part of the ``state_dict``, and
+    casts such as ``.half()`` leave it exact.
 
     Args:
         model: Returns ``[N, K]``, ``[N, 1]`` or ``[N]`` scores, or an object with such ``.logits``.
@@ -34,6 +34,11 @@ class SelectiveModel(nn.Module):
         if isinstance(threshold, Certificate):
             if threshold.threshold is None:
                 raise ValueError(f"`threshold` is a certificate that failed. {threshold}")
+            if threshold.own_confidence:
+                raise ValueError(
+                    "`threshold` was certified for your own confidence, but SelectiveModel uses the softmax response. "
+                    "Abstain with `confidence < certificate.threshold` instead."
+                )
             threshold = threshold.threshold
         self.model = model
         self.threshold = options.check_float("threshold", threshold, "[-inf, inf]")
@@ -54,7 +59,7 @@ class SelectiveModel(nn.Module):
         version, *values = state.tolist()
         if version != STATE_VERSION or state.dtype != torch.float64:
             raise ValueError(
-                f"The saved SelectiveModel has version {version:g} in {state.dtype}, and this lightning-selective reads "
+                f"The saved SelectiveModel has version {version:g} in {state.dtype}, and this package reads "
                 f"version {STATE_VERSION} in float64. Upgrade the package, or save it again without casting."
             )
         self.threshold, self.input_type = values[0], "probabilities" if values[1] else "logits"

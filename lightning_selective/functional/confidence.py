@@ -48,9 +48,14 @@ def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
     if num_classes(preds) == 2:
         odds = log_odds(preds)
         return odds > 0, odds.abs().mul_(0.5)
-    top, index = preds.max(1, keepdim=True)
-    others = (preds - top).masked_fill_(preds == top, 0.0).scatter_(1, index, -torch.inf)
-    return index.squeeze(1), (log_others - others.logsumexp(1)).mul_(0.5).clamp_min_(0)
+    # Infinite logits become the largest finite ones, so that two of them tie, and doubling makes a gap infinite again.
+    largest = torch.finfo(preds.dtype).max
+    logits = preds.clamp(-largest, largest)
+    top, prediction = logits.max(1)
+    others = logits.scatter_(1, prediction.unsqueeze(1), -torch.inf)
+    # logsumexp(others) is their maximum minus its log-softmax, which is one fused kernel and several times faster.
+    odds = top.sub_(others.amax(1)).add_(others.log_softmax(1).amax(1)).add_(log_others).relu_()
+    return prediction, odds.add_(odds).mul_(0.25)
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:

@@ -10,7 +10,7 @@ from lightning_selective.functional.ranking import BinnedRows, Ranking
 from lightning_selective.functional.tensors import constant
 
 MARGIN_BINS = 40  # on each side of zero
-_MARGIN_PROBES = (1.0, 0.999, 0.99, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.002)
+_MARGIN_PROBES = (1.0, 0.999, 0.99, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.002, 1e-15)
 _UNIT = 2**60  # all rows together weigh at most this, so masses are exact integers on any device
 _ROUNDING = 1e-13  # 0.07 * 100 is 7.000000000000001, and must still mean 7 rows
 
@@ -58,9 +58,10 @@ def find_thresholds(ranking: Ranking, coverages: tuple[float, ...], weights: tup
 
 
 def _confidence_edges(probes: Tensor) -> Tensor:
-    """Even bins from 0, or from the lowest confidence if that is negative, to the top of the finite bulk."""
+    """Even bins from 0, or from the lowest confidence if that is negative, to the highest that is not far out."""
     low = probes.masked_fill(~probes.isfinite(), 0.0).min().clamp_max(0)
-    high = torch.where(probes.isfinite(), probes, low).max()
+    finite = torch.where(probes.isfinite(), probes, low)
+    high = torch.minimum(finite.max(), low + 1.5 * (finite[:-1].max() - low))
     high = torch.where(high > low, high, low + 1)
     return low + (high - low) * torch.linspace(0, 1, MARGIN_BINS + 1, dtype=probes.dtype, device=probes.device)
 

@@ -191,7 +191,8 @@ def selective_curves(
         ignore_index: A target whose rows are left out.
         validate_args: If False, rows with bad values are left out instead of raising.
 
-    >>> logits, target, groups = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1])
+    >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1])
+    >>> groups = torch.tensor([0, 1, 0, 1])
     >>> curves = selective_curves(logits, target, groups, 2, coverages=[1.0, 0.5])
     >>> curves.accuracy, curves.worst_group_accuracy
     (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))

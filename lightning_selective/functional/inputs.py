@@ -1,13 +1,12 @@
 """Checks of a batch.
 
 Shapes and types are checked at once. Values are only *marked*, on the device, because reading them would wait for it.
-A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells, and `raise_on_faults` reads those later.
+A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells, for `raise_on_faults` to read.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 IGNORED, BAD_PREDS, BAD_TARGET, BAD_GROUP, BAD_CONFIDENCE = range(5)

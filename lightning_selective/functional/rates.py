@@ -68,7 +68,7 @@ def outcome_index(
     """Where each row counts in a flat table of `outcome_size` entries: by its outcome, and by its decision.
 
     The table is ``[G, K, 4]`` followed by the slots. Its last axis holds the misses and the hits among the rows whose
-    outcome is that class, then the same among the rows decided as that class. A full confusion matrix would grow with K².
+    outcome is that class, then the same among the rows decided as that class. A confusion matrix would take K².
     """
     inputs.check_batch(preds, target, groups)
     classes = inputs.num_classes(preds)
@@ -168,7 +168,8 @@ def group_rates(
     With two classes the decision is 1 when the probability of class 1 is above ``threshold``. With more, it is the
     argmax. ``sample_weight`` is ``[N]``; the other arguments are those of `selective_curves`.
 
-    >>> logits, target, groups = torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 1, 1, 0]), torch.tensor([0, 0, 1, 1])
+    >>> logits, target = torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 1, 1, 0])
+    >>> groups = torch.tensor([0, 0, 1, 1])
     >>> rates = group_rates(logits, target, groups, 2)
     >>> rates.tpr, rates.fpr
     (tensor([0.5000, 1.0000]), tensor([nan, 1.]))

@@ -1,6 +1,7 @@
 """Exact one-sided tests on the row counts of a curve."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import gammaln
@@ -22,7 +23,7 @@ def _hypergeometric(population: int, marked: int, drawn: int) -> tuple[np.ndarra
 
 
 def below_reference_p(
-    group: tuple[int, int], group_kept: tuple[int, int], pooled: tuple[int, int], pooled_kept: tuple[int, int]
+    group: Sequence[int], group_kept: Sequence[int], pooled: Sequence[int], pooled_kept: Sequence[int]
 ) -> float:
     """The chance of a group accuracy this low if confidence were independent of the group, given correctness.
 
@@ -39,7 +40,7 @@ def below_reference_p(
     return float((wrong_chance * as_low)[wrong > 0].sum())
 
 
-def change_p(before: tuple[int, int], after: tuple[int, int]) -> tuple[float, float]:
+def change_p(before: Sequence[int], after: Sequence[int]) -> tuple[float, float]:
     """Fisher's exact p-values that accuracy rose, and that it fell, when the rows ``before`` shrank to ``after``."""
     correct, chance = _hypergeometric(sum(before), before[1], sum(after))
     return float(chance[correct >= after[1]].sum()), float(chance[correct <= after[1]].sum())

@@ -9,6 +9,7 @@ from importlib import resources
 from lightning_selective.reporting.summary import Summary
 
 MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
+_POLICY = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
 
 
 def web_files() -> dict[str, str]:
@@ -31,19 +32,20 @@ def standalone_page(title: str, summary: Summary, coverage: float) -> str:
         for name, source in files.items()
         if name.endswith(".js")
     }
+    report = _script_json({"title": title, "coverage": coverage, "summary": summary})
     return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <title>Selective audit of {html.escape(title)}</title>
 <style>{files["style.css"]}</style>
 <script type="importmap">{_script_json({"imports": imports})}</script>
 </head>
 <body>
 <noscript>This report needs JavaScript.</noscript>
-<script type="application/json" id="report">{_script_json({"title": title, "coverage": coverage, "summary": summary})}</script>
+<script type="application/json" id="report">{report}</script>
 <script type="module">import {{ showReport }} from "selective/report.js"; showReport();</script>
 </body>
 </html>

@@ -33,7 +33,7 @@ def _draw(summary: Summary) -> bytes:
 
 
 class Painter:
-    """Create it on the main thread: a data loader that forks while another thread starts a process can hang that start."""
+    """Create it on the main thread: a start on another thread can hang if a data loader forks meanwhile."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None

@@ -120,7 +120,7 @@ def _sentences(curves: SelectiveCurves, groups: list[GroupVerdict], evidence: di
     worst, gaps = int(curves.worst_group), curves.agnostic_gap
     flagged = sorted(evidence, key=lambda index: (index != worst, float(gaps[index, evidence[index]])))
     lines = [
-        f"{_movement(curves, groups[index].name, index, evidence[index])} That is more than chance explains."
+        f"{_movement(curves, _called(groups[index]), index, evidence[index])} That is more than chance explains."
         for index in flagged[:_MAX_SENTENCES]
     ]
     if rest := flagged[_MAX_SENTENCES:]:
@@ -130,19 +130,26 @@ def _sentences(curves: SelectiveCurves, groups: list[GroupVerdict], evidence: di
     else:
         lines.append(f"No {'other ' if flagged else ''}group is significantly below its group-agnostic reference.")
     if worst not in evidence:
-        lines.append(_movement(curves, f"the worst group, {groups[worst].name},", worst, usual))
+        lines.append(_movement(curves, f"the worst group, {_called(groups[worst])},", worst, usual))
     verbs = {"falls": "falls", "mixed": "is mixed", "rises": "rises", "no clear change": "shows no clear change"}
     by_trend = {trend: [group for group in groups if group.trend == trend] for trend in (*verbs, "too few rows")}
     if clauses := [f"{verb} for {_names(by_trend[trend])}" for trend, verb in verbs.items() if by_trend[trend]]:
         lines.append(f"As coverage drops, accuracy {'; '.join(clauses)}.")
     if few := by_trend["too few rows"]:
         lines.append(f"Too few rows (under {_FEW_ROWS}) to rule out a disparity for {_names(few)}.")
-    return lines + _explanation(curves, groups, flagged[0] if flagged else worst)
+    return lines + [
+        line for index in dict.fromkeys([*flagged[:1], worst]) for line in _explanation(curves, groups, index)
+    ]
+
+
+def _called(group: GroupVerdict) -> str:
+    """A bare number would not read as a name in a sentence."""
+    return f"group {group.name}" if group.name.isdecimal() else group.name
 
 
 def _names(groups: list[GroupVerdict]) -> str:
     extra = len(groups) - _MAX_NAMES
-    return ", ".join(group.name for group in groups[:_MAX_NAMES]) + (f" and {extra:,} more" if extra > 0 else "")
+    return ", ".join(map(_called, groups[:_MAX_NAMES])) + (f" and {extra:,} more" if extra > 0 else "")
 
 
 def _movement(curves: SelectiveCurves, subject: str, group: int, point: int) -> str:
@@ -173,7 +180,7 @@ def _explanation(curves: SelectiveCurves, groups: list[GroupVerdict], index: int
         mean, std, skew = map(float, histogram_moments(curves.margin_edges, counts))
         return f"mean {mean:.2g}, spread {std:.2g} and skew {0.0 if math.isnan(skew) else skew:.1f}"
 
-    name, middle = groups[index].name, len(own) // 2
+    name, middle = _called(groups[index]), len(own) // 2
     text = f"The margins of {name} have {shape(own)}; the other groups' have {shape(others)}."
     accuracy = [float(counts[middle:].sum() / counts.sum()) for counts in (own, others)]
     if accuracy[0] < 0.5:
@@ -186,11 +193,9 @@ def _explanation(curves: SelectiveCurves, groups: list[GroupVerdict], index: int
         [counts[middle - half : middle + half].sum() for counts in (own, others)] for half in range(1, middle // 4)
     )
     near = next((window for window in windows if min(window) >= 10), None)
-    holds = (
-        None
-        if near is None
-        else can_match_reference(*accuracy, float(near[0] / own.sum()), float(near[1] / others.sum()))
-    )
+    if near is None:
+        return [text]
+    holds = can_match_reference(accuracy[0], accuracy[1], float(near[0] / own.sum()), float(near[1] / others.sum()))
     if holds is not None:
         text += (
             " Enough of its margins lie near 0 to meet the necessary condition for matching the reference."

@@ -15,9 +15,9 @@ from lightning_selective.functional.tensors import at_least_float32
 class GroupDRO(nn.Module):
     """A loss that leans on whichever groups do worst (Sagawa et al., 2020).
 
-    In training mode each call raises ``log q_g`` by ``step_size · (ℓ_g + adjustment / √n_g)``, renormalises, and returns
-    ``Σ_g q_g · ℓ_g``. ``ℓ_g`` is the group's mean loss over the batches of all processes together, and 0 if it is
-    absent. In eval mode ``q`` stays as it is and processes do not communicate.
+    In training mode each call raises ``log q_g`` by ``step_size · (ℓ_g + adjustment / √n_g)``, renormalises, and
+    returns ``Σ_g q_g · ℓ_g``. ``ℓ_g`` is the group's mean loss over the batches of all processes together, and 0 if it
+    is absent. In eval mode ``q`` stays as it is and processes do not communicate.
 
     Args:
         num_groups: The number of groups.

@@ -23,6 +23,7 @@ _SHARD, _BATCH = 256, 16
 
 
 def _fingerprint(network: nn.Module, encode: Encoder) -> bytes:
+    recipe: tuple[Any, ...]
     if isinstance(encode, TextEncoder):
         tokenizer = encode.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())

@@ -84,7 +84,8 @@ class Delimited:
             (len(wanted & set(map(fold, fields))), len(fields) > 1, -number, len(fields), delimiter, fields)
             for number, line in enumerate(lines)
             for delimiter in _DELIMITERS
-            if any(fields := next(self._reader([line.replace("\0", "")], delimiter), []))
+            for fields in self._reader([line.replace("\0", "")], delimiter)
+            if any(fields)
         ]
         if not candidates:
             raise DataError(f"{path} is empty.")
@@ -94,7 +95,7 @@ class Delimited:
             self.header.pop()
 
     def _reader(self, lines: Any, delimiter: str) -> Any:
-        quoting = csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t")
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:

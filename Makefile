@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv. Only Python 3.10+ and make are required.
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest releases that pyproject.toml allows. This jsonargparse is one that their LightningCLI accepts.
+OLDEST := pytorch-lightning==2.2.0.post0 lightning==2.2.0.post0 torchmetrics==1.3.0.post0 'jsonargparse[signatures]==4.28.0'
+
+.PHONY: demo test lint bench test-oldest
+
+demo: .venv/has-core
+	$(BIN)/lightning-selective demo
+
+test: .venv/has-test
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The old releases go in a folder of their own, ahead of .venv's on the path, so that torch is not installed twice.
+test-oldest: .venv/has-test
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest $(OLDEST) 'setuptools<80'
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_recipes.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[$*]'
+	touch $@
