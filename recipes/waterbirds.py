@@ -43,6 +43,7 @@ RECIPE = Recipe(
     epochs=300,
     erm=Method(lr=1e-3, weight_decay=1e-4),
     dro=Method(lr=1e-5, weight_decay=1.0, adjustment=1.0),
+    laptop_dro=Method(lr=0.01, weight_decay=0.05, adjustment=3.0),
     weight_by_training_shares=True,
     published={"train": [3498, 184, 56, 1057], "val": [467, 466, 133, 133], "test": [2255, 2255, 642, 642]},
 )

@@ -143,7 +143,7 @@ def test_bad_files_get_one_line(audit, content, message):
 
 def test_release_checks(audit):
     worst = selective_curves(LOGITS, Y, G, 4).worst_group
-    sure = X[:, 2].double() + 3 * ((worst == G) & (LOGITS.argmax(1) != Y))
+    sure = X[:, 2].double() + (worst == G) * torch.where(LOGITS.argmax(1) == Y, -1, 9)
     content, curves = (
         FRAME.assign(sure=sure).to_csv(),
         selective_curves(LOGITS, Y, G, 4, coverages=[0.777], confidence=sure),

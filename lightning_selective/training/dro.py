@@ -153,6 +153,12 @@ class GroupDRO(nn.Module):
             self.group_counts.copy_(given)
         self._has_counts = bool(self.group_counts.any())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Spawned processes receive tensors in shared memory, where each would apply every step to the same weights.
+        super().__setstate__(
+            {**state, "_buffers": {name: buffer.clone() for name, buffer in state["_buffers"].items()}}
+        )
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GroupDRO":
         """Follow moves but not casts: in bfloat16 a step of 0.01 would be lost to rounding."""
 

@@ -1,5 +1,6 @@
 """A recipe's options, from flags or YAML."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,14 +66,16 @@ def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     parser = _parser(recipe)
     config = parser.parse_args(argv)
     robust = config.method == "dro"
-    method = LAPTOP if config.laptop else recipe.dro if robust else recipe.erm
+    method = recipe.dro if robust else recipe.erm
+    if config.laptop:
+        method = (recipe.laptop_dro if robust else None) or replace(LAPTOP, adjustment=method.adjustment)
     variant = config.method + "-laptop" * config.laptop + "-mc" * config.mc_dropout
     defaults = {
         "batch_size": LAPTOP_BATCH_SIZE if config.laptop else recipe.batch_size,
         "epochs": config.trainer.max_epochs or (LAPTOP_EPOCHS if config.laptop else recipe.epochs),
         "lr": method.lr,
         "weight_decay": method.weight_decay,
-        "adjustment": recipe.dro.adjustment if robust else 0.0,
+        "adjustment": method.adjustment,
         "balanced": robust,
         "select": "worst_group_accuracy" if robust else "accuracy",
         "output": str(Path(config.trainer.default_root_dir or "runs", recipe.name, f"{variant}-seed{config.seed}")),

@@ -61,6 +61,8 @@ class Recipe:
     dro: Method
     published: dict[str, list[int] | int]
     """The rows of each split: per group where that is known for certain, or else in all."""
+    laptop_dro: Method | None = None
+    """Settings for DRO on frozen features, where they have been chosen on validation data."""
     url: str | None = None
     max_tokens: int | None = None
     crop: Literal["resize_then_centre", "centre_square", "none"] = "none"
