@@ -39,6 +39,8 @@ def read_columns(path: Path, allowed: dict[str, list[int]]) -> tuple[list[str], 
                     if (cell := fields[header.index(fold(name))]) not in map(str, choices):
                         raise DataError(f"{path}, line {number}, column {name!r}: {cell!r} is not one of {choices}.")
                     cells.append(int(cell))
+    if not names:
+        raise DataError(f"{path} has no rows.")
     return names, np.array(cells).reshape(-1, len(allowed)), lambda rows: [f"{path}, line {lines[row]}" for row in rows]
 
 

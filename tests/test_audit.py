@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from toys import assert_close, data
 
 from lightning_selective.cli import main
@@ -50,6 +51,8 @@ SAVED_AS = {
     "space after commas": lambda: CLEAN.replace("x, y", "@").replace(",", ", ").replace("@", "x, y"),
     "trailing delimiter": lambda: CLEAN.replace("\n", ",\n"),
     "index and multi-line text": lambda: FRAME.assign(note='two\n"lines"', y=Y.double()).to_csv(),
+    "unnamed last column": lambda: FRAME.assign(**{"": 1}).to_csv(index=False),
+    "other spellings": lambda: CLEAN.replace("São ", "Sa\u0303o\u00a0", 2),
     "gzip": lambda: gzip.compress(CLEAN.encode()),
     "JSON Lines": lambda: FRAME.to_json(orient="records", lines=True) + "\n",
     "JSON Lines of mixed types": lambda: (
@@ -122,6 +125,7 @@ def with_line(number, line):
         (with_line(9, "0,1,0,2,1,NA"), "line 9: the row has 6 cell(s)"),
         (with_line(9, '"0,1",0.2,1,NA'), "line 9, column 'z0': '0,1' is not a number with the decimal mark '.'"),
         ('z0,z1,y,site\n1,2,0,a\n1,2,0,"b\n1,2,0,c\n', "line 3: a quote is opened and never closed"),
+        ("z0,z1,y,site,note\n1,2,0,a,\n1,2,1,0,a,\n", "line 3: the row has 6 cell(s)"),
         ("z0;z1;y;site\n1,234;2;0;a\n", "thousands separator"),
         ("z0,z1,y,site,y\n1,2,0,a,1\n", "two different columns called 'y'"),
         ("z0,z1,label,site\n1,2,0,a\n", "no column 'y'. Its columns are 'z0', 'z1', 'label', 'site'"),

@@ -114,7 +114,11 @@ def step_context(trainer: Any, stage: str) -> contextlib.AbstractContextManager[
 
 def log_scalar(module: Any, key: str, value: torch.Tensor) -> None:
     # The value is already the same on all ranks. These two flags together mean "do not reduce it, and do not warn".
-    module.log(key, value, sync_dist=True, rank_zero_only=True, add_dataloader_idx=False, batch_size=1)
+    options = {"sync_dist": True, "rank_zero_only": True, "add_dataloader_idx": False, "batch_size": 1}
+    if "/dataloader_idx_" in key:  # Lightning adds this suffix only inside steps, and older releases refuse it in `log`
+        module.trainer._results.log(module._current_fx_name, key, value.clone(), **options)
+    else:
+        module.log(key, value, **options)
 
 
 @contextlib.contextmanager

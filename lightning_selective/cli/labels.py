@@ -1,6 +1,7 @@
 """Text labels and groups as integer ids."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,7 +15,8 @@ _TRUTH_VALUES = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
 
 
 def canonical(text: str) -> str:
-    """A whole number as spreadsheets and data frames write it ("1.0", "1,00") is the same label as "1"."""
+    """One spelling for what looks the same: accents, no-break spaces, and whole numbers written "1.0" or "1,00"."""
+    text = unicodedata.normalize("NFC", re.sub("[\u00a0\u2007\u202f]", " ", text))
     return match[1] if (match := re.fullmatch(r"(-?\d+)[.,](0{1,2}|0{4,})", text)) else text
 
 

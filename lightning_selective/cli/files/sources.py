@@ -85,14 +85,13 @@ class Delimited:
             for number, line in enumerate(lines)
             for delimiter in _DELIMITERS
             for fields in self._reader([line.replace("\0", "")], delimiter)
-            if any(fields)
+            if any(map(str.strip, fields))
         ]
         if not candidates:
             raise DataError(f"{path} is empty.")
         *_, number, _, self._delimiter, self.header = max(candidates)
         self._skip = 1 - number
-        while not self.header[-1].strip() and len(self.header) > 1:
-            self.header.pop()
+        self._named = max(position for position, name in enumerate(self.header, 1) if name.strip())
 
     def _reader(self, lines: Any, delimiter: str) -> Any:
         quoting: Any = csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE
@@ -125,15 +124,17 @@ class Delimited:
             return
         except pa.ArrowInvalid:
             records = islice(self._records(), done, None)
-        while rows := [self._checked(line, fields) for line, fields in islice(records, 50_000)]:
+        usual = next((len(fields) for _, fields in self._records()), 0)
+        while rows := [self._checked(line, fields, usual) for line, fields in islice(records, 50_000)]:
             yield [pa.array([row[column] for row in rows], pa.string()) for column in columns]
 
-    def _checked(self, line: int, fields: list[str]) -> list[str]:
-        width = len(self.header)
-        if len(fields) < width or any(field.strip() for field in fields[width:]):
+    def _checked(self, line: int, fields: list[str], usual: int) -> list[str]:
+        """Blank cells past the header are fine if the first row has them too. Otherwise a cell may have been split."""
+        width = self._named
+        if len(fields) < width or len(fields) not in (width, usual) or "".join(fields[len(self.header) :]).strip():
             raise DataError(
                 f"{self._path}, line {line}: the row has {len(fields)} cell(s) but the header has {width} columns, the "
-                f"last of them {self.header[-1]!r}. Remove notes below the table, and quote cells that hold a "
+                f"last of them {self.header[width - 1]!r}. Remove notes below the table, and quote cells that hold a "
                 f"{self._delimiter!r}."
             )
         return fields
@@ -167,6 +168,8 @@ class JsonLines:
         self._samples: dict[str, Any] = {}
         for number, line in islice(self._lines(), 100):
             self._samples = self._parse(number, line) | self._samples
+        if not self._samples:
+            raise DataError(f"{path} is empty.")
         self.header = list(self._samples)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -237,5 +240,5 @@ def open_source(path: Path, expected: Sequence[str], quoting: bool) -> Source:
         )
     encoding = _encoding(path)
     with open_text(path, encoding) as text:
-        is_json = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
+        is_json = path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
     return JsonLines(path, encoding) if is_json else Delimited(path, encoding, expected, quoting)
