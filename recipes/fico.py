@@ -40,6 +40,7 @@ def read(root: Path) -> tuple[torch.Tensor, ...]:
         share, bad = np.diff(cdf.numbers(race), prepend=0) / 100, defaults.numbers(race) / 100
         cdf.require(share >= 0, race, "is below the cumulative percentage before it")
         defaults.require((bad >= 0) & (bad <= 1), race, "is not a percentage")
+        totals.require(totals.numbers(race) % 1 == 0, race, "is not a whole number. Remove its thousands separator")
         people = share * totals.numbers(race)[0]
         for outcome, weight in enumerate((people * bad[position], people * (1 - bad[position]))):
             parts.append((scores, np.full(len(scores), outcome), np.full(len(scores), group), weight))

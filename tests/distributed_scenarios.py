@@ -129,6 +129,21 @@ def evaluation_edge_cases(options, world):
     assert validate(loader(scores[:1], Y[:1], G[:1]))[0].group_count.sum() == 1  # other ranks hold only padding
     assert "drop_last" in validate(loader(scores, Y, G, drop_last=True, batch_size=4))[2]
 
+    tokens = Model(lambda m, b: identity_loss(m, [column.flatten() for column in b]))
+    for items in (6, 5):  # eight predictions each, and five items need padding
+        columns = [column[: 8 * items].view(items, 8) for column in (scores, Y, G)]
+        curves, _, warned = validate(loader(*columns), tokens, callback={"group_fn": lambda b: b[2].flatten()})
+        assert curves.group_count.sum() == 48 and ("count one item twice" in warned) == (
+            items == 5 and rank == world - 1
+        )
+
+    rare, callback = (torch.arange(53) == 0).long(), watch(2, dro=True)
+    batches = torch.utils.data.BatchSampler(ls.GroupBalancedSampler(rare, seed=0), 8, drop_last=False)
+    trainer(callback, limit_val_batches=0, **options).fit(
+        Model(), loader(X, Y, rare, batch_size=1, batch_sampler=batches)
+    )
+    assert callback.dro.rows_seen[1] > 15
+
     for cuts, allow_empty in (([3, 40], False), ([50, 53] if world == 3 else [53], True)):
         mine = torch.arange(53).tensor_split(cuts[: world - 1])[rank].tolist()
         model = Model(identity_loss)

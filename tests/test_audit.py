@@ -92,7 +92,7 @@ def test_other_kinds_of_columns(audit):
     assert "--classes" in audit(
         frame.to_parquet(), "--logits", "z0", "z1", "--target", "animal", "--group", "site", code=2
     )
-    assert "nor is any other" in audit(
+    assert "Code both alike" in audit(
         frame.to_parquet(), "--prediction", "guess", "--confidence", "sure", *COLUMNS[3:], code=2
     )
 
@@ -177,3 +177,24 @@ def test_text_output_and_the_input_is_never_overwritten(capsys):
     assert "120 rows in 4 group(s)" in out and "group-agnostic" in out and "\x1b" not in out
     assert main(["audit", "file", *COLUMNS, "--html", "file"]) == main(["audit", "absent", *COLUMNS]) == 2
     assert Path("file").read_text(encoding="utf-8").startswith("z0,z1")
+
+
+def test_two_codings_of_the_labels_are_never_mixed(audit):
+    rest = ["--target", "y", "--group", "g"]
+    assert "--classes" in audit(
+        "p_1,p_2,p_3,y,g\n1,0,0,1,a\n0,1,0,2,a\n", "--probabilities", "p_1", "p_2", "p_3", *rest, code=2
+    )
+    assert "Code both alike" in audit(
+        "d,c,y,g\n0,1,-1,a\n1,1,1,a\n", "--prediction", "d", "--confidence", "c", *rest, code=2
+    )
+
+
+def test_a_certified_threshold_is_also_given_as_a_probability(audit):
+    x, y, g = data(4000)
+    frame = pd.DataFrame({"p": (x[:, 1] - x[:, 0]).double().sigmoid(), "y": y, "g": g})
+    certificate = audit(frame.to_csv(), "--probabilities", "p", "--target", "y", "--group", "g", "--certify", "0.8")[
+        "certificate"
+    ]
+    chance = float(certificate["message"].partition("top probability above ")[2].partition(")")[0])
+    assert not certificate["own_confidence"]
+    assert_close(((frame["p"] - 0.5).abs() + 0.5 > chance).mean(), certificate["coverage"], 0.0005)

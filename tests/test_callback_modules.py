@@ -345,6 +345,7 @@ UNCLEAR = {
     "two heads": (lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z.tanh(), y), "2 loss calls"),
     "multi-label": (lambda z, y: F.binary_cross_entropy_with_logits(z, F.one_hot(y, 2).float()), "several labels"),
     "timm": (timm_smoothing, "no call of cross_entropy"),
+    "aux head beside timm": (lambda z, y: timm_smoothing(z, y) + F.cross_entropy(-z, y), "log_softmax to other scores"),
     "no loss": (lambda z, y: z.square().mean(), "no call of cross_entropy"),
     "focal": (focal, "not the final loss"),
     "checkpointed": (lambda z, y: checkpoint(F.cross_entropy, z, y, use_reentrant=False), "torch.utils.checkpoint"),
@@ -386,3 +387,99 @@ def test_a_step_can_return_everything(kind):
     model, callback = Returns(), watch(group_key="group")
     trainer(callback).validate(model, loader(X, Y, G), verbose=False)
     assert_monitored(callback.curves, model(X), Y, G, confidence=X[:, 5])
+
+
+def test_a_named_source_of_groups_beats_the_steps_own():
+    class Returns(Model):
+        def validation_step(self, batch, batch_idx):
+            return {"logits": self(batch[0]).squeeze(), "target": batch[1].squeeze(), "group": batch[2]}
+
+    model, other = Returns(outputs=1), (G + 1) % 4
+    for options in ({"group_fn": lambda batch: batch[3]}, {"dataset_groups": {"val": other}}):
+        callback = watch(group_key="group", **options)
+        trainer(callback).validate(
+            model, loader(X, Y, G, other, batch_size=7), verbose=False
+        )  # the last batch has one row
+        assert_monitored(callback.curves, model(X), Y, other)
+
+
+def test_a_sorting_collate_fn_is_refused_and_another_accepted():
+    def sorting(rows):
+        return torch.utils.data.default_collate(sorted(rows, key=lambda row: row[0][0]))
+
+    def with_offsets(rows):
+        return *torch.utils.data.default_collate(rows), torch.arange(len(rows))
+
+    model, callback = Model(), watch(dataset_groups={"val": G})
+    with pytest.raises(ValueError, match="collate_fn reorders rows"):
+        trainer(callback).validate(model, loader(X, Y, collate_fn=sorting))
+    trainer(callback).validate(model, loader(X, Y, collate_fn=with_offsets), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
+def test_reordering_is_noticed_on_the_explicit_route_after_a_batch_of_one_label():
+    order = Y.argsort(stable=True)
+    callback = watch(predict_fn=lambda module, batch, outputs: (module(batch[0]).flip(0), batch[1].flip(0)))
+    with pytest.warns(UserWarning, match="in another order"):
+        trainer(callback).validate(Model(), loader(X[order], Y[order], G[order], batch_size=9), verbose=False)
+
+
+def test_smoothed_binary_targets_cross_correctly_and_mixed_ones_are_refused():
+    def fit(soften):
+        callback = watch(cross_with_label=True, dro=True)
+        model = Model(lambda m, b: F.binary_cross_entropy_with_logits(m(b[0])[:, 0], soften(b[1])), outputs=1)
+        trainer(callback, limit_val_batches=0).fit(model, loader(X, Y, G % 2))
+        return callback.dro.rows_seen
+
+    assert fit(lambda y: 0.9 * y + 0.05).equal((2 * Y + G % 2).bincount())
+    with pytest.raises(ValueError, match="soft targets"):
+        fit(lambda y: 0.7 * y + 0.3 * y.roll(1))
+
+
+def test_distillation_is_not_taken_for_a_second_head():
+    def loss(model, batch):
+        student, teacher = model(batch[0]), batch[0][:, 2:4]
+        extra = F.kl_div((student / 2).log_softmax(1), teacher.log_softmax(1), log_target=True, reduction="batchmean")
+        return F.cross_entropy(student, batch[1]) + extra
+
+    model, callback = Model(loss), watch(dro=True)
+    trainer(callback).fit(model, loader(X, Y, G), loader(X, Y, G))
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
+def test_scores_that_only_look_like_a_loss_are_refused():
+    class Manual(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.log("cross_entropy", self.loss(self, batch))
+            self(batch[0]).square().mean().backward()
+            self.optimizers().step()
+
+    with pytest.raises(ValueError, match="not part of the loss"):
+        trainer(watch(dro=True), limit_val_batches=0).fit(Manual(), loader(X, Y, G))
+    focal_nll = Model(lambda m, b: F.nll_loss((1 - m(b[0]).softmax(1)) ** 2 * m(b[0]).log_softmax(1), b[1]))
+    with pytest.raises(ValueError, match="not on log-probabilities"):
+        trainer(watch()).validate(focal_nll, loader(X, Y, G))
+
+
+def test_a_skipped_validation_batch_is_left_out_with_a_warning():
+    class Skips(Model):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx < 2:
+                self.loss(self, batch)
+
+    with pytest.warns(UserWarning, match="leave out batches"):
+        trainer(callback := watch()).validate(Skips(), loader(X, Y, G), verbose=False)
+    assert callback.curves.group_count.sum() == 32
+
+
+def test_combined_validation_loaders_are_one_loader():
+    from pytorch_lightning.utilities import CombinedLoader
+
+    model = Model(lambda m, b: cross_entropy(m, b["main"]))
+    rows = CombinedLoader({"main": loader(X, Y, G), "extra": loader(X)}, "min_size")
+    fitted = trainer(callback := watch(group_fn=lambda batch: batch["main"][2]))
+    fitted.validate(model, rows, verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+    assert "val_selective/accuracy" in fitted.callback_metrics

@@ -1,3 +1,6 @@
+from collections import deque
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -87,3 +90,23 @@ def test_another_instance_does_not_see_the_extra_passes():
     trainer(sampled, plain).validate(model, loader(X, Y, G), verbose=False)
     assert_monitored(plain.curves, model.eval()(X), Y, G)
     assert sampled.curves.group_count_correct.equal(plain.curves.group_count_correct)
+
+
+def test_records_in_nested_containers_are_left_alone():
+    class Keeps(Model):
+        def validation_step(self, batch, batch_idx):
+            self.per_loader[0].append(batch_idx)
+            self.recent.append(batch_idx)
+            self.totals += 1
+            self.by_stage["val"].update(len(batch[0]))
+            self.loss(self, batch)
+
+    model = Keeps(net=nn.Sequential(nn.Dropout(), nn.Linear(6, 2)))
+    model.per_loader, model.recent, model.totals, model.by_stage = [[], []], deque(), np.zeros(1), {"val": SumMetric()}
+    validate(model)
+    assert (model.per_loader, len(model.recent), model.totals[0], model.by_stage["val"].compute()) == (
+        [[0], []],
+        1,
+        1,
+        50,
+    )

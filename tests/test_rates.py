@@ -123,3 +123,12 @@ def test_bad_input():
         metric.compute()
     with pytest.raises(ValueError, match="3 classes, unlike earlier"):
         metric.update(torch.ones(2, 3), ids, ids)
+
+
+def test_multiclass_pairs_get_no_false_positive_gap_and_forward_keeps_one_table():
+    logits, target = torch.randn(300, 3).repeat(2, 1), torch.randint(3, (300,)).repeat(2)
+    metric = GroupFairness(6)
+    for _ in range(3):
+        gaps = metric(logits, target, 2 * target + torch.arange(600) // 300)
+    assert gaps["equal_opportunity_difference"] == 0 and gaps["equalized_odds_difference"].isnan()
+    assert len(metric.outcomes) == 1

@@ -201,10 +201,6 @@ class SelectiveCallback(internals.Callback):
 
     # Training
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self._run is not None and self._run.switch is not None:
-            self._run.switch.saw_backward(loss)
-
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         dro = self.dro
         if dro is None:  # the module may apply the loss itself

@@ -11,6 +11,7 @@ from torch.utils import data
 
 from lightning_selective.callback import loaders
 from lightning_selective.callback.errors import WiringError
+from lightning_selective.callback.order import collate_reorders
 from lightning_selective.functional import options
 from lightning_selective.functional.inputs import bad_groups_message, outside
 from lightning_selective.functional.tensors import constant
@@ -103,6 +104,9 @@ class GroupSource:
     def needs_indices(self) -> bool:
         return bool(self._columns)
 
+    def uses_key(self, stage: str) -> bool:
+        return self.fn is None and stage not in self._columns
+
     def _to_ids(self, values: Any, strict: bool) -> Tensor:
         """Unless ``strict``, a missing or unknown group becomes −1, which the metrics report with its count."""
         if not isinstance(values, Tensor):
@@ -124,7 +128,7 @@ class GroupSource:
                     f"The groups are {values.dtype}, which cannot hold all their ids. Make them integers."
                 )
             values = values.masked_fill(outside(values, self.num_groups), -1)
-        return values.long().squeeze(1) if values.ndim == 2 else values.long()
+        return values.long().squeeze(1) if values.ndim == 2 else torch.atleast_1d(values.long())
 
     def before_step(self, stage: str, batch: Any, stage_loaders: list[Any], index: int, strict: bool) -> Tensor | None:
         """The batch's ids, read before the step can change the batch. None if only the step's result can have them."""
@@ -151,16 +155,21 @@ class GroupSource:
 
     def _column(self, stage: str, stage_loaders: list[Any], index: int) -> Tensor:
         columns, loader, name = self._columns[stage], stage_loaders[index], f'dataset_groups["{stage}"]'
-        if len(columns) != len(stage_loaders) or (stage == "train" and len(columns) > 1):
+        if len(columns) != len(stage_loaders):
             raise WiringError(
                 f"{name} has {len(columns)} column(s) for {len(stage_loaders)} loader(s). Give a list with one column "
-                "per evaluation loader. With several training loaders, put the groups in the batch."
+                "per evaluation loader. With combined loaders, put the groups in the batch."
             )
         if reason := loaders.why_untrackable(loader):
             raise WiringError(f"{name} cannot follow this loader: {reason}. Put the groups in the batch instead.")
         if len(columns[index]) != len(loader.dataset):
             hint = " For a Subset, pass ids[subset.indices]." if isinstance(loader.dataset, data.Subset) else ""
             raise WiringError(f"{name} has {len(columns[index])} rows but the dataset has {len(loader.dataset)}.{hint}")
+        if not loader.batch_sampler.keeps_order and collate_reorders(loader):
+            raise WiringError(
+                f"{name} cannot follow this loader: its collate_fn reorders rows. Put the groups in the batch."
+            )
+        loader.batch_sampler.keeps_order = True
         return columns[index]
 
     def finish(self, ids: Tensor, target: Tensor, classes: int) -> Tensor:
@@ -179,7 +188,8 @@ class GroupSource:
                 f"With cross_with_label=True, `num_groups` must be the {classes} classes times the number of attribute "
                 f"values, but it is {self.num_groups}."
             )
-        return (target.long().clamp(0, classes - 1) * attributes + ids).masked_fill(outside(ids, attributes), -1)
+        label = (target > 0.5 if target.is_floating_point() else target).long()  # binary targets may be smoothed
+        return (label.clamp(0, classes - 1) * attributes + ids).masked_fill(outside(ids, attributes), -1)
 
     def count_training_rows(self, stage_loaders: list[Any]) -> Tensor:
         """The rows of each group in the training set, however its sampler weights them."""
@@ -187,9 +197,7 @@ class GroupSource:
         if type(sampler).__name__ == "DistributedSamplerWrapper":
             sampler = sampler.dataset._sampler
         reason = loaders.why_untrackable(loader)
-        if len(stage_loaders) > 1:
-            reason = "there are several training loaders"
-        elif self.cross:
+        if self.cross:
             reason = "they depend on the labels"
         elif not reason and not isinstance(sampler, (*_WHOLE_DATASET_SAMPLERS, data.SubsetRandomSampler)):
             reason = f"it is not known which rows a {type(sampler).__name__} uses"

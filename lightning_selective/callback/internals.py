@@ -86,7 +86,18 @@ def upcoming_epoch(trainer: Any) -> int:
 def loaders(trainer: Any, stage: str) -> list[Any]:
     """The stage's loaders after Lightning has processed them, in the order of ``dataloader_idx``."""
     loop = trainer.fit_loop if stage == "train" else trainer._active_loop
-    return list(loop._combined_loader.flattened)
+    combined = loop._combined_loader
+    # Outside its sequential mode, a CombinedLoader makes one batch out of all its loaders.
+    return list(combined.flattened) if combined._mode == "sequential" or len(combined.flattened) == 1 else [combined]
+
+
+def keep_loaders(trainer: Any, patches: Patches, keep: Callable[[Any], bool]) -> None:
+    """Stop Lightning from putting its DistributedSampler into the loaders that ``keep`` accepts."""
+
+    def prepare(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+        return loader if keep(loader) else original(loader, *args, **kwargs)
+
+    patches.wrap(trainer._data_connector, "_prepare_dataloader", prepare)
 
 
 def allows_empty_ranks(trainer: Any) -> bool:

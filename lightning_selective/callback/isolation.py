@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,29 +54,40 @@ def dropout_on(root: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _disposable(value: Any, depth: int = 2) -> Any:
-    """A stand-in for an attribute that a step might add to in place."""
-    if isinstance(value, Tensor):
-        return value.clone() if depth and not isinstance(value, nn.Parameter) else value
-    if not isinstance(value, list | dict | set):
-        return value
-    stand_in = copy.copy(value)
-    if isinstance(stand_in, dict) and depth:
-        for key in stand_in:
-            stand_in[key] = _disposable(stand_in[key], depth - 1)
-    return stand_in
+_SMALL_ARRAY, _SMALL_CONTAINER = 2**20, 64  # anything larger is data or history, and too slow to copy at every batch
+
+
+def _disposable(value: Any, metrics: list[Metric], depth: int = 3) -> Any:
+    """A stand-in for an attribute that a step might add to in place. Metrics found inside go to ``metrics``."""
+    if isinstance(value, nn.Module):
+        metrics += [module for module in value.modules() if isinstance(module, Metric)]
+    elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.numel() <= _SMALL_ARRAY:
+        return value.clone()
+    elif isinstance(value, np.ndarray) and value.size <= _SMALL_ARRAY:
+        return value.copy()
+    elif type(value) is tuple and depth and len(value) <= _SMALL_CONTAINER:
+        return tuple(_disposable(item, metrics, depth - 1) for item in value)
+    elif isinstance(value, list | dict | set | deque):
+        stand_in: Any = copy.copy(value)
+        if depth and not isinstance(value, set) and len(value) <= _SMALL_CONTAINER:
+            for key in value if isinstance(value, dict) else range(len(value)):
+                stand_in[key] = _disposable(value[key], metrics, depth - 1)
+        return stand_in
+    return value
 
 
 @contextlib.contextmanager
 def scratch_state(root: nn.Module) -> Iterator[None]:
     """Discard what a repeated step adds to the module's own attributes and to the torchmetrics metrics inside it."""
-    owners = [root, *(module for module in root.modules() if isinstance(module, Metric))]
-    saved = [dict(vars(owner)) for owner in owners]
+    owners: list[Any] = [root, *(module for module in root.modules() if isinstance(module, Metric))]
+    saved: dict[int, tuple[Any, dict[str, Any]]] = {}
     try:
-        for owner, attributes in zip(owners, saved, strict=True):
-            vars(owner).update({name: _disposable(value) for name, value in attributes.items()})
+        for owner in owners:  # which grows, as metrics turn up in plain containers
+            if id(owner) not in saved:
+                saved[id(owner)] = owner, dict(vars(owner))
+                vars(owner).update({name: _disposable(value, owners) for name, value in vars(owner).items()})
         yield
     finally:
-        for owner, attributes in zip(owners, saved, strict=True):
+        for owner, attributes in saved.values():
             vars(owner).clear()
             vars(owner).update(attributes)

@@ -4,9 +4,9 @@ import copy
 from collections import deque
 from collections.abc import Iterator, Sized
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 
 class _Recorder:
@@ -16,6 +16,8 @@ class _Recorder:
         self.inner = batch_sampler
         self.pending: deque[list[int]] = deque()
         self.current: list[int] = []
+        self.keeps_order = False
+        """Whether the loader's `collate_fn` has been checked."""
 
     def __iter__(self) -> Iterator[Any]:
         pending = self.pending = deque()
@@ -82,15 +84,30 @@ def sampler_of(loader: Any) -> Any:
     return getattr(batch_sampler, "sampler", batch_sampler)
 
 
-def real_rows(loader: Any) -> tuple[int | None, str | None]:
-    """How many of this process's first rows are not padding (None if unknown), and any reason for doubt."""
-    sampler = sampler_of(loader)
+class Padding(NamedTuple):
+    """The last item of this batch repeats an item of another process."""
+
+    batch: int
+    items: int
+
+
+def find_padding(loader: Any) -> tuple[Padding | None, str | None]:
+    """On one of several processes: the item that only evens out their lengths, and any reason for doubt."""
+    sampler, batch_sampler = sampler_of(loader), getattr(loader, "batch_sampler", None)
     wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"  # Lightning's, around a custom sampler
     if not (
         isinstance(sampler, DistributedSampler) and (wrapped or type(sampler).__iter__ is DistributedSampler.__iter__)
     ):
-        return None, f"it uses {type(sampler).__name__}, not DistributedSampler, so rows may be repeated or missed"
-    rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    if sampler.drop_last or getattr(loader.batch_sampler, "drop_last", False):
-        return rows, "it has drop_last=True, so each process loses its last rows"
-    return rows, "it has a custom sampler, which must give the same order on every process" if wrapped else None
+        name = type(loader if sampler is None else sampler).__name__
+        return None, f"it uses {name}, not DistributedSampler, so rows may be repeated or missed"
+    if (
+        batch_sampler is not None
+        and type(getattr(batch_sampler, "inner", batch_sampler)).__iter__ is not BatchSampler.__iter__
+    ):
+        return None, "it has a custom batch sampler, so the rows that DistributedSampler repeats cannot be removed"
+    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    batch, before = divmod(real, getattr(batch_sampler, "batch_size", 1))
+    padding = Padding(batch, before + 1) if real < len(sampler) else None
+    if sampler.drop_last or getattr(batch_sampler, "drop_last", False):
+        return padding, "it has drop_last=True, so each process loses its last rows"
+    return padding, "it has a custom sampler, which must give the same order on every process" if wrapped else None

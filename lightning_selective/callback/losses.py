@@ -14,6 +14,10 @@ from lightning_selective.callback.internals import Patches
 
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in _LOSSES}
+_LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, Tensor.log_softmax)
+ANOTHER_HEAD = (
+    "besides its call {}, it applies log_softmax to other scores, as a second head with a loss of its own does"
+)
 NOTHING_SEEN = (
     "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits). Losses written by hand, timm's "
     "smoothing and soft-target losses and TorchScript losses are invisible"
@@ -75,6 +79,8 @@ class LossWatcher(TorchFunctionMode):
     def __init__(self, handle: Callable[[LossCall], Tensor | None]) -> None:
         super().__init__()
         self.handle = handle
+        self.normalised: list[Tensor] = []
+        """The results of `log_softmax`, through which the invisible losses go."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -83,7 +89,21 @@ class LossWatcher(TorchFunctionMode):
             result = self.handle(LossCall(name, {**dict(zip(_PARAMETERS[name], args, strict=False)), **kwargs}))
             if result is not None:
                 return result
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and func in _LOG_SOFTMAX:
+            self.normalised.append(result)
+        return result
+
+    def sees_another_head(self, scores: Tensor) -> bool:
+        """Whether some loss was computed by hand, or by timm, on other predictions than ``scores`` and not on them."""
+        heads = [found for found in self.normalised if found.ndim == 2 and found.shape[:1] == scores.shape[:1]]
+        if not heads or scores.isnan().any():
+            return False
+        # Distillation also normalises a teacher, but then the student as well. Rounding may swap near ties.
+        best = scores.reshape(len(scores), -1).argmax(1)
+        return not any(
+            found.shape == scores.shape and (found.argmax(1) == best).float().mean() > 0.9 for found in heads
+        )
 
 
 def fast_path_modules(module: nn.Module) -> list[nn.Module]:
@@ -107,6 +127,7 @@ def _unwatched(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def watching(watcher: LossWatcher, shielded: Sequence[nn.Module]) -> Iterator[None]:
     """Run under ``watcher``, hiding it from ``shielded`` so that their output is what it would be without it."""
+    watcher.normalised.clear()
     with Patches() as patches:
         for module in shielded:
             if not module.training:

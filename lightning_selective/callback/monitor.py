@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from lightning_selective.callback import internals, loaders
 from lightning_selective.callback.errors import WiringError
 from lightning_selective.callback.groups import GroupSource
+from lightning_selective.callback.order import check_step_order
 from lightning_selective.callback.predictions import PredictFn, PredictionReader, Predictions
 from lightning_selective.functional import SelectiveCurves, inputs
 from lightning_selective.functional.counting import Counts, count
@@ -37,39 +39,37 @@ class EpochResult(NamedTuple):
     """Why the numbers cannot be trusted, if they cannot. They are then all NaN."""
 
 
-def warn_if_reordered(batch: Any, target: Tensor) -> None:
-    """A step that sorts or shuffles its rows would have them matched with the wrong groups."""
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
-    wanted = target.cpu().double()
-    columns = [
-        item.reshape(-1).cpu().double() for item in items if isinstance(item, Tensor) and item.numel() == len(target)
-    ]
-    if not any(column.equal(wanted) for column in columns) and any(
-        column.sort().values.equal(wanted.sort().values) for column in columns
-    ):
-        warnings.warn(
-            "The targets in the step's loss call look like the batch's in another order. SelectiveCallback matches "
-            "groups to rows by position, so put the rows back in the batch's order before the loss.",
-            stacklevel=2,
-        )
+@dataclass
+class Checks:
+    """What has been settled about one loader, from epoch to epoch."""
+
+    wired: bool = False
+    """A batch has been read. From then on nothing raises."""
+    order: bool = False
+    doubts: set[str] = field(default_factory=set)
 
 
 class LoaderMonitor:
-    def __init__(self, settings: Settings, trainer: Any, stage: str, index: int, wired: bool) -> None:
-        """``wired`` says that a batch of this loader has been read before. From then on nothing raises."""
-        self._settings, self._trainer, self._stage, self._index = settings, trainer, stage, index
+    def __init__(self, settings: Settings, trainer: Any, stage: str, index: int, checks: Checks) -> None:
+        self._settings, self._trainer, self._stage, self._index, self._checks = settings, trainer, stage, index, checks
         self._loaders = internals.loaders(trainer, stage)
         self._reader = PredictionReader(trainer, stage, settings.predict_fn)
         self._metrics: tuple[SelectiveCurve, GroupFairness] | None = None
         self._failure: str | None = None
-        self._failures = 0
-        self.wired = wired
+        self._failures, self._batch = 0, -1
         self._stepped: tuple[Tensor | None, tuple[Any, ...]] | None = None
         self._alone = trainer.world_size == 1
-        self._rows_left, self.doubt = (None, None) if self._alone else loaders.real_rows(self._loaders[index])
+        self._padding, doubt = (None, None) if self._alone else loaders.find_padding(self._loaders[index])
+        if doubt:
+            self._doubt(f"may differ from those of a single process: {doubt}")
+
+    def _doubt(self, text: str) -> None:
+        if text not in self._checks.doubts:
+            self._checks.doubts.add(text)
+            warnings.warn(f"SelectiveCallback's numbers for {self._stage} loader {self._index} {text}.", stacklevel=2)
 
     def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self._stepped = None
+        self._stepped, self._batch = None, self._batch + 1
         try:
             ids = self._settings.groups.before_step(self._stage, args[0], self._loaders, self._index, self._strict)
             self._stepped = ids, (copy.deepcopy(args[0]), *args[1:]) if self._settings.mc_passes else ()
@@ -81,32 +81,34 @@ class LoaderMonitor:
     @property
     def _strict(self) -> bool:
         """Values are checked on the first batch only in a single process: one rank raising would strand the others."""
-        return self._alone and not self.wired
+        return self._alone and not self._checks.wired
 
     def count(self, batch: Any, outputs: Any) -> None:
         """Call this after `step` has returned, so that another instance's watcher sees no extra pass."""
         if self._stepped is None:
             return
         (ids, replay), self._stepped = self._stepped, None
-        groups, strict = self._settings.groups, self._strict
+        groups, strict, first = self._settings.groups, self._strict, not self._checks.wired
         try:
-            found = self._reader.read(batch, outputs)
-            returned = groups.from_outputs(outputs, strict) if ids is None or not found.watched else None
+            if (found := self._reader.read(batch, outputs, first)) is None:
+                return self._doubt("leave out batches for which the step computed no loss")
+            # The step's own groups go with its own logits, unless the user named another source.
+            asked = groups.uses_key(self._stage) and (ids is None or not found.watched)
+            returned = groups.from_outputs(outputs, strict) if asked else None
             if (ids := ids if returned is None else returned) is None:
                 raise groups.not_found(self._stage, batch)
             inputs.check_preds(found.preds)
             inputs.check_column("target", found.target, found.preds)
             if self._settings.mc_passes:
-                found = self._reader.with_dropout(found, replay, self._settings.mc_passes, check=not self.wired)
+                found = self._reader.with_dropout(found, replay, self._settings.mc_passes, check=first)
             self._update(batch, found, groups.finish(ids, found.target, inputs.num_classes(found.preds)), strict)
-            if not self.wired and found.watched:
-                warn_if_reordered(batch, found.target)
+            self._checks.order = self._checks.order or returned is not None or check_step_order(batch, found.target)
         except Exception as error:
             self._fail(error)
-        self.wired = True
+        self._checks.wired = True
 
     def _fail(self, error: Exception) -> None:
-        if not self.wired:
+        if not self._checks.wired:
             raise error
         self._failures += 1
         self._failure = self._failure or f"{type(error).__name__}: {error}"
@@ -127,9 +129,8 @@ class LoaderMonitor:
             self._metrics = self._new_metrics(found.preds.device, inputs.num_classes(found.preds), **options)
         curve, fairness = self._metrics
         preds, target, confidence = found.preds, found.target, found.confidence
-        if self._rows_left is not None:
-            real = min(self._rows_left, len(preds))
-            self._rows_left -= real
+        if self._padding is not None and self._padding.batch == self._batch:
+            real = self._real_rows(self._padding.items, len(preds))
             preds, target, ids = preds[:real], target[:real], ids[:real]
             confidence = None if confidence is None else confidence[:real]
         curve.update(preds, target, ids, confidence)
@@ -138,6 +139,14 @@ class LoaderMonitor:
             rows = {found.input_type: preds, "target": target, "group": ids, "confidence": confidence}
             present = {key: value for key, value in rows.items() if value is not None}
             self._settings.on_predictions(self._stage, self._index, batch, present)
+
+    def _real_rows(self, items: int, predictions: int) -> int:
+        if items in (1, predictions):
+            return items - 1
+        self._doubt(
+            "count one item twice: it pads this process, and without one prediction per item it cannot be removed"
+        )
+        return predictions
 
     def _check_values(self, found: Predictions, ids: Tensor) -> None:
         """Bad ids or targets in the very first batch are a wiring mistake. NaN logits are the model's own affair."""
@@ -154,6 +163,7 @@ class LoaderMonitor:
         """Combine the processes and bring the counts to the host, in one transfer."""
         settings, device = self._settings, self._trainer.strategy.root_device
         failures, classes = self._failures, 0
+        self._checks.order = True  # looking waits for the device, so stop after one epoch
         if self._metrics is not None:
             classes = settings.groups.num_groups // self._metrics[1].num_groups
         if not self._alone:

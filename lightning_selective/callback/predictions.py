@@ -26,7 +26,10 @@ class Predictions(NamedTuple):
 
 
 def _column(values: Any) -> Any:
-    return values.squeeze(1) if isinstance(values, Tensor) and values.ndim == 2 else values
+    """``[N, 1]`` as ``[N]``. So too the scalar that ``squeeze()`` makes of a last batch of one row."""
+    if not isinstance(values, Tensor):
+        return values
+    return values.squeeze(1) if values.ndim == 2 else torch.atleast_1d(values)
 
 
 def _from_mapping(result: Any) -> Predictions | None:
@@ -34,7 +37,7 @@ def _from_mapping(result: Any) -> Predictions | None:
         for kind in ("logits", "probabilities"):
             if kind in result:
                 confidence = _column(result.get("confidence"))
-                return Predictions(result[kind], _column(result["target"]), kind, confidence=confidence)  # type: ignore[arg-type]
+                return Predictions(_column(result[kind]), _column(result["target"]), kind, confidence=confidence)  # type: ignore[arg-type]
     return None
 
 
@@ -60,7 +63,8 @@ class PredictionReader:
         self._calls.clear()
         return contextlib.nullcontext() if self._predict_fn else losses.watching(self._watcher, self._shielded)
 
-    def read(self, batch: Any, outputs: Any) -> Predictions:
+    def read(self, batch: Any, outputs: Any, first: bool) -> Predictions | None:
+        """None for a later batch that the step skipped. Only the ``first`` batch gets the checks that read values."""
         calls, self._calls = self._calls, []
         if self._predict_fn is not None:
             with internals.step_context(self._trainer, self._stage):
@@ -75,18 +79,23 @@ class PredictionReader:
             return found
         if (found := _from_mapping(outputs)) is not None:
             return found
+        if not calls and outputs is None and not first:
+            return None
         if len(calls) != 1:
             raise no_logits(self._step_name, losses.describe(calls) if calls else losses.NOTHING_SEEN)
         (call,) = calls
         if problem := call.problem():
             raise no_logits(self._step_name, f"its call {call} {problem}")
         scores, labels = call.arguments["scores"], call.arguments["labels"].reshape(-1)
+        if first and self._watcher.sees_another_head(scores):
+            raise no_logits(self._step_name, losses.ANOTHER_HEAD.format(call))
+        if first and call.name == "nll_loss" and (scores.float().logsumexp(1).abs() > 0.05).any():
+            raise no_logits(self._step_name, f"its call {call} is not on log-probabilities, as in a focal loss")
         return Predictions(
             scores.reshape(-1) if call.is_binary else scores,
             labels,
             "probabilities" if call.name == "binary_cross_entropy" else "logits",
             call.ignore_index,
-            _column(outputs.get("confidence")) if isinstance(outputs, Mapping) else None,
             watched=True,
         )
 
@@ -106,7 +115,11 @@ class PredictionReader:
                 batch = copy.deepcopy(args[0])
                 with internals.step_context(trainer, self._stage), self.watching():
                     outputs = getattr(module, self._step_name)(batch, *args[1:])
-                samples.append(self.read(batch, outputs).preds)
+                if (sample := self.read(batch, outputs, first=False)) is None:
+                    raise no_logits(
+                        self._step_name, "in training mode it computed no loss, so MC dropout has no samples"
+                    )
+                samples.append(sample.preds)
         stacked = torch.stack(samples)
         if check and bool((stacked == stacked[0]).all()):
             raise WiringError(

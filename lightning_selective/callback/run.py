@@ -1,6 +1,6 @@
 """The callback's state for one call of ``fit``, ``validate`` or ``test``. None of it outlives that call."""
 
-import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_selective.callback import internals, loaders
-from lightning_selective.callback.monitor import EpochResult, LoaderMonitor, Settings
+from lightning_selective.callback.monitor import Checks, EpochResult, LoaderMonitor, Settings
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.switch import DroSwitch
 from lightning_selective.training import GroupBalancedSampler
@@ -21,17 +21,20 @@ class Run:
     def __init__(
         self, owner: Any, trainer: Any, settings: Settings, switch: DroSwitch | None, start_epoch: int
     ) -> None:
-        self.trainer, self.switch = trainer, switch
+        self.trainer = trainer
         self.publisher: Publisher | None = None
         self._owner, self._settings, self._start_epoch = owner, settings, start_epoch
         self._monitors: list[LoaderMonitor] = []
         self._current: LoaderMonitor | None = None
-        self._wired: set[int] = set()
-        self._doubted: set[int] = set()
+        self._checks: defaultdict[int, Checks] = defaultdict(Checks)
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self._process_group: Any = None
         self._patches = patches = internals.Patches()
         patches.wrap(trainer.strategy, "process_dataloader", self._process_loader)
+        # Lightning looks only at `loader.sampler`, and would replace a balanced sampler inside a batch sampler.
+        internals.keep_loaders(
+            trainer, patches, lambda loader: isinstance(loaders.sampler_of(loader), GroupBalancedSampler)
+        )
         for stage in ("val", "test"):
             patches.wrap(trainer.strategy, internals.STEP_NAMES[stage], self._evaluation_step)
         if switch is not None:
@@ -67,17 +70,9 @@ class Run:
 
     def start_epoch(self, stage: str) -> None:
         self._monitors = [
-            LoaderMonitor(self._settings, self.trainer, stage, index, wired=index in self._wired)
+            LoaderMonitor(self._settings, self.trainer, stage, index, self._checks[index])
             for index in range(len(internals.loaders(self.trainer, stage)))
         ]
-        for index, monitor in enumerate(self._monitors):
-            if monitor.doubt and index not in self._doubted:
-                self._doubted.add(index)
-                warnings.warn(
-                    f"SelectiveCallback's numbers for {stage} loader {index} may differ from those of a single "
-                    f"process: {monitor.doubt}.",
-                    stacklevel=2,
-                )
 
     def start_batch(self, index: int) -> None:
         self._current = self._monitors[index]
@@ -88,7 +83,6 @@ class Run:
     def end_epoch(self) -> list[EpochResult]:
         """One result per loader, or none for the sanity check."""
         monitors, self._monitors = self._monitors, []
-        self._wired |= {index for index, monitor in enumerate(monitors) if monitor.wired}
         return [] if self.trainer.sanity_checking else [monitor.finish(self._process_group) for monitor in monitors]
 
     def close(self) -> None:

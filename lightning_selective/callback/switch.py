@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_selective.callback import internals, isolation, losses
 from lightning_selective.callback.errors import WiringError, no_takeover
 from lightning_selective.callback.groups import GroupSource
-from lightning_selective.callback.monitor import warn_if_reordered
+from lightning_selective.callback.order import check_step_order
 from lightning_selective.functional.inputs import num_classes
 from lightning_selective.training import GroupDRO
 
@@ -47,7 +47,7 @@ class DroSwitch:
         self._result: Tensor | None = None
         self._batch_number, self._update = -1, True
         self._verified = False
-        self._used: bool | None = None
+        self._got_gradient: bool | None = None
 
     def _replace(self, call: losses.LossCall) -> Tensor | None:
         if not (torch.is_grad_enabled() and call.input.requires_grad):
@@ -69,6 +69,9 @@ class DroSwitch:
         loss = self._dro._loss(call.per_row(), ids, ignored, update=self._update, together=True)
         if call.reduction == "sum":  # keep the scale that the learning rate was chosen for
             loss = loss * (target.shape[0] if ignored is None else (~ignored).sum())
+        if not self._verified and not torch.compiler.is_compiling():
+            self._got_gradient = False
+            loss.register_hook(lambda _: setattr(self, "_got_gradient", True))
         self._result = loss
         return loss
 
@@ -87,6 +90,7 @@ class DroSwitch:
         self._ids, self._update, self._batch_number = ids, number != self._batch_number, number
         self._calls, self._problem, self._result = [], None, None
 
+        steps_before = trainer.global_step
         with losses.watching(self._watcher, self._shielded):
             outputs = run(*args)
 
@@ -98,9 +102,11 @@ class DroSwitch:
             raise no_takeover(losses.NOTHING_SEEN)
         if calls and not self._verified:
             loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            if automatic and isinstance(loss, Tensor):
-                self.saw_backward(loss)
-            self._verify(batch, calls[0])
+            if not automatic:  # a manual step that has not trained yet proves nothing
+                if self._got_gradient is not False or trainer.global_step > steps_before:
+                    self._verify(batch, calls[0], trained_on=self._got_gradient is not False)
+            elif isinstance(loss, Tensor) and self._result is not None:
+                self._verify(batch, calls[0], trained_on=_depends_on(loss, self._result.grad_fn))
         self._result = None
         return outputs
 
@@ -111,18 +117,19 @@ class DroSwitch:
             with isolation.forked_randomness(device):
                 self._own._set_counts(self._groups.count_training_rows(stage_loaders))
 
-    def saw_backward(self, loss: Tensor) -> None:
-        if not self._verified and self._result is not None:
-            self._used = bool(self._used) or _depends_on(loss, self._result.grad_fn)
-
-    def _verify(self, batch: Any, call: losses.LossCall) -> None:
-        if self._used is False:
+    def _verify(self, batch: Any, call: losses.LossCall, trained_on: bool) -> None:
+        """The checks that read values, and so are made on the first batch only."""
+        if not trained_on:
             raise no_takeover(f"its call {call} is not part of the loss that it trains on")
+        if self._watcher.sees_another_head(call.input.detach()):
+            raise no_takeover(losses.ANOTHER_HEAD.format(call))
+        if call.is_binary and len(call.target.unique()) > 2:  # smoothing leaves two values
+            raise no_takeover(f"its call {call} has soft targets, as mixup makes")
         try:
             self._dro.check()
         except ValueError as error:
             raise WiringError(f"In the first training batch, {error}") from None
-        warn_if_reordered(batch, call.target.reshape(-1))
+        check_step_order(batch, call.target.reshape(-1))
         self._verified = True
 
 

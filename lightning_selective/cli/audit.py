@@ -11,9 +11,13 @@ import torch
 
 from lightning_selective.cli.files import DataError
 from lightning_selective.cli.predictions import read_predictions
-from lightning_selective.decisions import certify_threshold
-from lightning_selective.functional import SelectiveCurves, selective_curves
-from lightning_selective.functional.options import DEFAULT_COVERAGES
+from lightning_selective.decisions.certify import certify_ranking
+from lightning_selective.functional.confidence import top_probability
+from lightning_selective.functional.counting import count
+from lightning_selective.functional.curves import SelectiveCurves, curves_from_counts
+from lightning_selective.functional.options import DEFAULT_COVERAGES, check_group_weights
+from lightning_selective.functional.ranking import SortedRows
+from lightning_selective.functional.rows import Rows
 from lightning_selective.reporting.page import standalone_page
 from lightning_selective.reporting.summarize import summarize
 from lightning_selective.reporting.tables import percent, printable, text_table
@@ -79,22 +83,19 @@ def audit_file(arguments: Namespace) -> bool:
         and arguments.html.samefile(arguments.file)
     ):
         raise DataError(f"--html would overwrite the predictions in {arguments.file}. Choose another name.")
-    confidence, correct, groups, names = read_predictions(arguments)
-    # Only correctness matters from here on, so every row "predicts" class 1 and its target says whether that is right.
-    rows = (torch.ones(1).expand(len(correct)), torch.from_numpy(correct), torch.from_numpy(groups), len(names))
-    sureness = torch.from_numpy(confidence)
-    grid = sorted({*DEFAULT_COVERAGES, arguments.coverage}, reverse=True)
-    curves = selective_curves(
-        *rows, coverages=grid, confidence=sureness, group_weights=_weights(arguments.group_weights, names)
+    confidence, correct, groups, names, classes = read_predictions(arguments)
+    weights = check_group_weights(_weights(arguments.group_weights, names), len(names))
+    ranking = SortedRows(
+        Rows(torch.from_numpy(confidence + 0.0), torch.from_numpy(2 * groups + correct).int()), len(names)
     )
+    grid = tuple(sorted({*DEFAULT_COVERAGES, arguments.coverage}, reverse=True))
+    curves = curves_from_counts(count(ranking, grid, weights), grid, weights)
     summary = summarize(curves, names)
     missed = _missed_limits(curves, names, grid.index(arguments.coverage), arguments)
     certificate = None
     if arguments.certify is not None:
-        limits = {"delta": arguments.delta, "min_group_coverage": arguments.min_group_coverage}
-        certificate = certify_threshold(
-            *rows, accuracy=arguments.certify, confidence=sureness, group_names=names, **limits
-        )
+        limits = arguments.certify, arguments.delta, arguments.min_group_coverage
+        certificate = certify_ranking(ranking, classes, names, *limits)
         summary["verdict"].append(certificate.message)
         if not certificate.certified:
             missed.append(f"no threshold is certified for --certify {arguments.certify:g}.")
@@ -108,6 +109,9 @@ def audit_file(arguments: Namespace) -> bool:
         print(json.dumps(_plain(report), allow_nan=False))
     else:
         print(f"{len(correct):,} rows in {len(names):,} group(s). {text_table(summary, arguments.coverage)}\n")
+        if classes:
+            chance = top_probability(float(curves.thresholds[grid.index(arguments.coverage)]), classes)
+            print(f"The threshold is on the softmax response, and equals a top probability of {chance:.7g}.\n")
         print("\n".join(map(printable, summary["verdict"])))
     for line in missed:
         print(f"Missed: {printable(line)}", file=sys.stderr)

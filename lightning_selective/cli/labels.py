@@ -66,6 +66,11 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
 
     by_number = [int(label) if label.isdecimal() and int(label) < count else -1 for label in labels]
     by_column = list(map(column_of, labels))
+    if min(by_number + by_column) >= 0 and by_number != by_column:
+        raise DataError(
+            f"The labels {list(labels[:10])} could be positions among the columns {list(columns[:10])}, or the "
+            "endings of their names. List the labels in the columns' order with --classes."
+        )
     by_truth = [[words.get(label.casefold(), -1) for label in labels] for words in _TRUTH_VALUES if count == 2]
     return np.array(max([by_number, by_column, *by_truth], key=lambda ids: sum(index >= 0 for index in ids)))
 

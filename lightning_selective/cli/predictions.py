@@ -21,6 +21,8 @@ class Predictions(NamedTuple):
     correct: np.ndarray
     groups: np.ndarray
     group_names: list[str]
+    classes: int | None
+    """Their number if the confidence is the softmax response, else None."""
 
 
 def _scores(chunk: Chunk, arguments: Namespace) -> tuple[np.ndarray, np.ndarray, int]:
@@ -51,9 +53,13 @@ def _compare_labels(
     for index, name in enumerate(names):
         if name not in position and (twin := folded.get(name.casefold())):
             _fail_at(table, ids == index, arguments.prediction, name, f"differs only in case from the label {twin!r}")
-    if not position.keys() & set(names):
-        problem = f"is not among the labels of {arguments.target!r}, such as {labels[0]!r}, nor is any other prediction"
-        _fail_at(table, ids == 0, arguments.prediction, names[0], problem)
+    # Each side having a value that the other lacks means two codings, such as 0/1 against −1/1, unless most agree.
+    strays, unpredicted = [name for name in names if name not in position], position.keys() - set(names)
+    if strays and unpredicted and 2 * len(strays) >= len(names):
+        problem = (
+            f"is never a label in {arguments.target!r}, whose {min(unpredicted)!r} is never predicted. Code both alike"
+        )
+        _fail_at(table, ids == names.index(strays[0]), arguments.prediction, strays[0], problem)
     return np.array([position.get(name, -1) for name in names], dtype=np.int32)[ids] == label_ids
 
 
@@ -94,7 +100,7 @@ def read_predictions(arguments: Namespace) -> Predictions:
     columns = {name: categories.finish() for name, categories in texts.items()}
     labels, label_ids = columns[arguments.target]
     if scores:
-        classes = class_ids(labels, arguments.classes, scores, count := counts.pop())
+        classes = class_ids(labels, arguments.classes, scores, count := max(counts))
         if (unknown := classes[label_ids] < 0).any():
             problem = f"is not a class from 0 to {count - 1}. List the labels in the classes' order with --classes"
             problem = "is not one of --classes" if arguments.classes else problem
@@ -109,4 +115,6 @@ def read_predictions(arguments: Namespace) -> Predictions:
     names, groups = intersect({name: columns[name] for name in keys})
     if len(names) > _MAX_GROUPS:
         raise DataError(f"The columns {keys} intersect in {len(names):,} groups, and the limit is {_MAX_GROUPS:,}.")
-    return Predictions(np.concatenate(confidences), correct, groups, names)
+    return Predictions(
+        np.concatenate(confidences), correct, groups, names, None if arguments.confidence else max(counts)
+    )

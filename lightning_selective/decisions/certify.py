@@ -10,9 +10,12 @@ from scipy import stats
 from torch import Tensor
 
 from lightning_selective.functional import options
+from lightning_selective.functional.confidence import top_probability
 from lightning_selective.functional.counting import find_thresholds
 from lightning_selective.functional.curves import rank_batch
+from lightning_selective.functional.inputs import num_classes
 from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.ranking import Ranking
 
 _FEW_ROWS = 30
 _TELLING_ROWS = 10  # fewer kept rows than this are no evidence that a threshold might work
@@ -24,7 +27,10 @@ class Certificate:
 
     certified: bool
     threshold: float | None
-    """Keep a row when its confidence is at least this. None if nothing is certified."""
+    """Keep a row when its confidence is at least this: by default its softmax response, which is no probability.
+
+    None if nothing is certified.
+    """
     coverage: float
     """The share of the held-out rows kept; 0 if nothing is certified."""
     group_coverage: tuple[float, ...] | None
@@ -83,20 +89,34 @@ def certify_threshold(
     accuracy, delta = options.check_float("accuracy", accuracy, "(0, 1)"), options.check_float("delta", delta, "(0, 1)")
     min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
     ranking = rank_batch(preds, target, groups, num_groups, confidence, input_type, ignore_index)
+    classes = num_classes(preds) if confidence is None else None
+    return certify_ranking(ranking, classes, names, accuracy, delta, min_group_coverage, coverages)
+
+
+def certify_ranking(
+    ranking: Ranking,
+    classes: int | None,
+    names: Sequence[str],
+    accuracy: float,
+    delta: float,
+    min_group_coverage: float,
+    coverages: Numbers | None = None,
+) -> Certificate:
+    """``classes`` is their number if the confidence is the softmax response, and None if it is the user's own."""
     total = ranking.total.cpu().numpy()
     sizes = total.sum(1)
     if coverages is None:
         steps = min(200, max(10, round(math.sqrt(sizes.sum()) / 2)))
         coverages = np.arange(steps, 0, -1) / steps
-    grid = tuple(sorted(set(options.check_coverages(coverages, num_groups)), reverse=True))
+    grid = tuple(sorted(set(options.check_coverages(coverages, len(names))), reverse=True))
 
     # Each candidate keeps the rows strictly above an order statistic. Given that statistic, those rows are an
     # independent sample of what the candidate keeps in deployment, so the tests stay exact although the data placed it.
     pivots = find_thresholds(ranking, grid, None).cpu()
     thresholds = torch.nextafter(pivots, torch.full_like(pivots, torch.inf))
     if grid[0] == 1:
-        thresholds[0] = 0.0 if confidence is None else -torch.inf
-    counts = ranking.kept(thresholds.nan_to_num(0.0, torch.inf, -torch.inf).to(preds.device)).cpu().numpy()
+        thresholds[0] = 0.0 if classes else -torch.inf
+    counts = ranking.kept(thresholds.nan_to_num(0.0, torch.inf, -torch.inf).to(ranking.total.device)).cpu().numpy()
     counts[:, :, (pivots == torch.inf).numpy() & (np.array(grid) < 1)] = 0  # nothing lies strictly above infinity
     kept, correct = counts.sum(1), counts[:, 1]
     level = delta / len(grid)
@@ -104,7 +124,7 @@ def certify_threshold(
     roomy = kept >= min_group_coverage * sizes[:, None] * (1 - 1e-12)
     passing = np.flatnonzero(((p_values <= level) & roomy).all(0))
     goal = f"{100 * accuracy:g}% accuracy in every group"
-    own = confidence is not None
+    own = classes is None
 
     if not len(passing):
         blocker, could_help, reason = _diagnose(kept, correct, total, roomy, p_values, accuracy, level, names)
@@ -115,10 +135,14 @@ def certify_threshold(
         return Certificate(False, None, 0.0, None, None, blocker, could_help, accuracy, delta, message, own)
     at = passing[0]
     coverage, shares = float(kept[:, at].sum() / sizes.sum()), kept[:, at] / sizes
+    rule = f"a confidence of at least {thresholds[at].numpy()!s}"
+    if classes:
+        chance = top_probability(float(thresholds[at]), classes)
+        rule = f"a softmax response of at least {thresholds[at].numpy()!s} (a top probability above {chance:.7g})"
+    what = "every row" if at == 0 and grid[0] == 1 else f"the rows with {rule}"
     message = (
-        f"Certified: with probability {100 * (1 - delta):g}%, keeping confidences of at least "
-        f"{thresholds[at].numpy()!s} gives {goal}. It keeps {coverage:.1%} of the rows, and {shares.min():.1%} of "
-        f"{names[shares.argmin()]}, the least kept."
+        f"Certified: with probability {100 * (1 - delta):g}%, keeping {what} gives {goal}. That is {coverage:.1%} "
+        f"of the rows, and {shares.min():.1%} of {names[shares.argmin()]}, the least kept."
     )
     observed = tuple((correct[:, at] / kept[:, at]).tolist())
     return Certificate(
@@ -144,7 +168,7 @@ def _diagnose(
     p_values: np.ndarray,
     accuracy: float,
     level: float,
-    names: tuple[str, ...],
+    names: Sequence[str],
 ) -> tuple[int, bool, str]:
     """The group that blocks, whether more data could help, and a sentence on why."""
     sizes, observed = total.sum(1), correct / np.maximum(kept, 1)

@@ -81,6 +81,11 @@ def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validat
     return confidence
 
 
+def top_probability(response: float, classes: int) -> float:
+    """The top probability that has this softmax response."""
+    return 1 / (1 + (classes - 1) * math.exp(-2 * response))
+
+
 def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType = "logits") -> Tensor:
     """One over the standard deviation of the predicted class's probability under dropout (Gal and Ghahramani, 2016).
 

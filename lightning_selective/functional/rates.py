@@ -132,6 +132,8 @@ def fairness_gaps(rates: GroupRates) -> dict[str, Tensor]:
     # Between groups of different labels, the criteria that do not condition on the label say nothing about parity.
     meaningless = groups_fix_the_label(rates)
     opportunity, false_positive = gap(rates.tpr), gap(rates.fpr)
+    if rates.fpr.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
+        false_positive = false_positive.masked_fill(meaningless, torch.nan)
     return {
         "demographic_parity_difference": gap(selection).masked_fill(meaningless, torch.nan),
         "demographic_parity_ratio": ratio.masked_fill(meaningless, torch.nan),

@@ -25,7 +25,8 @@ class GroupFairness(GroupMetric):
 
     A gap is max − min over the groups where the rate is defined, and NaN if there are fewer than two. With more than
     two classes it is the largest over the classes. If each group holds only one label, as (label, attribute) groups do,
-    demographic parity and the PPV and NPV gaps mean nothing and are NaN.
+    demographic parity and the PPV and NPV gaps mean nothing and are NaN. With more than two classes, so are the
+    false positive and equalized odds gaps.
 
     ``threshold`` is a probability. The other options are those of the selective metrics.
 
@@ -64,6 +65,12 @@ class GroupFairness(GroupMetric):
         if self.outcomes[0].shape[0] != size:
             raise ValueError(f"`preds` has {num_classes(preds)} classes, unlike earlier batches. Call reset() first.")
         self.outcomes[0] = self.outcomes[0].to(index.device).index_add_(0, index, torch.ones_like(index))
+
+    def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> dict[str, Tensor]:
+        """Add a batch and return the gaps on that batch alone."""
+        gaps = super().forward(preds, target, groups)
+        self.outcomes = [self._table()]  # torchmetrics appends the batch's table to the earlier one
+        return gaps
 
     def _table(self) -> Tensor:
         if not self.outcomes:

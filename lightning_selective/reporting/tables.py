@@ -39,7 +39,7 @@ def group_table(summary: Summary, coverage: float) -> tuple[str, Table]:
     """A caption, and a row per group at the point nearest to ``coverage``."""
     at = nearest_point(summary, coverage)
     caption = (
-        f"At {percent(summary['coverage'][at])} coverage (threshold {summary['thresholds'][at]}), "
+        f"At {percent(summary['coverage'][at])} coverage (confidence threshold {summary['thresholds'][at]}), "
         f"average accuracy is {percent(summary['accuracy'][at])}."
     )
     if len(summary["groups"]) < summary["num_groups"]:

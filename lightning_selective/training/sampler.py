@@ -35,7 +35,8 @@ class GroupBalancedSampler(DistributedSampler[int]):
     """Draws rows with replacement, each group as likely as any other, as the published group DRO runs do.
 
     Each epoch has new draws, fixed by the seed and the epoch's number. Under `torch.distributed` each process takes its
-    own equal share of them, so Lightning leaves this sampler as it is.
+    own equal share of them, so Lightning leaves it in place as a loader's ``sampler``. Inside a ``batch_sampler``
+    Lightning replaces it, unless `SelectiveCallback` is attached or ``use_distributed_sampler=False``.
 
     Args:
         groups: One integer or string per row of the dataset.

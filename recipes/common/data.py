@@ -69,14 +69,14 @@ class Collate:
     """Makes a batch of items. An item is a list of rows: one row, or all the images of a study."""
 
     def __init__(self, inputs: Sequence[Any], encode: Encoder, examples: Examples) -> None:
-        self.inputs, self.encode, self.label, self.group = inputs, encode, examples.label, examples.group
+        self.inputs, self.encode, self.label, self.attribute = inputs, encode, examples.label, examples.attribute
 
     def __call__(self, items: list[list[int]]) -> dict[str, Any]:
         first = [rows[0] for rows in items]
         batch = {
             "inputs": self.encode([self.inputs[row] for rows in items for row in rows]),
             "label": torch.from_numpy(self.label[first]),
-            "group": torch.from_numpy(self.group[first]),
+            "attribute": torch.from_numpy(self.attribute[first]),
             "row": torch.tensor(first),
         }
         if any(len(rows) > 1 for rows in items):

@@ -66,6 +66,8 @@ def train_and_test(
     output, groups = Path(config.output), len(recipe.group_names)
     counts = np.bincount(examples.group[examples.split == 0], minlength=groups).tolist()
     shared: dict[str, Any] = {
+        "group_key": "attribute",
+        "cross_with_label": True,
         "group_names": recipe.group_names,
         "group_weights": counts if recipe.weight_by_training_shares else None,
     }

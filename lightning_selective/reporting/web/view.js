@@ -47,7 +47,7 @@ export function createView({ coverage = 0.8, onStep, controls = [] } = {}) {
 
   function fact({ name, summary }) {
     const at = nearest(summary.requested, state.coverage), listed = summary.groups.length;
-    return html("span", {}, state.runs.length > 1 && `${name}: `, "Threshold ", html("b", { class: "threshold" }, summary.thresholds[at]),
+    return html("span", {}, state.runs.length > 1 && `${name}: `, "Confidence threshold ", html("b", { class: "threshold" }, summary.thresholds[at]),
       " keeps ", html("b", { class: "reached" }, percent(summary.coverage[at])),
       " at an average accuracy of ", html("b", { class: "average" }, percent(summary.accuracy[at])), ".",
       listed < summary.num_groups && ` Listed are the ${listed} worst served of ${count(summary.num_groups)} groups.`);
