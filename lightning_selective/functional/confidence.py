@@ -18,6 +18,9 @@ from lightning_selective.functional.tensors import at_least_float32
 
 _SUM_TOLERANCE = 0.05  # loose enough for bfloat16 and for probabilities that were saved with two decimals
 
+# On a small batch, an operation with a Python number takes twice as long as with a tensor. These suit any device.
+_ZERO, _HALF, _QUARTER = torch.tensor([0, 0.5, 0.25], dtype=torch.float32, device="cpu")
+
 
 def not_probabilities(preds: Tensor) -> Tensor:
     bad = preds.clamp(0, 1) != preds
@@ -30,7 +33,7 @@ def log_odds(logits: Tensor) -> Tensor:
     """The logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
     if is_single_score(logits):
         return logits.reshape(-1)
-    first, second = logits.unbind(1)
+    first, second = logits.select(1, 0), logits.select(1, 1)
     return (second - first).masked_fill_(second == first, 0.0)
 
 
@@ -47,15 +50,17 @@ def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
         return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), torch.nan)
     if num_classes(preds) == 2:
         odds = log_odds(preds)
-        return odds > 0, odds.abs().mul_(0.5)
+        return odds > _ZERO, odds.abs().mul_(_HALF)
     # Infinite logits become the largest finite ones, so that two of them tie, and doubling makes a gap infinite again.
     largest = torch.finfo(preds.dtype).max
     logits = preds.clamp(-largest, largest)
-    top, prediction = logits.max(1)
-    others = logits.scatter_(1, prediction.unsqueeze(1), -torch.inf)
-    # logsumexp(others) is their maximum minus its log-softmax, which is one fused kernel and several times faster.
-    odds = top.sub_(others.amax(1)).add_(others.log_softmax(1).amax(1)).add_(log_others).relu_()
-    return prediction, odds.add_(odds).mul_(0.25)
+    top, prediction = logits.max(1, keepdim=True)
+    others = logits.scatter_(1, prediction, -torch.inf)
+    # logsumexp(others), without its checks. Terms below e^−40 cannot change the sum, and exp is slow to underflow.
+    second = others.amax(1, keepdim=True)
+    spread = others.sub_(second).clamp_min_(-40).exp_().sum(1, keepdim=True).log_()
+    odds = top.sub_(second).sub_(spread.sub_(log_others)).relu_()
+    return prediction.squeeze(1), odds.add_(odds).mul_(_QUARTER).squeeze(1)
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:

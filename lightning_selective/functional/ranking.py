@@ -3,6 +3,7 @@
 This is the only step whose cost grows with the number of rows, and the only one that differs by device or mode.
 """
 
+import sys
 from functools import cache
 from typing import Protocol
 
@@ -36,11 +37,6 @@ class Ranking(Protocol):
         """The confidence, cell and row count of the valid rows, ascending. This waits for the device."""
 
 
-def _flip_negatives(bits: Tensor) -> Tensor:
-    """Map float32 bits to integers in the floats' order, and back."""
-    return bits ^ (bits >> 31).bitwise_and_(0x7FFFFFFF)
-
-
 def sort_with_torch(rows: Rows) -> Rows:
     confidence, order = rows.confidence.sort()
     return Rows(confidence, rows.cell[order])
@@ -51,10 +47,14 @@ def sort_with_numpy(rows: Rows) -> Rows:
     if rows.confidence.dtype == torch.float64:
         order = torch.from_numpy(np.argsort(rows.confidence.numpy()))
         return Rows(rows.confidence[order], rows.cell[order])
-    keys = _flip_negatives(rows.confidence.view(torch.int32)).long().bitwise_left_shift_(32).bitwise_or_(rows.cell)
-    keys.numpy().sort()
-    cell = keys.int()
-    return Rows(_flip_negatives(keys.bitwise_right_shift_(32).int()).view(torch.float32), cell)
+    keys = np.empty(len(rows.cell), np.int64)
+    low, high = keys.view(np.int32).reshape(-1, 2).T[:: 1 if sys.byteorder == "little" else -1]
+    low[:], high[:] = rows.cell.numpy(), rows.confidence.numpy().view(np.int32)
+    keys.sort()
+    # As integers, the bits of negative floats come first too, but in reverse order.
+    negative = keys[: np.searchsorted(keys, 0)]
+    negative[:] = negative[::-1]
+    return Rows(torch.from_numpy(high.copy().view(np.float32)), torch.from_numpy(low.copy()))
 
 
 class SortedRows:
@@ -62,10 +62,11 @@ class SortedRows:
         cells = 2 * num_groups
         if rows.cell.shape[0] == 0:
             rows = Rows(rows.confidence.new_zeros(1), rows.cell.new_full((1,), cells + IGNORED))
-        # Rows that do not count sink to the bottom, as removing them would make a shape depend on the data.
-        rows = Rows(rows.confidence.masked_fill(rows.cell >= cells, -torch.inf), rows.cell)
         counts = tally(rows.cell, cells + NUM_SLOTS)
         self.total, self.slots = counts[:cells].view(-1, 2), counts[cells:]
+        # Rows that do not count sink to the bottom, as removing them would make a shape depend on the data.
+        if not rows.cell.is_cpu or self.slots.any():
+            rows = Rows(rows.confidence.masked_fill(rows.cell >= cells, -torch.inf), rows.cell)
         self.values, self._cell = (sort_with_numpy if rows.cell.device.type == "cpu" else sort_with_torch)(rows)
 
     def entries_within(self, budget: Tensor, mass: Tensor) -> Tensor:
@@ -119,10 +120,9 @@ def empty_bins(num_groups: int) -> Tensor:
 def add_to_bins(bins: Tensor, rows: Rows, edges: Tensor) -> None:
     """Count ``rows`` into ``bins``, a flattened ``[2 * G, len(edges)]`` table followed by the slots."""
     cells = (bins.shape[0] - NUM_SLOTS) // edges.shape[0]
-    column = torch.searchsorted(edges.to(rows.confidence.dtype), rows.confidence, right=True) - 1
-    index = torch.where(
-        rows.cell < cells, column.add_(rows.cell, alpha=edges.shape[0]), rows.cell + cells * (edges.shape[0] - 1)
-    )
+    column = torch.searchsorted(edges[1:].to(rows.confidence.dtype), rows.confidence, right=True)
+    # The second term is a slot's place after the table, and is the smaller one for slots only.
+    index = torch.minimum(column.add_(rows.cell, alpha=edges.shape[0]), rows.cell + cells * (edges.shape[0] - 1))
     bins.index_add_(0, index, bins.new_ones(1).expand(index.shape[0]))
 
 

@@ -10,6 +10,8 @@ from lightning_selective.functional.inputs import BAD_CONFIDENCE, check_batch, c
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import at_least_float32, widen
 
+_CACHED_VALUES = 2**17
+
 
 class Rows(NamedTuple):
     confidence: Tensor
@@ -29,15 +31,27 @@ def encode_rows(
 ) -> Rows:
     """Never reads a value, and returns new tensors that share no memory with the arguments."""
     check_batch(preds, target, groups)
+    if confidence is not None:
+        check_column("confidence", confidence, preds)
+    if preds.is_cpu and preds.shape[0] > (step := max(1024, _CACHED_VALUES // num_classes(preds))):
+        # The dozen passes below take half the time on pieces that stay in the processor's cache.
+        columns = [column.split(step) for column in (preds, target, groups)]
+        own = confidence.split(step) if confidence is not None else [None] * len(columns[0])
+        pieces = [
+            encode_rows(*batch, num_groups, part, input_type, ignore_index)  # type: ignore[call-arg]
+            for *batch, part in zip(*columns, own, strict=True)
+        ]
+        return Rows(*map(torch.cat, zip(*pieces, strict=True)))
     prediction, response = predict(preds, input_type)
     cell = (prediction == target).int().add_(groups.int(), alpha=2)
     if confidence is not None:
-        check_column("confidence", confidence, preds)
         confidence = confidence.detach()
         # Adding 0.0 copies, and turns −0.0 into the 0.0 that it ties with.
         confidence = (at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)) + 0.0
         cell.masked_fill_(confidence.isnan(), 2 * num_groups + BAD_CONFIDENCE)
-    mark_faults(cell, 2 * num_groups, response.isnan(), target, num_classes(preds), groups, num_groups, ignore_index)
+    mark_faults(
+        cell, 2 * num_groups, response != response, target, num_classes(preds), groups, num_groups, ignore_index
+    )
     return Rows(response if confidence is None else confidence, cell)
 
 
