@@ -20,10 +20,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else platform.machine()
     print(f"torch {torch.__version__} on {hardware}, one thread")
     for name in arguments.names or NAMES:
         module = importlib.import_module(f"benchmarks.{name}")
-        logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
         print(f"\n{module.__doc__}")
         module.run(arguments.device)

@@ -79,31 +79,32 @@ def fit(
 
 def compare(what: str, key: str, rounds: int, *arguments: Any, **options: Any) -> None:
     """Runs with and without the callback take turns, and each pair gives one ratio."""
-    ratios, plain = [], 0.0
+    ratios, plain = [], []
     for turn in range(rounds):
         order = ({}, options) if turn % 2 else (options, {})
         times = {bool(given): statistics.mean(fit(*arguments, **given)[key]) for given in order}
         ratios.append(100 * (times[True] / times[False] - 1))
-        plain = times[False]
+        plain.append(times[False])
     report(
         what,
         f"{statistics.median(ratios):+.1f}%  ({min(ratios):+.1f} to {max(ratios):+.1f} over {rounds} pairs; "
-        f"{duration(plain)} without)",
+        f"{duration(statistics.median(plain))} without)",
     )
 
 
 def run(device: str) -> None:
-    size, val_batches, steps = (128, 46, 40) if device == "cuda" else (16, 12, 3)
+    # On a GPU, the sizes of Waterbirds' test set and of ImageNet's validation set.
+    size, validations, steps, rounds = (128, (46, 390), 40, 3) if device == "cuda" else (16, (16,), 3, 7)
     network = timm.create_model("resnet18", num_classes=2)
     batch = [torch.randn(size, 3, 224, 224, device=device), *random_rows(size, device=device)[1:]]
     small = [[column[:2] for column in batch]]
-    # On a machine with a core to spare the figure is free. Here its drawing overlaps the next epoch, and so is counted.
-    what = f"validation of ResNet-18, {size * val_batches:,} images in batches of {size}"
-    compare(
-        what, "validation", 7, network, device, small, [batch] * val_batches, 4 if device == "cuda" else 3, figure=True
-    )
+    # Training is one tiny step, so the background work for one validation falls into the next, and is counted.
+    for batches in validations:
+        what = f"validation of ResNet-18, {size * batches:,} images in batches of {size}"
+        epochs = 8 if batches == 46 else 3  # short epochs need more to reach their steady state
+        compare(what, "validation", rounds, network, device, small, [batch] * batches, epochs, figure=True)
     what = f"{steps} training steps of ResNet-18, batch {size}, with dro=True"
-    compare(what, "training", 7, network, device, [batch] * steps, small, 3, dro=True, figure=False)
+    compare(what, "training", rounds, network, device, [batch] * steps, small, 3, dro=True, figure=False)
 
     rows = [list(random_rows(1000, device=device)) for _ in range(100)]
     plain, watched = (

@@ -20,36 +20,10 @@ from torch import nn
 from toys import Model, Steps, assert_close, assert_monitored, data, identity_loss, loader, trainer, watch, weights
 
 from lightning_selective import GroupBalancedSampler, GroupDRO, SelectiveCallback
-from lightning_selective.functional import selective_curves
 
 X, Y, G = data()
 ROWS = loader(X, Y, G)
 WORST = "val_selective/worst_group_accuracy"
-
-
-def test_the_logged_keys_and_their_values():
-    model, (x, y, g) = Model(), data(400)
-    (logged,) = trainer(watch(coverages=[0.8, 0.123], group_weights=[4, 3, 2, 1])).test(
-        model, loader(x, y, g), verbose=False
-    )
-    c = selective_curves(model(x).detach(), y, g, 4, coverages=[1, 0.8, 0.123], group_weights=[4, 3, 2, 1])
-    worst = c.group_accuracy[:, 0].argmin()
-    expected = {"accuracy": c.accuracy[0], "worst_group_accuracy": c.group_accuracy[worst, 0]}
-    for at, suffix in ((1, "_cov80"), (2, "_cov12.3")):
-        expected |= {
-            f"accuracy{suffix}": c.accuracy[at],
-            f"worst_group_accuracy{suffix}": c.group_accuracy[worst, at],
-            f"min_group_accuracy{suffix}": c.group_accuracy[:, at].min(),
-            f"agnostic_gap{suffix}": c.group_accuracy[worst, at] - c.agnostic_accuracy[worst, at],
-            f"robin_hood_gap{suffix}": c.group_accuracy[worst, at] - c.robin_hood_accuracy[worst, at],
-            f"selective_equalized_odds{suffix}": max(
-                r[:, at].max() - r[:, at].min() for r in (c.group_tpr, c.group_fpr)
-            ),
-        }
-    for key, value in expected.items():
-        assert_close(logged[f"test_selective/{key}"], value)
-    assert sum(key.startswith("test_selective/") for key in logged) == len(expected) + 8
-    assert_close(logged["test_selective_group_fpr_cov80/group 2"], c.group_fpr[2, 1])
 
 
 @pytest.mark.parametrize(

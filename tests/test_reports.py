@@ -85,7 +85,7 @@ def test_an_unwritable_figure_only_warns():
 
 def test_a_dead_drawing_process_costs_no_figure():
     x, y, g = data()
-    summary, painter = summarize(selective_curves(x[:, 0], y, g, 4)), Painter()
+    summary, painter = encode(summarize(selective_curves(x[:, 0], y, g, 4))), Painter()
     first = painter.draw(summary)
     assert painter._process.poll() is None
     painter._process.kill()

@@ -211,8 +211,8 @@ class SelectiveCallback(internals.Callback):
         dro.check()
         self._warned_absent = self._warned_absent or warn_if_often_absent(dro, self.group_names)
         if len(self.group_names) <= MAX_GROUP_SCALARS:
-            for name, weight in zip(self.group_names, dro.weights, strict=True):
-                internals.log_scalar(pl_module, f"train_{self._name}_dro_weight/{name}", weight)
+            keys = (f"train_{self._name}_dro_weight/{name}" for name in self.group_names)
+            internals.log_scalars(pl_module, zip(keys, dro.weights.cpu(), strict=True))
 
     # Evaluation
 
@@ -260,8 +260,8 @@ class SelectiveCallback(internals.Callback):
         points = {coverage: self._settings.coverages.index(coverage) for coverage in self._coverages}
         suffixes = [f"/dataloader_idx_{index}" for index in range(len(results))] if len(results) > 1 else [""]
         for result, suffix in zip(results, suffixes, strict=True):
-            for key, value in epoch_scalars(section, result, points, self.group_names):
-                internals.log_scalar(pl_module, key + suffix, value)
+            scalars = epoch_scalars(section, result, points, self.group_names)
+            internals.log_scalars(pl_module, ((key + suffix, value) for key, value in scalars))
             if result.problem:
                 warnings.warn(f"SelectiveCallback logs NaN under {section}{suffix}. {result.problem}", stacklevel=2)
             elif run.publisher is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -123,13 +123,22 @@ def step_context(trainer: Any, stage: str) -> contextlib.AbstractContextManager[
     return plugin.val_step_context() if stage == "val" else plugin.test_step_context()
 
 
-def log_scalar(module: Any, key: str, value: torch.Tensor) -> None:
-    # The value is already the same on all ranks. These two flags together mean "do not reduce it, and do not warn".
+def log_scalars(module: Any, scalars: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Log values that are on the CPU and already the same on all ranks, from a hook at the end of an epoch."""
+    # The first two flags together mean "do not reduce it, and do not warn".
     options = {"sync_dist": True, "rank_zero_only": True, "add_dataloader_idx": False, "batch_size": 1}
-    if "/dataloader_idx_" in key:  # Lightning adds this suffix only inside steps, and older releases refuse it in `log`
-        module.trainer._results.log(module._current_fx_name, key, value.clone(), **options)
-    else:
-        module.log(key, value, **options)
+    results, connector, hook = module.trainer._results, module.trainer._logger_connector, module._current_fx_name
+    # What the first `log` of a hook does. Left to a later one, it would erase the values below.
+    if connector.should_reset_tensors(hook):
+        results.reset(metrics=False, fx=hook)
+    connector._current_fx = hook
+    for key, value in scalars:
+        if f"{hook}.{key}" in results:  # all that `log` does for a key that it knows, in a tenth of the time
+            results.update_metrics(f"{hook}.{key}", value.clone(), 1)
+        elif "/dataloader_idx_" in key:  # Lightning adds this only inside steps, and older releases refuse it in `log`
+            results.log(hook, key, value.clone(), **options)
+        else:
+            module.log(key, value, **options)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from lightning_selective.functional import SelectiveCurves
 from lightning_selective.reporting import events, tables
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import summarize
-from lightning_selective.reporting.summary import Summary
+from lightning_selective.reporting.summary import Summary, encode
 
 _MAX_PENDING = 32  # beyond this, training waits for the drawing, so that memory stays flat and nothing is dropped
 
@@ -69,23 +69,27 @@ class Publisher:
         self._collect(leave=2 * _MAX_PENDING)
         if not self._writers and self._painter is None:
             return
-        summary = self._numbers.submit(summarize, curves, self._names, epoch)
+        summary = self._numbers.submit(self._summarize, curves, epoch)
         self._pending.append(("tables", self._numbers.submit(self._write_text, tag, summary, step)))
         if self._painter is not None:
             self._pending.append(
                 ("figure", self._pictures.submit(self._write_figure, self._painter, tag, summary, step))
             )
 
-    def _write_text(self, tag: str, pending: Future[Summary], step: int) -> None:
-        summary = pending.result()
+    def _summarize(self, curves: SelectiveCurves, epoch: int | None) -> tuple[Summary, bytes]:
+        summary = summarize(curves, self._names, epoch)
+        return summary, encode(summary)
+
+    def _write_text(self, tag: str, pending: Future[tuple[Summary, bytes]], step: int) -> None:
+        summary, encoded = pending.result()
         for writer in self._writers:
-            events.write_summary(writer, f"{tag}/summary", summary, step)
+            events.write_summary(writer, f"{tag}/summary", encoded, step)
             writer.add_text(f"{tag}/groups", tables.markdown_tables(summary, self._coverages or (1.0,)), step)
             writer.add_text(f"{tag}/verdict", tables.markdown_verdict(summary), step)
             writer.flush()
 
-    def _write_figure(self, painter: Painter, tag: str, pending: Future[Summary], step: int) -> None:
-        png, failures = painter.draw(pending.result()), []
+    def _write_figure(self, painter: Painter, tag: str, pending: Future[tuple[Summary, bytes]], step: int) -> None:
+        png, failures = painter.draw(pending.result()[1]), []
         for sink in self._sinks:
             try:
                 sink(f"{tag}/curves", png, step)

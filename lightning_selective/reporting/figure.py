@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from PIL import Image
 
 from lightning_selective.reporting.summary import GroupSummary, Summary, full_accuracy
 from lightning_selective.reporting.tables import printable
@@ -190,6 +191,9 @@ def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
 
 
 def to_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    FigureCanvasAgg(figure).print_png(buffer)
+    """With a palette, for a third of the size: TensorBoard checksums every byte in Python, which holds up training."""
+    canvas, buffer = FigureCanvasAgg(figure), io.BytesIO()
+    canvas.draw()
+    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+    picture.quantize(method=Image.Quantize.FASTOCTREE).save(buffer, "png")
     return buffer.getvalue()

@@ -11,7 +11,7 @@ import sys
 import warnings
 from typing import IO
 
-from lightning_selective.reporting.summary import Summary, decode, encode
+from lightning_selective.reporting.summary import decode
 
 
 def _send(stream: IO[bytes], message: bytes) -> None:
@@ -26,10 +26,10 @@ def _receive(stream: IO[bytes]) -> bytes:
     return message if len(message) == length else b""
 
 
-def _draw(summary: Summary) -> bytes:
+def _draw(encoded: bytes) -> bytes:
     from lightning_selective.reporting.figure import overview, to_png
 
-    return to_png(overview(summary))
+    return to_png(overview(decode(encoded)))
 
 
 class Painter:
@@ -50,15 +50,15 @@ class Painter:
                 start_new_session=True,  # Ctrl-C must not cost the figures that are still to be drawn
             )
 
-    def draw(self, summary: Summary) -> bytes:
-        """The overview as a PNG. If the process has failed, it is drawn here, where an error can be seen."""
+    def draw(self, encoded: bytes) -> bytes:
+        """An encoded summary's overview as a PNG. If the process has failed it is drawn here, where errors show."""
         if self._process is not None and self._process.stdin and self._process.stdout:
             with contextlib.suppress(OSError):
-                _send(self._process.stdin, encode(summary))
+                _send(self._process.stdin, encoded)
                 if png := _receive(self._process.stdout):
                     return png
             self.close()
-        return _draw(summary)
+        return _draw(encoded)
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -73,7 +73,7 @@ def _serve() -> None:
     import lightning_selective.reporting.figure  # noqa: F401  (the slow part, done while the first epoch runs)
 
     while message := _receive(sys.stdin.buffer):
-        _send(answers, _draw(decode(message)))
+        _send(answers, _draw(message))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,11 @@ from lightning_selective.reporting.verdicts import verdict
 
 
 def _series(values: Tensor) -> Series:
-    return [value if math.isfinite(value) else None for value in values.double().round(decimals=6).tolist()]
+    rounded = values.numpy().astype(np.float64).round(6)
+    series: Series = rounded.tolist()
+    for missing in np.flatnonzero(~np.isfinite(rounded)).tolist():
+        series[missing] = None
+    return series
 
 
 def summarize(curves: SelectiveCurves, group_names: Sequence[str] | None = None, epoch: int | None = None) -> Summary:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 from lightning_selective.functional import GroupRates, SelectiveCurves, can_match_reference, options
@@ -57,7 +58,8 @@ def _checkpoints(curves: SelectiveCurves) -> list[int]:
     requested = curves.requested_coverage.tolist()
     points = list({coverage: point for point, coverage in enumerate(requested) if coverage < 1}.values())
     if len(points) > len(_CHECKPOINTS):
-        points = list({min(points, key=lambda point: abs(requested[point] - wanted)) for wanted in _CHECKPOINTS})
+        distances = np.abs(np.subtract.outer(_CHECKPOINTS, np.take(requested, points)))
+        points = list({points[nearest] for nearest in distances.argmin(1)})
     return sorted(points, key=lambda point: -requested[point])
 
 
