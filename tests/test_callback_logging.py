@@ -1,5 +1,7 @@
 """The scalars that the callback logs."""
 
+from pathlib import Path
+
 import pytest
 import pytorch_lightning as pl
 from toys import Model, assert_close, data, loader, trainer, watch
@@ -58,3 +60,14 @@ def test_each_validation_logs_its_own_values_beside_the_modules(loaders):
     held_out = [loader(*data(200, seed=seed), batch_size=100) for seed in range(loaders)]
     trainer(callback, Check(), max_epochs=3, val_check_interval=0.5).fit(LogsAtTheEnd(), loader(*data(64)), held_out)
     assert len(seen) == 6 and len(set(seen)) > 3
+
+
+def test_mlflow_gets_the_figure_and_every_group_whatever_its_name(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    logger = pl.loggers.MLFlowLogger(tracking_uri="sqlite:///runs.db", artifact_location=Path("files").resolve().as_uri())
+    callback, rows = watch(group_names=["<18", ">18", "女性", "../a/"], dro=True, figure=True), loader(*data(200))
+    trainer(callback, logger=logger).fit(Model(), rows, rows)
+    logged = logger.experiment.get_run(logger.run_id).data.metrics
+    found = [logged[f"val_selective_group_accuracy/{name}"] for name in ("0__18", "1__18", "2__", "3__a_")]
+    assert_close(found, callback.curves.group_accuracy[:, 0])
+    assert len(list(Path("files").rglob("*.png"))) == 1

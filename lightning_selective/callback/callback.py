@@ -14,7 +14,7 @@ from lightning_selective.callback.groups import GroupSource
 from lightning_selective.callback.monitor import Settings
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.run import Run
-from lightning_selective.callback.scalars import MAX_GROUP_SCALARS, epoch_scalars
+from lightning_selective.callback.scalars import MAX_GROUP_SCALARS, epoch_scalars, names_in_keys
 from lightning_selective.callback.switch import DroSwitch, warn_if_often_absent
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.metrics import SelectiveCurve
@@ -211,7 +211,7 @@ class SelectiveCallback(internals.Callback):
         dro.check()
         self._warned_absent = self._warned_absent or warn_if_often_absent(dro, self.group_names)
         if len(self.group_names) <= MAX_GROUP_SCALARS:
-            keys = (f"train_{self._name}_dro_weight/{name}" for name in self.group_names)
+            keys = (f"train_{self._name}_dro_weight/{name}" for name in names_in_keys(self.group_names, trainer.loggers))
             internals.log_scalars(pl_module, zip(keys, dro.weights.cpu(), strict=True))
 
     # Evaluation
@@ -260,7 +260,7 @@ class SelectiveCallback(internals.Callback):
         points = {coverage: self._settings.coverages.index(coverage) for coverage in self._coverages}
         suffixes = [f"/dataloader_idx_{index}" for index in range(len(results))] if len(results) > 1 else [""]
         for result, suffix in zip(results, suffixes, strict=True):
-            scalars = epoch_scalars(section, result, points, self.group_names)
+            scalars = epoch_scalars(section, result, points, names_in_keys(self.group_names, trainer.loggers))
             internals.log_scalars(pl_module, ((key + suffix, value) for key, value in scalars))
             if result.problem:
                 warnings.warn(f"SelectiveCallback logs NaN under {section}{suffix}. {result.problem}", stacklevel=2)

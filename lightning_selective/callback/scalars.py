@@ -1,12 +1,23 @@
 """The keys that the callback logs."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from lightning_selective.callback.monitor import EpochResult
 
 MAX_GROUP_SCALARS = 100  # with more groups, their own charts would be unreadable and slow to log
+_PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
+
+
+def names_in_keys(names: tuple[str, ...], loggers: Sequence[Any]) -> tuple[str, ...]:
+    """The groups' names, or numbered stand-ins for MLflow's logger, which would merge ``<18`` and ``>18``, or raise."""
+    has_mlflow = any(kind.__name__ == "MLFlowLogger" for logger in loggers for kind in type(logger).__mro__)
+    if not has_mlflow or all(len(name) <= 100 and _PLAIN_NAME.fullmatch(name) for name in names):
+        return names
+    return tuple(f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names))
 
 
 def coverage_suffix(coverage: float) -> str:

@@ -31,7 +31,7 @@ class Classifier(pl.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.network = nn.Sequential(nn.Flatten(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 2))
+        self.network = nn.Sequential(nn.Flatten(), nn.Linear(128, 64), nn.Tanh(), nn.Linear(64, 2))
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
         loss = nn.functional.cross_entropy(self.network(batch[0]), batch[1])
@@ -42,7 +42,7 @@ class Classifier(pl.LightningModule):
         self.log("val_loss", nn.functional.cross_entropy(self.network(batch[0]), batch[1]))
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.006)
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)]
 
 
@@ -68,7 +68,7 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Selectiv
         group_key=2,
         group_names=GROUP_NAMES,
         group_weights=training.tensors[2].bincount(minlength=4).tolist(),
-        dro=GroupDRO(4, step_size=0.05, rebalance=True) if method == "dro" else False,
+        dro=GroupDRO(4, step_size=0.02, rebalance=True) if method == "dro" else False,
         figure=figure,
         verbose=False,
     )
@@ -77,6 +77,7 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Selectiv
         devices=1,
         max_epochs=EPOCHS,
         check_val_every_n_epoch=VALIDATE_EVERY,
+        gradient_clip_val=0.5,  # with `rebalance`, one row of a rare group can make a very large step
         callbacks=[callback],
         logger=TensorBoardLogger(output, name=method, default_hp_metric=False),
         log_every_n_steps=5,

@@ -122,7 +122,7 @@ def draw_worst_group(axes: Axes, summary: Summary, title: str = "Worst group") -
     for _, series, style in lines:
         _line(axes, summary, series, **style)
     _rate_axes(axes, f"{title}: {label(group['name'], 26)}", "accuracy of kept rows")
-    add_legend(axes, [(name, style) for name, _, style in lines], loc="best", frameon=True, edgecolor="none")
+    add_legend(axes, [(name, style) for name, _, style in lines], loc="best")
 
 
 def draw_margins(axes: Axes, summary: Summary, title: str = "Margins") -> None:

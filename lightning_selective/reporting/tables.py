@@ -74,7 +74,12 @@ def text_table(summary: Summary, coverage: float) -> str:
 def markdown_tables(summary: Summary, coverages: Sequence[float]) -> str:
     blocks = []
     for coverage in coverages:
-        caption, (header, *rows) = group_table(summary, coverage)
+        caption, table = group_table(summary, coverage)
+        # TensorBoard breaks the words of a table that is too wide, so two pairs of columns share one each.
+        header, *rows = (
+            [name, start, f"{kept} of {size}", f"{accuracy} ({interval})", *rest]
+            for name, size, start, kept, accuracy, interval, *rest in table
+        )
         lines = [header, [":--", *["--:"] * (len(header) - 1)], *([escape_markdown(row[0]), *row[1:]] for row in rows)]
         blocks += [caption, "\n".join(f"| {' | '.join(line)} |" for line in lines)]
     return "\n\n".join(blocks)
