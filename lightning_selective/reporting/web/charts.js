@@ -49,9 +49,9 @@ function historyChart({ runs, coverage, onStep }, runKey) {
   const place = (entry) => (byEpoch ? entry.epoch : entry.step), unit = byEpoch ? "epoch" : "step";
   const at = (entry, key, wanted) => entry[key][nearest(entry.requested, wanted)];
   const kinds = [
-    { name: `at ${percent(coverage)} coverage`, colour: "var(--c1)", width: 2.6, value: (entry) => at(entry, "accuracy", coverage) },
+    { name: `at ${percent(coverage)} coverage`, colour: "var(--worst)", width: 2.6, value: (entry) => at(entry, "accuracy", coverage) },
     { name: "its agnostic reference", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
-    { name: "at full coverage", colour: "var(--c0)", value: (entry) => at(entry, "accuracy", 1) },
+    { name: "at full coverage", colour: "var(--muted)", width: 2, value: (entry) => at(entry, "accuracy", 1) },
   ];
   const lines = runs.flatMap((run, order) => {
     const entries = run.history.filter((entry) => !entry.error);
