@@ -64,7 +64,9 @@ def test_each_validation_logs_its_own_values_beside_the_modules(loaders):
 
 def test_mlflow_gets_the_figure_and_every_group_whatever_its_name(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    logger = pl.loggers.MLFlowLogger(tracking_uri="sqlite:///runs.db", artifact_location=Path("files").resolve().as_uri())
+    logger = pl.loggers.MLFlowLogger(
+        tracking_uri="sqlite:///runs.db", artifact_location=Path("files").resolve().as_uri()
+    )
     callback, rows = watch(group_names=["<18", ">18", "女性", "../a/"], dro=True, figure=True), loader(*data(200))
     trainer(callback, logger=logger).fit(Model(), rows, rows)
     logged = logger.experiment.get_run(logger.run_id).data.metrics

@@ -211,7 +211,9 @@ class SelectiveCallback(internals.Callback):
         dro.check()
         self._warned_absent = self._warned_absent or warn_if_often_absent(dro, self.group_names)
         if len(self.group_names) <= MAX_GROUP_SCALARS:
-            keys = (f"train_{self._name}_dro_weight/{name}" for name in names_in_keys(self.group_names, trainer.loggers))
+            keys = (
+                f"train_{self._name}_dro_weight/{name}" for name in names_in_keys(self.group_names, trainer.loggers)
+            )
             internals.log_scalars(pl_module, zip(keys, dro.weights.cpu(), strict=True))
 
     # Evaluation
