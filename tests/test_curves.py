@@ -228,3 +228,21 @@ def test_bad_input(change, error, message):
     good = {"preds": torch.ones(2), "target": torch.tensor([0, 1]), "groups": torch.tensor([0, 2]), "num_groups": 3}
     with pytest.raises(error, match=message):
         F.selective_curves(**{**good, **change})
+
+
+@pytest.mark.parametrize(("name", "value"), [("target", -1), ("target", 2), ("groups", -1), ("groups", 3)])
+def test_one_bad_row_among_many_is_found_or_left_out(name, value):
+    """Large batches on the CPU are encoded in pieces, and by a shortcut where a piece is clean."""
+    generator, size, bad = torch.Generator().manual_seed(0), 150_000, 100_000
+    batch = {
+        "preds": torch.randn(size, 2, generator=generator),
+        "target": torch.randint(2, (size,), generator=generator),
+        "groups": torch.randint(3, (size,), generator=generator),
+    }
+    batch[name][bad] = value
+    with pytest.raises(ValueError, match=f"`{name}` has 1 row"):
+        F.selective_curves(**batch, num_groups=3)
+    curves = F.selective_curves(**batch, num_groups=3, validate_args=False)
+    preds, target, groups = (np.delete(column.numpy(), bad, axis=0) for column in batch.values())
+    assert curves.group_count.tolist() == np.bincount(groups).tolist()
+    assert curves.group_count_correct.tolist() == np.bincount(groups[preds.argmax(1) == target]).tolist()

@@ -75,6 +75,14 @@ def outside(ids: Tensor, size: int) -> Tensor:
     return (nearest.round() if ids.is_floating_point() else nearest) != ids
 
 
+def _known_inside(ids: Tensor, size: int) -> bool:
+    """A shortcut for many rows on the CPU, where reading the extremes waits for nothing and takes one pass."""
+    if not ids.is_cpu or ids.is_floating_point() or ids.shape[0] < 4096:
+        return False
+    low, high = ids.aminmax()
+    return int(low) >= 0 and int(high) < size
+
+
 def mark_faults(
     cell: Tensor,
     first_slot: int,
@@ -88,8 +96,9 @@ def mark_faults(
     """Move bad and ignored rows of ``cell`` to their slots, in place. A row with several faults goes to one slot."""
     target = target if target.is_floating_point() else target.long()
     cell.masked_fill_(bad_preds, first_slot + BAD_PREDS)
-    cell.masked_fill_(outside(target, classes), first_slot + BAD_TARGET)
-    cell.masked_fill_(outside(groups.long(), num_groups), first_slot + BAD_GROUP)
+    for ids, size, slot in ((target, classes, BAD_TARGET), (groups.long(), num_groups, BAD_GROUP)):
+        if not _known_inside(ids, size):
+            cell.masked_fill_(outside(ids, size), first_slot + slot)
     if ignore_index is not None:
         cell.masked_fill_(target == ignore_index, first_slot + IGNORED)
     return cell

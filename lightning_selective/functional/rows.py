@@ -29,7 +29,7 @@ def encode_rows(
     input_type: InputType,
     ignore_index: int | None,
 ) -> Rows:
-    """Never reads a value, and returns new tensors that share no memory with the arguments."""
+    """Never waits for a device, and returns new tensors that share no memory with the arguments."""
     check_batch(preds, target, groups)
     if confidence is not None:
         check_column("confidence", confidence, preds)
