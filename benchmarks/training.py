@@ -77,34 +77,47 @@ def fit(
     return {name: times[1:] for name, times in clock.times.items()}
 
 
-def compare(what: str, key: str, rounds: int, *arguments: Any, **options: Any) -> None:
-    """Runs with and without the callback take turns, and each pair gives one ratio."""
-    ratios, plain = [], []
+def pairs(key: str, rounds: int, *arguments: Any, **options: Any) -> list[tuple[float, float]]:
+    """Mean times without and with the callback, from runs that take turns."""
+    found = []
     for turn in range(rounds):
         order = ({}, options) if turn % 2 else (options, {})
         times = {bool(given): statistics.mean(fit(*arguments, **given)[key]) for given in order}
-        ratios.append(100 * (times[True] / times[False] - 1))
-        plain.append(times[False])
-    report(
-        what,
-        f"{statistics.median(ratios):+.1f}%  ({min(ratios):+.1f} to {max(ratios):+.1f} over {rounds} pairs; "
-        f"{duration(statistics.median(plain))} without)",
-    )
+        found.append((times[False], times[True]))
+    return found
+
+
+def percentages(shares: list[float], digits: int) -> str:
+    low, middle, high = (f"{pick(shares):+.{digits}%}" for pick in (min, statistics.median, max))
+    return f"{middle}  ({low} to {high} over {len(shares)} pairs)"
 
 
 def run(device: str) -> None:
     # On a GPU, the sizes of Waterbirds' test set and of ImageNet's validation set.
-    size, validations, steps, rounds = (128, (46, 390), 40, 3) if device == "cuda" else (16, (16,), 3, 7)
+    size, validations, steps = (128, (46, 390), 40) if device == "cuda" else (16, (16,), 3)
     network = timm.create_model("resnet18", num_classes=2)
     batch = [torch.randn(size, 3, 224, 224, device=device), *random_rows(size, device=device)[1:]]
-    small = [[column[:2] for column in batch]]
-    # Training is one tiny step, so the background work for one validation falls into the next, and is counted.
+
+    def compare(what: str, key: str, batches: int, epochs: int, **options: Any) -> None:
+        def measure(images: Tensor, rounds: int) -> list[tuple[float, float]]:
+            # The other stage is one tiny step, so one validation's background work falls into the next, and counts.
+            timed, other = [[images, *batch[1:]]] * batches, [[column[:2] for column in (images, *batch[1:])]]
+            train, val = (timed, other) if key == "training" else (other, timed)
+            return pairs(key, rounds, network, device, train, val, epochs, **options)
+
+        times = measure(batch[0], 3)
+        whole = statistics.median(plain for plain, _ in times)
+        report(what, f"{percentages([ours / plain - 1 for plain, ours in times], 1)}, {duration(whole)} without")
+        if device == "cpu":  # where epochs are so long that the machine's drift hides the callback
+            added = [(ours - plain) / whole for plain, ours in measure(batch[0][..., :32, :32].contiguous(), 7)]
+            report("  the time added on 32 px images, as a share of that", percentages(added, 2))
+
     for batches in validations:
         what = f"validation of ResNet-18, {size * batches:,} images in batches of {size}"
         epochs = 8 if batches == 46 else 3  # short epochs need more to reach their steady state
-        compare(what, "validation", rounds, network, device, small, [batch] * batches, epochs, figure=True)
+        compare(what, "validation", batches, epochs, figure=True)
     what = f"{steps} training steps of ResNet-18, batch {size}, with dro=True"
-    compare(what, "training", rounds, network, device, [batch] * steps, small, 3, dro=True, figure=False)
+    compare(what, "training", steps, 3, dro=True, figure=False)
 
     rows = [list(random_rows(1000, device=device)) for _ in range(100)]
     plain, watched = (
