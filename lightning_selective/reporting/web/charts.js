@@ -96,7 +96,8 @@ export function charts(view) {
   return [
     byCoverage("accuracy", "Accuracy by group, with 95% intervals", [...accuracy, ...averages], [{ name: "average", colour: INK }]),
     byCoverage("worst", `Worst group against its references: ${worst.name}`, against, references),
-    runs[0].history ? historyChart(view, runKey) : byCoverage("tpr", "Correct predictions kept (TPR)", field("tpr")),
+    runs.some((run) => run.history?.length > 1)
+      ? historyChart(view, runKey) : byCoverage("tpr", "Correct predictions kept (TPR)", field("tpr")),
     byCoverage("coverage", "Coverage by group", field("coverage")),
     byCoverage("fpr", "Wrong predictions kept (FPR)", field("fpr")),
     marginChart(view, runKey),
