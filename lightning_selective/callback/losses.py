@@ -86,7 +86,8 @@ class LossWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _LOSSES:
             name = func.__name__
-            result = self.handle(LossCall(name, {**dict(zip(_PARAMETERS[name], args, strict=False)), **kwargs}))
+            positional = dict(zip(_PARAMETERS[name], args))  # noqa: B905  (torch.compile 2.8 fails on strict=False)
+            result = self.handle(LossCall(name, {**positional, **kwargs}))
             if result is not None:
                 return result
         result = func(*args, **kwargs)

@@ -19,7 +19,8 @@ from lightning_selective.functional.tensors import at_least_float32
 _SUM_TOLERANCE = 0.05  # loose enough for bfloat16 and for probabilities that were saved with two decimals
 
 # On a small batch, an operation with a Python number takes twice as long as with a tensor. These suit any device.
-_ZERO, _HALF, _QUARTER = torch.tensor([0, 0.5, 0.25], dtype=torch.float32, device="cpu")
+_NUMBERS = (0.0, 0.5, 0.25)
+_TENSORS = torch.tensor(_NUMBERS, dtype=torch.float32, device="cpu").unbind()
 
 
 def not_probabilities(preds: Tensor) -> Tensor:
@@ -48,9 +49,11 @@ def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
             top, prediction = preds.max(1)
             odds = (top.logit() + log_others).clamp_min(0)
         return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), torch.nan)
+    # Before torch 2.8, `torch.export` refuses global tensors.
+    zero, half, quarter = _NUMBERS if torch.compiler.is_compiling() else _TENSORS
     if num_classes(preds) == 2:
         odds = log_odds(preds)
-        return odds > _ZERO, odds.abs().mul_(_HALF)
+        return odds > zero, odds.abs().mul_(half)
     # Infinite logits become the largest finite ones, so that two of them tie, and doubling makes a gap infinite again.
     largest = torch.finfo(preds.dtype).max
     logits = preds.clamp(-largest, largest)
@@ -60,7 +63,7 @@ def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
     second = others.amax(1, keepdim=True)
     spread = others.sub_(second).clamp_min_(-40).exp_().sum(1, keepdim=True).log_()
     odds = top.sub_(second).sub_(spread.sub_(log_others)).relu_()
-    return prediction.squeeze(1), odds.add_(odds).mul_(_QUARTER).squeeze(1)
+    return prediction.squeeze(1), odds.add_(odds).mul_(quarter).squeeze(1)
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:
