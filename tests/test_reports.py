@@ -16,7 +16,7 @@ from toys import Model, assert_close, data, loader, trainer, watch
 
 from lightning_selective.cli import demo, main
 from lightning_selective.functional import selective_curves
-from lightning_selective.reporting.figure import overview, to_png
+from lightning_selective.reporting.figure import overview, side_by_side, to_png
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import summarize
 from lightning_selective.reporting.summary import decode, encode
@@ -124,3 +124,9 @@ def test_the_demo_command(capsys):
     assert "--logdir 'my demo'" in capsys.readouterr().out and Image.open("my demo/erm_vs_dro.png").width > 800
     for method in ("erm", "dro"):
         assert len(events(f"my demo/{method}/version_0").Images("val_selective/curves")) == 8
+
+
+def test_a_title_of_two_lines_stays_two_lines():
+    summary = summarize(selective_curves(torch.randn(80), *data(80)[1:], 4), list("abcd"))
+    figure = side_by_side([{"ERM\nwater\tbirds": summary}])
+    assert figure.axes[0].get_title("left").split("\n") == ["ERM", "water\\tbirds"]

@@ -180,7 +180,7 @@ def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
                 top.set_visible(False)
                 bottom.set_visible(False)
                 continue
-            draw_accuracy(top, summary, printable(title))
+            draw_accuracy(top, summary, "\n".join(map(printable, title.split("\n"))))
             draw_worst_group(bottom, summary)
             if len(summary["groups"]) > len(COLOURS):  # each run then highlights groups of its own
                 add_legend(top, _legend_entries(summary), loc="best", fontsize=7)
