@@ -77,13 +77,19 @@ def fit(
     return {name: times[1:] for name, times in clock.times.items()}
 
 
-def pairs(key: str, rounds: int, *arguments: Any, **options: Any) -> list[tuple[float, float]]:
-    """Mean times without and with the callback, from runs that take turns."""
-    found = []
+def pairs(
+    network: nn.Module, batch: list[Tensor], stage: str, batches: int, epochs: int, rounds: int
+) -> list[tuple[float, float]]:
+    """A stage's mean times without and with the callback, from runs that take turns."""
+    # The other stage is one tiny step, so one validation's background work falls into the next, and counts.
+    timed, other = [batch] * batches, [[column[:2] for column in batch]]
+    train, val = (timed, other) if stage == "training" else (other, timed)
+    options = {"dro": True, "figure": False} if stage == "training" else {"figure": True}
+    device, found = batch[0].device.type, []
     for turn in range(rounds):
         order = ({}, options) if turn % 2 else (options, {})
-        times = {bool(given): statistics.mean(fit(*arguments, **given)[key]) for given in order}
-        found.append((times[False], times[True]))
+        runs = {bool(given): fit(network, device, train, val, epochs, **given)[stage] for given in order}
+        found.append((statistics.mean(runs[False]), statistics.mean(runs[True])))
     return found
 
 
@@ -92,32 +98,27 @@ def percentages(shares: list[float], digits: int) -> str:
     return f"{middle}  ({low} to {high} over {len(shares)} pairs)"
 
 
+def compare(what: str, network: nn.Module, batch: list[Tensor], stage: str, batches: int, epochs: int) -> None:
+    times = pairs(network, batch, stage, batches, epochs, rounds=3)
+    whole = statistics.median(plain for plain, _ in times)
+    report(what, f"{percentages([ours / plain - 1 for plain, ours in times], 1)}, {duration(whole)} without")
+    if batch[0].is_cpu:  # where epochs are so long that the machine's drift hides the callback
+        small = [batch[0][..., :32, :32].contiguous(), *batch[1:]]
+        added = [(ours - plain) / whole for plain, ours in pairs(network, small, stage, batches, epochs, rounds=7)]
+        report("  the time added on 32 px images, as a share of that", percentages(added, 2))
+
+
 def run(device: str) -> None:
-    # On a GPU, the sizes of Waterbirds' test set and of ImageNet's validation set.
-    size, validations, steps = (128, (46, 390), 40) if device == "cuda" else (16, (16,), 3)
+    # Validations are (batches, epochs). On a GPU they are the size of Waterbirds' test set, which needs more epochs
+    # to reach its steady state, and of ImageNet's validation set.
+    size, validations, steps = (128, [(46, 8), (390, 3)], 40) if device == "cuda" else (16, [(16, 3)], 3)
     network = timm.create_model("resnet18", num_classes=2)
     batch = [torch.randn(size, 3, 224, 224, device=device), *random_rows(size, device=device)[1:]]
-
-    def compare(what: str, key: str, batches: int, epochs: int, **options: Any) -> None:
-        def measure(images: Tensor, rounds: int) -> list[tuple[float, float]]:
-            # The other stage is one tiny step, so one validation's background work falls into the next, and counts.
-            timed, other = [[images, *batch[1:]]] * batches, [[column[:2] for column in (images, *batch[1:])]]
-            train, val = (timed, other) if key == "training" else (other, timed)
-            return pairs(key, rounds, network, device, train, val, epochs, **options)
-
-        times = measure(batch[0], 3)
-        whole = statistics.median(plain for plain, _ in times)
-        report(what, f"{percentages([ours / plain - 1 for plain, ours in times], 1)}, {duration(whole)} without")
-        if device == "cpu":  # where epochs are so long that the machine's drift hides the callback
-            added = [(ours - plain) / whole for plain, ours in measure(batch[0][..., :32, :32].contiguous(), 7)]
-            report("  the time added on 32 px images, as a share of that", percentages(added, 2))
-
-    for batches in validations:
+    for batches, epochs in validations:
         what = f"validation of ResNet-18, {size * batches:,} images in batches of {size}"
-        epochs = 8 if batches == 46 else 3  # short epochs need more to reach their steady state
-        compare(what, "validation", batches, epochs, figure=True)
+        compare(what, network, batch, "validation", batches, epochs)
     what = f"{steps} training steps of ResNet-18, batch {size}, with dro=True"
-    compare(what, "training", steps, 3, dro=True, figure=False)
+    compare(what, network, batch, "training", steps, epochs=3)
 
     rows = [list(random_rows(1000, device=device)) for _ in range(100)]
     plain, watched = (
