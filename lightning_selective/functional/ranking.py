@@ -1,6 +1,6 @@
 """Rows in order of confidence: all of them (`SortedRows`), or counted in fixed bins (`BinnedRows`).
 
-This is the only step whose cost grows with the number of rows, and the only one that differs by device or mode.
+This is the only step whose algorithm differs by device or mode.
 """
 
 import sys

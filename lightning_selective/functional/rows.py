@@ -49,9 +49,8 @@ def encode_rows(
         # Adding 0.0 copies, and turns −0.0 into the 0.0 that it ties with.
         confidence = (at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)) + 0.0
         cell.masked_fill_(confidence.isnan(), 2 * num_groups + BAD_CONFIDENCE)
-    mark_faults(
-        cell, 2 * num_groups, response != response, target, num_classes(preds), groups, num_groups, ignore_index
-    )
+    bad_preds = response != response  # `isnan`, with one dispatch less
+    mark_faults(cell, 2 * num_groups, bad_preds, target, num_classes(preds), groups, num_groups, ignore_index)
     return Rows(response if confidence is None else confidence, cell)
 
 
