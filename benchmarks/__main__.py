@@ -8,7 +8,9 @@ import warnings
 
 import torch
 
-NAMES = ["curves", "memory", "growth", "training", "derived", "audit", "guarantees"]
+from benchmarks.measure import NoDataError
+
+NAMES = ["curves", "memory", "growth", "training", "derived", "audit", "guarantees", "clusters", "repair"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -26,4 +28,7 @@ if __name__ == "__main__":
     for name in arguments.names or NAMES:
         module = importlib.import_module(f"benchmarks.{name}")
         print(f"\n{module.__doc__}")
-        module.run(arguments.device)
+        try:
+            module.run(arguments.device)
+        except NoDataError as error:
+            print(f"The rest was not run: {error}.")

@@ -1,8 +1,10 @@
 """Timing and printing."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -44,3 +46,13 @@ def random_rows(
         1, target[:, None], torch.ones(rows, 1, device=device)
     )
     return logits, target, torch.randint(groups, (rows,), device=device)
+
+
+class NoDataError(Exception):
+    """The real data, which may not be redistributed, is not here."""
+
+
+def real_data() -> Path:
+    if not os.environ.get("SELECTIVE_TEST_DATA"):
+        raise NoDataError("SELECTIVE_TEST_DATA does not name a folder of the real data")
+    return Path(os.environ["SELECTIVE_TEST_DATA"])

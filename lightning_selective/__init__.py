@@ -1,4 +1,4 @@
-"""See what abstention does to each group while you train, and fix it with group DRO."""
+"""See what abstention does to each group while you train, repair it in seconds, and ship it with a certificate."""
 
 # TensorBoard imports this package at every start, so nothing heavy is imported until it is asked for.
 from importlib import import_module
@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_selective import functional
     from lightning_selective.callback import SelectiveCallback
-    from lightning_selective.decisions import Certificate, DerivedClassifier, SelectiveModel, certify_threshold
+    from lightning_selective.decisions import (
+        BalancedHead,
+        Certificate,
+        DerivedClassifier,
+        SelectiveModel,
+        certify_threshold,
+        verdict,
+    )
     from lightning_selective.functional import GroupRates, SelectiveCurves
+    from lightning_selective.groups import Groups
     from lightning_selective.metrics import (
         GroupFairness,
         GroupSelectiveAccuracy,
@@ -18,12 +26,13 @@ if TYPE_CHECKING:
         SelectiveEqualizedOdds,
         WorstGroupAccuracy,
     )
-    from lightning_selective.reporting.verdicts import fairness_report, verdict
+    from lightning_selective.reporting.verdicts import fairness_report
     from lightning_selective.training import GroupBalancedSampler, GroupDRO
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "BalancedHead",
     "Certificate",
     "DerivedClassifier",
     "GroupBalancedSampler",
@@ -31,6 +40,7 @@ __all__ = [
     "GroupFairness",
     "GroupRates",
     "GroupSelectiveAccuracy",
+    "Groups",
     "ReferenceGap",
     "RiskCoverageArea",
     "SelectiveCallback",
@@ -47,8 +57,9 @@ __all__ = [
 
 _MODULES = {
     "callback": ["SelectiveCallback"],
-    "decisions": ["Certificate", "DerivedClassifier", "SelectiveModel", "certify_threshold"],
+    "decisions": ["BalancedHead", "Certificate", "DerivedClassifier", "SelectiveModel", "certify_threshold", "verdict"],
     "functional": ["GroupRates", "SelectiveCurves"],
+    "groups": ["Groups"],
     "metrics": [
         "GroupFairness",
         "GroupSelectiveAccuracy",
@@ -58,7 +69,7 @@ _MODULES = {
         "SelectiveEqualizedOdds",
         "WorstGroupAccuracy",
     ],
-    "reporting.verdicts": ["fairness_report", "verdict"],
+    "reporting.verdicts": ["fairness_report"],
     "training": ["GroupBalancedSampler", "GroupDRO"],
 }
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_selective.cli.files import DataError, Table
-from lightning_selective.cli.files.sources import fold, open_text
+from lightning_selective.tables import DataError, Table
+from lightning_selective.tables.files import TextFile
+from lightning_selective.tables.formats import fold
 from recipes.common.locate import find, levels, places_in
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Recipe
@@ -26,7 +27,7 @@ def read_columns(path: Path, allowed: dict[str, list[int]]) -> tuple[list[str], 
         return rows.text("image_id").to_pylist(), values, places_in(table)
     names: list[str] = []
     header, cells, lines = ["image id", "partition"], [], []  # the partition file has no header
-    with open_text(path) as file:
+    with TextFile(path).open() as file:
         for number, fields in enumerate(map(str.split, file), 1):
             if not names and set(map(fold, allowed)) <= set(map(fold, fields)):
                 header = ["image id", *(name for name in map(fold, fields) if name != "image id")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_selective.cli.files import Chunk, DataError, Table
+from lightning_selective.tables import Chunk, DataError, Table
 from recipes.common.locate import find, levels, places_in
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_selective.cli.files import Table
+from lightning_selective.tables import Table
 from recipes.common.locate import find, remark
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
@@ -17,16 +17,27 @@ from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
 FILES = ("all_data_with_identities.csv", "all_data.csv", "civil_comments.csv", "train.csv", "*.csv", "*.parquet")
 TEXT, TOXICITY = ("comment_text", "comment", "text"), ("toxicity", "target")
 SPLITS = {"train": 0, "val": 1, "validation": 1, "test": 2, "test_public": 2, "test_private": 2}
+WILDS_IDENTITIES = ["male", "female", "LGBTQ", "christian", "muslim", "other_religions", "black", "white"]
+AGGREGATES = {
+    "LGBTQ": ["homosexual_gay_or_lesbian", "bisexual", "other_sexual_orientation", "transgender", "other_gender"],
+    "other_religions": ["jewish", "hindu", "buddhist", "atheist", "other_religion"],
+}
 URL = "https://worksheets.codalab.org/rest/bundles/0x8cd3de0634154aeaad2ee6eb96723c6e/contents/blob/"
 
 
 def read(root: Path, config: Any) -> Examples:
-    table = Table(find(root, *FILES, columns=[config.identity]), [*TEXT, *TOXICITY, config.identity])
+    identities = WILDS_IDENTITIES if getattr(config, "wilds", False) else [config.identity]
+    table = Table(find(root, *FILES, columns=[*identities, "comment_text"]), [*TEXT, *TOXICITY, *identities])
+    # Kaggle's file lacks WILDS' two aggregates, each of which is the highest of its parts.
+    parts = {name: [name] if table.has(name) else AGGREGATES.get(name, [name]) for name in identities}
+    columns = [column for each in parts.values() for column in each]
     text, toxicity = table.first_of(*TEXT), table.first_of(*TOXICITY)
     optional = [name for name in ("split", "article_id", "identity_annotator_count") if table.has(name)]
-    rows = table.read([text, toxicity, config.identity, *optional])
-    toxic, identity = rows.numbers(toxicity), rows.numbers(config.identity, blank=np.nan)
-    for name, shares in ((toxicity, toxic), (config.identity, identity)):
+    rows = table.read([text, toxicity, *columns, *optional])
+    toxic, scores = rows.numbers(toxicity), {column: rows.numbers(column, blank=np.nan) for column in columns}
+    by_identity = {name: np.fmax.reduce([scores[column] for column in each]) for name, each in parts.items()}
+    identity = np.fmax.reduce(list(by_identity.values()))
+    for name, shares in {toxicity: toxic, **scores}.items():
         rows.require(~((shares < 0) | (shares > 1)), name, "is not a share from 0 to 1")
 
     annotated = ~np.isnan(identity)  # a blank means that nobody was asked, not that the identity is absent
@@ -50,13 +61,19 @@ def read(root: Path, config: Any) -> Examples:
         split = seeded_split(units, (0.6, 0.1, 0.3), config.split_seed)
 
     identity = identity[annotated]
-    if (halves := int((identity == 0.5).sum())) and not config.identity_inclusive:
+    flags = {name: each[annotated] >= 0.5 for name, each in by_identity.items()} if len(identities) > 1 else {}
+    is_inclusive = config.identity_inclusive or bool(flags)
+    if (halves := int((identity == 0.5).sum())) and not is_inclusive:
         remark(
             f"{halves:,} identity scores of exactly 0.5 count as no mention. WILDS counts them: --identity_inclusive."
         )
-    mentioned = identity >= 0.5 if config.identity_inclusive else identity > 0.5
+    mentioned = identity >= 0.5 if is_inclusive else identity > 0.5
     return Examples(
-        [(text,) for text in texts], (toxic[annotated] >= 0.5).astype(np.int64), mentioned.astype(np.int64), split
+        [(text,) for text in texts],
+        (toxic[annotated] >= 0.5).astype(np.int64),
+        mentioned.astype(np.int64),
+        split,
+        flags=flags,
     )
 
 
@@ -78,6 +95,7 @@ RECIPE = Recipe(
     options={
         "identity": Option("christian", str, "Any identity column."),
         "identity_inclusive": Option(False, bool, "Count a score of exactly 0.5 as a mention, as WILDS does."),
+        "wilds": Option(False, bool, "Use WILDS' 16 overlapping groups: eight identities, each toxic or not."),
         "split_seed": Option(0, int, "Of the split, when the file has none."),
     },
 )

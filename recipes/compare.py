@@ -11,24 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from lightning_selective.reporting.figure import side_by_side, to_png
-from lightning_selective.reporting.summary import Summary, nearest_point
-from lightning_selective.reporting.tables import align, percent
+from lightning_selective.reporting.summary import Summary, nearest_point, upgraded
+from lightning_selective.text import align, percent
 from recipes.common.results import RESULTS_VERSION
 
-VARIANTS = ("ERM", "DRO", "ERM, MC dropout", "DRO, MC dropout")
+METHODS = ("ERM", "DRO", "ERM, MC dropout", "DRO, MC dropout")
+VARIANTS = tuple(method + repair for method in METHODS for repair in ("", " + second opinion", " + refit"))
 
 
-def load(path: Path) -> dict[str, Any]:
+def load(path: Path) -> list[dict[str, Any]]:
+    """The run, and each of its repaired variants as a run of its own."""
     try:
         run = json.loads(path.read_bytes())
         if run["version"] != RESULTS_VERSION:
             sys.exit(f"Error: {path} has version {run['version']}, and this checkout reads version {RESULTS_VERSION}.")
-        run["variant"] = VARIANTS[("erm", "dro").index(run["method"]) + 2 * run["mc_dropout"]]
-        run["setup"] = f"{run['recipe']} ({Path(run['model']).name}{', frozen' if run['laptop'] else ''})"
-        figures(run["curves"])
+        run["variant"] = METHODS[("erm", "dro").index(run["method"]) + 2 * run["mc_dropout"]]
+        traits = [Path(run["model"]).name, *["frozen"] * run["laptop"], *["WILDS"] * run.get("wilds", False)]
+        run["setup"] = f"{run['recipe']} ({', '.join(traits)})"
+        variants = {"": run["curves"], **{f" + {name}": each for name, each in run.get("repair", {}).items()}}
+        return [{**run, "variant": run["variant"] + name, "curves": upgraded(each)} for name, each in variants.items()]
     except (ValueError, KeyError, TypeError, IndexError) as error:
         sys.exit(f"Error: {path} is not a recipe's summary ({error!r}).")
-    return run
 
 
 def figures(summary: Summary) -> list[float | None]:
@@ -39,6 +42,7 @@ def figures(summary: Summary) -> list[float | None]:
         summary["accuracy"][at],
         worst["accuracy"][at],
         worst["agnostic"][at],
+        worst["coverage"][at],
     ]
 
 
@@ -62,16 +66,33 @@ def main(argv: list[str] | None = None) -> None:
         path.resolve() for root in arguments.runs for path in ([root] if root.is_file() else root.rglob("summary.json"))
     }
     for run in sorted(
-        map(load, sorted(paths)), key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"])
+        (run for path in sorted(paths) for run in load(path)),
+        key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"]),
     ):
         found.setdefault(run["setup"], {}).setdefault(run["variant"], []).append(run)
 
-    rows = [["data set", "method", "runs", "average", "worst group", "average at 80%", "worst at 80%", "its reference"]]
+    rows = [
+        [
+            "data set",
+            "method",
+            "runs",
+            "average",
+            "worst group",
+            "average at 80%",
+            "worst at 80%",
+            "its reference",
+            "its coverage",
+        ]
+    ]
     for setup, variants in found.items():
         for variant, runs in variants.items():
             columns = zip(*(figures(run["curves"]) for run in runs), strict=True)
             rows.append([setup, variant, str(len(runs)), *map(mean_and_range, columns)])
-    shown = [variant for variant in VARIANTS if any(variant in variants for variants in found.values())]
+    shown = [
+        variant
+        for variant in VARIANTS
+        if "refit" not in variant and any(variant in variants for variants in found.values())
+    ]
     blocks = [
         {f"{variant}\n{setup}": variants[variant][0]["curves"] if variant in variants else None for variant in shown}
         for setup, variants in found.items()

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lightning_selective import GroupRates, fairness_report
-from lightning_selective.cli.files import DataError, Table
 from lightning_selective.functional import group_rates
 from lightning_selective.reporting.figure import COLOURS, add_legend, new_figure, style_axes
-from lightning_selective.reporting.tables import align
+from lightning_selective.tables import DataError, Table
+from lightning_selective.text import align
 from recipes.common.locate import find, remark
 from recipes.common.small import Report, main
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lightning_selective import DerivedClassifier
-from lightning_selective.cli.files import Table
 from lightning_selective.decisions.derived import CONSTRAINTS
 from lightning_selective.reporting.figure import COLOURS, new_figure, style_axes
-from lightning_selective.reporting.tables import align, percent
+from lightning_selective.tables import Table
+from lightning_selective.text import align, percent
 from recipes.common.locate import find
 from recipes.common.small import Report, main
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_selective.cli.files import DataError, Table
-from recipes.common.locate import NoDataError, find_all, remark
+from lightning_selective.tables import DataError, Table
+from recipes.common.locate import NoDataError, find_all, has_any, remark
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
 
@@ -43,10 +43,14 @@ def read_pairs(path: Path) -> tuple[list[tuple[str, str]], np.ndarray]:
     return list(zip(premises, hypotheses, strict=True)), label[agreed]
 
 
+def _has_pairs(path: Path) -> bool:
+    return has_any(path, ["sentence1", "premise"])
+
+
 def find_files(root: Path) -> list[Path]:
     """Train, matched dev and mismatched dev, in the order of the paper's split file, all in one format."""
     for suffix in (".jsonl", ".tsv", ".parquet", ".txt"):
-        if files := [path for part in PARTS for path in find_all(root, [part + suffix])]:
+        if files := [path for part in PARTS for path in find_all(root, [part + suffix], _has_pairs)]:
             return list(dict.fromkeys(files))
     return []
 
@@ -95,6 +99,7 @@ RECIPE = Recipe(
     where=f"MultiNLI is at {URL}, mostly under the Open American National Corpus licence; its fiction is CC BY-SA 3.0, "
     "CC BY 3.0 or public domain.",
     url=URL,
+    checksum="md5:0f70aaf66293b3c088a864891db51353",
     kind="text",
     model="google-bert/bert-base-uncased",
     max_tokens=128,

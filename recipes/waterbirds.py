@@ -6,7 +6,7 @@ python -m recipes.waterbirds --data DIR --method dro
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.cli.files import Table
+from lightning_selective.tables import Table
 from recipes.common.locate import find, places_in
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Recipe

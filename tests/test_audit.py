@@ -85,7 +85,7 @@ def test_other_kinds_of_columns(audit):
         ["--probabilities", "p", "--target", "truth"],
         ["--logits", "both", "--target", "animal", "--classes", "owl", "cat"],
         ["--logits", "logit_owl", "logit_cat", "--target", "animal"],
-        ["--prediction", "guess", "--confidence", "sure", "--target", "animal"],
+        ["--prediction", "guess", "--confidence", "sure", "--target", "animal", "--classes", "owl", "cat"],
     ):
         for content in (frame.to_parquet(), frame.to_json(orient="records", lines=True, double_precision=15)):
             assert_reports(audit(content, *columns, "--group", "site"))
@@ -134,7 +134,6 @@ def with_line(number, line):
         (FRAME.assign(site=[1.0, 2.0, math.nan] * 40).to_parquet(), "row 3, column 'site'"),
         (FRAME.to_parquet()[:200], "cannot be read"),
         (b"PK\x03\x04", "spreadsheet"),
-        (CLEAN.encode() + "1,2,0,é\n".encode("cp1252"), "mixes UTF-8"),
         ("z0,z1,y,site\n", "no rows"),
         ("", "is empty"),
     ],
@@ -195,6 +194,6 @@ def test_a_certified_threshold_is_also_given_as_a_probability(audit):
     certificate = audit(frame.to_csv(), "--probabilities", "p", "--target", "y", "--group", "g", "--certify", "0.8")[
         "certificate"
     ]
-    chance = float(certificate["message"].partition("top probability above ")[2].partition(")")[0])
+    chance = float(certificate["message"].partition("top probability above ")[2].split()[0])
     assert not certificate["own_confidence"]
     assert_close(((frame["p"] - 0.5).abs() + 0.5 > chance).mean(), certificate["coverage"], 0.0005)

@@ -27,7 +27,14 @@ def test_the_logged_keys_and_their_values():
             f"selective_equalized_odds{suffix}": max(
                 r[:, at].max() - r[:, at].min() for r in (c.group_tpr, c.group_fpr)
             ),
+            f"sensitivity{suffix}": c.sensitivity[at],
+            f"specificity{suffix}": c.specificity[at],
+            f"positive_coverage{suffix}": c.positive_coverage[at],
+            f"equalized_odds_difference{suffix}": max(
+                r[:, at].max() - r[:, at].min() for r in (c.group_sensitivity, c.group_specificity)
+            ),
         }
+    expected |= {"sensitivity": c.sensitivity[0], "specificity": c.specificity[0]}
     for key, value in expected.items():
         assert_close(logged[f"test_selective/{key}"], value)
     assert sum(key.startswith("test_selective/") for key in logged) == len(expected) + 8

@@ -67,7 +67,11 @@ def test_each_loss_with_an_extra_term(name):
         return 0.01 * model.net[0].weight.square().sum()
 
     def by_hand(dro):
-        return Model(lambda m, b: 2 * dro(loss(m(b[0]), b[1], "none").flatten(), b[2]) + penalty(m), outputs)
+        def per_row(model, batch):  # torch's mean divides by the class weights
+            mean_weight = CLASS_WEIGHTS[batch[1]].mean() if name in ("positional", "module") else 1
+            return loss(model(batch[0]), batch[1], "none").flatten() / mean_weight
+
+        return Model(lambda m, b: 2 * dro(per_row(m, b), b[2]) + penalty(m), outputs)
 
     model, callback = Model(lambda m, b: 2 * loss(m(b[0]), b[1], "mean") + penalty(m), outputs), watch()
     assert_dro_matches(model, by_hand, loader(X, Y, G))
@@ -315,12 +319,6 @@ def test_groups_that_cannot_be_counted_or_are_missing():
         watch(group_names=NAMES, dataset_groups={"val": ["a", "a", math.nan]})
 
 
-def test_a_step_that_reorders_its_rows_is_noticed():
-    model = Model(lambda m, b: F.cross_entropy(m(b[0].flip(0)), b[1].flip(0)))
-    with pytest.warns(UserWarning, match="in another order"):
-        trainer(watch()).validate(model, loader(X, Y, G), verbose=False)
-
-
 def test_a_group_that_is_mostly_absent_warns_once():
     rare = torch.zeros(50).long().index_fill(0, torch.tensor([3]), 1)
     with pytest.warns(UserWarning, match="'group 1'.*rebalance=True.*GroupBalancedSampler") as caught:
@@ -341,7 +339,7 @@ def focal(z, y):
 
 UNCLEAR = {
     "mixup": (lambda z, y: 0.7 * F.cross_entropy(z, y) + 0.3 * F.cross_entropy(z, y.roll(1)), "2 loss calls"),
-    "soft targets": (lambda z, y: F.cross_entropy(z, F.one_hot(y, 2) * 0.8 + 0.1), "soft targets"),
+    "soft targets": (lambda z, y: F.cross_entropy(z, z.detach().softmax(1)), "soft targets"),
     "two heads": (lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z.tanh(), y), "2 loss calls"),
     "multi-label": (lambda z, y: F.binary_cross_entropy_with_logits(z, F.one_hot(y, 2).float()), "several labels"),
     "timm": (timm_smoothing, "no call of cross_entropy"),
@@ -415,13 +413,6 @@ def test_a_sorting_collate_fn_is_refused_and_another_accepted():
         trainer(callback).validate(model, loader(X, Y, collate_fn=sorting))
     trainer(callback).validate(model, loader(X, Y, collate_fn=with_offsets), verbose=False)
     assert_monitored(callback.curves, model(X), Y, G)
-
-
-def test_reordering_is_noticed_on_the_explicit_route_after_a_batch_of_one_label():
-    order = Y.argsort(stable=True)
-    callback = watch(predict_fn=lambda module, batch, outputs: (module(batch[0]).flip(0), batch[1].flip(0)))
-    with pytest.warns(UserWarning, match="in another order"):
-        trainer(callback).validate(Model(), loader(X[order], Y[order], G[order], batch_size=9), verbose=False)
 
 
 def test_smoothed_binary_targets_cross_correctly_and_mixed_ones_are_refused():

@@ -282,7 +282,7 @@ def test_a_later_batch_that_cannot_be_read_warns_and_the_next_epoch_recovers():
         return batch[2][: 3 if model.current_epoch == 1 else None]
 
     model, callback = Model(), watch(group_fn=groups)
-    with pytest.warns(UserWarning, match="logs NaN.*could not be read"):
+    with pytest.warns(UserWarning, match="logs NaN.*39 prediction.*`group_fn` picks other rows"):
         trainer(callback, max_epochs=3).fit(model, ROWS, ROWS)
     assert_monitored(callback.curves, model(X), Y, G)
 

@@ -36,7 +36,7 @@ def test_callback_state():
 def test_summary():
     summary = decode((FIXTURES / "summary_v1.bin").read_bytes())
     assert summary["groups"][summary["worst"]]["accuracy"] == [0.5, 0.5, 0] and to_png(overview(summary))
-    for change, message in [({"version": 2}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
+    for change, message in [({"version": 3}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
         with pytest.raises(SummaryError, match=message):
             decode(encode({**summary, **change}))
 
@@ -45,8 +45,8 @@ def test_selective_model():
     model, state = SelectiveModel(torch.nn.Identity(), 0.0), with_tensors("selective_model_v1.json")
     model.load_state_dict(state)
     assert model(torch.tensor([2.4, 2.5]))[1].tolist() == [True, False]
-    with pytest.raises(ValueError, match="version 2"):
-        model.load_state_dict({"_extra_state": state["_extra_state"] + 1})
+    with pytest.raises(ValueError, match="version 3"):
+        model.load_state_dict({"_extra_state": state["_extra_state"] + 2})
 
 
 def test_derived_classifier():

@@ -55,7 +55,7 @@ def test_each_epoch_reaches_tensorboard_and_other_loggers():
     assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
 
     page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
-    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == [8] * 12
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == ([8] * 4 + [6] * 5) * 3
     assert not re.search("<(img|a|strong|em|h1)", page)
 
 
@@ -113,8 +113,10 @@ def test_the_verdict_is_printed_once_at_the_end(capsys):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_demo_shows_the_papers_effect(seed):
-    erm, dro = (demo.train(method, Path("demo"), seed, figure=False) for method in ("erm", "dro"))
+    reports = [demo.train(method, Path("demo"), seed, figure=False) for method in ("erm", "dro")]
+    (erm, dro), repaired = (report.curves for report in reports), reports[0].second_opinion.curves
     worst = erm.worst_group
+    assert repaired.group_accuracy[worst, 40] > erm.group_accuracy[worst, 40] + 0.3
     assert 0.15 < erm.group_accuracy[worst, 0] <= dro.group_accuracy[worst, 0] - 0.3
     assert erm.agnostic_gap[worst, 40] < -0.3 and erm.accuracy[40] > erm.accuracy[0]
 

@@ -1,5 +1,8 @@
 """Small data, modules and trainers for the tests."""
 
+import contextlib
+import warnings
+
 import pytorch_lightning as pl
 import torch
 from torch import nn
@@ -26,6 +29,19 @@ def trainer(*callbacks, package=pl, **options):
 
 def watch(num_groups=4, **options):
     return SelectiveCallback(num_groups, **{"group_key": 2, "figure": False, "verbose": False, **options})
+
+
+@contextlib.contextmanager
+def quiet():
+    """Fail if the package warns."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert not [
+        str(each.message)
+        for each in caught
+        if "lightning_selective" in each.filename or "SelectiveCallback" in str(each.message)
+    ]
 
 
 def data(rows=50, classes=2, seed=0, groups=4):
@@ -115,5 +131,5 @@ def assert_same_curves(actual, expected, tolerance=1e-6):
         torch.testing.assert_close(mine.cpu(), theirs.cpu(), rtol=0, atol=tolerance, equal_nan=True, msg=field)
 
 
-def assert_monitored(curves, preds, target, groups, num_groups=4, **options):
-    assert_same_curves(curves, selective_curves(preds.detach(), target, groups, num_groups, **options), 1e-5)
+def assert_monitored(curves, preds, target, groups, num_groups=4, tolerance=1e-5, **options):
+    assert_same_curves(curves, selective_curves(preds.detach(), target, groups, num_groups, **options), tolerance)

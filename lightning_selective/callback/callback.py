@@ -2,44 +2,60 @@
 
 import copy
 import re
-import sys
+import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
-from lightning_selective.callback import internals
-from lightning_selective.callback.groups import GroupSource
-from lightning_selective.callback.monitor import Settings
+from lightning_selective.callback import internals, legacy, settings
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.run import Run
-from lightning_selective.callback.scalars import MAX_GROUP_SCALARS, epoch_scalars, names_in_keys
-from lightning_selective.callback.switch import DroSwitch, warn_if_often_absent
+from lightning_selective.callback.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of
+from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
+from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional import SelectiveCurves, options
-from lightning_selective.metrics import SelectiveCurve
-from lightning_selective.reporting.verdicts import verdict
-from lightning_selective.training import GroupDRO
+from lightning_selective.groups import Groups
+from lightning_selective.groups.tables import read_tables
+from lightning_selective.monitor import Report, Task
+from lightning_selective.monitor.repair import fit_head
+from lightning_selective.reporting.comparison import repair_table
+from lightning_selective.reporting.summarize import Moment
+from lightning_selective.text import show
+from lightning_selective.training.dro import GroupDRO, add_group
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
 
 STATE_VERSION = 1
 
 
 class SelectiveCallback(internals.Callback):
-    """Logs what abstention does to each group at every validation and test, and can train with group DRO.
+    """Logs what abstention does to each group at every validation and test, and can repair it.
 
     Wiring mistakes raise on the first batch. After that, monitoring never ends a run: it warns and logs NaN.
 
     Args:
-        num_groups: The number of groups.
-        group_names: Their names. Groups given as strings must be listed here.
+        num_groups: The number of groups, if one column holds them: as ids, as names, or as boolean ``[N, G]``.
+        groups: In place of ``num_groups``, for several attributes, overlapping flags or clusters.
+        group_names: The groups' names. Groups given as strings must be listed here.
         group_key: Where the groups are: a position, key or field of the batch, or a key of the step's returned dict.
         dataset_groups: For batches without groups: ``"train"``, ``"val"`` or ``"test"`` to one group per row of that
-            dataset, or to a list of such columns if there are several loaders.
+            dataset, or to a table of the columns of ``groups``. With several loaders, give a list of those.
         coverages: The average coverages at which scalars are logged.
         group_weights: The groups' shares or counts in the population that averages should describe.
         dro: True, or a `GroupDRO`, to take over the training step's loss.
         dro_start_epoch: Train on the step's own loss before this epoch.
-        group_fn: ``group_fn(batch)`` gives the groups, in place of ``group_key``.
+        repair: Fit a `BalancedHead` on the last validation, and test with it too. True finds the layer that makes the
+            logits. Or give that layer's name, or a `BalancedHead` with your options.
+        labels: For a multi-label task, the names of the score's columns.
+        decision_threshold: With two classes, the probability above which class 1 is predicted. With ``labels``, one
+            for all or one each.
+        group_fn: ``group_fn(batch)`` gives the groups, in place of ``group_key``, or a dict of the columns of
+            ``groups``.
         cross_with_label: What is found is an attribute, and the group is ``label * num_attributes + attribute``.
             ``group_names`` may then list just the attribute's values.
         predict_fn: ``predict_fn(module, batch, outputs)`` gives ``(logits, target)``, or ``(logits, target,
@@ -47,20 +63,23 @@ class SelectiveCallback(internals.Callback):
         confidence: ``"softmax_response"``, or ``"mc_dropout"`` to repeat each step with dropout on.
         mc_passes: How many times.
         exact: If False, use fixed memory for any number of rows, as in `SelectiveCurve`.
+        min_gap: The verdict calls a significant gap under this size small.
         name: Keys start with ``val_<name>`` and ``test_<name>``. Two instances need different names.
         figure: Draw the figure.
         verbose: Print the verdict at the end.
 
     Attributes:
-        curves: The latest `SelectiveCurves` of the first loader, on the CPU. None at first, and after bad values.
-        curves_by_loader: The same for each loader.
+        reports: The latest `Report` of each loader.
+        curves_by_loader: The latest `SelectiveCurves` of each loader, on the CPU. None after bad values.
         dro: The `GroupDRO` in use, or None.
+        head: The `BalancedHead` that ``repair`` fitted, or None.
     """
 
     def __init__(
         self,
-        num_groups: int,
+        num_groups: int | None = None,
         *,
+        groups: Groups | None = None,
         group_names: Sequence[str] | None = None,
         group_key: int | str = "group",
         dataset_groups: Mapping[str, Any] | None = None,
@@ -68,77 +87,104 @@ class SelectiveCallback(internals.Callback):
         group_weights: Sequence[float] | None = None,
         dro: bool | GroupDRO = False,
         dro_start_epoch: int = 0,
+        repair: bool | BalancedHead | str = False,
+        labels: Sequence[str] | None = None,
+        decision_threshold: float | Sequence[float] = 0.5,
         group_fn: Callable[[Any], Any] | None = None,
         cross_with_label: bool = False,
         predict_fn: Callable[[Any, Any, Any], Any] | None = None,
         confidence: Literal["softmax_response", "mc_dropout"] = "softmax_response",
         mc_passes: int = 10,
         exact: bool = True,
+        min_gap: float = 0.02,
         name: str = "selective",
         figure: bool = True,
         verbose: bool = True,
     ) -> None:
         super().__init__()
-        num_groups = options.check_num_groups(num_groups)
-        if not isinstance(dro, bool | GroupDRO):
-            raise TypeError(f"`dro` must be True, False or a GroupDRO, got {dro!r}.")
-        self.dro = dro if isinstance(dro, GroupDRO) else GroupDRO(num_groups) if dro else None
-        if self.dro is not None and self.dro.num_groups != num_groups:
-            raise ValueError(f"`dro` has {self.dro.num_groups} groups but `num_groups` is {num_groups}.")
-        if options.check_int("dro_start_epoch", dro_start_epoch, 0) and self.dro is None:
-            raise ValueError("`dro_start_epoch` has no effect without `dro`. Pass dro=True as well.")
-        if predict_fn is not None and not callable(predict_fn):
-            raise TypeError(f"`predict_fn` must be a function of (module, batch, outputs), got {predict_fn!r}.")
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise ValueError(f"`name` must be letters, digits, '_', '.' or '-', got {name!r}.")
         options.check_choice("confidence", confidence, ("softmax_response", "mc_dropout"))
         options.check_int("mc_passes", mc_passes, 2)
-
-        self._coverages = tuple(dict.fromkeys(options.check_coverages(coverages)))
-        grid = sorted({*options.DEFAULT_COVERAGES, *self._coverages}, reverse=True)
-        probe = SelectiveCurve(num_groups, coverages=grid, exact=exact, group_weights=group_weights)  # checks these
-        self._settings = Settings(
-            groups=GroupSource(num_groups, group_names, group_key, group_fn, dataset_groups, cross_with_label),
-            predict_fn=predict_fn,
-            mc_passes=mc_passes if confidence == "mc_dropout" else 0,
-            coverages=probe.coverages,
-            group_weights=probe.group_weights,
+        self.name, self.group_key = name, group_key
+        self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
+        self.coverages = tuple(dict.fromkeys(options.check_coverages(coverages)))
+        scheme = settings.check_groups(num_groups, groups, group_names, group_key, cross_with_label)
+        template = settings.check_repair(repair, labels, exact)
+        task = Task.checked(
+            scheme,
+            self.coverages if template is None else (*self.coverages, template.coverage),
+            group_weights=group_weights,
             exact=exact,
-            on_predictions=self.on_predictions,
+            labels=labels,
+            decision_threshold=decision_threshold,
+            min_gap=min_gap,
         )
+        self._settings = settings.Settings(
+            task=task,
+            tables=read_tables(scheme, dataset_groups),
+            group_fn=settings.check_function("group_fn", group_fn, "the batch"),
+            predict_fn=settings.check_function("predict_fn", predict_fn, "(module, batch, outputs)"),
+            mc_passes=mc_passes if confidence == "mc_dropout" else None,
+            repair=template,
+        )
+        self.dro = settings.check_dro(dro, task)
+        self.dro_start_epoch = options.check_int("dro_start_epoch", dro_start_epoch, 0)
+        if dro_start_epoch and self.dro is None:
+            raise ValueError("`dro_start_epoch` has no effect without `dro`. Pass dro=True as well.")
+        self.head = template if template is not None and template.weight.numel() else None
+        self.reports: list[Report | None] = []
         self.curves_by_loader: list[SelectiveCurves | None] = []
-        self._name, self._start_epoch = name, dro_start_epoch
-        self._figure, self._verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
         self._run: Run | None = None
+        self._moment = Moment()
+        self._step = 0
+        self._validations: deque[int] = deque(maxlen=1000)
+        """A hash of each, to know their rows again in a test."""
         self._initial_dro: GroupDRO | None = None
         self._restored = self._warned_absent = self._has_news = False
 
     @property
+    def report(self) -> Report | None:
+        """The latest `Report` of the first loader."""
+        return self.reports[0] if self.reports else None
+
+    @property
     def curves(self) -> SelectiveCurves | None:
+        """The latest `SelectiveCurves` of the first loader. With ``labels``, those of the worst label."""
         return self.curves_by_loader[0] if self.curves_by_loader else None
 
     @property
+    def curves_by_label(self) -> dict[str, SelectiveCurves]:
+        """With ``labels``, the latest curves of each. Empty at first, and after bad values."""
+        labels = self.report.labels if self.report is not None and self.report.problem is None else {}
+        return {label: report.curves for label, report in labels.items()}
+
+    @property
     def group_names(self) -> tuple[str, ...]:
-        return self._settings.groups.names
+        return self._settings.task.scheme.names
 
     def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
         """Override this to see each evaluation batch as it is counted, for instance to save predictions.
 
         ``stage`` is ``"val"`` or ``"test"``. ``rows`` has ``"logits"`` (or ``"probabilities"``), ``"target"``,
         ``"group"`` and, unless it is the softmax response, ``"confidence"``. They are this process's rows, on its
-        device, without any sampler padding at the end of the batch.
+        device, without any sampler padding. A target that the loss masks out is −100.
         """
 
     # Checkpoints
 
     @property
     def state_key(self) -> str:
-        groups = self._settings.groups
-        return f"SelectiveCallback{ {'name': self._name, 'num_groups': groups.num_groups, 'group_key': groups.key} }"
+        identity = {"name": self.name, "num_groups": len(self.group_names), "group_key": self.group_key}
+        return f"SelectiveCallback{identity}"
 
     def state_dict(self) -> dict[str, Any]:
-        dro = None if self.dro is None else {key: value.cpu().clone() for key, value in self.dro.state_dict().items()}
-        return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent}
+        dro, head = (
+            None if module is None else {key: value.cpu().clone() for key, value in module.state_dict().items()}
+            for module in (self.dro, self.head)
+        )
+        history = {"run": self._moment.run, "looks": self._moment.look}
+        return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent, "head": head, **history}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (version := state_dict.get("version")) != STATE_VERSION:
@@ -147,43 +193,55 @@ class SelectiveCallback(internals.Callback):
                 f"up to {STATE_VERSION}. Upgrade the package."
             )
         if self.dro is not None and state_dict["dro"] is not None:
+            if len(state_dict["dro"]["log_weights"]) == self.dro.num_groups + 1:
+                add_group(self.dro, dormant=True)
             self.dro.load_state_dict(state_dict["dro"])
             self._restored = True
+        if self._settings.repair is not None and state_dict.get("head") is not None:
+            self.head = copy.deepcopy(self._settings.repair)
+            self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
+        self._moment = self._moment._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        return {**vars(self), "_run": None, "reports": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_name" in state:
+            SelectiveCallback.__init__(self, **legacy.options_of(state))
+            state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
+        vars(self).update(state)
 
     # The life of a run
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close()
         if stage == "predict":
             return
-        peers = [other for other in trainer.callbacks if isinstance(other, SelectiveCallback)]
-        if len({peer._name for peer in peers}) < len(peers):
+        peers = [other for other in trainer.callbacks if isinstance(other, SelectiveCallback)]  # type: ignore[attr-defined]
+        if len({peer.name for peer in peers}) < len(peers):
             raise ValueError('Two SelectiveCallbacks would log the same keys. Give each its own, as in name="sex".')
-        switch = None
-        if stage == "fit" and self.dro is not None:
-            if sum(peer.dro is not None for peer in peers) > 1:
-                raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
-            switch = DroSwitch(self.dro, self._settings.groups, trainer)
-            self._initial_dro = self._initial_dro or copy.deepcopy(self.dro).cpu()
+        trains = stage == "fit" and self.dro is not None
+        if trains and sum(peer.dro is not None for peer in peers) > 1:
+            raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
+        if trains and self._initial_dro is None:
+            self._initial_dro = copy.deepcopy(self.dro)
         self._restored = self._has_news = False
-        self._run = Run(self, trainer, self._settings, switch, self._start_epoch)
+        goes_on = trainer.global_step > 0
+        self._moment = Moment(run=uuid.uuid4().hex[:12], look=self._moment.look if goes_on else 0)
+        self._run = Run(self, trainer, self._settings, trains)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self.dro is not None and self._initial_dro is not None and trainer.global_step == 0 and not self._restored:
-            # A reused callback starts a new training as it started its first.
-            self.dro._has_counts = self._warned_absent = False
-            self.dro.load_state_dict(self._initial_dro.state_dict())
+            vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))  # a reused callback starts afresh
+            self._warned_absent = False
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close()
-        if self._verbose and self._has_news and trainer.is_global_zero:
-            self._print_verdicts("test" if stage == "test" else "last validation")
+        if self.verbose and self._has_news and trainer.is_global_zero:
+            self._print_reports("test" if stage == "test" else "last validation")
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -191,83 +249,115 @@ class SelectiveCallback(internals.Callback):
         if run is not None:
             run.close()
 
-    def _print_verdicts(self, what: str) -> None:
-        for index, curves in enumerate(self.curves_by_loader):
-            if curves is not None:
-                loader = f", loader {index}" if len(self.curves_by_loader) > 1 else ""
-                text = f"\nVerdict on the {what} ({self._name}{loader}):\n{verdict(curves, self.group_names)}"
-                encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-                print(text.encode(encoding, "backslashreplace").decode(encoding))
+    def _print_reports(self, what: str) -> None:
+        for index, report in enumerate(self.reports):
+            if report is not None and report.problem is None:
+                loader = f", loader {index}" if len(self.reports) > 1 else ""
+                show(f"\nVerdict on the {what} ({self.name}{loader}):\n{report}")
+                if report.second_opinion is not None and self.head is not None:
+                    show(f"\n{repair_table(report, self.head)}")
 
     # Training
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        dro = self.dro
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._run is not None and self._run.switch is not None:
+            self._run.switch.prepare()
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        dro, names = self.dro, self.group_names
         if dro is None:  # the module may apply the loss itself
             found = [module for module in pl_module.modules() if isinstance(module, GroupDRO)]
-            if len(found) != 1 or found[0].num_groups != len(self.group_names):
+            if len(found) != 1 or found[0].num_groups != len(names):
                 return
             dro = found[0]
+        if self._run is not None and self._run.switch is not None:
+            self._run.switch.check()
         dro.check()
-        self._warned_absent = self._warned_absent or warn_if_often_absent(dro, self.group_names)
-        if len(self.group_names) <= MAX_GROUP_SCALARS:
-            keys = (
-                f"train_{self._name}_dro_weight/{name}" for name in names_in_keys(self.group_names, trainer.loggers)
-            )
-            internals.log_scalars(pl_module, zip(keys, dro.weights.cpu(), strict=True))
+        self._warned_absent = self._warned_absent or warn_if_often_absent(dro, names)
+        if len(names) <= MAX_GROUP_SCALARS:
+            weights = zip([*names_in_keys(names, trainer.loggers), NO_GROUP], dro.weights.cpu(), strict=False)
+            internals.log_scalars(pl_module, {f"train_{self.name}_dro_weight/{key}": value for key, value in weights})
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._repair()
 
     # Evaluation
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start_epoch_of("val")
-
-    def on_test_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._start_epoch_of("test")
-
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if self._run is not None:
-            self._run.start_batch(dataloader_idx)
-
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if self._run is not None:
-            self._run.end_batch(dataloader_idx, batch, outputs)
-
-    on_test_batch_start = on_validation_batch_start
-    on_test_batch_end = on_validation_batch_end
-
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end_epoch_of("val", pl_module)
-
-    def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end_epoch_of("test", pl_module)
-
-    def _start_epoch_of(self, stage: str) -> None:
+    def on_validation_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if (run := self._run) is None:
             return
-        run.start_epoch(stage)
-        if run.publisher is None and run.trainer.is_global_zero:
-            run.publisher = Publisher(run.trainer, self.group_names, self._coverages, self._figure)
+        is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
+        run.start_epoch(self.on_predictions if is_overridden else None, has_seen_groups=bool(self._validations))
+        if run.publisher is None and trainer.is_global_zero:
+            run.publisher = Publisher(trainer, self.coverages, self.figure)
 
-    def _end_epoch_of(self, stage: str, pl_module: Any) -> None:
-        if (run := self._run) is None or not (results := run.end_epoch()):
+    def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if (run := self._run) is None or not (reports := run.end_epoch()):
             return
-        self.curves_by_loader = [None if result.problem else result.curves for result in results]
-        self._has_news = True
-        trainer, section = run.trainer, f"{stage}_{self._name}"
-        fitting = trainer.state.fn == "fit"
-        points = {coverage: self._settings.coverages.index(coverage) for coverage in self._coverages}
-        suffixes = [f"/dataloader_idx_{index}" for index in range(len(results))] if len(results) > 1 else [""]
-        for result, suffix in zip(results, suffixes, strict=True):
-            scalars = epoch_scalars(section, result, points, names_in_keys(self.group_names, trainer.loggers))
-            internals.log_scalars(pl_module, ((key + suffix, value) for key, value in scalars))
-            if result.problem:
-                warnings.warn(f"SelectiveCallback logs NaN under {section}{suffix}. {result.problem}", stacklevel=2)
-            elif run.publisher is not None:
-                # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
-                tag = (section if fitting or stage == "test" else f"validate_{self._name}") + suffix
-                epoch = trainer.current_epoch if fitting else None
-                run.publisher.publish(tag, result.curves, epoch, internals.logging_step(trainer))
+        self.reports, self._has_news = reports, True
+        self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
+        stage = internals.stage_of(trainer)
+        scalars: dict[str, Tensor] = {}
+        if trainer.state.fn == "fit":
+            self._moment = self._moment._replace(epoch=trainer.current_epoch, look=self._moment.look + 1)
+        for report, suffix in self._with_suffixes():
+            self._recognise_rows(report, stage)
+            found = scalars_of(f"{stage}_{self.name}", report, self.coverages, trainer.loggers)
+            scalars |= {key + suffix: value for key, value in found.items()}
+            if report.problem:
+                warnings.warn(
+                    f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}", stacklevel=2
+                )
+        internals.log_evaluation(trainer, run.logging_patches, scalars, then=partial(self._publish, run))
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if trainer.state.fn == "validate":
+            self._repair()
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _with_suffixes(self) -> list[tuple[Report, str]]:
+        several = len(self.reports) > 1
+        return [
+            (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
+        ]
+
+    def _recognise_rows(self, report: Report, stage: str) -> None:
+        """A test that gives the very numbers of a validation has the same rows."""
+        curves = report.curves
+        mark = hash(
+            (*curves.group_count_correct.tolist(), *curves.thresholds[20::20].nan_to_num().mul(1e3).round().tolist())
+        )
+        if stage == "val":
+            self._validations.append(mark)
+        for each in filter(None, (report, *report.labels.values(), report.second_opinion, report.refit)):
+            each.is_validation = mark in self._validations
+
+    def _publish(self, run: Run, step: int, only_variants: bool = False) -> None:
+        self._step = step
+        if run.publisher is None:
+            return
+        # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
+        section = {"fit": "val", "validate": "validate", "test": "test"}[getattr(run.trainer.state.fn, "value", "")]
+        for report, suffix in self._with_suffixes():
+            tag = f"{section}_{self.name}{suffix}"
+            if not only_variants:
+                run.publisher.publish(tag, report, self._moment, step)
+            for name, variant in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+                if variant is not None:
+                    run.publisher.publish(f"{tag}/{name}", variant, self._moment, step, figure=name != "refit")
+
+    def _repair(self) -> None:
+        run, template = self._run, self._settings.repair
+        if run is None or template is None:
+            return
+        material, run.material, self.head = run.material, None, None
+        try:
+            if material is None or self.report is None:
+                raise ValueError("There was no validation with groups.")
+            self.head = fit_head(template, material, self.report, run.peers)
+        except ValueError as error:
+            warnings.warn(f"SelectiveCallback could not fit the repair head. {error}", stacklevel=2)
+        else:
+            self._publish(run, self._step, only_variants=True)

@@ -1,15 +1,21 @@
 """Everything that relies on how Lightning works inside, under either of its two package names."""
 
 import contextlib
-import functools
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_selective.capture.patches import Patches
+from lightning_selective.monitor import Peers
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
+    from pytorch_lightning import LightningModule, Trainer
 else:
 
     def _installed_bases() -> list[type]:
@@ -23,45 +29,49 @@ else:
 
 
 STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+_NEEDED = (
+    "_active_loop",
+    "_data_connector._prepare_dataloader",
+    "fit_loop._combined_loader",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.batch_progress.total.ready",
+    "fit_loop.epoch_progress.current.processed",
+    "lightning_module._on_before_batch_transfer",
+    "test_loop._combined_loader",
+)
 
 
-class Patches:
-    """Wraps methods of single objects, and undoes that in any order relative to other `Patches`."""
+def require_known_internals(trainer: "Trainer") -> None:
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(trainer)
+        except AttributeError:
+            raise RuntimeError(
+                f"SelectiveCallback needs `Trainer.{name}`, which this release of Lightning does not have. Upgrade "
+                "lightning-selective, or install Lightning 2.6."
+            ) from None
 
-    def __init__(self) -> None:
-        self._applied: list[tuple[Any, str, Any]] = []
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Make ``owner.name(...)`` call ``around(original, ...)``."""
+def data_parallel_peers(trainer: "Trainer") -> Peers:
+    """The processes that get different rows. Under tensor parallelism, the others hold the same ones."""
+    strategy, world = trainer.strategy, trainer.world_size
+    shard = getattr(strategy, "distributed_sampler_kwargs", None) or {}
+    peers = Peers(strategy.root_device, shard.get("rank", trainer.global_rank), shard.get("num_replicas", world))
+    if world == 1:
+        return peers
+    mesh: Any = getattr(strategy, "device_mesh", None) if peers.size < world else None
+    has_group = dist.is_available() and dist.is_initialized()
+    if not has_group or (peers.size < world and "data_parallel" not in (getattr(mesh, "mesh_dim_names", None) or ())):
+        raise ValueError(
+            f"SelectiveCallback cannot combine the processes of {type(strategy).__name__}, which has no "
+            "torch.distributed group for those that see different rows. Evaluate on one device, or save the "
+            "predictions and use `lightning-selective audit`."
+        )
+    return peers if mesh is None else peers._replace(group=mesh["data_parallel"].get_group())
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(link.inner, *args, **kwargs)
 
-        link: Any = functools.update_wrapper(wrapper, getattr(owner, name), updated=())
-        link.inner, link.shadows = getattr(owner, name), name in vars(owner)
-        vars(owner)[name] = link
-        self._applied.append((owner, name, link))
-
-    def undo(self) -> None:
-        while self._applied:
-            owner, name, link = self._applied.pop()
-            outer: Any = vars(owner).get(name)
-            if outer is link:
-                if link.shadows:
-                    vars(owner)[name] = link.inner
-                else:
-                    del vars(owner)[name]
-                continue
-            while outer is not None and getattr(outer, "inner", None) is not link:
-                outer = getattr(outer, "inner", None)
-            if outer is not None:
-                outer.inner, outer.shadows = link.inner, link.shadows
-
-    def __enter__(self) -> "Patches":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.undo()
+def stage_of(trainer: "Trainer") -> str:
+    return "train" if trainer.training else "test" if trainer.testing else "val"
 
 
 def is_attached(callback: Any, trainer: Any) -> bool:
@@ -69,12 +79,7 @@ def is_attached(callback: Any, trainer: Any) -> bool:
     return any(other is callback for other in trainer.callbacks)
 
 
-def logging_step(trainer: Any) -> int:
-    """The step at which Lightning logs this epoch's scalars."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-
-
-def training_batch_number(trainer: Any) -> int:
+def training_batch_number(trainer: "Trainer") -> int:
     """The same for repeated calls of the step on one batch, as LBFGS makes."""
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
 
@@ -91,7 +96,7 @@ def loaders(trainer: Any, stage: str) -> list[Any]:
     return list(combined.flattened) if combined._mode == "sequential" or len(combined.flattened) == 1 else [combined]
 
 
-def keep_loaders(trainer: Any, patches: Patches, keep: Callable[[Any], bool]) -> None:
+def keep_loaders(trainer: "Trainer", patches: Patches, keep: Callable[[Any], bool]) -> None:
     """Stop Lightning from putting its DistributedSampler into the loaders that ``keep`` accepts."""
 
     def prepare(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,12 +105,21 @@ def keep_loaders(trainer: Any, patches: Patches, keep: Callable[[Any], bool]) ->
     patches.wrap(trainer._data_connector, "_prepare_dataloader", prepare)
 
 
-def allows_empty_ranks(trainer: Any) -> bool:
+def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
+    """The methods that a batch passes through between its loader and its step, in order."""
+    return [
+        (trainer.precision_plugin, "convert_input"),
+        (trainer.lightning_module, "_on_before_batch_transfer"),
+        (trainer.strategy, "batch_to_device"),
+    ]
+
+
+def allows_empty_ranks(trainer: "Trainer") -> bool:
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     return any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
 
 
-def around_evaluation_setup(trainer: Any, patches: Patches, after: Callable[[bool], None]) -> None:
+def around_evaluation_setup(trainer: "Trainer", patches: Patches, after: Callable[[bool], None]) -> None:
     """Call ``after(has_batches)`` on every rank before each evaluation, even on a rank that will skip all hooks."""
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
 
@@ -117,39 +131,63 @@ def around_evaluation_setup(trainer: Any, patches: Patches, after: Callable[[boo
         patches.wrap(loop, "run", run)
 
 
-def step_context(trainer: Any, stage: str) -> contextlib.AbstractContextManager[Any]:
+def step_context(trainer: "Trainer", stage: str) -> contextlib.AbstractContextManager[Any]:
     """The precision context that Lightning runs an evaluation step in."""
     plugin = trainer.precision_plugin
     return plugin.val_step_context() if stage == "val" else plugin.test_step_context()
 
 
-def log_scalars(module: Any, scalars: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Log values that are on the CPU and already the same on all ranks, from a hook at the end of an epoch."""
-    # The first two flags together mean "do not reduce it, and do not warn".
-    options = {"sync_dist": True, "rank_zero_only": True, "add_dataloader_idx": False, "batch_size": 1}
-    results, connector, hook = module.trainer._results, module.trainer._logger_connector, module._current_fx_name
-    # What the first `log` of a hook does. Left to a later one, it would erase the values below.
-    if connector.should_reset_tensors(hook):
-        results.reset(metrics=False, fx=hook)
-    connector._current_fx = hook
-    for key, value in scalars:
-        if f"{hook}.{key}" in results:  # all that `log` does for a key that it knows, in a tenth of the time
-            results.update_metrics(f"{hook}.{key}", value.clone(), 1)
-        elif "/dataloader_idx_" in key:  # Lightning adds this only inside steps, and older releases refuse it in `log`
-            results.log(hook, key, value.clone(), **options)
-        else:
-            module.log(key, value, **options)
+def log_scalars(module: "LightningModule", scalars: dict[str, Tensor]) -> None:
+    """Log values that are already the same on all ranks, from a hook at the end of an epoch."""
+    for key, value in scalars.items():
+        # The two flags together mean "do not reduce it, and do not warn".
+        module.log(key, value, sync_dist=True, rank_zero_only=True, add_dataloader_idx=False, batch_size=1)
+
+
+def log_evaluation(
+    trainer: "Trainer", patches: Patches, scalars: dict[str, Tensor], then: Callable[[int], None]
+) -> None:
+    """Add ``scalars`` to what this evaluation logs, and call ``then`` with the step at which they land.
+
+    `self.log` builds a metric for each key, which takes longer than all of a short validation. So they join the
+    dictionary that Lightning hands to its loggers. ``patches`` is undone once that has happened.
+    """
+    connector: Any = getattr(trainer, "_logger_connector", None)
+    step = int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+    if not (hasattr(connector, "update_eval_epoch_metrics") and hasattr(connector, "log_eval_end_metrics")):
+        log_scalars(trainer.lightning_module, scalars)
+        return then(step)
+
+    def collect(original: Callable[[], Any]) -> dict[str, Tensor]:
+        logged = {**original(), **scalars}
+        trainer.logged_metrics.update(scalars)
+        return logged
+
+    def write(original: Callable[[Any], None], logged: dict[str, Tensor]) -> None:
+        patches.undo()
+        original(logged)
+        then(int(logged.get("step", step)))
+
+    trainer.callback_metrics.update(scalars)
+    patches.wrap(connector, "update_eval_epoch_metrics", collect)
+    patches.wrap(connector, "log_eval_end_metrics", write)
 
 
 @contextlib.contextmanager
-def muted_logging(module: Any) -> Iterator[None]:
+def muted_logging(module: torch.nn.Module) -> Iterator[None]:
     with Patches() as patches:
         for name in ("log", "log_dict"):
             patches.wrap(module, name, lambda *_, **__: None)
         yield
 
 
-def log_folder(trainer: Any) -> str:
-    """Like ``trainer.log_dir``, which cannot be used on one rank alone because it is a broadcast."""
-    folders = (getattr(logger, name, None) for logger in trainer.loggers for name in ("log_dir", "save_dir"))
-    return str(next((folder for folder in folders if folder), trainer.default_root_dir))
+def log_folder(trainer: "Trainer") -> str:
+    """A folder of this run's own. ``trainer.log_dir`` is a broadcast, so one rank alone cannot use it."""
+    for logger in trainer.loggers:
+        if logger.log_dir:
+            return str(logger.log_dir)
+        if logger.save_dir:  # which all the runs of this logger share
+            return "/".join(
+                str(part) for part in (logger.save_dir, logger.name, logger.version) if part not in (None, "")
+            )
+    return str(trainer.default_root_dir)

@@ -1,50 +1,92 @@
-"""The keys that the callback logs."""
+"""The keys that the callback logs. docs/callback.md lists them."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lightning_selective.callback.monitor import EpochResult
+from lightning_selective.monitor import Report
 
-MAX_GROUP_SCALARS = 100  # with more groups, their own charts would be unreadable and slow to log
+MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be unreadable and slow to log
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
+_BINARY_RATES = ("sensitivity", "specificity", "positive_coverage")
 
 
-def names_in_keys(names: tuple[str, ...], loggers: Sequence[Any]) -> tuple[str, ...]:
-    """The groups' names, or numbered stand-ins for MLflow's logger, which would merge ``<18`` and ``>18``, or raise."""
+def names_in_keys(names: Sequence[str], loggers: Sequence[Any]) -> Sequence[str]:
+    """The names, or numbered stand-ins for MLflow's logger, which would merge ``<18`` and ``>18``, or raise."""
     has_mlflow = any(kind.__name__ == "MLFlowLogger" for logger in loggers for kind in type(logger).__mro__)
     if not has_mlflow or all(len(name) <= 100 and _PLAIN_NAME.fullmatch(name) for name in names):
         return names
-    return tuple(f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names))
+    return [f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names)]
 
 
-def coverage_suffix(coverage: float) -> str:
-    return f"_cov{100 * coverage:.10g}"
+def scalars_of(section: str, report: Report, coverages: Sequence[float], loggers: Sequence[Any]) -> dict[str, Tensor]:
+    points = {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in coverages}
+    groups = names_in_keys(report.group_names, loggers)
+    if report.labels:
+        labels = names_in_keys(list(report.labels), loggers)
+        values = _over_labels(dict(zip(labels, report.labels.values(), strict=True)), points, groups)
+    else:
+        values = _overall(report, points) | _by_group(report, points, groups)
+    for name, variant in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+        if variant is not None:
+            values |= {f"_{name}{key}": value for key, value in _overall(variant, points).items()}
+    tensors = torch.tensor(list(values.values()), dtype=torch.float32).unbind()
+    return {section + key: tensor for key, tensor in zip(values, tensors, strict=True)}
 
 
-def epoch_scalars(
-    section: str, result: EpochResult, points: dict[float, int], names: tuple[str, ...]
-) -> Iterator[tuple[str, Tensor]]:
-    """``points`` gives the position in the curves of each coverage to log. Position 0 is full coverage."""
-    curves, worst = result.curves, result.curves.worst_group
-    overall = {"accuracy": curves.accuracy, "worst_group_accuracy": curves.worst_group_accuracy}
-    yield from ((f"{section}/{key}", values[0]) for key, values in overall.items())
-    overall |= {
+def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
+    curves, worst = report.curves, int(report.curves.worst_group)
+    series = {
+        "accuracy": curves.accuracy,
+        "worst_group_accuracy": curves.worst_group_accuracy,
         "min_group_accuracy": curves.min_group_accuracy,
         "agnostic_gap": curves.agnostic_gap[worst],
         "robin_hood_gap": curves.robin_hood_gap[worst],
         "selective_equalized_odds": curves.selective_equalized_odds,
     }
-    for coverage, point in points.items():
-        yield from ((f"{section}/{key}{coverage_suffix(coverage)}", values[point]) for key, values in overall.items())
-    yield from ((f"{section}/{key}", value) for key, value in result.fairness.items())
+    at_full_coverage = ["accuracy", "worst_group_accuracy"]
+    if report.rule.classes == 2:
+        series |= {key: getattr(curves, key) for key in (*_BINARY_RATES, "equalized_odds_difference")}
+        at_full_coverage += ["sensitivity", "specificity"]
+    listed = {key: values.tolist() for key, values in series.items()}
+    values = {f"/{key}": listed[key][0] for key in at_full_coverage}
+    values |= {f"/{key}{suffix}": each[at] for suffix, at in points.items() for key, each in listed.items()}
+    return values | {f"/{key}": float(value) for key, value in report.criteria.items()}
 
+
+def _by_group(report: Report, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
     if len(names) > MAX_GROUP_SCALARS:
-        return
-    columns = {"group_accuracy": curves.group_accuracy[:, 0]}
-    for field in ("group_accuracy", "group_coverage", "group_tpr", "group_fpr"):
-        columns |= {field + coverage_suffix(coverage): getattr(curves, field)[:, at] for coverage, at in points.items()}
-    for key, values in columns.items():
-        yield from ((f"{section}_{key}/{name}", value) for name, value in zip(names, values, strict=True))
+        return {}
+    fields = ["accuracy", "sensitivity"] if brief else ["accuracy", "coverage", "tpr", "fpr"]
+    fields += _BINARY_RATES if report.rule.classes == 2 and not brief else ()
+    columns = {"_group_accuracy": report.curves.group_accuracy[:, 0].tolist()}
+    for field in fields:
+        table = getattr(report.curves, f"group_{field}")[:, list(points.values())].T.tolist()
+        columns |= {f"_group_{field}{suffix}": column for suffix, column in zip(points, table, strict=True)}
+    return {f"{key}/{name}": value for key, each in columns.items() for name, value in zip(names, each, strict=True)}
+
+
+def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
+    """Each key is the worst over the labels. A group or a label has keys of its own at one coverage only."""
+    coverages = next(iter(labels.values())).task.coverages
+    usual = dict(sorted(points.items(), key=lambda point: abs(coverages[point[1]] - 0.8))[:1])
+    each = {
+        name: _overall(report, points) | _by_group(report, usual, groups, brief=True) for name, report in labels.items()
+    }
+    values = {key: _worst(key, (own[key] for own in each.values())) for key in next(iter(each.values()))}
+    own_keys = [
+        "worst_group_accuracy",
+        *(key + suffix for suffix in usual for key in ("worst_group_accuracy", "sensitivity")),
+    ]
+    if len(labels) <= MAX_GROUP_SCALARS:
+        values |= {f"_label_{key}/{name}": own[f"/{key}"] for key in own_keys for name, own in each.items()}
+    return values
+
+
+def _worst(key: str, values: Iterable[float]) -> float:
+    lower_is_better = key.startswith("/") and ("difference" in key or "equalized_odds" in key)
+    return (max if lower_is_better else min)((value for value in values if not math.isnan(value)), default=math.nan)

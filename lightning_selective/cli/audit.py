@@ -5,34 +5,119 @@ import json
 import math
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from lightning_selective.cli.files import DataError
-from lightning_selective.cli.predictions import read_predictions
-from lightning_selective.decisions.certify import certify_ranking
-from lightning_selective.functional.confidence import top_probability
-from lightning_selective.functional.counting import count
-from lightning_selective.functional.curves import SelectiveCurves, curves_from_counts
-from lightning_selective.functional.options import DEFAULT_COVERAGES, check_group_weights
-from lightning_selective.functional.ranking import SortedRows
-from lightning_selective.functional.rows import Rows
-from lightning_selective.reporting.page import standalone_page
-from lightning_selective.reporting.summarize import summarize
-from lightning_selective.reporting.tables import percent, printable, text_table
+from lightning_selective.cli.membership import note
+from lightning_selective.cli.predictions import load
+from lightning_selective.cli.scores import score_columns
+from lightning_selective.decisions import limits
+from lightning_selective.decisions.limits import Check
+from lightning_selective.monitor import Report, Tally, Task
+from lightning_selective.reporting.review import review_page
+from lightning_selective.reporting.summarize import summarize_report
+from lightning_selective.reporting.tables import text_table
+from lightning_selective.tables import DataError
+from lightning_selective.text import listing, printable
 
 JSON_VERSION = 1
+_CHUNK = 2**18
 
 
-def _weights(given: list[str] | None, names: list[str]) -> list[float] | None:
+def audit_file(arguments: Namespace) -> bool:
+    """Print the report, and return whether every limit is met."""
+    page, file = arguments.html, arguments.file
+    if page and page.exists() and file.exists() and page.samefile(file):
+        raise DataError(f"--html would overwrite the predictions in {file}. Choose another name.")
+    report = _evaluate(arguments)
+    by_label = {f"{label}: ": each for label, each in report.labels.items()} or {"": report}
+    checks, messages = [], []
+    for prefix, each in by_label.items():
+        _note_one_sided(prefix, each)
+        checks += [check._replace(found=prefix + check.found) for check in _check(each, arguments)]
+        messages += [prefix + each.certificate.message] if each.certificate else []
+    missed = [str(check) for check in checks if not check.passed]
+
+    if page:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(review_page(report, file.name, checks, arguments.coverage), encoding="utf-8")
+    if arguments.json:
+        extras: dict[str, Any] = {
+            "verdict": [*report.verdict.lines, *messages],
+            "missed_limits": missed,
+            "reading": report.reading,
+        }
+        extras["labels"] = {label: _numbers(each) for label, each in report.labels.items()}
+        print(
+            json.dumps(
+                _plain({"version": JSON_VERSION, "group_names": report.group_names, **_numbers(report), **extras}),
+                allow_nan=False,
+            )
+        )
+    else:
+        rows = int(report.curves.outcome_count.sum())
+        table = text_table(summarize_report(report, coverages=[arguments.coverage]), arguments.coverage)
+        print(f"{rows:,} rows in {len(report.group_names):,} group(s). {table}\n\n{report}")
+        for message in messages:
+            print(f"\n{printable(message)}")
+    for line in missed:
+        print(f"Missed: {printable(line)}", file=sys.stderr)
+    return not missed
+
+
+def _evaluate(arguments: Namespace) -> Report:
+    rows, scheme, blank_rows = load(arguments)
+    cuts = [0.5] if arguments.score else arguments.decision_threshold or [0.5]  # a score comes with its cut taken off
+    task = Task.checked(
+        scheme,
+        [arguments.coverage],
+        group_weights=_weights(arguments.group_weights, scheme.names),
+        labels=arguments.labels,
+        decision_threshold=cuts[0] if len(cuts) == 1 else cuts,
+        min_gap=arguments.min_gap,
+    )
+    tally = Tally(task, cluster=arguments.cluster)
+    for start in range(0, len(rows.target), _CHUNK):
+        tally.add(rows.take(slice(start, start + _CHUNK)))
+    report = tally.finish(_describe(arguments, blank_rows))
+    if report.problem:
+        raise DataError(report.problem)
+    if blank_rows:
+        note(f"{blank_rows:,} row(s) with a blank group are left out.")
+    for each in (report, *report.labels.values()):  # the scores were reduced before they were counted
+        confidence: Any = "own" if arguments.confidence or arguments.score else "softmax_response"
+        input_type: Any = "probabilities" if arguments.probabilities else "logits"
+        each.rule = dataclasses.replace(each.rule, input_type=input_type, confidence=confidence)
+    return report
+
+
+def _describe(arguments: Namespace, blank_rows: int) -> str:
+    kind = "logits" if arguments.logits else "probabilities" if arguments.probabilities else "scores"
+    roles = {
+        kind: score_columns(arguments),
+        "prediction": [arguments.prediction],
+        "confidence": [arguments.confidence],
+        "target": arguments.labels or [arguments.target],
+        "groups": arguments.group + arguments.attribute + arguments.flag,
+    }
+    parts = [f"{role} {listing(list(map(repr, names)))}" for role, names in roles.items() if any(names)]
+    if arguments.decision_threshold:
+        parts.append(f"decision threshold {listing([f'{cut:g}' for cut in arguments.decision_threshold], 20)}")
+    if blank_rows:
+        parts.append(f"{blank_rows:,} row(s) skipped for a blank group")
+    return f"{arguments.file.name}: {'; '.join(parts)}"
+
+
+def _weights(given: list[str] | None, names: Sequence[str]) -> list[float] | None:
     """From ``NAME=W`` pairs, or from bare numbers in the order of the groups."""
     if given is None:
         return None
     pairs = [item.rpartition("=") for item in given]
     keys = [name.strip() for name, _, _ in pairs] if any(sign for _, sign, _ in pairs) else names
     if len(given) != len(names) or set(keys) != set(names):
-        raise DataError(f"--group-weights must give one weight to each of the {len(names)} groups: {names[:20]}.")
+        raise DataError(f"--group-weights must give one weight to each of the {len(names)} groups: {list(names[:20])}.")
     try:
         by_name = {name: float(value) for name, (_, _, value) in zip(keys, pairs, strict=True)}
     except ValueError:
@@ -40,25 +125,37 @@ def _weights(given: list[str] | None, names: list[str]) -> list[float] | None:
     return [by_name[name] for name in names]
 
 
-def _missed_limits(curves: SelectiveCurves, names: list[str], at: int, arguments: Namespace) -> list[str]:
-    """A limit that cannot be checked, because no row of the group is kept, counts as missed."""
-    missed, where = [], f"at {percent(arguments.coverage, 0)} coverage"
-    if (floor := arguments.min_worst_accuracy) is not None:
-        accuracy = curves.group_kept_correct[:, at].double() / curves.group_kept[:, at]
-        lowest = int(accuracy.nan_to_num(-1).argmin())
-        if not accuracy[lowest] >= floor:
-            found = "no row kept" if accuracy[lowest].isnan() else f"accuracy {percent(float(accuracy[lowest]))}"
-            missed.append(f"{names[lowest]} has {found} {where}, against --min-worst-accuracy {floor:g}.")
-    if (limit := arguments.max_gap) is not None:
-        worst = int(curves.worst_group)
-        if not (gap := -float(curves.agnostic_gap[worst, at])) <= limit + 1e-6:
-            found = (
-                "has no row kept"
-                if math.isnan(gap)
-                else f"is {100 * gap:.1f} points below its group-agnostic reference"
-            )
-            missed.append(f"{names[worst]} {found} {where}, against --max-gap {limit:g}.")
-    return missed
+def _note_one_sided(prefix: str, report: Report) -> None:
+    if report.predicted is None:
+        return
+    if never := (report.predicted == 0).nonzero()[:, 0].tolist():
+        note(
+            f"{printable(prefix)}class {listing(list(map(str, never)))} is never predicted. Check that the columns are "
+            "what the flags say. A score with a cut takes --score and --decision-threshold."
+        )
+
+
+def _check(report: Report, arguments: Namespace) -> list[Check]:
+    checks, at = [], report.task.coverages.index(arguments.coverage)
+    if arguments.min_worst_accuracy is not None:
+        checks.append(limits.check_accuracy(report.curves, report.group_names, at, arguments.min_worst_accuracy))
+    if arguments.max_gap is not None:
+        checks.append(limits.check_gap(report.curves, report.group_names, at, arguments.max_gap))
+    if arguments.certify is not None:
+        by_class = arguments.class_accuracy or [0.0]
+        certificate = report.certify(
+            accuracy=arguments.certify,
+            delta=arguments.delta,
+            min_group_coverage=arguments.min_group_coverage,
+            class_accuracy=by_class[0] if len(by_class) == 1 else by_class,
+        )
+        checks.append(limits.check_certificate(certificate))
+    return checks
+
+
+def _numbers(report: Report) -> dict[str, Any]:
+    certificate = report.certificate and dataclasses.asdict(report.certificate)
+    return {**report.curves._asdict(), "criteria": report.criteria, "certificate": certificate}
 
 
 def _plain(value: Any) -> Any:
@@ -69,50 +166,6 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return (
-        (None if math.isnan(value) else str(value)) if isinstance(value, float) and not math.isfinite(value) else value
-    )
-
-
-def audit_file(arguments: Namespace) -> bool:
-    """Print the report, and return whether every limit is met."""
-    if (
-        arguments.html
-        and arguments.html.exists()
-        and arguments.file.exists()
-        and arguments.html.samefile(arguments.file)
-    ):
-        raise DataError(f"--html would overwrite the predictions in {arguments.file}. Choose another name.")
-    confidence, correct, groups, names, classes = read_predictions(arguments)
-    weights = check_group_weights(_weights(arguments.group_weights, names), len(names))
-    ranking = SortedRows(
-        Rows(torch.from_numpy(confidence + 0.0), torch.from_numpy(2 * groups + correct).int()), len(names)
-    )
-    grid = tuple(sorted({*DEFAULT_COVERAGES, arguments.coverage}, reverse=True))
-    curves = curves_from_counts(count(ranking, grid, weights), grid, weights)
-    summary = summarize(curves, names)
-    missed = _missed_limits(curves, names, grid.index(arguments.coverage), arguments)
-    certificate = None
-    if arguments.certify is not None:
-        limits = arguments.certify, arguments.delta, arguments.min_group_coverage
-        certificate = certify_ranking(ranking, classes, names, *limits)
-        summary["verdict"].append(certificate.message)
-        if not certificate.certified:
-            missed.append(f"no threshold is certified for --certify {arguments.certify:g}.")
-
-    if arguments.html:
-        arguments.html.parent.mkdir(parents=True, exist_ok=True)
-        arguments.html.write_text(standalone_page(arguments.file.name, summary, arguments.coverage), encoding="utf-8")
-    if arguments.json:
-        extras = {"verdict": summary["verdict"], "certificate": certificate and dataclasses.asdict(certificate)}
-        report = {"version": JSON_VERSION, "group_names": names, **curves._asdict(), **extras, "missed_limits": missed}
-        print(json.dumps(_plain(report), allow_nan=False))
-    else:
-        print(f"{len(correct):,} rows in {len(names):,} group(s). {text_table(summary, arguments.coverage)}\n")
-        if classes:
-            chance = top_probability(float(curves.thresholds[grid.index(arguments.coverage)]), classes)
-            print(f"The threshold is on the softmax response, and equals a top probability of {chance:.7g}.\n")
-        print("\n".join(map(printable, summary["verdict"])))
-    for line in missed:
-        print(f"Missed: {printable(line)}", file=sys.stderr)
-    return not missed
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value

@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lightning_selective import __version__
 
@@ -26,54 +27,116 @@ def _fraction(low_open: bool = False, high_open: bool = False) -> Callable[[str]
 
 def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     audit.add_argument(
-        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON Lines or Parquet, one row per prediction"
+        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction"
     )
-    columns = audit.add_argument_group("columns")
-    scores = columns.add_mutually_exclusive_group(required=True)
-    scores.add_argument("--logits", nargs="+", metavar="COL", help="one per class, or one for class 1, or one of lists")
-    scores.add_argument("--probabilities", nargs="+", metavar="COL", help="likewise")
-    scores.add_argument("--prediction", metavar="COL", help="the predicted label; needs --confidence")
-    columns.add_argument("--confidence", metavar="COL", help="higher is surer (default: the softmax response)")
-    columns.add_argument("--target", required=True, metavar="COL", help="the true label")
-    columns.add_argument("--classes", nargs="+", metavar="LABEL", help="text labels in the order of the classes")
-    columns.add_argument("--group", required=True, nargs="+", action="extend", metavar="COL", help="several intersect")
-    columns.add_argument("--cross-with-label", action="store_true", help="make the groups (label, group) pairs")
-    columns.add_argument(
-        "--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for averages"
+    columns: dict[str, Any] = {"nargs": "+", "metavar": "COL"}
+    lists: dict[str, Any] = {**columns, "action": "extend", "default": []}
+    fraction, inner = _fraction(), _fraction(True, True)
+
+    section = audit.add_argument_group("the model's output", "Give one of the first four.")
+    add = section.add_mutually_exclusive_group(required=True).add_argument
+    add("--logits", **columns, help="a column for each class, one column for class 1, or one column of lists")
+    add("--probabilities", **columns, help="probabilities, in any of the same three forms")
+    add("--score", **columns, help="any number that means class 1 when it is above --decision-threshold")
+    add("--prediction", metavar="COL", help="the predicted label; it needs --confidence")
+    add = section.add_argument
+    add("--confidence", metavar="COL", help="higher is surer (default: from the scores)")
+    add(
+        "--decision-threshold",
+        type=float,
+        nargs="+",
+        metavar="T",
+        help="class 1 is predicted above this probability, or this --score; one, or one for each label (default: 0.5)",
     )
-    columns.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
-    output = audit.add_argument_group("output")
-    output.add_argument(
-        "--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)"
+
+    section = audit.add_argument_group("the truth", "Give one of the first two.")
+    add = section.add_mutually_exclusive_group(required=True).add_argument
+    add("--target", metavar="COL", help="the true class")
+    add("--labels", **columns, help="for a multi-label task, a 0 or 1 column for each score column; blank is unknown")
+    section.add_argument("--classes", nargs="+", metavar="LABEL", help="text labels, in the order of the classes")
+
+    add = audit.add_argument_group("the groups", "Give --group, or any of --attribute and --flag.").add_argument
+    add("--group", **lists, help="each combination of these columns' values is a group")
+    add("--attribute", **lists, help="each value of each of these columns is a group; blank is in none")
+    add("--flag", **lists, help="each of these columns is a group: the rows where it is true, or from 0.5")
+    add("--intersections", action="store_true", help="add the combinations of the attributes and flags")
+    add("--cross-with-label", action="store_true", help="split each group by the true class")
+    add("--cluster", metavar="COL", help="the independent unit, such as the patient")
+    add("--min-rows", type=int, default=1, metavar="N", help="a smaller group is shown but not judged")
+    add("--skip-blank-groups", action="store_true", help="leave out the rows whose --group is blank, and count them")
+    add("--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for the averages")
+
+    add = audit.add_argument_group("reading and writing").add_argument
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
+    add("--encoding", help="of a text file, such as shift_jis (default: Unicode or Windows-1252)")
+    add("--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)")
+    add(
+        "--min-gap",
+        type=fraction,
+        default=0.02,
+        metavar="G",
+        help="the verdict calls a smaller gap small (default: 0.02)",
     )
-    output.add_argument("--json", action="store_true", help="print the numbers as JSON")
-    output.add_argument("--html", type=Path, metavar="FILE", help="write the interactive view as one file")
-    limits = audit.add_argument_group("release checks", f"If one is missed, the exit code is {EXIT_LIMIT_MISSED}.")
-    limits.add_argument("--min-worst-accuracy", type=_fraction(), metavar="A", help="for every group, at --coverage")
-    limits.add_argument(
-        "--max-gap", type=_fraction(), metavar="G", help="of the worst group below its agnostic reference"
+    add("--json", action="store_true", help="print the numbers as JSON")
+    add("--html", type=Path, metavar="FILE", help="write a report for a reviewer, as one file")
+
+    add = audit.add_argument_group(
+        "release checks", f"If one is missed, the exit code is {EXIT_LIMIT_MISSED}."
+    ).add_argument
+    add("--min-worst-accuracy", type=fraction, metavar="A", help="every group must reach A at --coverage")
+    add(
+        "--max-gap",
+        type=fraction,
+        metavar="G",
+        help="the worst group may be at most G below its group-agnostic reference",
     )
-    limits.add_argument(
-        "--certify", type=_fraction(True, True), metavar="A", help="find a threshold giving all groups A"
+    add("--certify", type=inner, metavar="A", help="some threshold must be certified to give every group accuracy A")
+    add(
+        "--class-accuracy",
+        type=_fraction(False, True),
+        nargs="+",
+        metavar="A",
+        help="that threshold must also give each class A; one, or one for each class",
     )
-    limits.add_argument(
-        "--delta", type=_fraction(True, True), default=0.05, help="risk of that certificate (default: 0.05)"
+    add("--delta", type=inner, default=0.05, help="the chance that the certificate is wrong (default: 0.05)")
+    add(
+        "--min-group-coverage", type=fraction, default=0.0, metavar="C", help="that threshold must keep C of each group"
     )
-    limits.add_argument("--min-group-coverage", type=_fraction(), default=0.0, metavar="C", help="for that threshold")
+
+
+def _conflict(arguments: argparse.Namespace) -> str | None:
+    separate = arguments.attribute or arguments.flag
+    conflicts = {
+        "give --group, or any of --attribute and --flag, but not both": bool(arguments.group) == bool(separate),
+        "--prediction needs --confidence": arguments.prediction and not arguments.confidence,
+        "--prediction takes no --labels or --decision-threshold": arguments.prediction
+        and (arguments.labels or arguments.decision_threshold),
+        "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
+        "--decision-threshold takes one number, or one for each of --labels": len(arguments.decision_threshold or [0])
+        not in (1, len(arguments.labels or [])),
+        "--intersections needs --attribute or --flag": arguments.intersections and not separate,
+        "with --labels, --cross-with-label needs --attribute or --flag": arguments.labels
+        and arguments.cross_with_label
+        and not separate,
+        "--class-accuracy needs --certify": arguments.class_accuracy and arguments.certify is None,
+    }
+    return next((message for message, applies in conflicts.items() if applies), None)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lightning-selective", description="See what abstention does to each group.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="train a small network by ERM and by group DRO, and compare them")
+    demo = commands.add_parser(
+        "demo", help="train a small network, repair it, train it with group DRO, and compare the three"
+    )
     demo.add_argument("--output", type=Path, default=Path("selective_demo"), metavar="DIR")
     demo.add_argument("--seed", type=int, default=0)
     audit = commands.add_parser("audit", help="judge saved predictions")
     _add_audit_options(audit)
     arguments = parser.parse_args(argv)
-    if arguments.command == "audit" and arguments.prediction and not arguments.confidence:
-        audit.error("--prediction needs --confidence")
+    if arguments.command == "audit" and (conflict := _conflict(arguments)):
+        audit.error(conflict)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -88,4 +151,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED
     except (ValueError, OSError) as error:
         print(f"lightning-selective: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+    except MemoryError:
+        print("lightning-selective: there is not enough memory. Use a sample of the rows.", file=sys.stderr)
         return EXIT_BAD_INPUT

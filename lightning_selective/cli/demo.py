@@ -1,4 +1,4 @@
-"""``lightning-selective demo``: the paper's effect on tinted digits, by ERM and with the DRO switch."""
+"""``lightning-selective demo``: the paper's effect on tinted digits, as trained, repaired, and with the DRO switch."""
 
 import logging
 import shlex
@@ -14,11 +14,12 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_selective import GroupDRO, SelectiveCallback, SelectiveCurves
+from lightning_selective import GroupDRO, SelectiveCallback
+from lightning_selective.monitor import Report
 from lightning_selective.reporting.figure import side_by_side, to_png
-from lightning_selective.reporting.summarize import summarize
+from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.summary import nearest_point
-from lightning_selective.reporting.tables import align, percent, printable
+from lightning_selective.text import align, percent, printable
 
 GROUP_NAMES = ["0-4/red", "0-4/green", "5-9/red", "5-9/green"]
 AGREEMENT = 0.96  # how often the colour matches the label in training
@@ -60,7 +61,7 @@ def tinted_digits(seed: int) -> tuple[TensorDataset, TensorDataset]:
     return tint(train, labels[train] ^ disagrees), tint(val.repeat(2), torch.arange(2).repeat_interleave(len(val)))
 
 
-def train(method: str, output: Path, seed: int, figure: bool = True) -> SelectiveCurves:
+def train(method: str, output: Path, seed: int, figure: bool = True) -> Report:
     training, validation = tinted_digits(seed)
     torch.manual_seed(seed)
     callback = SelectiveCallback(
@@ -69,6 +70,7 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Selectiv
         group_names=GROUP_NAMES,
         group_weights=training.tensors[2].bincount(minlength=4).tolist(),
         dro=GroupDRO(4, step_size=0.02, rebalance=True) if method == "dro" else False,
+        repair=method == "erm",
         figure=figure,
         verbose=False,
     )
@@ -86,9 +88,9 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Selectiv
         enable_model_summary=False,
     )
     trainer.fit(Classifier(), DataLoader(training, batch_size=64, shuffle=True), DataLoader(validation, batch_size=256))
-    if callback.curves is None:
+    if callback.report is None or callback.curves is None:
         raise RuntimeError(f"The {method} run diverged. Try another --seed.")
-    return callback.curves
+    return callback.report
 
 
 def run(output: Path, seed: int) -> None:
@@ -98,22 +100,26 @@ def run(output: Path, seed: int) -> None:
     warnings.filterwarnings("ignore", module="pytorch_lightning")
     torch.set_num_threads(1)  # the network is tiny, and the figures are drawn on another core
     print("Digits 0-4 against 5-9, tinted so that colour gives the label away in 96% of the training images.")
-    summaries = {}
-    for method, title in (("erm", "ERM"), ("dro", "Group DRO")):
-        print(f"Training by {title} ...", flush=True)
-        summaries[title] = summarize(train(method, output, seed), GROUP_NAMES)
+    print("Training by ERM, and repairing that model on its validation rows ...", flush=True)
+    erm = train("erm", output, seed)
+    print("Training by group DRO ...", flush=True)
+    reports = {"ERM": erm, "ERM, repaired": erm.second_opinion, "Group DRO": train("dro", output, seed)}
+    summaries = {title: summarize_report(report) for title, report in reports.items() if report is not None}
 
     worst = summaries["ERM"]["worst"]
-    rows = [["", "coverage", "average", GROUP_NAMES[worst], "its group-agnostic reference"]]
+    rows = [["", "coverage", "average", GROUP_NAMES[worst], "its group-agnostic reference", "its coverage"]]
     for title, summary in summaries.items():
         group = summary["groups"][worst]
         for at in (nearest_point(summary, coverage) for coverage in (1.0, 0.8, 0.5)):
-            values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at])
+            values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at], group["coverage"][at])
             rows.append([title, percent(summary["requested"][at], 0), *map(percent, values)])
     picture = output / "erm_vs_dro.png"
     picture.write_bytes(to_png(side_by_side([summaries])))
     # Beside this Python if it is there, as the environment may not be activated.
     beside = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])
-    print(f"\n{align(rows)}\n\nERM: {printable(summaries['ERM']['verdict'][0])}")
+    print(
+        f"\n{align(rows)}\nThe repair changes only what is abstained on. Its figures are out of fold.\n"
+        f"\nERM: {printable(summaries['ERM']['verdict'][0])}"
+    )
     print(f"\nPicture: {picture}\nFor every epoch, run this and open the Selective tab:\n  {command}")

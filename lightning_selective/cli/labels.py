@@ -8,16 +8,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_selective.cli.files import DataError
-from lightning_selective.cli.files.sources import fold
+from lightning_selective.tables import DataError
+from lightning_selective.tables.formats import fold
+from lightning_selective.tables.table import PRINTED
 
-_TRUTH_VALUES = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
+TRUTH_VALUES = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
 
 
 def canonical(text: str) -> str:
-    """One spelling for what looks the same: accents, no-break spaces, and whole numbers written "1.0" or "1,00"."""
+    """One spelling for what looks the same: accents, no-break spaces, and 1 written "1.0" or "tensor(1)"."""
     text = unicodedata.normalize("NFC", re.sub("[\u00a0\u2007\u202f]", " ", text))
-    return match[1] if (match := re.fullmatch(r"(-?\d+)[.,](0{1,2}|0{4,})", text)) else text
+    if re.fullmatch(r"(tensor|array|(np|numpy|tf)\.\w+)\(.*\)", text):
+        text = re.sub(PRINTED, "", text).strip("[]'")
+    if re.fullmatch(r"-?\d\.\d{6,}e\+\d\d", text) and float(text).is_integer():  # as `np.savetxt` writes
+        return str(int(float(text)))
+    return match[1] if (match := re.fullmatch(r"(-?\d+)[.,](0{0,2}|0{4,})", text)) else text
 
 
 def _natural_order(text: str) -> tuple[int, float, list[str | int], str]:
@@ -48,21 +53,37 @@ class Categories:
         return names, position[np.concatenate(self._chunks)]
 
 
+def _columns_by_name(columns: Sequence[str]) -> dict[str, int]:
+    """The position of the column that has a name, or else of the only one that ends in it, as ``logit_cat`` does."""
+    names = list(map(fold, columns)) if len(columns) > 1 else []
+    found: dict[str, int] = {}
+    for position, name in enumerate(names):
+        for separator in re.finditer("[ .:-]", name):
+            ending = name[separator.end() :]
+            found[ending] = -1 if ending in found else position
+    return found | {name: position for position, name in enumerate(names)}
+
+
 def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Sequence[str], count: int) -> np.ndarray:
     """The class of each label, or −1. Which text means which score is never guessed from the alphabet."""
+    by_name = _columns_by_name(columns)
+
+    def column_of(label: str) -> int:
+        return by_name.get(fold(label), -1)
+
     if classes is not None:
         if len(classes) != count or len(set(map(fold, classes))) != count:
             raise DataError(
                 f"--classes must list {count} different labels, one per class, but it lists {list(classes)}."
             )
+        named = list(map(column_of, classes))
+        if min(named) >= 0 and named != list(range(count)) and not all(map(str.isdecimal, classes)):
+            raise DataError(
+                f"--classes {' '.join(classes[:10])} contradicts the names of the score columns {list(columns[:10])}. "
+                "List both in the same order, or leave --classes out."
+            )
         known = {fold(canonical(name)): index for index, name in enumerate(classes)}
         return np.array([known.get(fold(label), -1) for label in labels])
-
-    def column_of(label: str) -> int:
-        exact = [index for index, column in enumerate(columns) if fold(column) == fold(label)]
-        ending = rf"(.*[ .:-])?{re.escape(fold(label))}"
-        matches = exact or [index for index, column in enumerate(columns) if re.fullmatch(ending, fold(column))]
-        return matches[0] if len(matches) == 1 and len(columns) > 1 else -1
 
     by_number = [int(label) if label.isdecimal() and int(label) < count else -1 for label in labels]
     by_column = list(map(column_of, labels))
@@ -71,7 +92,7 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
             f"The labels {list(labels[:10])} could be positions among the columns {list(columns[:10])}, or the "
             "endings of their names. List the labels in the columns' order with --classes."
         )
-    by_truth = [[words.get(label.casefold(), -1) for label in labels] for words in _TRUTH_VALUES if count == 2]
+    by_truth = [[words.get(label.casefold(), -1) for label in labels] for words in TRUTH_VALUES if count == 2]
     return np.array(max([by_number, by_column, *by_truth], key=lambda ids: sum(index >= 0 for index in ids)))
 
 

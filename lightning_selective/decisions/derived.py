@@ -46,7 +46,8 @@ def _columns(scores: Any, groups: Any) -> tuple[np.ndarray, np.ndarray]:
     inputs.check_tensor("scores", scores)
     if not (scores.ndim == 1 or scores.shape[1:] == (1,)):
         raise ValueError(f"`scores` must have shape [N], one score for class 1, got {list(scores.shape)}.")
-    inputs.check_groups(groups, scores, "scores")
+    inputs.check_column("groups", groups, scores, "scores")
+    inputs.check_groups(groups, 0, scores, "scores")
     values = options.to_numpy(scores).astype(np.float64).reshape(-1)
     if bad := int(np.isnan(values).sum()):
         raise ValueError(f"`scores` has {bad} NaN row(s).")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.curves import rank_batch, row_mass
+from lightning_selective.functional.curves import check_encoding, rank_rows, row_mass
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking
-from lightning_selective.functional.tensors import widen
+from lightning_selective.functional.rows import encode_rows, in_group
 
 
 class RiskCoverageAreas(NamedTuple):
@@ -39,16 +39,24 @@ def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, wrong: Tensor, curve
 
 
 def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
-    device = ranking.total.device
-    work = torch.device("cpu") if device.type == "mps" else device  # long running sums need float64
-    confidence, cell, rows = (values.flip(0).to(work) for values in ranking.occupied())
-    group, wrong, rows = cell // 2, 1 - cell % 2, widen(rows)
-    mass = rows * row_mass(widen(ranking.total.to(work)), weights)[group]
+    # The long running sums need float64, which MPS lacks, and on CUDA they are not deterministic.
+    rows, sizes = ranking.occupied()
+    confidence, cell, sizes = (values.flip(0).cpu() for values in (rows.confidence, rows.cell.long(), sizes.long()))
+    group, wrong, sizes = cell >> 2, 1 - (cell & 1), sizes.double()
+    group_sizes = ranking.total[:-1].sum((1, 2)).cpu().double()
+    num_groups = len(group_sizes)
+    mass = sizes * row_mass(group_sizes, ranking.unassigned, weights)[group.clamp_max(num_groups - 1)]
     heavy = mass > 0
     aurc, augrc = _areas(torch.zeros_like(group[heavy]), confidence[heavy], mass[heavy], (mass * wrong)[heavy], 1)
-    group, order = group.sort(stable=True)
-    per_group = _areas(group, confidence[order], rows[order], (rows * wrong)[order], len(ranking.total))
-    return RiskCoverageAreas(*(area.to(device) for area in (aurc[0], augrc[0], *per_group)))
+
+    if rows.members is None:
+        curve, order = group.sort(stable=True)
+    else:
+        members = rows.members.flip(0).cpu()
+        membership = torch.stack([in_group(members, index) | (group == index) for index in range(num_groups)])
+        curve, order = membership.nonzero().T.contiguous()
+    per_group = _areas(curve, confidence[order], sizes[order], (sizes * wrong)[order], num_groups)
+    return RiskCoverageAreas(*(area.to(ranking.total.device) for area in (aurc[0], augrc[0], *per_group)))
 
 
 def risk_coverage_areas(
@@ -61,6 +69,7 @@ def risk_coverage_areas(
     group_weights: Numbers | None = None,
     input_type: InputType = "logits",
     ignore_index: int | None = None,
+    decision_threshold: float = 0.5,
 ) -> RiskCoverageAreas:
     """AURC and AUGRC, pooled and per group, by trapezoids with one point per distinct confidence.
 
@@ -71,7 +80,7 @@ def risk_coverage_areas(
     >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
     (tensor(0.2708), tensor(0.1875))
     """
-    num_groups = options.check_num_groups(num_groups)
+    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     weights = options.check_group_weights(group_weights, num_groups)
-    ranking = rank_batch(preds, target, groups, num_groups, confidence, input_type, ignore_index)
+    ranking = rank_rows(encode_rows(encoding, preds, target, groups, confidence), encoding)
     return areas_from_ranking(ranking, weights)

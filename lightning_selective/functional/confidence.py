@@ -16,18 +16,15 @@ from lightning_selective.functional.inputs import (
 from lightning_selective.functional.options import InputType, check_input_type
 from lightning_selective.functional.tensors import at_least_float32
 
-_SUM_TOLERANCE = 0.05  # loose enough for bfloat16 and for probabilities that were saved with two decimals
-
-# On a small batch, an operation with a Python number takes twice as long as with a tensor. These suit any device.
-_NUMBERS = (0.0, 0.5, 0.25)
-_TENSORS = torch.tensor(_NUMBERS, dtype=torch.float32, device="cpu").unbind()
+# `predict` and what it calls are shipped inside `SelectiveModel`, so they keep to what TorchScript and ONNX can take.
 
 
 def not_probabilities(preds: Tensor) -> Tensor:
     bad = preds.clamp(0, 1) != preds
     if is_single_score(preds):
         return bad.reshape(-1)
-    return bad.any(1) | ((preds.sum(1) - 1).abs() > _SUM_TOLERANCE)
+    # The sum is loose enough for bfloat16, and for probabilities that were saved with two decimals.
+    return bad.any(1) | ((preds.sum(1) - 1).abs() > 0.05)
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -38,32 +35,32 @@ def log_odds(logits: Tensor) -> Tensor:
     return (second - first).masked_fill_(second == first, 0.0)
 
 
-def predict(preds: Tensor, input_type: InputType) -> tuple[Tensor, Tensor]:
+def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> tuple[Tensor, Tensor]:
     """Each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
     preds = at_least_float32(preds.detach())
+    shift = math.log(decision_threshold / (1 - decision_threshold))
     log_others = math.log(num_classes(preds) - 1)
     if input_type == "probabilities":
-        if is_single_score(preds):
-            prediction, odds = preds.reshape(-1) > 0.5, preds.reshape(-1).logit().abs()
+        if is_single_score(preds) or shift != 0:
+            chance = preds.reshape(-1) if is_single_score(preds) else preds.select(1, 1)
+            prediction, odds = chance > decision_threshold, (chance.logit() - shift).abs()
         else:
             top, prediction = preds.max(1)
             odds = (top.logit() + log_others).clamp_min(0)
-        return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), torch.nan)
-    # Before torch 2.8, `torch.export` refuses global tensors.
-    zero, half, quarter = _NUMBERS if torch.compiler.is_compiling() else _TENSORS
+        return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), math.nan)
     if num_classes(preds) == 2:
-        odds = log_odds(preds)
-        return odds > zero, odds.abs().mul_(half)
+        odds = log_odds(preds) if shift == 0 else log_odds(preds) - shift
+        return odds > 0, odds.abs().mul_(0.5)
     # Infinite logits become the largest finite ones, so that two of them tie, and doubling makes a gap infinite again.
-    largest = torch.finfo(preds.dtype).max
+    largest = 1.7976931348623157e308 if preds.dtype == torch.float64 else 3.4028234663852886e38
     logits = preds.clamp(-largest, largest)
-    top, prediction = logits.max(1, keepdim=True)
-    others = logits.scatter_(1, prediction, -torch.inf)
+    top, best = logits.max(1, keepdim=True)
+    others = logits.scatter_(1, best, -math.inf)
     # logsumexp(others), without its checks. Terms below e^−40 cannot change the sum, and exp is slow to underflow.
     second = others.amax(1, keepdim=True)
     spread = others.sub_(second).clamp_min_(-40).exp_().sum(1, keepdim=True).log_()
     odds = top.sub_(second).sub_(spread.sub_(log_others)).relu_()
-    return prediction.squeeze(1), odds.add_(odds).mul_(quarter).squeeze(1)
+    return best.squeeze(1), odds.add_(odds).mul_(0.25).squeeze(1)
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:
@@ -91,7 +88,17 @@ def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validat
 
 def top_probability(response: float, classes: int) -> float:
     """The top probability that has this softmax response."""
-    return 1 / (1 + (classes - 1) * math.exp(-2 * response))
+    return _sigmoid(2 * response - math.log(classes - 1))
+
+
+def abstention_band(response: float, decision_threshold: float) -> tuple[float, float]:
+    """With two classes: the probabilities of class 1 between which the softmax response is below this one."""
+    shift = math.log(decision_threshold / (1 - decision_threshold))
+    return _sigmoid(shift - 2 * response), _sigmoid(shift + 2 * response)
+
+
+def _sigmoid(odds: float) -> float:
+    return 1 / (1 + math.exp(min(-odds, 700)))
 
 
 def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType = "logits") -> Tensor:

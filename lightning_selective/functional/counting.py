@@ -1,12 +1,15 @@
 """From ranked rows to thresholds and row counts, in integers and without waiting for the device."""
 
 import warnings
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.ranking import BinnedRows, Ranking
+from lightning_selective.functional.clusters import cluster_moments
+from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking
 from lightning_selective.functional.tensors import constant
 
 MARGIN_BINS = 40  # on each side of zero
@@ -20,19 +23,27 @@ class Counts(NamedTuple):
 
     thresholds: Tensor
     kept: Tensor
-    """``[G, 2, T]``: the wrong and correct rows kept."""
+    """``[G + 1, 2, 2, T]``, laid out as in `ranking`."""
     total: Tensor
-    """``[G, 2]``."""
+    """``[G + 1, 2, 2]``."""
     slots: Tensor
+    unassigned: Tensor
     margin_edges: Tensor
     margin_counts: Tensor
     rows_in_bin: Tensor
     """``[T]``: the size of the bin at each threshold. Zero in exact mode."""
+    moments: Tensor
+    """See `clusters`. Empty without clusters."""
 
 
-def _scale(total: Tensor, fractions: tuple[float, ...]) -> Tensor:
-    """``total * fraction`` in int64, short by at most 3, through 30-bit halves that cannot overflow."""
-    high, low = constant([divmod(int(part * _UNIT), 2**30) for part in fractions], torch.int64, total.device).unbind(1)
+@lru_cache(maxsize=16)
+def _halves(coverages: tuple[float, ...]) -> np.ndarray:
+    return np.array([divmod(int(coverage * (1 - _ROUNDING) * _UNIT), 2**30) for coverage in coverages])
+
+
+def _scale(total: Tensor, coverages: tuple[float, ...]) -> Tensor:
+    """``total * coverage`` in int64, short by at most 3, through 30-bit halves that cannot overflow."""
+    high, low = constant(_halves(coverages), torch.int64, total.device).unbind(1)
     upper, lower = total >> 30, total & (2**30 - 1)
     return upper * high + ((upper * low + lower * high) >> 30)
 
@@ -40,21 +51,21 @@ def _scale(total: Tensor, fractions: tuple[float, ...]) -> Tensor:
 def find_thresholds(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None) -> Tensor:
     """For each coverage, the highest confidence that reaches it. NaN if there are no rows."""
     device = ranking.total.device
-    sizes = ranking.total.sum(1)
-    rows = sizes.sum()
+    sizes = ranking.total.sum((1, 2))
+    sizes, rows = sizes[:-1], sizes[-1]
     if weights is None:
-        mass = torch.full_like(rows, _UNIT) // rows.clamp_min(1)
+        mass = _UNIT // rows.clamp_min(1)
+        needed = _scale(mass * rows, coverages).clamp_min(1)
+        found = ranking.select((mass * rows - needed) // mass, None)
     else:
         mass = constant([int(weight * _UNIT) for weight in weights], torch.int64, device) // sizes.clamp_min(1)
-    total = (mass * sizes).sum()
-    needed = _scale(total, tuple(coverage * (1 - _ROUNDING) for coverage in coverages))
-    if weights is not None:
-        needed -= rows  # each row's mass was rounded down by less than 1
-    position = ranking.entries_within(total - needed.clamp_min(1), mass)
-    # Full coverage keeps every row, also those of a group whose weight is 0.
-    lowest = ranking.entries_within(sizes.new_zeros(1), sizes.new_ones(()))
-    position = torch.where(constant([coverage == 1 for coverage in coverages], torch.bool, device), lowest, position)
-    return ranking.values[position.clamp(0, ranking.values.shape[0] - 1)].masked_fill(rows == 0, torch.nan)
+        total = (mass * sizes).sum()
+        needed = (_scale(total, coverages) - rows).clamp_min(1)  # each row's mass was rounded down by less than 1
+        found = ranking.select(total - needed, mass)
+        # Full coverage keeps every row, also those of a group whose weight is 0.
+        is_full = constant([coverage == 1 for coverage in coverages], torch.bool, device)
+        found = torch.where(is_full, ranking.lowest(), found)
+    return found.masked_fill(rows == 0, torch.nan)
 
 
 def _confidence_edges(probes: Tensor) -> Tensor:
@@ -67,25 +78,29 @@ def _confidence_edges(probes: Tensor) -> Tensor:
 
 
 def count(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None) -> Counts:
+    """This waits for the device only if the rows have clusters."""
     found = find_thresholds(ranking, coverages + _MARGIN_PROBES, weights)
     thresholds, edges = found[: len(coverages)], _confidence_edges(found[len(coverages) :])
-    cuts = torch.cat([thresholds.masked_fill(thresholds.isnan(), 0.0), edges[1:-1]])
-    kept, above = ranking.kept(cuts).split([len(coverages), MARGIN_BINS - 1], dim=2)
-    total = ranking.total.unsqueeze(2)
+    cuts = thresholds.masked_fill(thresholds.isnan(), 0.0)
+    kept, above = ranking.kept(torch.cat([cuts, edges[1:-1]])).split([len(coverages), MARGIN_BINS - 1], dim=3)
+    total, above = ranking.total[:-1].sum(1).unsqueeze(2), above[:-1].sum(1)
     wrong, correct = (torch.cat([total, above], 2) - torch.cat([above, torch.zeros_like(total)], 2)).unbind(1)
     margins = edges - edges[0]
+    rows_in_bin, moments = kept.new_zeros(len(coverages)), kept.new_zeros(0)
+    if isinstance(ranking, BinnedRows):
+        rows_in_bin = ranking.rows_in_bin(cuts)
+    if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
+        moments = cluster_moments(ranking, cuts)
     return Counts(
         thresholds=thresholds,
         kept=kept,
         total=ranking.total,
         slots=ranking.slots,
+        unassigned=ranking.unassigned,
         margin_edges=torch.cat([-margins[1:].flip(0), margins]),
         margin_counts=torch.cat([wrong.flip(1), correct], 1),
-        rows_in_bin=(
-            ranking.rows_in_bin(cuts[: len(coverages)])
-            if isinstance(ranking, BinnedRows)
-            else kept.new_zeros(len(coverages))
-        ),
+        rows_in_bin=rows_in_bin,
+        moments=moments,
     )
 
 

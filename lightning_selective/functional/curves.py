@@ -1,92 +1,22 @@
 """Accuracy and coverage curves, on average and per group."""
 
 from statistics import NormalDist
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
+from lightning_selective.functional.clusters import Moments, accuracy_design_effect, gap_design_effect
 from lightning_selective.functional.counting import Counts, count, warn_if_crowded
-from lightning_selective.functional.inputs import BadValuesError, raise_on_faults
+from lightning_selective.functional.inputs import BadValuesError, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import SortedRows
+from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.references import agnostic_accuracy, robin_hood_accuracy
-from lightning_selective.functional.rows import encode_rows
-from lightning_selective.functional.tensors import constant, nan_min, spread, widen
+from lightning_selective.functional.result import SelectiveCurves
+from lightning_selective.functional.rows import Encoding, Rows, encode_rows
+from lightning_selective.functional.tensors import constant, to_device, to_host
 
 INTERVAL_LEVEL = 0.95
-
-
-class SelectiveCurves(NamedTuple):
-    """What abstention does to ``G`` groups at ``T`` coverages. A rate with an empty denominator is NaN.
-
-    Rates are float32 and counts int64. Read fields by name: later releases may append more.
-    """
-
-    thresholds: Tensor
-    """``[T]``: a row is kept when its confidence is at least this."""
-    coverage: Tensor
-    """``[T]``: the coverage reached, which ties can push above the request."""
-    accuracy: Tensor
-    """``[T]``: the average accuracy of the kept rows."""
-    group_accuracy: Tensor
-    """``[G, T]``."""
-    group_coverage: Tensor
-    """``[G, T]``: the share of each group that is kept."""
-    group_tpr: Tensor
-    """``[G, T]``: the share of each group's correct predictions that is kept."""
-    group_fpr: Tensor
-    """``[G, T]``: the share of each group's wrong predictions that is kept."""
-    agnostic_accuracy: Tensor
-    """``[G, T]``: accuracy if abstention were independent of the group, given correctness."""
-    robin_hood_accuracy: Tensor
-    """``[G, T]``: accuracy if the same abstentions were spent on levelling the groups."""
-    worst_group: Tensor
-    """Scalar: the group with the lowest accuracy at full coverage, the lowest index on a tie."""
-    group_accuracy_low: Tensor
-    """``[G, T]``: the lower end of the 95% Wilson interval of ``group_accuracy``."""
-    group_accuracy_high: Tensor
-    """``[G, T]``: its upper end."""
-    group_kept: Tensor
-    """``[G, T]``: rows kept."""
-    group_kept_correct: Tensor
-    """``[G, T]``: correct rows kept."""
-    group_count: Tensor
-    """``[G]``: rows at full coverage."""
-    group_count_correct: Tensor
-    """``[G]``: correct rows at full coverage."""
-    requested_coverage: Tensor
-    """``[T]``."""
-    margin_edges: Tensor
-    """``[B + 1]``: even bins around 0. If confidences go below 0, margins are measured from the lowest."""
-    margin_counts: Tensor
-    """``[G, B]``: rows per bin of the margin (+confidence if correct, − if wrong). The outer bins take the tails."""
-
-    @property
-    def worst_group_accuracy(self) -> Tensor:
-        """``[T]``: the accuracy of ``worst_group``, the same group all along."""
-        return self.group_accuracy[self.worst_group]
-
-    @property
-    def min_group_accuracy(self) -> Tensor:
-        """``[T]``: the lowest accuracy at each threshold, whichever group has it."""
-        return nan_min(self.group_accuracy)
-
-    @property
-    def agnostic_gap(self) -> Tensor:
-        """``[G, T]``: real minus group-agnostic accuracy."""
-        return self.group_accuracy - self.agnostic_accuracy
-
-    @property
-    def robin_hood_gap(self) -> Tensor:
-        """``[G, T]``: real minus Robin Hood accuracy."""
-        return self.group_accuracy - self.robin_hood_accuracy
-
-    @property
-    def selective_equalized_odds(self) -> Tensor:
-        """``[T]``: the larger of the spreads of ``group_tpr`` and of ``group_fpr``, and NaN if either is."""
-        return torch.maximum(spread(self.group_tpr), spread(self.group_fpr))
 
 
 def wilson_interval(successes: Tensor, trials: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,68 +27,113 @@ def wilson_interval(successes: Tensor, trials: Tensor) -> tuple[Tensor, Tensor]:
     return (centre - half).clamp_min(0).minimum(rate), (centre + half).clamp_max(1).maximum(rate)
 
 
-def row_mass(total: Tensor, weights: tuple[float, ...] | None) -> Tensor:
-    """``[G]``: the mass of one row of each group, given the float counts ``total [G, 2]``."""
-    sizes = total.sum(1)
+def row_mass(sizes: Tensor, unassigned: Tensor, weights: tuple[float, ...] | None) -> Tensor:
+    """``[G]``: the mass of one row of each group, given the groups' sizes as floats."""
     if weights is None:
         return torch.ones_like(sizes)
-    mass = (constant(weights, total.dtype, total.device) / sizes).masked_fill(sizes == 0, 0.0)
+    if not sizes.is_meta and unassigned:
+        raise BadValuesError(
+            f"`group_weights` needs every row to be in exactly one group, but {int(unassigned):,} row(s) are in none "
+            "or in several. Leave `group_weights` out."
+        )
+    mass = (constant(weights, sizes.dtype, sizes.device) / sizes).masked_fill(sizes == 0, 0.0)
     if 0 in weights and sizes.any() and not mass.any():
         raise BadValuesError("`group_weights` is 0 for every group that has rows. Give one of them a positive weight.")
     return mass
 
 
 def curves_from_counts(
-    counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None
+    counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool, min_rows: int = 1
 ) -> SelectiveCurves:
-    total, kept = widen(counts.total), widen(counts.kept)
-    mass = row_mass(total, weights)
-    sizes, rows, correct = total.sum(1), kept.sum(1), kept[:, 1]
-    kept_mass = (rows * mass[:, None]).sum(0)
-    coverage = kept_mass / (sizes * mass).sum()
-    accuracy = (correct * mass[:, None]).sum(0) / kept_mass
-    low, high = wilson_interval(correct, rows)
-    requested = constant(coverages, total.dtype, total.device)
-    if not total.is_meta:
-        warn_if_crowded(counts.rows_in_bin, coverage - requested)
+    """The small arithmetic, on counts that are on the CPU."""
+    # From here on the last point is full coverage, and the last group is all the rows, each with its mass.
+    table = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3).double()
+    plain = table.sum(1)
+    mass = row_mass(plain[:-1, :, -1].sum(1), counts.unassigned, weights)
+    if weights is not None:
+        table[-1] = (table[:-1] * mass[:, None, None, None]).sum(0)
+    outcomes, of_class = table.sum(1), table.sum(2)
+    wrong, correct = outcomes.unbind(1)
+    rows = wrong + correct
+    accuracy, coverage, keep_rate = correct / rows, rows / rows[:, -1:], outcomes / outcomes[..., -1:]
+    class_accuracy, class_coverage = table[:, :, 1] / of_class, of_class / of_class[..., -1:]
+    if not binary:
+        class_accuracy = class_coverage = class_accuracy * torch.nan
+
+    total, kept = outcomes[:-1, :, -1], outcomes[:-1, :, :-1]
+    robin_hood = robin_hood_accuracy(total, kept, mass, accuracy[-1, :-1]).masked_fill(counts.unassigned > 0, torch.nan)
+    interval_effect, gap_effect = torch.ones_like(robin_hood), robin_hood.new_ones(*robin_hood.shape, 2)
+    if len(counts.moments):
+        sums = Moments(*counts.moments.double())
+        interval_effect = accuracy_design_effect(sums, *plain.unbind(1))
+        gap_effect = gap_design_effect(sums, *plain.unbind(1))
+    low, high = wilson_interval(correct[:-1, :-1] / interval_effect, rows[:-1, :-1] / interval_effect)
+    is_small = (rows[:-1, -1] < min_rows) & (min_rows > 1)
+    requested = constant(coverages, table.dtype, table.device)
+    if not table.is_meta:
+        warn_if_crowded(counts.rows_in_bin, coverage[-1, :-1] - requested)
+
+    def overall(rates: Tensor) -> Tensor:
+        return rates[-1, :-1].float()
+
+    def by_group(rates: Tensor) -> Tensor:
+        return rates[:-1, :-1].float()
+
     return SelectiveCurves(
         thresholds=counts.thresholds,
-        coverage=coverage.float(),
-        accuracy=accuracy.float(),
-        group_accuracy=(correct / rows).float(),
-        group_coverage=(rows / sizes[:, None]).float(),
-        group_tpr=(correct / total[:, 1:]).float(),
-        group_fpr=(kept[:, 0] / total[:, :1]).float(),
-        agnostic_accuracy=agnostic_accuracy(total, kept, mass).float(),
-        robin_hood_accuracy=robin_hood_accuracy(total, kept, mass, accuracy).float(),
-        worst_group=(total[:, 1] / sizes).nan_to_num(2.0).argmin(),
+        coverage=overall(coverage),
+        accuracy=overall(accuracy),
+        group_accuracy=by_group(accuracy),
+        group_coverage=by_group(coverage),
+        group_tpr=by_group(keep_rate[:, 1]),
+        group_fpr=by_group(keep_rate[:, 0]),
+        agnostic_accuracy=agnostic_accuracy(total, keep_rate[-1, :, :-1]).float(),
+        robin_hood_accuracy=robin_hood.float(),
+        worst_group=(accuracy[:-1, -1].nan_to_num(2.0) + 2 * is_small).argmin(),
         group_accuracy_low=low.float(),
         group_accuracy_high=high.float(),
-        group_kept=counts.kept.sum(1),
-        group_kept_correct=counts.kept[:, 1].contiguous(),
-        group_count=counts.total.sum(1),
-        group_count_correct=counts.total[:, 1].contiguous(),
+        group_kept=rows[:-1, :-1].long(),
+        group_kept_correct=correct[:-1, :-1].long(),
+        group_count=rows[:-1, -1].long(),
+        group_count_correct=correct[:-1, -1].long(),
         requested_coverage=requested.float(),
         margin_edges=counts.margin_edges,
         margin_counts=counts.margin_counts,
+        sensitivity=overall(class_accuracy[:, 1]),
+        specificity=overall(class_accuracy[:, 0]),
+        positive_coverage=overall(class_coverage[:, 1]),
+        group_sensitivity=by_group(class_accuracy[:, 1]),
+        group_specificity=by_group(class_accuracy[:, 0]),
+        group_positive_coverage=by_group(class_coverage[:, 1]),
+        outcome_kept=counts.kept[-1].clone(),
+        outcome_count=counts.total[-1].clone(),
+        group_design_effect=gap_effect.float(),
+        group_is_small=is_small,
     )
 
 
-def rank_batch(
-    preds: Tensor,
-    target: Tensor,
-    groups: Tensor,
-    num_groups: int,
-    confidence: Tensor | None,
-    input_type: InputType,
-    ignore_index: int | None,
-    validate_args: bool = True,
-) -> SortedRows:
-    input_type, ignore_index = options.check_input_type(input_type), options.check_ignore_index(ignore_index)
-    rows = encode_rows(preds, target, groups, num_groups, confidence, input_type, ignore_index)
-    ranking = SortedRows(rows, num_groups)
-    if validate_args and not preds.is_meta:
-        raise_on_faults(ranking.slots.tolist(), num_groups, input_type)
+def curves_from_ranking(
+    ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool
+) -> SelectiveCurves:
+    """Count on the rows' device, do the small arithmetic on the CPU, and return the result on that device."""
+    counts = Counts(*to_host(count(ranking, coverages, weights)))
+    curves = curves_from_counts(counts, coverages, weights, binary=binary)
+    return SelectiveCurves(*(to_device(field, ranking.total.device) for field in curves))
+
+
+def check_encoding(num_groups: int, input_type: str, ignore_index: int | None, decision_threshold: float) -> Encoding:
+    return Encoding(
+        num_groups=options.check_num_groups(num_groups),
+        input_type=options.check_input_type(input_type),
+        ignore_index=options.check_ignore_index(ignore_index),
+        decision_threshold=options.check_decision_threshold(decision_threshold),
+    )
+
+
+def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True) -> ExactRows:
+    ranking = ExactRows(rows, encoding.num_groups)
+    if validate_args and not rows.cell.is_meta:
+        raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
     return ranking
 
 
@@ -174,6 +149,8 @@ def selective_curves(
     input_type: InputType = "logits",
     ignore_index: int | None = None,
     validate_args: bool = True,
+    decision_threshold: float = 0.5,
+    clusters: Tensor | None = None,
 ) -> SelectiveCurves:
     """Exact selective accuracy per group, with both references of Jones et al. (2021).
 
@@ -182,7 +159,7 @@ def selective_curves(
     Args:
         preds: ``[N, K]``, or ``[N]`` or ``[N, 1]`` for the score of class 1.
         target: ``[N]`` class ids.
-        groups: ``[N]`` group ids, from 0 to ``num_groups - 1``.
+        groups: ``[N]`` group ids from 0, or boolean ``[N, G]`` if a row may be in several groups or in none.
         num_groups: The number of groups, absent ones included.
         coverages: Average coverages in (0, 1], in any order. By default 200 even steps down from 1.
         confidence: ``[N]``, to use in place of the softmax response. Only its order matters.
@@ -190,6 +167,10 @@ def selective_curves(
         input_type: ``"logits"`` or ``"probabilities"``.
         ignore_index: A target whose rows are left out.
         validate_args: If False, rows with bad values are left out instead of raising.
+        decision_threshold: With two classes, the probability above which class 1 is predicted. Abstention then
+            starts around it.
+        clusters: ``[N]`` integer ids of the independent units, such as patients. They widen the intervals and make
+            the verdict more careful, and change no rate.
 
     >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1])
     >>> groups = torch.tensor([0, 1, 0, 1])
@@ -197,8 +178,9 @@ def selective_curves(
     >>> curves.accuracy, curves.worst_group_accuracy
     (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))
     """
-    num_groups = options.check_num_groups(num_groups)
-    requested = options.check_coverages(coverages, num_groups)
-    weights = options.check_group_weights(group_weights, num_groups)
-    ranking = rank_batch(preds, target, groups, num_groups, confidence, input_type, ignore_index, validate_args)
-    return curves_from_counts(count(ranking, requested, weights), requested, weights)
+    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
+    requested = options.check_coverages(coverages, encoding.num_groups)
+    weights = options.check_group_weights(group_weights, encoding.num_groups)
+    rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
+    ranking = rank_rows(rows, encoding, validate_args)
+    return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)

@@ -7,6 +7,7 @@ A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 IGNORED, BAD_PREDS, BAD_TARGET, BAD_GROUP, BAD_CONFIDENCE = range(5)
@@ -45,7 +46,15 @@ def check_column(name: str, value: Any, like: Tensor, like_name: str = "preds") 
         raise ValueError(f"`{name}` is on {value.device} but `{like_name}` is on {like.device}. Move it there.")
 
 
-def check_groups(groups: Any, like: Tensor, like_name: str = "preds") -> None:
+def check_groups(groups: Any, num_groups: int, like: Tensor, like_name: str = "preds") -> None:
+    """Check for ``[N]`` ids or boolean ``[N, G]`` membership."""
+    if isinstance(groups, Tensor) and groups.ndim == 2:
+        if groups.dtype != torch.bool or groups.shape[1] != num_groups:
+            raise ValueError(
+                f"`groups` must have shape [{like.shape[0]}] for ids, or be boolean of shape [{like.shape[0]}, "
+                f"{num_groups}] for membership, got {groups.dtype} of shape {list(groups.shape)}."
+            )
+        groups = groups[:, 0]
     check_column("groups", groups, like, like_name)
     if groups.is_floating_point():
         raise ValueError(
@@ -53,12 +62,26 @@ def check_groups(groups: Any, like: Tensor, like_name: str = "preds") -> None:
         )
 
 
-def check_batch(preds: Any, target: Any, groups: Any) -> None:
+def check_clusters(clusters: Any, like: Tensor) -> None:
+    check_column("clusters", clusters, like)
+    if clusters.is_floating_point():
+        raise ValueError(f"`clusters` must be integer ids, got {clusters.dtype}. Every row needs a cluster.")
+
+
+def check_batch(preds: Any, target: Any, groups: Any, num_groups: int, decision_threshold: float = 0.5) -> None:
     check_preds(preds)
     check_column("target", target, preds)
-    check_groups(groups, preds)
+    check_groups(groups, num_groups, preds)
     if target.is_floating_point() and not is_single_score(preds):
         raise TypeError(f"`target` must be integer class ids when `preds` has a column per class, got {target.dtype}.")
+    check_two_classes(preds, decision_threshold)
+
+
+def check_two_classes(preds: Tensor, decision_threshold: float) -> None:
+    if decision_threshold != 0.5 and num_classes(preds) != 2:
+        raise ValueError(
+            f"`decision_threshold` applies to two classes only, but `preds` has {num_classes(preds)}. Leave it out."
+        )
 
 
 def is_single_score(preds: Tensor) -> bool:
@@ -75,9 +98,13 @@ def outside(ids: Tensor, size: int) -> Tensor:
     return (nearest.round() if ids.is_floating_point() else nearest) != ids
 
 
+def _is_cheap_to_read(values: Tensor) -> bool:
+    """For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask."""
+    return values.is_cpu and values.shape[0] >= 4096
+
+
 def _known_inside(ids: Tensor, size: int) -> bool:
-    """A shortcut for many rows on the CPU, where reading the extremes waits for nothing and takes one pass."""
-    if not ids.is_cpu or ids.is_floating_point() or ids.shape[0] < 4096:
+    if ids.is_floating_point() or not _is_cheap_to_read(ids):
         return False
     low, high = ids.aminmax()
     return int(low) >= 0 and int(high) < size
@@ -86,16 +113,17 @@ def _known_inside(ids: Tensor, size: int) -> bool:
 def mark_faults(
     cell: Tensor,
     first_slot: int,
-    bad_preds: Tensor,
+    score: Tensor,
     target: Tensor,
     classes: int,
     groups: Tensor,
     num_groups: int,
     ignore_index: int | None,
 ) -> Tensor:
-    """Move bad and ignored rows of ``cell`` to their slots, in place. A row with several faults goes to one slot."""
+    """Move bad and ignored rows of ``cell`` to their slots, in place. ``score`` is NaN where ``preds`` is bad."""
     target = target if target.is_floating_point() else target.long()
-    cell.masked_fill_(bad_preds, first_slot + BAD_PREDS)
+    if not (_is_cheap_to_read(score) and not score.max().isnan()):
+        cell.masked_fill_(score.isnan(), first_slot + BAD_PREDS)
     for ids, size, slot in ((target, classes, BAD_TARGET), (groups.long(), num_groups, BAD_GROUP)):
         if not _known_inside(ids, size):
             cell.masked_fill_(outside(ids, size), first_slot + slot)

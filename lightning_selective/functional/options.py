@@ -61,6 +61,10 @@ def check_input_type(input_type: Any) -> InputType:
     return check_choice("input_type", input_type, ("logits", "probabilities"))
 
 
+def check_decision_threshold(value: Any) -> float:
+    return check_float("decision_threshold", value, "(0, 1)")
+
+
 def check_ignore_index(ignore_index: Any) -> int | None:
     return None if ignore_index is None else check_int("ignore_index", ignore_index, -(2**63))
 

@@ -1,9 +1,9 @@
-"""Rows in order of confidence: all of them (`SortedRows`), or counted in fixed bins (`BinnedRows`).
+"""Rows that can be counted above any threshold: all of them (`ExactRows`), or in fixed bins (`BinnedRows`).
 
-This is the only step whose algorithm differs by device or mode.
+Tables of counts are ``[G + 1, 2, 2, ...]``: by group, by whether the target is positive, and by whether the prediction
+is correct. The last group is all the rows, each counted once.
 """
 
-import sys
 from functools import cache
 from typing import Protocol
 
@@ -12,87 +12,90 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional.inputs import IGNORED, NUM_SLOTS
-from lightning_selective.functional.rows import Rows
-from lightning_selective.functional.tensors import tally
+from lightning_selective.functional.order import order_of
+from lightning_selective.functional.rows import Rows, first_slot, in_group
+from lightning_selective.functional.tensors import add_counts, tally
 
 
 class Ranking(Protocol):
-    values: Tensor
-    """``[M]``: the confidence of each entry (a row or a bin), ascending. Never empty."""
     total: Tensor
-    """``[G, 2]``: each group's wrong and correct rows."""
+    """``[G + 1, 2, 2]``."""
     slots: Tensor
     """``[NUM_SLOTS]``: the ignored and bad rows."""
+    unassigned: Tensor
+    """How many rows are not in exactly one group."""
 
-    def entries_within(self, budget: Tensor, mass: Tensor) -> Tensor:
-        """How many of the lowest entries together weigh at most each ``budget``.
+    def lowest(self) -> Tensor:
+        """The lowest confidence."""
 
-        ``mass`` is the integer mass of one row: ``[G]``, or a scalar if it is the same for all groups.
+    def select(self, budget: Tensor, mass: Tensor | None) -> Tensor:
+        """For each budget, the lowest confidence at which the rows up to it weigh more than that.
+
+        ``mass`` is ``[G]``, the integer weight of one row of each group, or None if each row weighs 1.
         """
 
     def kept(self, thresholds: Tensor) -> Tensor:
-        """``[G, 2, T]``: the wrong and correct rows at or above each threshold."""
+        """``[G + 1, 2, 2, T]``: the rows at or above each threshold."""
 
-    def occupied(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The confidence, cell and row count of the valid rows, ascending. This waits for the device."""
-
-
-def sort_with_torch(rows: Rows) -> Rows:
-    confidence, order = rows.confidence.sort()
-    return Rows(confidence, rows.cell[order])
+    def occupied(self) -> tuple[Rows, Tensor]:
+        """The valid rows or bins in ascending order, and how many rows each stands for. This waits for the device."""
 
 
-def sort_with_numpy(rows: Rows) -> Rows:
-    """Sort (confidence, cell) pairs as 64-bit keys: NumPy sorts values several times faster than torch."""
-    if rows.confidence.dtype == torch.float64:
-        order = torch.from_numpy(np.argsort(rows.confidence.numpy()))
-        return Rows(rows.confidence[order], rows.cell[order])
-    keys = np.empty(len(rows.cell), np.int64)
-    low, high = keys.view(np.int32).reshape(-1, 2).T[:: 1 if sys.byteorder == "little" else -1]
-    low[:], high[:] = rows.cell.numpy(), rows.confidence.numpy().view(np.int32)
-    keys.sort()
-    # As integers, the bits of negative floats come first too, but in reverse order.
-    negative = keys[: np.searchsorted(keys, 0)]
-    negative[:] = negative[::-1]
-    return Rows(torch.from_numpy(high.copy().view(np.float32)), torch.from_numpy(low.copy()))
+def _with_pooled(table: Tensor) -> Tensor:
+    """Replace the last group, the rows that are not in exactly one, with all the rows."""
+    return torch.cat([table[:-1], table.sum(0, keepdim=True)])
 
 
-class SortedRows:
+class ExactRows:
     def __init__(self, rows: Rows, num_groups: int) -> None:
-        cells = 2 * num_groups
+        self.num_groups, self._cells = num_groups, first_slot(num_groups)
         if rows.cell.shape[0] == 0:
-            rows = Rows(rows.confidence.new_zeros(1), rows.cell.new_full((1,), cells + IGNORED))
-        counts = tally(rows.cell, cells + NUM_SLOTS)
-        self.total, self.slots = counts[:cells].view(-1, 2), counts[cells:]
-        # Rows that do not count sink to the bottom, as removing them would make a shape depend on the data.
+            rows = Rows(rows.confidence.new_zeros(1), rows.cell.new_full((1,), self._cells + IGNORED))
+        counts = tally(rows.cell, self._cells + NUM_SLOTS)
+        self.slots, self.unassigned = counts[self._cells :], counts[self._cells - 4 : self._cells].sum()
+        # Rows that do not count rise out of the way, as removing them would make a shape depend on the data.
         if not rows.cell.is_cpu or self.slots.any():
-            rows = Rows(rows.confidence.masked_fill(rows.cell >= cells, -torch.inf), rows.cell)
-        self.values, self._cell = (sort_with_numpy if rows.cell.device.type == "cpu" else sort_with_torch)(rows)
+            rows = rows._replace(confidence=rows.confidence.masked_fill(rows.cell >= self._cells, torch.inf))
+        self.rows, self.order = rows, order_of(rows.confidence)
+        self.total = self._add_members(_with_pooled(counts[: self._cells].view(-1, 4, 1)), 0).view(-1, 2, 2)
 
-    def entries_within(self, budget: Tensor, mass: Tensor) -> Tensor:
-        if mass.ndim == 0:
-            return self.slots.sum() + budget // mass
-        cell_mass = torch.cat([mass.repeat_interleave(2), mass.new_zeros(NUM_SLOTS)])
-        return torch.searchsorted(cell_mass.index_select(0, self._cell).cumsum_(0), budget, right=True)
+    def _add_members(self, table: Tensor, stretch: Tensor | int) -> Tensor:
+        """Count the rows that are in several groups into each of them. ``table`` is ``[G + 1, 4, stretches]``."""
+        members, cell = self.rows.members, self.rows.cell
+        if members is None:
+            return table
+        size = 4 * table.shape[2]
+        # Place 0 takes the rows that are counted already, or not at all.
+        place = ((cell & 3) * table.shape[2] + stretch + 1) * (cell >> 2 == self.num_groups)
+        for group in range(self.num_groups):
+            table[group] += tally(place * in_group(members, group), size + 1)[1:].view(4, -1)
+        return table
+
+    def lowest(self) -> Tensor:
+        return self.rows.confidence.min()
+
+    def select(self, budget: Tensor, mass: Tensor | None) -> Tensor:
+        if mass is not None:
+            mass = torch.cat([mass.repeat_interleave(4), mass.new_zeros(4 + NUM_SLOTS)]).index_select(0, self.rows.cell)
+        return self.order.select(budget, mass)
 
     def kept(self, thresholds: Tensor) -> Tensor:
-        cells, width = self.total.numel(), self.total.numel() + NUM_SLOTS
-        starts, order = torch.searchsorted(self.values, thresholds).sort()
-        # Number the stretches of rows between neighbouring thresholds, and count every (stretch, cell) in one pass.
-        steps = self._cell.new_zeros(self._cell.shape[0] + 1)
-        steps.index_add_(0, starts, steps.new_full(starts.shape, width))
-        index = steps[:-1].cumsum_(0).add_(self._cell)
-        dropped = tally(index, (len(starts) + 1) * width).view(-1, width)[:-1, :cells].cumsum(0)
-        return self.total.unsqueeze(2) - dropped[order.argsort()].T.reshape(-1, 2, len(starts))
+        cuts, order = thresholds.sort()
+        stretch, width = self.order.stretch(cuts), cuts.shape[0] + 1
+        counts = tally(stretch.add(self.rows.cell, alpha=width), (self._cells + NUM_SLOTS) * width)
+        table = self._add_members(_with_pooled(counts[: self._cells * width].view(-1, 4, width)), stretch)
+        dropped = table.cumsum_(2).index_select(2, order.argsort())
+        return self.total.unsqueeze(3) - dropped.unflatten(1, (2, 2))
 
-    def occupied(self) -> tuple[Tensor, Tensor, Tensor]:
-        valid = self._cell < self.total.numel()
-        cell = self._cell[valid].long()
-        return self.values[valid], cell, torch.ones_like(cell)
+    def occupied(self) -> tuple[Rows, Tensor]:
+        valid = (self.rows.cell < self._cells).nonzero()[:, 0]
+        order = valid[self.rows.confidence[valid].argsort()]
+        columns: list = [None if column is None else column[order] for column in self.rows]
+        return Rows(*columns), torch.ones_like(order)
 
 
 # (first exponent, last exponent + 1, mantissa bits kept). Every other power of two is one bin. Softmax response crowds
-# most between 2^-7 and 2^3, where many classes give it a narrow peak, so most of the 1 MB for four groups goes there.
+# most between 2^-7 and 2^3, where many classes give it a narrow peak, so most of the bins go there.
 _POSITIVE_BINS = ((-16, -11, 5), (-11, -7, 8), (-7, 3, 10), (3, 9, 8), (9, 16, 6))
 _NEGATIVE_BINS = ((-16, -6, 4), (-6, 6, 7))
 MAX_BINNED_GROUPS = 1_000
@@ -113,37 +116,53 @@ def bin_edges() -> Tensor:
     return torch.from_numpy(_edge_array().copy())
 
 
-def empty_bins(num_groups: int) -> Tensor:
-    return torch.zeros(2 * num_groups * len(_edge_array()) + NUM_SLOTS, dtype=torch.int64)
+def check_binned_groups(num_groups: int) -> None:
+    if num_groups > MAX_BINNED_GROUPS:
+        raise ValueError(
+            f"exact=False takes 500 kB a group and allows {MAX_BINNED_GROUPS:,} groups, but `num_groups` is "
+            f"{num_groups:,}. Use exact=True, which takes 8 bytes a row."
+        )
+
+
+def empty_bins(num_groups: int, device: torch.device) -> Tensor:
+    return torch.zeros(first_slot(num_groups) * len(_edge_array()) + NUM_SLOTS, dtype=torch.int64, device=device)
 
 
 def add_to_bins(bins: Tensor, rows: Rows, edges: Tensor) -> None:
-    """Count ``rows`` into ``bins``, a flattened ``[2 * G, len(edges)]`` table followed by the slots."""
+    """Count ``rows`` into ``bins``, a flattened ``[cells, len(edges)]`` table followed by the slots."""
     cells = (bins.shape[0] - NUM_SLOTS) // edges.shape[0]
     column = torch.searchsorted(edges[1:].to(rows.confidence.dtype), rows.confidence, right=True)
     # The second term is a slot's place after the table, and is the smaller one for slots only.
     index = torch.minimum(column.add_(rows.cell, alpha=edges.shape[0]), rows.cell + cells * (edges.shape[0] - 1))
-    bins.index_add_(0, index, bins.new_ones(1).expand(index.shape[0]))
+    add_counts(bins, index)
 
 
 class BinnedRows:
     def __init__(self, bins: Tensor, edges: Tensor) -> None:
-        self.values = edges
-        self._table = bins[:-NUM_SLOTS].view(-1, 2, edges.shape[0])
-        self._below = self._table.cumsum(2)
-        self.total, self.slots = self._below[:, :, -1], bins[-NUM_SLOTS:]
+        self._edges, self.slots = edges, bins[-NUM_SLOTS:]
+        self._table = bins[:-NUM_SLOTS].view(-1, 2, 2, edges.shape[0])
+        self._below = _with_pooled(self._table).cumsum_(3)
+        self.total, self.unassigned = self._below[..., -1], self._table[-1].sum()
 
-    def entries_within(self, budget: Tensor, mass: Tensor) -> Tensor:
-        return torch.searchsorted((self._below.sum(1) * mass.reshape(-1, 1)).sum(0), budget, right=True)
+    def lowest(self) -> Tensor:
+        return self.select(self.slots.new_zeros(1), None)[0]
+
+    def select(self, budget: Tensor, mass: Tensor | None) -> Tensor:
+        below = self._below.sum((1, 2))
+        weight = below[-1] if mass is None else (below[:-1] * mass[:, None]).sum(0)
+        return self._edges[torch.searchsorted(weight, budget, right=True).clamp_max(self._edges.shape[0] - 1)]
+
+    def _bin_of(self, thresholds: Tensor) -> Tensor:
+        return torch.searchsorted(self._edges, thresholds).clamp_max(self._edges.shape[0] - 1)
 
     def kept(self, thresholds: Tensor) -> Tensor:
-        start = torch.searchsorted(self.values, thresholds).clamp_max(self.values.shape[0] - 1)
-        return self.total.unsqueeze(2) - self._below[:, :, start] + self._table[:, :, start]
+        start = self._bin_of(thresholds)
+        return self.total.unsqueeze(3) - self._below[..., start] + _with_pooled(self._table[..., start])
 
-    def occupied(self) -> tuple[Tensor, Tensor, Tensor]:
-        table = self._table.flatten(0, 1).T
+    def occupied(self) -> tuple[Rows, Tensor]:
+        table = self._table.flatten(0, 2).T
         column, cell = table.nonzero().unbind(1)
-        return self.values[column], cell, table[column, cell]
+        return Rows(self._edges[column], cell), table[column, cell]
 
     def rows_in_bin(self, thresholds: Tensor) -> Tensor:
-        return self._table.sum((0, 1))[torch.searchsorted(self.values, thresholds)]
+        return self._table[..., self._bin_of(thresholds)].sum((0, 1, 2))

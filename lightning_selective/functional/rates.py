@@ -10,7 +10,27 @@ from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, not_probabilities
 from lightning_selective.functional.inputs import NUM_SLOTS, BadValuesError
 from lightning_selective.functional.options import InputType
-from lightning_selective.functional.tensors import at_least_float32, if_comparable, nan_max, nan_min, spread, widen
+from lightning_selective.functional.rows import Encoding
+from lightning_selective.functional.tensors import (
+    add_counts,
+    at_least_float32,
+    if_comparable,
+    nan_max,
+    nan_min,
+    spread,
+    widen,
+)
+
+CRITERIA = (
+    "demographic_parity_difference",
+    "demographic_parity_ratio",
+    "accuracy_difference",
+    "equal_opportunity_difference",
+    "false_positive_difference",
+    "equalized_odds_difference",
+    "ppv_difference",
+    "npv_difference",
+)
 
 
 class GroupRates(NamedTuple):
@@ -38,7 +58,7 @@ class GroupRates(NamedTuple):
 
 
 def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Tensor, Tensor]:
-    """Each row's decision, and whether its ``preds`` are bad."""
+    """Each row's decision, and a score that is NaN where ``preds`` is bad."""
     preds = at_least_float32(preds.detach())
     if inputs.num_classes(preds) > 2:
         if threshold != 0.5:
@@ -53,33 +73,64 @@ def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Ten
     else:
         score = preds if preds.ndim == 1 else preds[:, -1]
         decision = score > threshold
-    return decision, score.isnan() if input_type == "logits" else not_probabilities(preds)
+    return decision, score if input_type == "logits" else score.masked_fill(not_probabilities(preds), torch.nan)
 
 
-def outcome_index(
+def count_outcomes(
+    flat: Tensor | None,
     preds: Tensor,
     target: Tensor,
     groups: Tensor,
-    num_groups: int,
-    threshold: float,
-    input_type: InputType,
-    ignore_index: int | None,
-) -> tuple[Tensor, Tensor]:
-    """Where each row counts in a flat table of `outcome_size` entries: by its outcome, and by its decision.
+    encoding: Encoding,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Add a batch to a flat table of `outcome_size` entries, or to a new one, without waiting for the device.
 
     The table is ``[G, K, 4]`` followed by the slots. Its last axis holds the misses and the hits among the rows whose
     outcome is that class, then the same among the rows decided as that class. A confusion matrix would take K².
     """
-    inputs.check_batch(preds, target, groups)
-    classes = inputs.num_classes(preds)
-    options.check_table_size(num_groups, classes, "classes")
-    decision, bad = _decide(preds, threshold, input_type)
-    base = (decision == target).long().add_(groups.long(), alpha=4 * classes)
-    first_slot = 4 * classes * num_groups
+    inputs.check_batch(preds, target, groups, encoding.num_groups)
+    decision, score = _decide(preds, encoding.decision_threshold, encoding.input_type)
+    return count_decisions(flat, decision, score, target, groups, inputs.num_classes(preds), encoding, weight)
+
+
+def count_decisions(
+    flat: Tensor | None,
+    decision: Tensor,
+    score: Tensor,
+    target: Tensor,
+    groups: Tensor,
+    classes: int,
+    encoding: Encoding,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """`count_outcomes` for decisions that are made already. ``score`` is NaN where one is bad."""
+    size = encoding.num_groups
+    options.check_table_size(size, classes, "classes")
+    if flat is None:
+        flat = score.new_zeros(outcome_size(size, classes), dtype=torch.int64 if weight is None else weight.dtype)
+    if flat.shape[0] != outcome_size(size, classes):
+        raise ValueError(f"`preds` has {classes} classes, unlike earlier batches. Call reset() first.")
+
+    ids = groups.long() if groups.ndim == 1 else torch.zeros_like(target, dtype=torch.int64)
+    base = (decision == target).long().add_(ids, alpha=4 * classes)
+    first_slot = 4 * classes * size
     by_outcome = base.add(target.long(), alpha=4)
-    inputs.mark_faults(by_outcome, first_slot, bad, target, classes, groups, num_groups, ignore_index)
-    by_decision = (base + 2).add_(decision.long(), alpha=4)
-    return by_outcome, by_decision.masked_fill_(by_outcome >= first_slot, first_slot + inputs.IGNORED)
+    inputs.mark_faults(by_outcome, first_slot, score, target, classes, ids, size, encoding.ignore_index)
+    unused, is_fault = first_slot + inputs.IGNORED, by_outcome >= first_slot
+    index = torch.stack([by_outcome, (base + 2).add_(decision.long(), alpha=4).masked_fill_(is_fault, unused)])
+    if groups.ndim == 2:  # each row counts in each of its groups, and a fault counts once
+        offsets = 4 * classes * torch.arange(size, device=index.device)
+        in_groups = (index.unsqueeze(2) + offsets).masked_fill_(~groups | is_fault.unsqueeze(1), unused)
+        index = torch.cat([in_groups.transpose(1, 2).flatten(0, 1), by_outcome.masked_fill(~is_fault, unused)[None]])
+    if weight is None:
+        return add_counts(flat, index.flatten())
+    return flat.index_add_(0, index.flatten(), weight.repeat(index.shape[0]))
+
+
+def binary_outcomes(total: Tensor) -> Tensor:
+    """The ``[G, 2, 4]`` table of `count_outcomes`, from the counts ``[G, is positive, is correct]`` of the curves."""
+    return torch.cat([total, total[:, :, :1].flip(1), total[:, :, 1:]], 2)
 
 
 def outcome_size(num_groups: int, classes: int) -> int:
@@ -179,13 +230,11 @@ def group_rates(
     num_groups, input_type = options.check_num_groups(num_groups), options.check_input_type(input_type)
     threshold = options.check_float("threshold", threshold, "[0, 1]")
     ignore_index = options.check_ignore_index(ignore_index)
-    index = torch.cat(outcome_index(preds, target, groups, num_groups, threshold, input_type, ignore_index))
-    size = outcome_size(num_groups, inputs.num_classes(preds))
-    table, slots = split_outcomes(index.new_zeros(size).index_add_(0, index, torch.ones_like(index)), num_groups)
+    encoding = Encoding(num_groups, input_type, ignore_index, threshold)
+    table, slots = split_outcomes(count_outcomes(None, preds, target, groups, encoding), num_groups)
     inputs.raise_on_faults(slots.tolist(), num_groups, input_type)
     rates = rates_from_table(table)
     if sample_weight is None:
         return rates
-    weight = check_sample_weight(sample_weight, preds).repeat(2)
-    weighted = split_outcomes(weight.new_zeros(size).index_add_(0, index, weight), num_groups)[0]
-    return rates_from_table(weighted)._replace(count=rates.count)
+    weighted = count_outcomes(None, preds, target, groups, encoding, check_sample_weight(sample_weight, preds))
+    return rates_from_table(split_outcomes(weighted, num_groups)[0])._replace(count=rates.count)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 
-def agnostic_accuracy(total: Tensor, kept: Tensor, mass: Tensor) -> Tensor:
-    """``[G, T]``: every group keeps the same share of its correct rows, and of its wrong rows."""
-    share = (kept * mass[:, None, None]).sum(0) / (total * mass[:, None]).sum(0).unsqueeze(1)
+def agnostic_accuracy(total: Tensor, share: Tensor) -> Tensor:
+    """``[G, T]``: every group keeps the same ``share [2, T]`` of its wrong rows, and of its correct rows."""
     wrong, correct = (total.unsqueeze(2) * share.nan_to_num(0.0)).unbind(1)
     return correct / (correct + wrong)
 

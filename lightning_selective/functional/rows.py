@@ -1,58 +1,159 @@
-"""A batch reduced to what the curves need: a confidence and a cell per row."""
+"""A batch reduced to what the curves need: a confidence and a cell per row.
 
+A row's cell is ``4 * group + 2 * positive + correct``. Group ``G`` stands for "not in exactly one group", and such a
+row's groups are in `Rows.members`. After those cells come the slots of `inputs`, for ignored and bad rows.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_selective.functional import inputs
 from lightning_selective.functional.confidence import predict
-from lightning_selective.functional.inputs import BAD_CONFIDENCE, check_batch, check_column, mark_faults, num_classes
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import at_least_float32, widen
 
 _CACHED_VALUES = 2**17
+NO_CLUSTER = -(2**63)
+"""The cluster of a row that is independent of all others."""
 
 
 class Rows(NamedTuple):
     confidence: Tensor
     """``[N]``, float32 or float64."""
     cell: Tensor
-    """``[N]``, int32: ``2 * group + correct``, or ``2 * num_groups + slot`` for an ignored or bad row."""
+    """``[N]``, int32."""
+    members: Tensor | None = None
+    """``[N, ⌈G / 8⌉]``, uint8: one bit for each group."""
+    clusters: Tensor | None = None
+    """``[N]``, int64."""
+
+    def to(self, device: torch.device) -> "Rows":
+        columns: list = [None if column is None else column.to(device) for column in self]
+        return Rows(*columns)
+
+
+class Encoding(NamedTuple):
+    """How to read a batch."""
+
+    num_groups: int
+    input_type: InputType = "logits"
+    ignore_index: int | None = None
+    decision_threshold: float = 0.5
+
+
+def first_slot(num_groups: int) -> int:
+    return 4 * (num_groups + 1)
 
 
 def encode_rows(
+    encoding: Encoding,
     preds: Tensor,
     target: Tensor,
     groups: Tensor,
-    num_groups: int,
-    confidence: Tensor | None,
-    input_type: InputType,
-    ignore_index: int | None,
+    confidence: Tensor | None = None,
+    clusters: Tensor | None = None,
 ) -> Rows:
     """Never waits for a device, and returns new tensors that share no memory with the arguments."""
-    check_batch(preds, target, groups)
+    inputs.check_batch(preds, target, groups, encoding.num_groups, encoding.decision_threshold)
     if confidence is not None:
-        check_column("confidence", confidence, preds)
-    if preds.is_cpu and preds.shape[0] > (step := max(1024, _CACHED_VALUES // num_classes(preds))):
-        # The dozen passes below take half the time on pieces that stay in the processor's cache.
-        columns = [column.split(step) for column in (preds, target, groups)]
-        own = confidence.split(step) if confidence is not None else [None] * len(columns[0])
-        pieces = [
-            encode_rows(*batch, num_groups, part, input_type, ignore_index)  # type: ignore[call-arg]
-            for *batch, part in zip(*columns, own, strict=True)
-        ]
-        return Rows(*map(torch.cat, zip(*pieces, strict=True)))
-    prediction, response = predict(preds, input_type)
-    cell = (prediction == target).int().add_(groups.int(), alpha=2)
+        inputs.check_column("confidence", confidence, preds)
+    if clusters is not None:
+        inputs.check_clusters(clusters, preds)
+    columns = (preds, target, groups, confidence, clusters)
+    step = max(1024, _CACHED_VALUES // inputs.num_classes(preds))
+    if not preds.is_cpu or preds.shape[0] <= step:
+        return _encode(encoding, *columns)
+    # The dozen passes take half the time on pieces that stay in the processor's cache.
+    pieces = []
+    for start in range(0, preds.shape[0], step):
+        piece: list = [None if column is None else column[start : start + step] for column in columns]
+        pieces.append(_encode(encoding, *piece))
+    return join_rows(pieces)
+
+
+def _encode(
+    encoding: Encoding,
+    preds: Tensor,
+    target: Tensor,
+    groups: Tensor,
+    confidence: Tensor | None,
+    clusters: Tensor | None,
+) -> Rows:
+    num_groups, classes = encoding.num_groups, inputs.num_classes(preds)
+    members = None
+    if groups.ndim == 2:
+        members = _pack(groups)
+        groups = torch.where(groups.sum(1) == 1, groups.byte().argmax(1), num_groups)
+    prediction, response = predict(preds, encoding.input_type, encoding.decision_threshold)
+    label = target.int()
+    cell = (prediction == label).int().add_(groups.int(), alpha=4)
+    if classes == 2:
+        cell.add_(label, alpha=2)
+
+    slots = first_slot(num_groups)
     if confidence is not None:
         confidence = confidence.detach()
         # Adding 0.0 copies, and turns −0.0 into the 0.0 that it ties with.
         confidence = (at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)) + 0.0
-        cell.masked_fill_(confidence.isnan(), 2 * num_groups + BAD_CONFIDENCE)
-    bad_preds = response != response  # `isnan`, with one dispatch less
-    mark_faults(cell, 2 * num_groups, bad_preds, target, num_classes(preds), groups, num_groups, ignore_index)
-    return Rows(response if confidence is None else confidence, cell)
+        cell.masked_fill_(confidence.isnan(), slots + inputs.BAD_CONFIDENCE)
+    valid_ids = num_groups + (members is not None)
+    inputs.mark_faults(cell, slots, response, target, classes, groups, valid_ids, encoding.ignore_index)
+    own_clusters = None if clusters is None else clusters.to(torch.int64, copy=True)
+    return Rows(response if confidence is None else confidence, cell, members, own_clusters)
+
+
+def _pack(membership: Tensor) -> Tensor:
+    bits = torch.nn.functional.pad(membership.byte(), (0, -membership.shape[1] % 8))
+    places = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (bits.unflatten(1, (-1, 8)) << places).sum(2, dtype=torch.uint8)
+
+
+def in_group(members: Tensor, group: int) -> Tensor:
+    """``[N]``, bool: one group's column of `Rows.members`."""
+    return (members[:, group // 8] & (1 << group % 8)).bool()
 
 
 def no_rows(device: torch.device) -> Rows:
     return Rows(torch.empty(0, dtype=torch.float32, device=device), torch.empty(0, dtype=torch.int32, device=device))
+
+
+def join_rows(pieces: Sequence[Rows]) -> Rows:
+    """All the pieces as one. A column that only some of them have is filled in for the others."""
+    if len(pieces) == 1:
+        return pieces[0]
+
+    def joined(name: str, fill: int) -> Tensor | None:
+        parts = [getattr(piece, name) for piece in pieces]
+        like = next((part for part in parts if part is not None), None)
+        if like is None:
+            return None
+        for at, piece in enumerate(pieces):
+            if parts[at] is None:
+                parts[at] = like.new_full((piece.cell.shape[0], *like.shape[1:]), fill)
+        return torch.cat(parts)
+
+    return Rows(
+        confidence=torch.cat([piece.confidence for piece in pieces]),
+        cell=torch.cat([piece.cell for piece in pieces]),
+        members=joined("members", 0),
+        clusters=joined("clusters", NO_CLUSTER),
+    )
+
+
+def gather_rows(rows: Rows, gather: Callable[[Tensor], list[Tensor]], device: torch.device) -> Rows:
+    """The rows of all processes. ``gather`` collects a tensor of any length from each, on ``device``."""
+    # First they agree on the columns and their types, as a process without rows knows neither.
+    width = 0 if rows.members is None else rows.members.shape[1]
+    own = torch.tensor([rows.confidence.dtype == torch.float64, width, rows.clusters is not None], device=device)
+    is_wide, width, has_clusters = torch.stack(gather(own)).amax(0).tolist()
+    blank = Rows(
+        confidence=rows.confidence.new_empty(0, dtype=torch.float64 if is_wide else torch.float32),
+        cell=rows.cell.new_empty(0),
+        members=rows.cell.new_empty((0, width), dtype=torch.uint8) if width else None,
+        clusters=rows.cell.new_empty(0, dtype=torch.int64) if has_clusters else None,
+    )
+    columns: list = [None if own is None else torch.cat(gather(own)) for own in join_rows([blank, rows]).to(device)]
+    return Rows(*columns)

@@ -1,6 +1,6 @@
 """Small tensor helpers that hide the differences between devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,22 +22,35 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 def constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Python numbers as a tensor, without waiting for the device."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA keeps the source of a copy safe while the copy is pending. Elsewhere it could arrive as garbage."""
+    return values.to(device, non_blocking=values.is_cpu and device.type == "cuda")
+
+
+def add_counts(counts: Tensor, index: Tensor) -> Tensor:
+    """Add 1 to the int64 ``counts`` at each ``index``, in place."""
+    if counts.device.type == "mps":  # which cannot add into int64 before torch 2.9
+        narrow = torch.zeros_like(counts, dtype=torch.int32)
+        return counts.add_(narrow.index_add_(0, index, narrow.new_ones(index.shape[0])))
+    return counts.index_add_(0, index, counts.new_ones(1).expand(index.shape[0]))
 
 
 def tally(index: Tensor, size: int) -> Tensor:
     """How often each of 0 to ``size - 1`` occurs. Off the CPU, `bincount` would wait for the device."""
     if index.device.type == "cpu":
         return torch.bincount(index, minlength=size)
-    counts = torch.zeros(size, dtype=torch.int64, device=index.device)
-    return counts.index_add_(0, index, counts.new_ones(1).expand(index.shape[0]))
+    return add_counts(torch.zeros(size, dtype=torch.int64, device=index.device), index)
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copy tensors of any types to the CPU in one transfer."""
-    if all(tensor.device.type == "cpu" for tensor in tensors):
+    if all(tensor.device.type in ("cpu", "meta") for tensor in tensors):
         return list(tensors)
-    pieces = [tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
+    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+    pieces = [to_device(tensor, device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
     copies = torch.cat(pieces).cpu().split([piece.numel() for piece in pieces])
     return [copy.clone().view(like.dtype).reshape(like.shape) for copy, like in zip(copies, tensors, strict=True)]
 
@@ -60,3 +73,13 @@ def if_comparable(value: Tensor, rates: Tensor) -> Tensor:
 def spread(rates: Tensor) -> Tensor:
     """Largest minus smallest over the defined groups."""
     return if_comparable(nan_max(rates) - nan_min(rates), rates)
+
+
+def without_casting(apply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Of what ``module.to(...)`` applies to a tensor, the move to a device but not the change of type."""
+
+    def move(values: Tensor) -> Tensor:
+        result = apply(values)
+        return result if result.dtype == values.dtype else values.to(result.device)
+
+    return move

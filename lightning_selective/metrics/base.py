@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_selective.functional import options
 from lightning_selective.functional.inputs import raise_on_faults
-from lightning_selective.functional.options import InputType
+from lightning_selective.functional.rows import Encoding
+from lightning_selective.functional.tensors import without_casting
+
+STATE_VERSION = 2
 
 
 class _Boxed:
@@ -22,40 +23,102 @@ class _Boxed:
         self.value = value
 
 
+def _digest(*options: Any) -> list[int]:
+    return list(hashlib.sha256(repr(options).encode()).digest()[:16])
+
+
 class GroupMetric(Metric):
     is_differentiable = False
     full_state_update = False
     plot_lower_bound: float | None = 0.0
     plot_upper_bound: float | None = 1.0
+    options_digest: Tensor
 
-    def __init__(
-        self,
-        num_groups: int,
-        state_options: tuple[Any, ...],
-        input_type: InputType,
-        ignore_index: int | None,
-        validate_args: bool,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, encoding: Encoding, validate_args: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.num_groups = options.check_num_groups(num_groups)
-        self.input_type = options.check_input_type(input_type)
-        self.ignore_index = options.check_ignore_index(ignore_index)
-        self.validate_args = options.check_bool("validate_args", validate_args)
+        self.num_groups, self.input_type, self.ignore_index = encoding[:3]
+        self.validate_args = validate_args
         # A MetricCollection lets metrics share a state if theirs are equal after one batch. This state differs whenever
         # an option does that could make them differ later.
-        digest = hashlib.sha256(repr((self.num_groups, input_type, ignore_index, state_options)).encode()).digest()
-        self.add_state("options_digest", torch.tensor(list(digest[:16])), dist_reduce_fx="max")
+        digest = _digest(self.num_groups, self.input_type, self.ignore_index, self._state_options())
+        self.add_state("options_digest", torch.tensor(digest), dist_reduce_fx="max")
+        self.add_state("state_version", torch.tensor(STATE_VERSION), dist_reduce_fx="max")
+
+    def _state_options(self) -> tuple[Any, ...]:
+        """The metric's own options that decide what its state means."""
+        raise NotImplementedError
+
+    def _from_version_1(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The states to add or replace."""
+        return {}
 
     def _check_values(self, slots: Tensor) -> None:
         if self.validate_args:
             raise_on_faults(slots.tolist(), self.num_groups, self.input_type)
 
-    def _check_device(self, batch: Tensor) -> None:
-        if batch.device != self.options_digest.device:
+    # States from elsewhere
+
+    def _adopted(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Another metric's state: checked, in the present version, and sharing no memory with it."""
+        version = int(state.get("state_version", 1))
+        if version > STATE_VERSION:
             raise ValueError(
-                f"`preds` is on {batch.device} but the metric is on {self.device}. Call metric.to(preds.device) first."
+                f"The metric's state has version {version}, and this lightning-selective reads up to {STATE_VERSION}. "
+                "Upgrade the package."
             )
+        # How the rows were read does not change what their counts mean.
+        readings = [(kind, index) for kind in ("logits", "probabilities") for index in (None, -100, self.ignore_index)]
+        fitting = [_digest(self.num_groups, *reading, self._state_options()) for reading in readings]
+        if "options_digest" not in state or state["options_digest"].tolist() not in fitting:
+            raise ValueError(
+                f"That state does not fit this {type(self).__name__} of {self.num_groups} groups. Build both metrics "
+                "with the same `num_groups`, `exact`, `ignore_index` and decision threshold."
+            )
+        state = {**state, **(self._from_version_1(state) if version == 1 else {})}
+        state |= {name: self._defaults[name] for name in ("options_digest", "state_version")}
+
+        def copied(value: Any) -> Any:
+            return list(map(copied, value)) if isinstance(value, list) else value.to(self.device, copy=True)
+
+        return {name: copied(state[name]) for name in self._defaults}
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add the rows of another metric with the same options, or of its ``metric_state``."""
+        state = incoming_state.metric_state if isinstance(incoming_state, Metric) else incoming_state
+        self._reduce_states(self._adopted(state))
+        self._computed = None
+        self._update_count += 1
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        saved = {name: state_dict[prefix + name] for name in self._defaults if prefix + name in state_dict}
+        if saved:
+            state_dict.update({prefix + name: value for name, value in self._adopted(saved).items()})
+            self._computed = None
+            self._update_count = max(self._update_count, 1)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "state_version" not in self._defaults:
+            changes = {**self._from_version_1(state), "state_version": torch.tensor(STATE_VERSION)}
+            for name, value in changes.items():
+                is_list = isinstance(value, list)
+                reduction = "cat" if is_list else "sum" if name == "bins" else "max"
+                default: Any = [] if is_list else torch.zeros_like(value) if name == "bins" else value
+                self.add_state(name, default, reduction, self._persistent["options_digest"])
+                setattr(self, name, value)
+            self._computed = None
+
+    # torchmetrics' defaults that do not suit counts
+
+    def reset(self) -> None:
+        for name, default in self._defaults.items():
+            if isinstance(default, list):
+                setattr(self, name, [])  # torchmetrics would empty the old list, which `Running` still holds
+        super().reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        return super()._apply(without_casting(fn), *args, **kwargs)
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         boxed = super()._wrap_compute(lambda: _Boxed(compute()))
@@ -70,13 +133,11 @@ class GroupMetric(Metric):
 
         return unboxed
 
-    def _all_sum(self, counts: Tensor, gather: Callable[..., list[Tensor]], group: Any) -> Tensor:
-        if gather is not gather_all_tensors:
-            return torch.stack(gather(counts, group=group)).sum(0)
-        total = counts.clone()
-        torch.distributed.all_reduce(total, group=group)
-        return total
-
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result, a list of results over time, or by default the current one. Returns (figure, axes)."""
         return self._plot(val, ax)
+
+
+def writable(counts: Tensor) -> Tensor:
+    """A tensor that was made in inference mode, as in ``trainer.validate``, cannot be added to outside it."""
+    return counts.clone() if counts.is_inference() and not torch.is_inference_mode_enabled() else counts

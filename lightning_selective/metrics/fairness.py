@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_selective.functional import options
-from lightning_selective.functional.inputs import num_classes
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.curves import check_encoding
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.rates import (
+    CRITERIA,
+    count_outcomes,
     fairness_gaps,
-    outcome_index,
     outcome_size,
     rates_from_table,
     split_outcomes,
 )
-from lightning_selective.metrics.base import GroupMetric
+from lightning_selective.functional.rows import Encoding
+from lightning_selective.metrics.base import GroupMetric, writable
 
 
 class GroupFairness(GroupMetric):
@@ -28,7 +30,15 @@ class GroupFairness(GroupMetric):
     demographic parity and the PPV and NPV gaps mean nothing and are NaN. With more than two classes, so are the
     false positive and equalized odds gaps.
 
-    ``threshold`` is a probability. The other options are those of the selective metrics.
+    Args:
+        num_groups: The number of groups, absent ones included.
+        threshold: With two classes, the probability above which the decision is 1.
+        input_type: ``"logits"`` or ``"probabilities"``.
+        ignore_index: A target whose rows are left out.
+        validate_args: If False, rows with bad values are left out instead of raising in ``compute``.
+        criterion: One key of the dict, to return as a scalar. ``self.log``, ``BootStrapper`` and ``MetricTracker``
+            need that.
+        **kwargs: The options of `torchmetrics.Metric`.
 
     >>> metric = GroupFairness(2)
     >>> gaps = metric(torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.tensor([0, 0, 1, 1]))
@@ -36,7 +46,7 @@ class GroupFairness(GroupMetric):
     (tensor(0.5000), tensor(1.))
     """
 
-    higher_is_better = None  # the ratio is better high, the differences low
+    criterion: str | None = None  # also for a metric that version 0.1 pickled
     outcomes: list[Tensor]
 
     def __init__(
@@ -47,26 +57,33 @@ class GroupFairness(GroupMetric):
         input_type: InputType = "logits",
         ignore_index: int | None = None,
         validate_args: bool = True,
+        criterion: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.threshold = options.check_float("threshold", threshold, "[0, 1]")
-        super().__init__(num_groups, (self.threshold,), input_type, ignore_index, validate_args, **kwargs)
+        self.criterion = options.check_choice("criterion", criterion, (None, *CRITERIA))
+        encoding = check_encoding(num_groups, input_type, ignore_index, 0.5)
+        super().__init__(encoding, options.check_bool("validate_args", validate_args), **kwargs)
         # Tables of counts to be summed. It is a list because their size is known only from the first batch.
         self.add_state("outcomes", [], dist_reduce_fx="cat")
 
+    @property
+    def higher_is_better(self) -> bool | None:  # type: ignore[override]
+        return None if self.criterion is None else self.criterion.endswith("ratio")
+
+    def _state_options(self) -> tuple[Any, ...]:
+        return (self.threshold,)
+
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add a batch, without waiting for the device."""
-        index = torch.cat(
-            outcome_index(preds, target, groups, self.num_groups, self.threshold, self.input_type, self.ignore_index)
-        )
-        size = outcome_size(self.num_groups, num_classes(preds))
-        if len(self.outcomes) != 1:
-            self.outcomes[:] = [self._table() if self.outcomes else index.new_zeros(size)]
-        if self.outcomes[0].shape[0] != size:
-            raise ValueError(f"`preds` has {num_classes(preds)} classes, unlike earlier batches. Call reset() first.")
-        self.outcomes[0] = self.outcomes[0].to(index.device).index_add_(0, index, torch.ones_like(index))
+        inputs.check_preds(preds)
+        earlier = None
+        if self.outcomes:
+            earlier = writable(self.outcomes[0] if len(self.outcomes) == 1 else self._table()).to(preds.device)
+        encoding = Encoding(self.num_groups, self.input_type, self.ignore_index, self.threshold)
+        self.outcomes[:] = [count_outcomes(earlier, preds, target, groups, encoding)]
 
-    def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> dict[str, Tensor]:
+    def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> Any:
         """Add a batch and return the gaps on that batch alone."""
         gaps = super().forward(preds, target, groups)
         self.outcomes = [self._table()]  # torchmetrics appends the batch's table to the earlier one
@@ -79,10 +96,12 @@ class GroupFairness(GroupMetric):
             raise ValueError("`preds` had different numbers of classes in different batches. Call reset() in between.")
         return torch.stack(self.outcomes).sum(0)
 
-    def compute(self) -> dict[str, Tensor]:
+    def compute(self) -> Any:
+        """The gaps on all the rows so far. Bad values raise here."""
         table, slots = split_outcomes(self._table(), self.num_groups)
         self._check_values(slots)
-        return fairness_gaps(rates_from_table(table))
+        gaps = fairness_gaps(rates_from_table(table))
+        return gaps if self.criterion is None else gaps[self.criterion]
 
     def _sync_dist(self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
         # A rank without rows does not know the number of classes, so it sends an empty table.

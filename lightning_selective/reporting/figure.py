@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from lightning_selective.reporting.summary import GroupSummary, Summary, full_accuracy
-from lightning_selective.reporting.tables import printable
+from lightning_selective.reporting.summary import GroupSummary, Summary, by_label, nearest_point
+from lightning_selective.text import printable
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness. Its yellow is too faint.
 COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
@@ -64,12 +64,8 @@ def _colours(summary: Summary) -> dict[int, str]:
     groups = summary["groups"]
     if len(groups) <= len(COLOURS):
         return dict(enumerate(COLOURS[: len(groups)]))
-
-    def urgency(index: int) -> tuple[bool, bool, float]:
-        accuracy = full_accuracy(groups[index])
-        return index != summary["worst"], not groups[index]["below_reference"], 2 if accuracy is None else accuracy
-
-    return dict(zip(sorted(range(len(groups)), key=urgency), COLOURS[1:] + COLOURS[:1], strict=False))
+    urgent = sorted(range(len(groups)), key=lambda index: groups[index]["urgency"])
+    return dict(zip(urgent, COLOURS[1:] + COLOURS[:1], strict=False))
 
 
 def _line(axes: Axes, summary: Summary, series: Any, **style: Any) -> None:
@@ -87,7 +83,14 @@ def _group_lines(axes: Axes, summary: Summary, key: str) -> None:
     colours = _colours(summary)
     for index, group in enumerate(summary["groups"]):
         width = 2.4 if index == summary["worst"] else 1.5 if index in colours else 0.7
-        _line(axes, summary, dict(group)[key], color=colours.get(index, _MUTED), linewidth=width, zorder=1 + width)
+        _line(
+            axes,
+            summary,
+            {**group, **group["rates"]}[key],
+            color=colours.get(index, _MUTED),
+            linewidth=width,
+            zorder=1 + width,
+        )
 
 
 def _legend_entries(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
@@ -121,7 +124,7 @@ def draw_worst_group(axes: Axes, summary: Summary, title: str = "Worst group") -
     _band(axes, summary, group, colour)
     for _, series, style in lines:
         _line(axes, summary, series, **style)
-    _rate_axes(axes, f"{title}: {label(group['name'], 26)}", "accuracy of kept rows")
+    _rate_axes(axes, f"{title}: {label(group['name'], 20)}", "accuracy of kept rows")
     add_legend(axes, [(name, style) for name, _, style in lines], loc="best")
 
 
@@ -134,7 +137,32 @@ def draw_margins(axes: Axes, summary: Summary, title: str = "Margins") -> None:
             share = _array(group["margins"]).reshape(-1, 2).sum(1) / group["count"]
             axes.stairs(share, edges, color=colour, linewidth=2.2 if index == summary["worst"] else 1.3)
     axes.axvline(0, color="black", linewidth=0.8)
-    style_axes(axes, title, "← confidently wrong      margin      confidently right →", "share of the group")
+    style_axes(axes, title, "← sure and wrong    sure and right →", "share of the group")
+
+
+def draw_rate(axes: Axes, summary: Summary, key: str, title: str, y_label: str) -> None:
+    _group_lines(axes, summary, key)
+    if average := {"coverage": summary["coverage"], **summary["rates"]}.get(key):
+        _line(axes, summary, average, color="black", linestyle="-.", linewidth=1.2, zorder=4)
+    _rate_axes(axes, title, y_label)
+
+
+def draw_labels(axes: Axes, summary: Summary) -> None:
+    """What abstaining on a fifth does to the sensitivity of each label, or of the 20 that lose most."""
+    pairs = {
+        name: _array(each["rates"]["sensitivity"])[[0, nearest_point(each, 0.8)]]
+        for name, each in by_label(summary).items()
+        if each["rates"]
+    }
+    names = sorted(pairs, key=lambda name: np.nan_to_num(pairs[name][0] - pairs[name][1]))[-20:]
+    for row, name in enumerate(names):
+        axes.plot(pairs[name], [row, row], color=_MUTED, marker="o", markersize=4)
+        axes.plot(pairs[name][1], row, color="black", marker="o", markersize=4)
+    style_axes(axes, "Sensitivity by label", "coverage 100% (grey) and 80% (black)", "")
+    axes.set(xlim=(-0.04, 1.04))
+    axes.set_xticks(_TICKS, [f"{tick:.0%}" for tick in _TICKS])
+    axes.set_yticks(range(len(names)), [label(name, 12) for name in names], fontsize=7.5, **_PLAIN)
+    axes.tick_params(axis="y", length=0, pad=1)
 
 
 def plot_accuracy(summary: Summary, axes: Axes | None = None) -> tuple[Any, Axes]:
@@ -145,25 +173,29 @@ def plot_accuracy(summary: Summary, axes: Axes | None = None) -> tuple[Any, Axes
 
 
 def overview(summary: Summary) -> Figure:
-    """The six panels that the callback logs."""
+    """The panels that the callback logs: six, and two more with two classes."""
     figure = new_figure(13.5, 8.6)
     # A fixed layout, as a computed one would double the time to draw.
-    spacing = {"left": 0.06, "right": 0.98, "top": 0.91, "bottom": 0.135, "wspace": 0.26, "hspace": 0.32}
-    (accuracy, worst, margins), rates = figure.subplots(2, 3, gridspec_kw=spacing)
-    draw_accuracy(accuracy, summary)
-    draw_worst_group(worst, summary)
-    draw_margins(margins, summary)
-    panels = {
-        "coverage": ("Coverage by group", "share of rows kept"),
-        "tpr": ("Correct predictions kept (TPR)", "share of correct rows kept"),
-        "fpr": ("Wrong predictions kept (FPR)", "share of wrong rows kept"),
-    }
-    for axes, (key, titles) in zip(rates, panels.items(), strict=True):
-        _group_lines(axes, summary, key)
-        _rate_axes(axes, *titles)
-    _line(rates[0], summary, summary["coverage"], color="black", linestyle="-.", linewidth=1.2)
+    spacing = {"left": 0.06, "right": 0.98, "top": 0.91, "bottom": 0.135, "wspace": 0.36, "hspace": 0.32}
+    panels = iter(figure.subplots(2, 4 if summary["rates"] else 3, gridspec_kw=spacing).flat)
+    draw_accuracy(next(panels), summary, "Accuracy, with 95% intervals")
+    draw_worst_group(next(panels), summary)
+    if summary["rates"]:
+        draw_rate(next(panels), summary, "sensitivity", "Sensitivity", "share of kept positives found")
+        draw_rate(next(panels), summary, "specificity", "Specificity", "share of kept negatives cleared")
+    (draw_labels if summary["labels"] else draw_margins)(next(panels), summary)
+    draw_rate(coverage := next(panels), summary, "coverage", "Coverage by group", "share of rows kept")
+    if summary["rates"]:
+        style: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.8}
+        _line(coverage, summary, summary["rates"]["positive_coverage"], **style)
+        add_legend(coverage, [("positives", style)], loc="upper left")
+    draw_rate(next(panels), summary, "tpr", "Right predictions kept", "share of right predictions")
+    draw_rate(next(panels), summary, "fpr", "Wrong predictions kept", "share of wrong predictions")
+    about = "" if summary["label"] is None else f": {label(summary['label'], 60)}"
     epoch = "" if summary["epoch"] is None else f", epoch {summary['epoch']}"
-    figure.suptitle(f"What abstention does to each group{epoch}", x=0.06, y=0.985, ha="left", fontsize=14)
+    figure.suptitle(
+        f"What abstention does to each group{about}{epoch}", x=0.06, y=0.985, ha="left", fontsize=14, **_PLAIN
+    )
     entries = _legend_entries(summary)
     add_legend(figure, entries, loc="lower center", ncols=4 if len(entries) > 5 else 5, fontsize=10)
     return figure

@@ -5,8 +5,7 @@ import html
 import json
 import re
 from importlib import resources
-
-from lightning_selective.reporting.summary import Summary
+from typing import Any
 
 MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
@@ -23,7 +22,7 @@ def _script_json(value: object) -> str:
     return json.dumps(value, allow_nan=False).replace("<", "\\u003c")
 
 
-def standalone_page(title: str, summary: Summary, coverage: float) -> str:
+def standalone_page(title: str, content: dict[str, Any]) -> str:
     """The same modules that the TensorBoard tab loads, inlined through an import map so that no bundler is needed."""
     files = web_files()
     imports = {
@@ -32,7 +31,7 @@ def standalone_page(title: str, summary: Summary, coverage: float) -> str:
         for name, source in files.items()
         if name.endswith(".js")
     }
-    report = _script_json({"title": title, "coverage": coverage, "summary": summary})
+    report = _script_json(content)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -50,3 +49,9 @@ def standalone_page(title: str, summary: Summary, coverage: float) -> str:
 </body>
 </html>
 """
+
+
+def framed(page: str) -> str:
+    """The page inside a notebook, kept apart from the notebook's own styles and scripts."""
+    style = "width:100%;height:720px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'

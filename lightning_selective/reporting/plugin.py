@@ -1,39 +1,20 @@
 """The server side of TensorBoard's "Selective" tab. It imports neither torch nor Lightning."""
 
 import json
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from tensorboard import errors, plugin_util
+from tensorboard import plugin_util
 from tensorboard.backend import http_util
 from tensorboard.data import provider
 from tensorboard.plugins import base_plugin
 from werkzeug import wrappers
 
+from lightning_selective.reporting import history
 from lightning_selective.reporting.page import MEDIA_TYPES, web_files
 from lightning_selective.reporting.summary import PLUGIN_NAME, SummaryError, decode
 
 _MAX_STEPS = 1000
-
-
-def _blob(datum: Any) -> bytes:
-    value = datum.numpy.item() if datum.numpy.size == 1 else None
-    return value if isinstance(value, bytes) else b""
-
-
-@lru_cache(maxsize=512)
-def _digest(blob: bytes) -> dict[str, Any]:
-    """What the epoch slider and the chart over epochs need from one summary."""
-    try:
-        summary = decode(blob)
-    except SummaryError as error:
-        return {"error": str(error)}
-    worst = summary["groups"][summary["worst"]]
-    return {
-        "epoch": summary["epoch"],
-        "requested": summary["requested"],
-        **{key: dict(worst)[key] for key in ("name", "accuracy", "agnostic")},
-    }
 
 
 class SelectivePlugin(base_plugin.TBPlugin):
@@ -50,8 +31,8 @@ class SelectivePlugin(base_plugin.TBPlugin):
 
     def get_plugin_apps(self) -> dict[str, Any]:
         routes = {f"/{name}": partial(self._file, name, text) for name, text in web_files().items()}
-        routes |= {"/runs": partial(self._json, self._runs), "/history": partial(self._json, self._history)}
-        routes["/summary"] = partial(self._json, self._summary)
+        answers = {"/runs": self._runs, "/history": self._history, "/newest": self._newest, "/summary": self._summary}
+        routes |= {path: partial(self._json, answer) for path, answer in answers.items()}
         return {path: wrappers.Request.application(handler) for path, handler in routes.items()}
 
     @staticmethod
@@ -71,29 +52,38 @@ class SelectivePlugin(base_plugin.TBPlugin):
         }
 
     def _runs(self, request: wrappers.Request) -> list[dict[str, Any]]:
-        """Each run's tags, with a stamp that changes when there is something new."""
+        """Each run's stages, with a stamp that changes when there is something new."""
         return [
-            {"run": run, "tag": tag, "stamp": f"{series.max_step}@{series.max_wall_time}"}
+            {"run": run, "tag": history.split(tag)[0], "stamp": f"{tag}@{series.max_step}@{series.max_wall_time}"}
             for run, tags in sorted(self._data.list_tensors(**self._scope(request)).items())
             for tag, series in sorted(tags.items())
         ]
 
-    def _read(self, request: wrappers.Request) -> list[Any]:
-        run, tag = request.args.get("run", ""), request.args.get("tag", "")
-        only = provider.RunTagFilter(runs=[run], tags=[tag])
-        data = self._data.read_tensors(**self._scope(request), downsample=_MAX_STEPS, run_tag_filter=only)
-        if not (found := data.get(run, {}).get(tag)):
-            raise errors.NotFoundError("This run has no such summary.")
-        return list({datum.step: datum for datum in found}.values())
+    def _read(self, request: wrappers.Request) -> dict[str, list[history.Entry]]:
+        """Every run's history at the stage that the request names."""
+        stage, scope = request.args.get("tag", ""), self._scope(request)
+        tags = {
+            tag for tags in self._data.list_tensors(**scope).values() for tag in tags if history.split(tag)[0] == stage
+        }
+        only = provider.RunTagFilter(tags=sorted(tags))
+        return history.by_run(
+            self._data.read_tensors(**scope, downsample=_MAX_STEPS, run_tag_filter=only) if tags else {}
+        )
 
     def _history(self, request: wrappers.Request) -> list[dict[str, Any]]:
-        return [{"step": datum.step, **_digest(_blob(datum))} for datum in self._read(request)]
+        entries = self._read(request).get(request.args.get("run", ""), [])
+        return [history.describe(entry, request.args.get("label")) for entry in entries]
+
+    def _newest(self, request: wrappers.Request) -> list[dict[str, Any]]:
+        label = request.args.get("label")
+        return [{**history.describe(entries[-1], label), "run": run} for run, entries in self._read(request).items()]
 
     def _summary(self, request: wrappers.Request) -> dict[str, Any]:
-        found = [datum for datum in self._read(request) if str(datum.step) == request.args.get("step")]
+        entries = self._read(request).get(request.args.get("run", ""), [])
+        found = [entry for entry in entries if entry.key == request.args.get("key")]
         if not found:
             return {"error": "TensorBoard has dropped this step. Keep more with --samples_per_plugin selective=1000."}
         try:
-            return {"summary": decode(_blob(found[0]))}
+            return {"summary": history.of_label(decode(found[0].blob), request.args.get("label"))}
         except SummaryError as error:
             return {"error": str(error)}

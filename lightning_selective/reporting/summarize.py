@@ -2,63 +2,150 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from lightning_selective.decisions import verdicts
+from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.reporting.summary import MAX_GROUPS, VERSION, GroupSummary, Series, Summary
-from lightning_selective.reporting.verdicts import verdict
+from lightning_selective.functional.result import on_host
+from lightning_selective.reporting.summary import (
+    BINARY_RATES,
+    MAX_GROUPS,
+    VERSION,
+    GroupSummary,
+    Series,
+    Summary,
+    by_urgency,
+)
+
+if TYPE_CHECKING:
+    from lightning_selective.monitor import Report
 
 
-def _series(values: Tensor) -> Series:
-    rounded = values.numpy().astype(np.float64).round(6)
+class Moment(NamedTuple):
+    """When in a run a result came."""
+
+    epoch: int | None = None
+    """None outside ``fit``."""
+    look: int = 0
+    """How many validations the training has had."""
+    run: str | None = None
+    parent: str | None = None
+
+
+def _series(values: Tensor, points: np.ndarray) -> Series:
+    rounded = values.numpy()[points].astype(np.float64).round(6)
     series: Series = rounded.tolist()
     for missing in np.flatnonzero(~np.isfinite(rounded)).tolist():
         series[missing] = None
     return series
 
 
-def summarize(curves: SelectiveCurves, group_names: Sequence[str] | None = None, epoch: int | None = None) -> Summary:
-    curves = SelectiveCurves(*(field.cpu() for field in curves))
-    judged = verdict(curves, group_names)
-    order = curves.requested_coverage.argsort(descending=True, stable=True)
-    worst = int(curves.worst_group)
-    start = (curves.group_count_correct / curves.group_count).nan_to_num(2.0).tolist()
-    urgency = sorted(range(len(start)), key=lambda g: (g != worst, not judged.groups[g].below_reference, start[g]))
-    shown = sorted(urgency[:MAX_GROUPS])
+def summarize(
+    curves: SelectiveCurves,
+    group_names: Sequence[str] | None = None,
+    *,
+    verdict: verdicts.Verdict | None = None,
+    rule: Rule | None = None,
+    only: Sequence[float] | None = None,
+) -> Summary:
+    """``only`` picks some of the coverages."""
+    curves = on_host(curves)
+    verdict = verdict or verdicts.verdict(curves, group_names)
+    requested = curves.requested_coverage.double().round(decimals=6).numpy()
+    points = np.argsort(-requested, kind="stable")
+    if only is not None:
+        points = points[np.isin(requested[points], np.round(only, 6))]
+    sizes, correct = curves.group_count.tolist(), curves.group_count_correct.tolist()
+    accuracy = [right / size if size else None for right, size in zip(correct, sizes, strict=True)]
+    severity = [group.below_reference + group.serious for group in verdict.groups]
+    urgency = by_urgency(int(curves.worst_group), accuracy, severity)[:MAX_GROUPS]
+    rates = BINARY_RATES if not (curves.sensitivity.isnan() & curves.specificity.isnan()).all() else ()
 
     def group(index: int) -> GroupSummary:
         return GroupSummary(
-            name=judged.groups[index].name,
-            count=int(curves.group_count[index]),
-            count_correct=int(curves.group_count_correct[index]),
-            kept=curves.group_kept[index, order].tolist(),
-            accuracy=_series(curves.group_accuracy[index, order]),
-            low=_series(curves.group_accuracy_low[index, order]),
-            high=_series(curves.group_accuracy_high[index, order]),
-            coverage=_series(curves.group_coverage[index, order]),
-            tpr=_series(curves.group_tpr[index, order]),
-            fpr=_series(curves.group_fpr[index, order]),
-            agnostic=_series(curves.agnostic_accuracy[index, order]),
-            robin_hood=_series(curves.robin_hood_accuracy[index, order]),
+            name=verdict.groups[index].name,
+            count=sizes[index],
+            count_correct=correct[index],
+            kept=curves.group_kept[index].numpy()[points].tolist(),
+            accuracy=_series(curves.group_accuracy[index], points),
+            low=_series(curves.group_accuracy_low[index], points),
+            high=_series(curves.group_accuracy_high[index], points),
+            coverage=_series(curves.group_coverage[index], points),
+            tpr=_series(curves.group_tpr[index], points),
+            fpr=_series(curves.group_fpr[index], points),
+            agnostic=_series(curves.agnostic_accuracy[index], points),
+            robin_hood=_series(curves.robin_hood_accuracy[index], points),
             margins=curves.margin_counts[index].tolist(),
-            below_reference=judged.groups[index].below_reference,
-            trend=judged.groups[index].trend,
+            below_reference=verdict.groups[index].below_reference,
+            trend=verdict.groups[index].trend,
+            serious=verdict.groups[index].serious,
+            small=bool(curves.group_is_small[index]),
+            urgency=urgency.index(index),
+            rates={rate: _series(getattr(curves, f"group_{rate}")[index], points) for rate in rates},
         )
 
+    thresholds = curves.thresholds.numpy()[points]
     return Summary(
         version=VERSION,
-        epoch=epoch,
-        num_groups=len(start),
-        worst=shown.index(worst),
-        requested=curves.requested_coverage[order].double().round(decimals=6).tolist(),
+        epoch=None,
+        num_groups=len(sizes),
+        worst=sorted(urgency).index(urgency[0]),
+        requested=requested[points].tolist(),
         # As text, because JSON has no infinity; with every digit, because users copy thresholds.
-        thresholds=[str(value) for value in curves.thresholds[order].numpy()],
-        coverage=_series(curves.coverage[order]),
-        accuracy=_series(curves.accuracy[order]),
-        margin_edges=[edge if math.isfinite(edge) else None for edge in curves.margin_edges.to(torch.float64).tolist()],
-        groups=[group(index) for index in shown],
-        verdict=list(judged.lines),
+        thresholds=[str(value) for value in thresholds],
+        coverage=_series(curves.coverage, points),
+        accuracy=_series(curves.accuracy, points),
+        margin_edges=[edge if math.isfinite(edge) else None for edge in curves.margin_edges.double().tolist()],
+        groups=[group(index) for index in sorted(urgency)],
+        verdict=list(verdict.lines),
+        rates={rate: _series(getattr(curves, rate), points) for rate in rates},
+        rules=None
+        if rule is None or np.isnan(thresholds).any()
+        else [rule.describe(each) for each in thresholds.tolist()],
+        serious=verdict.serious,
+        firm=None,
+        weighted=False,
+        notes=[],
+        problem=None,
+        label=None,
+        labels={},
+        look=None,
+        run=None,
+        parent=None,
     )
+
+
+def summarize_report(report: "Report", moment: Moment | None = None, coverages: Sequence[float] = ()) -> Summary:
+    """With several labels, each is stored at every second percent and at ``coverages``, to keep the size down."""
+    moment = moment or Moment()
+    if report.problem is not None:
+        summary = summarize(report.curves, report.group_names, only=[1.0])
+        summary.update({"problem": report.problem, "verdict": list(report.verdict.lines)})
+        return _dated(summary, report, moment)
+    if not report.labels:
+        return _dated(summarize(report.curves, verdict=report.verdict, rule=report.rule), report, moment)
+    only = [*(step / 50 for step in range(1, 51)), *coverages]
+    labels: dict[str, Summary] = {}
+    for label, each in report.labels.items():
+        labels[label] = _dated(summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only), each, moment)
+        labels[label]["label"] = label
+    leading = verdicts.leading_label({label: each.verdict for label, each in report.labels.items()})
+    summary = labels[leading]
+    summary["verdict"] = list(report.verdict.lines)
+    summary["labels"] = {label: None if label == leading else each for label, each in labels.items()}
+    return summary
+
+
+def _dated(summary: Summary, report: "Report", moment: Moment) -> Summary:
+    is_live = moment.epoch is not None and report.problem is None
+    labels = len(report.task.labels or [0])
+    summary["epoch"], summary["run"], summary["parent"] = moment.epoch, moment.run, moment.parent
+    summary["look"] = None if moment.epoch is None else moment.look
+    summary["firm"] = verdicts.is_firm(report.verdict, moment.look, labels) if is_live else None
+    summary["weighted"] = report.task.group_weights is not None
+    summary["notes"] = [report.reading, *(f"In doubt: {doubt.splitlines()[0]}" for doubt in report.doubts)]
+    return summary

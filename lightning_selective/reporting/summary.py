@@ -2,12 +2,14 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
-VERSION = 1
+VERSION = 2
 PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
-_MAX_BYTES = 64 * 2**20
+BINARY_RATES = ("sensitivity", "specificity", "positive_coverage")
+_MAX_BYTES = 256 * 2**20
 
 Series = list[float | None]
 """One value per coverage, from the highest coverage down. None stands for NaN."""
@@ -29,6 +31,12 @@ class GroupSummary(TypedDict):
     margins: list[int]
     below_reference: bool
     trend: str
+    serious: bool
+    small: bool
+    urgency: int
+    """0 for the group that needs attention most."""
+    rates: dict[str, Series]
+    """The `BINARY_RATES`, or nothing."""
 
 
 class Summary(TypedDict):
@@ -43,10 +51,35 @@ class Summary(TypedDict):
     margin_edges: Series
     groups: list[GroupSummary]
     verdict: list[str]
+    rates: dict[str, Series]
+    rules: list[str] | None
+    """Each threshold in words, as a probability if it is on one."""
+    serious: bool
+    firm: bool | None
+    """During training: whether a serious finding holds at a level that covers the whole run."""
+    weighted: bool
+    notes: list[str]
+    """What was read, then any doubts."""
+    problem: str | None
+    label: str | None
+    labels: dict[str, "Summary | None"]
+    """With several labels, each one's summary. None stands for this one."""
+    look: int | None
+    """Which validation of its training this is, counted from 1."""
+    run: str | None
+    parent: str | None
+    """The run whose checkpoint this one resumed."""
 
 
 class SummaryError(ValueError):
     """A stored summary cannot be read."""
+
+
+def by_urgency(worst: int, accuracy: Sequence[float | None], severity: Sequence[int]) -> list[int]:
+    """The groups from the one that needs attention most: the worst, those with findings, then the least accurate."""
+    return sorted(
+        range(len(accuracy)), key=lambda at: (at != worst, -severity[at], accuracy[at] is None, accuracy[at] or 0)
+    )
 
 
 def encode(summary: Summary) -> bytes:
@@ -55,13 +88,23 @@ def encode(summary: Summary) -> bytes:
 
 def decode(blob: bytes) -> Summary:
     try:
-        summary = json.loads(zlib.decompressobj().decompress(blob, _MAX_BYTES), parse_constant=_refuse_constant)
-        version = summary["version"]
-        if version == VERSION:
-            _check_shape(summary)
+        stored = json.loads(zlib.decompressobj().decompress(blob, _MAX_BYTES), parse_constant=_refuse_constant)
+    except (zlib.error, ValueError, RecursionError):
+        stored = None
+    return upgraded(stored)
+
+
+def upgraded(stored: Any) -> Summary:
+    """A stored summary of any version in today's form."""
+    try:
+        version = stored["version"]
+        if version in (1, VERSION):
+            summary = _from_version_1(stored) if version == 1 else stored
+            for each in (summary, *filter(None, summary["labels"].values())):
+                _check_shape(each)
             return summary
         is_newer = version > VERSION
-    except (zlib.error, ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         is_newer = False
     if is_newer:
         raise SummaryError(
@@ -69,6 +112,24 @@ def decode(blob: bytes) -> Summary:
             "Upgrade the package that TensorBoard runs with."
         )
     raise SummaryError("This summary is damaged and cannot be shown.")
+
+
+def _from_version_1(old: Any) -> Any:
+    def is_serious(group: Any) -> bool:
+        pairs = zip(old["requested"], group["accuracy"], group["agnostic"], strict=True)
+        gaps = (
+            reference - real for coverage, real, reference in pairs if coverage >= 0.1 and None not in (real, reference)
+        )
+        return group["below_reference"] and max(gaps, default=1) >= 0.02
+
+    groups = [{**group, "serious": is_serious(group), "small": False, "rates": {}} for group in old["groups"]]
+    severity = [group["below_reference"] + group["serious"] for group in groups]
+    for rank, at in enumerate(by_urgency(old["worst"], [full_accuracy(group) for group in old["groups"]], severity)):
+        groups[at]["urgency"] = rank
+    unknown = dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
+    serious = any(group["serious"] for group in groups)
+    added = {"rates": {}, "serious": serious, "weighted": False, "notes": [], "labels": {}}
+    return {**old, **unknown, **added, "groups": groups, "version": VERSION}
 
 
 def _refuse_constant(name: str) -> None:
@@ -90,6 +151,7 @@ def _check_shape(summary: Any) -> None:
         and all(numbers(summary[key], points) for key in ("requested", "coverage", "accuracy"))
         and all(group.keys() >= GroupSummary.__annotations__.keys() for group in map(dict, groups))
         and all(numbers(group[key], points) for group in groups for key in series)
+        and all(numbers(values, points) for each in (summary, *groups) for values in each["rates"].values())
         and all(numbers(group["margins"], bins) for group in groups)
     ):
         raise ValueError("unexpected shape")
@@ -101,3 +163,7 @@ def nearest_point(summary: Summary, coverage: float) -> int:
 
 def full_accuracy(group: GroupSummary) -> float | None:
     return group["count_correct"] / group["count"] if group["count"] else None
+
+
+def by_label(summary: Summary) -> dict[str, Summary]:
+    return {label: each or summary for label, each in summary["labels"].items()}

@@ -1,57 +1,62 @@
 """Per-group tables, for terminals and for Markdown."""
 
-import math
 import string
 from collections.abc import Sequence
 
-from lightning_selective.reporting.summary import Summary, full_accuracy, nearest_point
+from lightning_selective.reporting.summary import Summary, by_label, full_accuracy, nearest_point
+from lightning_selective.text import align, percent, printable
 
 Table = list[list[str]]
-
-
-def percent(value: float | None, digits: int = 1) -> str:
-    return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}%"
+NOT_FIRM = "Not firm yet: over many validations, chance alone can give a finding like this."
 
 
 def points(value: float | None, reference: float | None) -> str:
     return "–" if value is None or reference is None else f"{round(100 * (value - reference), 1) + 0.0:+.1f}"
 
 
-def printable(text: str) -> str:
-    """Spell out line breaks and terminal escapes, so that a name stays on its line."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
 def escape_markdown(text: str) -> str:
     return "".join(f"&#{ord(mark)};" if mark in string.punctuation else mark for mark in printable(text))
 
 
-def align(rows: Sequence[Sequence[str]]) -> str:
-    """Plain text, with the first column on the left and the others on the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
-    )
-
-
-def group_table(summary: Summary, coverage: float) -> tuple[str, Table]:
-    """A caption, and a row per group at the point nearest to ``coverage``."""
-    at = nearest_point(summary, coverage)
+def _caption(summary: Summary, at: int) -> str:
+    rule = summary["rules"][at] if summary["rules"] else f"a confidence of at least {summary['thresholds'][at]}"
+    weighted = "weighted " if summary["weighted"] else ""
     caption = (
-        f"At {percent(summary['coverage'][at])} coverage (confidence threshold {summary['thresholds'][at]}), "
-        f"average accuracy is {percent(summary['accuracy'][at])}."
+        f"At {percent(summary['coverage'][at])} {weighted}coverage, keeping the rows with {rule}, {weighted}average "
+        f"accuracy is {percent(summary['accuracy'][at])}."
     )
     if len(summary["groups"]) < summary["num_groups"]:
         caption += f" These are the {len(summary['groups'])} worst served of {summary['num_groups']:,} groups."
+    return caption if summary["label"] is None else f"{summary['label']}: {caption}"
+
+
+def _name(summary: Summary, index: int) -> str:
+    group = summary["groups"][index]
+    return group["name"] + (
+        " (few rows)" if group["small"] else " (worst)" if index == summary["worst"] and group["count"] else ""
+    )
+
+
+def group_table(summary: Summary, at: int) -> Table:
     rows = [
-        ["group", "rows", "at 100%", "kept", "accuracy", "95% interval", "vs agnostic", "vs Robin Hood", "TPR", "FPR"]
+        [
+            "group",
+            "rows",
+            "at 100%",
+            "kept",
+            "accuracy",
+            "95% interval",
+            "vs agnostic",
+            "vs Robin Hood",
+            "right kept",
+            "wrong kept",
+        ]
     ]
     for index, group in enumerate(summary["groups"]):
         accuracy = group["accuracy"][at]
         rows.append(
             [
-                group["name"] + (" (worst)" if index == summary["worst"] and group["count"] else ""),
+                _name(summary, index),
                 f"{group['count']:,}",
                 percent(full_accuracy(group)),
                 f"{group['kept'][at]:,}",
@@ -63,27 +68,84 @@ def group_table(summary: Summary, coverage: float) -> tuple[str, Table]:
                 percent(group["fpr"][at]),
             ]
         )
-    return caption, rows
+    return rows
+
+
+def class_table(summary: Summary, at: int) -> Table:
+    """Sensitivity and specificity, before abstention and with it. Empty with more than two classes."""
+    if not summary["rates"]:
+        return []
+    rows = [["group", "sensitivity at 100%", "sensitivity", "specificity at 100%", "specificity", "positives kept"]]
+    for name, rates in [
+        ("all rows", summary["rates"]),
+        *((group["name"], group["rates"]) for group in summary["groups"]),
+    ]:
+        values = [rates[rate][point] for rate in ("sensitivity", "specificity") for point in (0, at)]
+        rows.append([name, *map(percent, [*values, rates["positive_coverage"][at]])])
+    return rows
+
+
+def label_table(summary: Summary, coverage: float) -> Table:
+    """A row for each of several labels."""
+    rows = [
+        [
+            "label",
+            "accuracy",
+            "worst group",
+            "its accuracy",
+            "vs agnostic",
+            "sensitivity at 100%",
+            "sensitivity",
+            "positives kept",
+        ]
+    ]
+    for label, each in by_label(summary).items():
+        at, worst = nearest_point(each, coverage), each["groups"][each["worst"]]
+        rates = [
+            each["rates"][rate][point] if each["rates"] else None
+            for rate, point in (("sensitivity", 0), ("sensitivity", at), ("positive_coverage", at))
+        ]
+        gap = points(worst["accuracy"][at], worst["agnostic"][at])
+        rows.append(
+            [
+                label,
+                percent(each["accuracy"][at]),
+                worst["name"],
+                percent(worst["accuracy"][at]),
+                gap,
+                *map(percent, rates),
+            ]
+        )
+    return rows if summary["labels"] else []
 
 
 def text_table(summary: Summary, coverage: float) -> str:
-    caption, rows = group_table(summary, coverage)
-    return f"{caption}\n{align(rows)}"
+    at = nearest_point(summary, coverage)
+    labels, classes = label_table(summary, coverage), class_table(summary, at)
+    blocks = [f"Each label at {percent(coverage, 0)} coverage:\n{align(labels)}"] if labels else []
+    blocks.append(f"{printable(_caption(summary, at))}\n{align(group_table(summary, at))}")
+    return "\n\n".join([*blocks, align(classes)] if classes else blocks)
+
+
+def _markdown(table: Table) -> str:
+    header, *rows = ([escape_markdown(cell) for cell in row] for row in table)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, [":--", *["--:"] * (len(header) - 1)], *rows))
 
 
 def markdown_tables(summary: Summary, coverages: Sequence[float]) -> str:
     blocks = []
     for coverage in coverages:
-        caption, table = group_table(summary, coverage)
+        at = nearest_point(summary, coverage)
         # TensorBoard breaks the words of a table that is too wide, so two pairs of columns share one each.
-        header, *rows = (
+        narrow = [
             [name, start, f"{kept} of {size}", f"{accuracy} ({interval})", *rest]
-            for name, size, start, kept, accuracy, interval, *rest in table
-        )
-        lines = [header, [":--", *["--:"] * (len(header) - 1)], *([escape_markdown(row[0]), *row[1:]] for row in rows)]
-        blocks += [caption, "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+            for name, size, start, kept, accuracy, interval, *rest in group_table(summary, at)
+        ]
+        blocks.append(escape_markdown(_caption(summary, at)))
+        blocks += map(_markdown, filter(None, (narrow, class_table(summary, at), label_table(summary, coverage))))
     return "\n\n".join(blocks)
 
 
 def markdown_verdict(summary: Summary) -> str:
-    return "\n\n".join(map(escape_markdown, summary["verdict"]))
+    early = [NOT_FIRM] if summary["serious"] and summary["firm"] is False else []
+    return "\n\n".join(map(escape_markdown, [*early, *summary["verdict"], *summary["notes"]]))

@@ -38,17 +38,32 @@ class GroupBalancedSampler(DistributedSampler[int]):
     own equal share of them, so Lightning leaves it in place as a loader's ``sampler``. Inside a ``batch_sampler``
     Lightning replaces it, unless `SelectiveCallback` is attached or ``use_distributed_sampler=False``.
 
+    A loader's workers draw their first rows before Lightning tells the sampler the epoch. So without the callback, a
+    resumed run repeats the draws of epoch 0 once, unless ``train_dataloader`` calls
+    ``sampler.set_epoch(self.trainer.current_epoch)``.
+
     Args:
         groups: One integer or string per row of the dataset.
         num_samples: Draws per epoch over all processes; by default the number of rows.
         seed: By default torch's seed at construction, which `seed_everything` sets.
+        shard: This process's (rank, number of ranks) among those that get different data. Only tensor parallelism
+            needs it, and `SelectiveCallback` sets it.
 
     >>> draws = list(GroupBalancedSampler([0] * 99 + [1], num_samples=10_000, seed=0))
     >>> round(draws.count(99) / len(draws), 1)
     0.5
     """
 
-    def __init__(self, groups: Any, *, num_samples: int | None = None, seed: int | None = None) -> None:
+    shard: tuple[int, int] | None = None  # also for a sampler that version 0.1 pickled
+
+    def __init__(
+        self,
+        groups: Any,
+        *,
+        num_samples: int | None = None,
+        seed: int | None = None,
+        shard: tuple[int, int] | None = None,
+    ) -> None:
         # The base's __init__ is skipped: it needs a process group, and samplers are often built before there is one.
         values = group_values(groups)
         if not len(values):
@@ -57,11 +72,12 @@ class GroupBalancedSampler(DistributedSampler[int]):
         self._rows = np.argsort(ids, kind="stable")
         self._draws = len(values) if num_samples is None else check_int("num_samples", num_samples, 1)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
-        self.epoch = 0
+        self.epoch, self.shard = 0, shard
         self.shuffle, self.drop_last = True, False
 
-    @staticmethod
-    def _shard() -> tuple[int, int]:
+    def _shard(self) -> tuple[int, int]:
+        if self.shard is not None:
+            return self.shard
         return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
     def __len__(self) -> int:

@@ -30,6 +30,7 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     add("--laptop", action="store_true", help="Freeze the backbone, cache its features, and train a linear head.")
     add("--cache", type=str, default="runs/features", help="Where laptop mode keeps features.")
     add("--mc_dropout", action="store_true", help="Test with MC dropout as the confidence.")
+    add("--repair", action="store_true", help="Fit a balanced head on the validation rows, and test with it too.")
     add("--output", type=str | None, help="The run's folder. By default it is named after the run, under runs/.")
     add("--resume", action="store_true", help="Continue from the last checkpoint in the run's folder, if there is one.")
     add("--seed", type=int, default=0)
@@ -37,6 +38,7 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     add("--pretrained", type=bool, default=True)
     if recipe.kind == "image":
         add("--image_size", type=int, default=224)
+        add("--skip_missing_images", action="store_true", help="Leave out the rows without an image, and count them.")
     else:
         add("--max_tokens", type=int, default=recipe.max_tokens)
     for name, kind in {
@@ -49,7 +51,7 @@ def _parser(recipe: Recipe) -> ArgumentParser:
         add(f"--{name}", type=kind | None)
     add("--step_size", type=float, default=0.01, help="Of group DRO.")
     add("--balanced", type=bool | None, help="Draw each group equally often. By default, for DRO only.")
-    add("--select", type=Literal["accuracy", "worst_group_accuracy"] | None, help="What picks the checkpoint.")
+    add("--select", type=Literal["accuracy", "worst_group_accuracy", "last"] | None, help="What picks the checkpoint.")
     add("--workers", type=int, default=2, help="Data loader processes.")
     for name, option in recipe.options.items():
         add(
@@ -69,7 +71,9 @@ def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     method = recipe.dro if robust else recipe.erm
     if config.laptop:
         method = (recipe.laptop_dro if robust else None) or replace(LAPTOP, adjustment=method.adjustment)
-    variant = config.method + "-laptop" * config.laptop + "-mc" * config.mc_dropout
+    variant = (
+        config.method + "-laptop" * config.laptop + "-mc" * config.mc_dropout + "-wilds" * bool(config.get("wilds"))
+    )
     defaults = {
         "batch_size": LAPTOP_BATCH_SIZE if config.laptop else recipe.batch_size,
         "epochs": config.trainer.max_epochs or (LAPTOP_EPOCHS if config.laptop else recipe.epochs),

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_selective import GroupBalancedSampler
-from lightning_selective.cli.files import DataError
+from lightning_selective.tables import DataError
 from recipes.common.recipe import Examples
 
 Encoder = Callable[[Sequence[Any]], Any]
@@ -69,14 +69,14 @@ class Collate:
     """Makes a batch of items. An item is a list of rows: one row, or all the images of a study."""
 
     def __init__(self, inputs: Sequence[Any], encode: Encoder, examples: Examples) -> None:
-        self.inputs, self.encode, self.label, self.attribute = inputs, encode, examples.label, examples.attribute
+        self.inputs, self.encode = inputs, encode
+        self.columns = {"label": examples.label, "attribute": examples.attribute, **examples.flags}
 
     def __call__(self, items: list[list[int]]) -> dict[str, Any]:
         first = [rows[0] for rows in items]
         batch = {
             "inputs": self.encode([self.inputs[row] for rows in items for row in rows]),
-            "label": torch.from_numpy(self.label[first]),
-            "attribute": torch.from_numpy(self.attribute[first]),
+            **{name: torch.from_numpy(column[first]) for name, column in self.columns.items()},
             "row": torch.tensor(first),
         }
         if any(len(rows) > 1 for rows in items):

@@ -1,19 +1,15 @@
 """Downloading and unpacking an archive, so that the data folder gets all of it or none of it."""
 
-import http.client
 import shutil
 import stat
 import tarfile
 import tempfile
-import urllib.request
 import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from tqdm import tqdm
-
-from lightning_selective.cli.files import DataError
+from lightning_selective.tables import DataError
 
 
 def _write(folder: Path, name: str, content: IO[bytes] | None) -> None:
@@ -43,30 +39,21 @@ def _unpack(archive: Path, folder: Path) -> None:
                 _write(folder, entry.filename, None if stat.S_ISLNK(entry.external_attr >> 16) else zipped.open(entry))
 
 
-def download(url: str, destination: Path) -> None:
+def download(url: str, destination: Path, checksum: str | None = None) -> None:
     """Unpack the tar or zip archive at ``url`` as the new folder ``destination``."""
+    import pooch
+
     if destination.exists():
         raise DataError(f"{destination} exists but does not hold the data. Move it away, then download again.")
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=destination.parent) as scratch:
-        archive, unpacked = Path(scratch, "archive"), Path(scratch, "unpacked")
+        source = pooch.create(scratch, "", registry={"archive": checksum}, urls={"archive": url}, retry_if_failed=2)
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, archive.open("wb") as file:
-                size = int(response.headers.get("Content-Length") or 0)
-                with tqdm.wrapattr(response, "read", total=size or None, desc="Downloading") as source:
-                    shutil.copyfileobj(source, file)
-            if archive.stat().st_size < size:
-                raise EOFError(f"the connection closed after {archive.stat().st_size:,} of {size:,} bytes")
-            _unpack(archive, unpacked)
-            unpacked.rename(destination)
-        except (
-            OSError,
-            EOFError,
-            http.client.HTTPException,
-            tarfile.TarError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+            _unpack(Path(source.fetch("archive", progressbar=True)), Path(scratch, "unpacked"))
+            Path(scratch, "unpacked").rename(destination)
+        except DataError:
+            raise
+        except (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
             raise DataError(
                 f"Could not download {url}: {error}. Nothing was kept; try again, or unpack it by hand."
             ) from None

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from lightning_selective.cli.files import DataError, Table
+from lightning_selective.tables import DataError, Table
 
 _DEPTH = 4
 _PER_EXAMPLE_FOLDER = re.compile(r"patient\d+|\d{3}\..+")  # there are thousands, and no table inside
@@ -48,20 +48,22 @@ def find_all(root: Path, patterns: Sequence[str], accept: Callable[[Path], bool]
     return []
 
 
+def has_any(path: Path, columns: Sequence[str]) -> bool:
+    """A file that cannot be read counts, so that the user hears why."""
+    try:
+        return path.is_file() and any(map(Table(path, columns).has, columns))
+    except DataError:
+        return True
+
+
 def find(root: Path, *patterns: str, columns: Sequence[str] = ()) -> Path:
-    """One file. ``columns`` tell it from another data set's file of the same name, when there is a choice."""
-
-    def fits(path: Path) -> bool:
-        try:
-            return path.is_file() and any(map(Table(path, columns).has, columns))
-        except DataError:
-            return False
-
+    """One file. ``columns`` tell it from another data set's file of the same name."""
     if root.is_file():
         return root
-    found = (find_all(root, patterns, fits) if columns else []) or find_all(root, patterns)
+    found = find_all(root, patterns, (lambda path: has_any(path, columns)) if columns else Path.is_file)
     if not found:
-        raise NoDataError(f"There is no {patterns[0]} in or below {root}.")
+        having = f" with a column {columns[0]!r}" if columns else ""
+        raise NoDataError(f"There is no {patterns[0]}{having} in or below {root}.")
     if len(found) > 1:
         raise DataError(f"Both {found[0]} and {found[1]} could be the data. Point --data at one of them.")
     return found[0]

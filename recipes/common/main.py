@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_selective.cli.files import DataError
+from lightning_selective.tables import DataError
 from recipes.common.download import download
 from recipes.common.locate import NoDataError, remark
 from recipes.common.recipe import SPLITS, Examples, Recipe
@@ -23,30 +23,34 @@ def _read(recipe: Recipe, config: Any) -> Examples:
         if not config.get("download"):
             offer = " Add --download to fetch it." if recipe.url else ""
             raise DataError(f"{error} {recipe.where}{offer}") from None
-    remark(recipe.where)
-    download(config.download_url, root / f"{recipe.name}_download")
+    remark(f"{recipe.where} Downloading it now.")
+    checksum = recipe.checksum if config.download_url == recipe.url else None
+    download(config.download_url, root / f"{recipe.name}_download", checksum)
     return recipe.read(root, config)
 
 
 def _count(recipe: Recipe, examples: Examples) -> dict[str, list[int]]:
-    counts = {
-        name: np.bincount(examples.group[examples.split == split], minlength=len(recipe.group_names)).tolist()
-        for split, name in enumerate(SPLITS)
-    }
+    counts = {name: examples.count(split, len(recipe.labels)) for split, name in enumerate(SPLITS)}
     for name, published in recipe.published.items():
-        if (found := counts[name] if isinstance(published, list) else sum(counts[name])) != published:
+        rows = int((examples.split == SPLITS.index(name)).sum())
+        if (found := counts[name] if isinstance(published, list) else rows) != published:
             remark(f"the {name} split has {found} rows, which differs from the published {published}.")
     return counts
 
 
-def _existing_images(examples: Examples) -> Sequence[Any]:
+def _with_images(examples: Examples, skip_missing: bool) -> Examples:
+    """The examples, with their images' paths as the inputs."""
     if examples.locate_images is None or examples.places is None:
-        return examples.inputs
+        return examples
     paths = examples.locate_images()
-    if missing := [row for row, path in enumerate(paths) if not (path.is_file() and path.stat().st_size)]:
+    is_there = np.array([path.is_file() and path.stat().st_size > 0 for path in paths])
+    if missing := np.flatnonzero(~is_there).tolist():
         lines = [f"  {place}: {paths[row]}" for row, place in zip(missing, examples.places(missing[:10]), strict=False)]
-        raise DataError("\n".join([f"{len(missing):,} of {len(paths):,} images are missing or empty:", *lines]))
-    return paths
+        text = "\n".join([f"{len(missing):,} of {len(paths):,} images are missing or empty:", *lines])
+        if not skip_missing:
+            raise DataError(f"{text}\nTo go on without them, add --skip_missing_images.")
+        remark(f"{text}\nTheir rows are left out.")
+    return replace(examples, inputs=paths).only(np.flatnonzero(is_there))
 
 
 def _claim_output(config: Any, settings: str) -> None:
@@ -60,7 +64,18 @@ def _claim_output(config: Any, settings: str) -> None:
         if not config.resume:
             raise DataError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
         before, now = yaml.safe_load(saved.read_text("utf-8")) if saved.exists() else {}, yaml.safe_load(settings)
-        free = {"resume", "epochs", "trainer", "workers", "data", "cache", "output", "download", "download_url"}
+        free = {
+            "resume",
+            "epochs",
+            "trainer",
+            "workers",
+            "data",
+            "cache",
+            "output",
+            "download",
+            "download_url",
+            "repair",
+        }
         if changed := [f"--{name} {before[name]}" for name in before.keys() - free if before[name] != now.get(name)]:
             raise DataError(f"{output} was trained with {' '.join(sorted(changed))}. Resume it with the same settings.")
     output.mkdir(parents=True, exist_ok=True)
@@ -77,15 +92,15 @@ def run(recipe: Recipe, argv: list[str] | None) -> None:
     if config.inspect:
         print(json.dumps(counts))
         return
-    if empty := [name for name in SPLITS if not sum(counts[name])]:
+    examples = _with_images(examples, skip_missing=bool(config.get("skip_missing_images")))
+    if empty := [name for split, name in enumerate(SPLITS) if not (examples.split == split).any()]:
         raise DataError(f"The {empty[0]} split has no rows. See the counts with --inspect.")
-    inputs = _existing_images(examples)
     _claim_output(config, parser.dump(config))
 
     from recipes.common.train import train_and_test
 
     trainer_options = parser.instantiate(config.clone(), instantiate_groups=False).trainer.as_dict()
-    train_and_test(recipe, config, trainer_options, examples, inputs)
+    train_and_test(recipe, config, trainer_options, examples)
 
 
 def main(recipe: Recipe, argv: list[str] | None = None) -> None:

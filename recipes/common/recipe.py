@@ -25,10 +25,25 @@ class Examples:
     """The file and line of some rows, for error messages."""
     study: Sequence[str] | None = None
     """Rows of one study are evaluated together."""
+    flags: dict[str, np.ndarray] = field(default_factory=dict)
+    """Overlapping identities. If there are any, each with each label is a group, and ``attribute`` is "any of them"."""
 
     @property
     def group(self) -> np.ndarray:
         return 2 * self.label + self.attribute
+
+    def count(self, split: int, labels: int) -> list[int]:
+        """The rows of each group."""
+        if not self.flags:
+            return np.bincount(self.group[self.split == split], minlength=2 * labels).tolist()
+        of_label = [(self.split == split) & (self.label == label) for label in range(labels)]
+        return [int(flag[rows].sum()) for rows in of_label for flag in self.flags.values()]
+
+    def only(self, rows: np.ndarray) -> "Examples":
+        study = None if self.study is None else [self.study[row] for row in rows]
+        flags = {name: flag[rows] for name, flag in self.flags.items()}
+        inputs = [self.inputs[row] for row in rows]
+        return Examples(inputs, self.label[rows], self.attribute[rows], self.split[rows], study=study, flags=flags)
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,8 @@ class Recipe:
     laptop_dro: Method | None = None
     """Settings for DRO on frozen features, where they have been chosen on validation data."""
     url: str | None = None
+    checksum: str | None = None
+    """Of the archive at ``url``, as pooch takes it."""
     max_tokens: int | None = None
     crop: Literal["resize_then_centre", "centre_square", "none"] = "none"
     weight_by_training_shares: bool = False

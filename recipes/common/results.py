@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_selective import SelectiveCallback
 from lightning_selective.reporting.figure import overview, to_png
-from lightning_selective.reporting.summarize import summarize
+from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.tables import text_table
 
 RESULTS_VERSION = 1
@@ -22,12 +23,14 @@ class TestRecorder(SelectiveCallback):
 
     __test__ = False
 
-    def __init__(self, folder: Path, run: dict[str, Any], num_groups: int, **options: Any) -> None:
-        super().__init__(num_groups, **options)
+    def __init__(self, folder: Path, run: dict[str, Any], **options: Any) -> None:
+        super().__init__(**options)
         self.folder, self.run = folder, run
         self.rows: list[dict[str, Tensor]] = []
 
     def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
+        if stage != "test":
+            return
         rows = {**rows, "row": batch["row"][: len(rows["target"])], "logits": rows["logits"].float()}
         self.rows.append({name: column.cpu() for name, column in rows.items()})
 
@@ -35,19 +38,31 @@ class TestRecorder(SelectiveCallback):
         ranks: list[Any] = [self.rows] * trainer.world_size
         if trainer.world_size > 1:
             dist.all_gather_object(ranks, self.rows)
-        if not trainer.is_global_zero or self.curves is None:
+        if not trainer.is_global_zero or self.report is None or self.curves is None:
             return
         self._write_predictions([batch for rows in ranks for batch in rows])
-        summary = summarize(self.curves, self.group_names)
+        summary = summarize_report(self.report)
         prefix = "test_selective/"
         logged = {
             key[len(prefix) :]: value for key, value in trainer.callback_metrics.items() if key.startswith(prefix)
         }
         metrics = {key: None if value.isnan() else round(float(value), 6) for key, value in logged.items()}
         results = {"version": RESULTS_VERSION, **self.run, "test": metrics, "curves": summary}
+        if self.head is not None and self.report.second_opinion is not None and self.report.refit is not None:
+            variants = {"second opinion": self.report.second_opinion, "refit": self.report.refit}
+            results["repair"] = {name: summarize_report(report) for name, report in variants.items()}
+            save_file(
+                {key: value.contiguous() for key, value in self.head.state_dict().items()},
+                self.folder / "head.safetensors",
+            )
         (self.folder / "figure.png").write_bytes(to_png(overview(summary)))
         (self.folder / "summary.json").write_text(json.dumps(results, allow_nan=False), encoding="utf-8")
         print(f"\n{text_table(summary, 0.8)}")
+
+    def _group_columns(self, groups: Any) -> dict[str, Any]:
+        if groups.ndim == 1:
+            return {"group": [self.group_names[group] for group in groups]}
+        return dict(zip(self.group_names, groups.T.astype(int), strict=True))
 
     def _write_predictions(self, batches: list[dict[str, Tensor]]) -> None:
         order = torch.cat([batch["row"] for batch in batches]).argsort()
@@ -55,7 +70,7 @@ class TestRecorder(SelectiveCallback):
         columns = {
             "row": joined["row"],
             "target": joined["target"],
-            "group": [self.group_names[group] for group in joined["group"]],
+            **self._group_columns(joined["group"]),
             **{f"logit_{label}": column for label, column in enumerate(joined["logits"].T)},
             **({"confidence": joined["confidence"]} if "confidence" in joined else {}),
         }

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from lightning_selective.cli.files import DataError
 from lightning_selective.reporting.figure import to_png
+from lightning_selective.tables import DataError
 from recipes.common.locate import NoDataError
 
 Report = tuple[str, Figure]

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch import nn
 
-from lightning_selective import GroupDRO, SelectiveCallback
-from lightning_selective.cli.files import DataError
+from lightning_selective import GroupDRO, Groups, SelectiveCallback
+from lightning_selective.tables import DataError
 from recipes.common import data, models
 from recipes.common.features import cached_features
 from recipes.common.recipe import Examples, Recipe
@@ -59,28 +58,33 @@ def _build(
     return nn.Sequential(nn.Dropout(dropout), nn.Linear(features.shape[1], classes)), features, data.stack_features
 
 
-def train_and_test(
-    recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples, inputs: Sequence[Any]
-) -> None:
-    """``options`` are the user's for the Trainer."""
-    output, groups = Path(config.output), len(recipe.group_names)
-    counts = np.bincount(examples.group[examples.split == 0], minlength=groups).tolist()
-    shared: dict[str, Any] = {
+def _group_options(recipe: Recipe, examples: Examples, counts: list[int]) -> dict[str, Any]:
+    if examples.flags:
+        return {"groups": Groups(flags=list(examples.flags), by_label=recipe.labels)}
+    return {
+        "num_groups": len(counts),
         "group_key": "attribute",
         "cross_with_label": True,
         "group_names": recipe.group_names,
         "group_weights": counts if recipe.weight_by_training_shares else None,
     }
+
+
+def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples) -> None:
+    """``options`` are the user's for the Trainer."""
+    output, counts = Path(config.output), examples.count(0, len(recipe.labels))
+    shared = _group_options(recipe, examples, counts)
     dro = GroupDRO(
-        groups,
+        len(counts),
         step_size=config.step_size,
         adjustment=config.adjustment,
         group_counts=counts,
-        rebalance=not config.balanced,
+        rebalance=not config.balanced or bool(examples.flags),  # no sampler can balance groups that overlap
     )
-    monitor = SelectiveCallback(groups, dro=dro if config.method == "dro" else False, verbose=False, **shared)
+    monitor = SelectiveCallback(dro=dro if config.method == "dro" else False, verbose=False, **shared)
     folder: dict[str, Any] = {"dirpath": output / "checkpoints", "enable_version_counter": False}
-    best = ModelCheckpoint(filename="best", monitor=f"val_selective/{config.select}", mode="max", **folder)
+    key = None if config.select == "last" else f"val_selective/{config.select}"
+    best = ModelCheckpoint(filename="best", monitor=key, mode="max", **folder)
     checkpoints = (
         [] if options.get("enable_checkpointing") is False else [best, ModelCheckpoint(filename="last", **folder)]
     )
@@ -91,7 +95,7 @@ def train_and_test(
     trainer = pl.Trainer(callbacks=[SeedEachEpoch(config.seed), monitor, *checkpoints, *extra], **options)
 
     pl.seed_everything(config.seed, workers=True)
-    network, inputs, encode = _build(recipe, config, inputs, trainer.strategy.root_device)
+    network, inputs, encode = _build(recipe, config, examples.inputs, trainer.strategy.root_device)
     model = models.Classifier(
         network, config.lr, config.weight_decay, adamw=recipe.kind == "text" and not config.laptop
     )
@@ -110,13 +114,16 @@ def train_and_test(
         "mc_dropout": config.mc_dropout,
         "laptop": config.laptop,
         "model": config.model,
+        "wilds": bool(examples.flags),
         "seed": config.seed,
         "epoch": chosen["epoch"] if best.best_model_path else None,
         "validation": {config.select: float(score) if score is not None and score.isfinite() else None},
     }
     confidence = "mc_dropout" if config.mc_dropout else "softmax_response"
-    recorder = TestRecorder(output, run, groups, confidence=confidence, **shared)
+    recorder = TestRecorder(output, run, confidence=confidence, repair=config.repair, **shared)
     trainer.callbacks[trainer.callbacks.index(monitor)] = recorder  # type: ignore[attr-defined]
+    if config.repair:  # the head must be fitted to the weights that were picked
+        trainer.validate(model, datamodule=datamodule, verbose=False)
     trainer.test(model, datamodule=datamodule, verbose=False)
     if trainer.is_global_zero:
         if not (output / "summary.json").exists():

@@ -28,9 +28,9 @@ export const swatch = ({ colour, dash }) =>
 
 /**
  * `lines` are {name, x, y, colour, dash, width, faint, dots, low, high}; `key` lists those to explain below the chart.
- * `onPick(x)` is called on a click.
+ * A line with `notes` has a value only at its own points, and a note for each. `onPick(x)` is called on a click.
  */
-export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT_AXIS, lines, key = [], cursor, onPick, hoverTitle }) {
+export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT_AXIS, lines, key = [], cursor, mark, onPick, hoverTitle }) {
   const px = (x) => LEFT + ((x - xAxis.min) / (xAxis.max - xAxis.min)) * (WIDTH - LEFT - RIGHT);
   const py = (y) => HEIGHT - BOTTOM - ((y - yAxis.min) / (yAxis.max - yAxis.min)) * (HEIGHT - BOTTOM - TOP);
   const path = (x, y, positions) => positions.map((at) => `${px(x[at]).toFixed(1)} ${py(y[at]).toFixed(1)}`).join("L");
@@ -60,6 +60,7 @@ export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT
     [...lines].sort((a, b) => (a.width ?? 1.6) - (b.width ?? 1.6)).map(stroke),
     lines.filter((line) => line.dots).flatMap(dots),
     [cursor ?? []].flat().filter((x) => x >= xAxis.min && x <= xAxis.max).map((x) => upright(x, "cursor")),
+    mark != null && [upright(mark, "mark"), svg("text", { class: "mark", x: px(mark) - 4, y: HEIGHT - BOTTOM - 6, "text-anchor": "end" }, "certified")],
     guide);
 
   const tip = html("div", { class: "tip", hidden: true });
@@ -71,12 +72,13 @@ export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT
   };
   picture.addEventListener("pointermove", (event) => {
     if (!lines.length) return;
-    const [x, y, along] = locate(event), snapped = lines[0].x[nearest(lines[0].x, x)];
+    const [x, y, along] = locate(event), stops = lines[0].notes ? lines.flatMap((line) => line.x) : lines[0].x, snapped = stops[nearest(stops, x)];
     const distance = (row) => Math.abs((row.value ?? Infinity) - y);
-    const rows = lines.map((line) => ({ line, value: line.y[nearest(line.x, snapped)] }))
+    const rows = lines.map((line) => ({ line, at: line.notes ? line.x.indexOf(snapped) : nearest(line.x, snapped) }))
+      .filter(({ at }) => at >= 0).map(({ line, at }) => ({ line, value: line.y[at], note: line.notes?.[at] }))
       .sort((a, b) => distance(a) - distance(b)).slice(0, MAX_HOVER_ROWS).sort((a, b) => (b.value ?? -1) - (a.value ?? -1));
     tip.replaceChildren(html("b", {}, hoverTitle(snapped)),
-      ...rows.map(({ line, value }) => html("div", {}, swatch(line), html("span", {}, line.name), percent(value))));
+      ...rows.map(({ line, value, note }) => html("div", {}, swatch(line), html("span", {}, note && `${note}, `, line.name), percent(value))));
     Object.assign(tip.style, along > 0.5 ? { left: "12%", right: "" } : { left: "", right: "4%" });
     tip.hidden = false;
     guide.setAttribute("d", upright(snapped).getAttribute("d"));

@@ -1,18 +1,18 @@
-// The six charts. A run is {name, summary, history, step}; the second of two is drawn dashed.
+// The charts. A run is {name, title, summary, history, entry}; the second of two is drawn dashed.
 import { chart, numberAxis } from "./chart.js";
-import { nearest, percent } from "./format.js";
+import { nearest, percent, shorten } from "./format.js";
 
 const INK = "var(--ink)";
 const MAX_BANDS = 6;
 export const runDash = (order) => (order ? "6 4" : null);
 
-function groupLines({ runs, colours, hidden }, points) {
+function groupLines({ runs, names, colours, hidden }, points) {
   return runs.flatMap((run, order) => {
     const shown = run.summary.groups.filter((group) => !hidden.has(group.name));
     return shown.map((group) => {
       const isWorst = group === run.summary.groups[run.summary.worst], colour = colours.get(group.name);
       return {
-        name: runs.length > 1 ? `${group.name} (${run.name})` : group.name,
+        name: runs.length > 1 ? `${names.get(group.name)} (${run.title})` : names.get(group.name),
         colour: colour ?? "var(--muted)", dash: runDash(order), width: isWorst ? 2.6 : colour ? 1.6 : 0.9, faint: !colour,
         ...points(run.summary, group, isWorst || (shown.length <= MAX_BANDS && runs.length === 1)),
       };
@@ -42,44 +42,41 @@ function marginChart(view, runKey) {
   });
 }
 
-function historyChart({ runs, coverage, onStep }, runKey) {
-  const all = runs.flatMap((run) => run.history).filter((entry) => !entry.error);
-  const byEpoch = runs.every((run) => new Set(run.history.map((entry) => entry.epoch)).size === run.history.length)
-    && all.every((entry) => entry.epoch != null);
-  const place = (entry) => (byEpoch ? entry.epoch : entry.step), unit = byEpoch ? "epoch" : "step";
-  const at = (entry, key, wanted) => entry[key][nearest(entry.requested, wanted)];
+function historyChart({ runs, coverage, onPlace }, runKey) {
+  const unit = runs[0].entry.epoch == null ? "result" : "epoch", places = runs.flatMap((run) => run.history.map((entry) => entry.place));
+  const at = (entry, key, wanted) => (entry.error || entry.problem ? null : entry[key][nearest(entry.requested, wanted)]);
   const kinds = [
     { name: `at ${percent(coverage)} coverage`, colour: "var(--worst)", width: 2.6, value: (entry) => at(entry, "accuracy", coverage) },
     { name: "its agnostic reference", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
     { name: "at full coverage", colour: "var(--muted)", width: 2, value: (entry) => at(entry, "accuracy", 1) },
   ];
-  const lines = runs.flatMap((run, order) => {
-    const entries = run.history.filter((entry) => !entry.error);
-    return kinds.map((kind) => ({ ...kind, name: runs.length > 1 ? `${kind.name} (${run.name})` : kind.name,
-      dash: runDash(order), dots: entries.length <= 30, x: entries.map(place), y: entries.map(kind.value) }));
-  });
-  const [{ history, step }] = runs;
+  const lines = runs.flatMap(({ title, history }, order) => kinds.map((kind) => ({
+    ...kind, name: runs.length > 1 ? `${kind.name} (${title})` : kind.name, dash: runDash(order), dots: history.length <= 30,
+    x: history.map((entry) => entry.place), y: history.map(kind.value),
+    notes: history.map((entry) => (entry.error || entry.problem ? "no results" : shorten(entry.name, 36))),
+  })));
+  const own = runs[0].history.map((entry) => entry.place);
   return chart({
-    id: "history", title: `The worst group of each ${byEpoch ? "epoch" : "validation"}`, xLabel: unit, lines, key: [...kinds, ...runKey],
-    xAxis: numberAxis(Math.min(...all.map(place)), Math.max(...all.map(place)), { whole: true }),
-    cursor: place(history.find((entry) => entry.step === step)),
-    onPick: (x) => onStep(history[nearest(history.map(place), x)].step), hoverTitle: (x) => `At ${unit} ${x}`,
+    id: "history", title: `The worst group at 100% coverage, by ${unit}`, xLabel: unit, lines, key: [...kinds, ...runKey],
+    xAxis: numberAxis(Math.min(...places), Math.max(...places), { whole: true }), cursor: runs[0].entry.place,
+    onPick: (x) => onPlace(own[nearest(own, x)]), hoverTitle: (x) => `${Number.isInteger(x) ? "At" : "During"} ${unit} ${Math.ceil(x)}`,
   });
 }
 
 export function charts(view) {
-  const { runs, colours, coverage, onCoverage } = view;
+  const { runs, names, colours, coverage, certified, onCoverage } = view;
   const [{ summary }] = runs, worst = summary.groups[summary.worst];
-  const runKey = runs.length > 1 ? runs.map((run, order) => ({ name: run.name, colour: "var(--soft)", dash: runDash(order) })) : [];
+  const runKey = runs.length > 1 ? runs.map((run, order) => ({ name: run.title, colour: "var(--soft)", dash: runDash(order) })) : [];
   const byCoverage = (id, title, lines, key = []) => chart({
-    id, title, lines, key: [...key, ...runKey], xLabel: "average coverage", onPick: onCoverage,
+    id, title, lines, key: [...key, ...runKey], xLabel: summary.weighted ? "weighted coverage" : "coverage of all rows",
+    onPick: onCoverage, mark: certified == null ? null : summary.coverage[nearest(summary.requested, certified)],
     cursor: summary.coverage[nearest(summary.requested, coverage)], hoverTitle: (x) => `At ${percent(x)} coverage`,
   });
-  const field = (name) => groupLines(view, ({ coverage: x }, group) => ({ x, y: group[name] }));
+  const field = (name) => groupLines(view, ({ coverage: x }, group) => ({ x, y: group[name] ?? group.rates[name] ?? [] }));
 
   const accuracy = groupLines(view, ({ coverage: x }, group, banded) =>
     ({ x, y: group.accuracy, ...(banded && { low: group.low, high: group.high }) }));
-  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `average (${run.name})` : "average",
+  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `average (${run.title})` : "average",
     x: run.summary.coverage, y: run.summary.accuracy, colour: INK, width: 1.2, dash: runDash(order) }));
   const references = [
     { name: "real", field: "accuracy", colour: colours.get(worst.name) ?? "var(--c1)", width: 2.6 },
@@ -88,18 +85,24 @@ export function charts(view) {
   ];
   const against = runs.flatMap((run, order) => {
     const group = run.summary.groups.find(({ name }) => name === worst.name);
-    return group ? references.map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.name})` : line.name,
+    return group ? references.map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.title})` : line.name,
       x: run.summary.coverage, y: group[line.field], dash: runDash(order),
       ...(line.field === "accuracy" && { low: group.low, high: group.high }) })) : [];
   });
 
+  const average = (name) => runs.filter((run) => run.summary.rates[name]).map((run, order) =>
+    ({ ...averages[order], x: run.summary.coverage, y: run.summary.rates[name] }));
+  const rateChart = (name, title) => summary.rates[name] && byCoverage(name, title, [...field(name), ...average(name)], [{ name: "average", colour: INK }]);
+
   return [
     byCoverage("accuracy", "Accuracy by group, with 95% intervals", [...accuracy, ...averages], [{ name: "average", colour: INK }]),
-    byCoverage("worst", `Worst group against its references: ${worst.name}`, against, references),
-    runs.some((run) => run.history?.length > 1)
-      ? historyChart(view, runKey) : byCoverage("tpr", "Correct predictions kept (TPR)", field("tpr")),
+    byCoverage("worst", `Worst group at 100%: ${names.get(worst.name)}`, against, references),
+    runs.some((run) => run.history?.length > 1) ? historyChart(view, runKey) : byCoverage("tpr", "Right predictions kept", field("tpr")),
+    rateChart("sensitivity", "Sensitivity: kept positives that are found"),
+    rateChart("specificity", "Specificity: kept negatives that are cleared"),
+    rateChart("positive_coverage", "Positives kept"),
     byCoverage("coverage", "Coverage by group", field("coverage")),
-    byCoverage("fpr", "Wrong predictions kept (FPR)", field("fpr")),
+    byCoverage("fpr", "Wrong predictions kept", field("fpr")),
     marginChart(view, runKey),
   ];
 }

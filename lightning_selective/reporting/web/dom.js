@@ -1,4 +1,5 @@
 // Elements are built from nodes and text, never from HTML strings, so that names stay text.
+import { shortNames } from "./format.js";
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -21,4 +22,10 @@ export function refill(element, ...children) {
   element.replaceChildren(...children.flat().filter(Boolean));
   if (key === undefined) return;
   [...element.querySelectorAll("[data-key]")].find((control) => control.dataset.key === key)?.focus({ preventScroll: true });
+}
+
+export function select(title, key, values, chosen, onChoose, describe = String) {
+  const names = shortNames(values.map((value) => describe(value)), 48);
+  return html("label", {}, title, html("select", { id: key, "data-key": key, onchange: (event) => onChoose(event.target.value) },
+    values.map((value) => html("option", { value, title: value, selected: value === chosen }, names.get(describe(value))))));
 }

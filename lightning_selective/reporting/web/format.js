@@ -17,3 +17,23 @@ export function nearest(values, wanted) {
   const distance = (at) => (values[at] == null ? Infinity : Math.abs(values[at] - wanted));
   return values.reduce((best, _, at) => (distance(at) < distance(best) ? at : best), 0);
 }
+
+export const naturally = (a, b) => a.localeCompare(b, "en", { numeric: true });
+
+/** Cut from the middle, as long names often differ only at their end. */
+export function shorten(name, limit = 44) {
+  const letters = [...name], head = Math.floor(limit / 3);
+  return letters.length <= limit ? name : `${letters.slice(0, head).join("")}…${letters.slice(head - limit + 1).join("")}`;
+}
+
+/** Each name's short form. Names that would become alike keep their whole length. */
+export function shortNames(names, limit) {
+  const distinct = [...new Set(names)], short = distinct.map((name) => shorten(name, limit));
+  return new Map(distinct.map((name, at) => [name, short.indexOf(short[at]) === short.lastIndexOf(short[at]) ? short[at] : name]));
+}
+
+/** For sorting: missing values go last in either direction. */
+export function compare(a, b, direction) {
+  if (a == null || b == null) return (a == null) - (b == null);
+  return direction * (typeof a === "string" ? naturally(a, b) : a - b);
+}

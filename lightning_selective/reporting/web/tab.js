@@ -1,6 +1,8 @@
 // The entry point of the TensorBoard tab: choosing runs and an epoch, and following training as it goes.
-import { html, refill } from "./dom.js";
-import { nearest } from "./format.js";
+import { html, refill, select } from "./dom.js";
+import { naturally, nearest, percent } from "./format.js";
+import { readLink, writeLink } from "./link.js";
+import { runsTable } from "./runs.js";
 import { createView } from "./view.js";
 
 const POLL_MS = 3000;
@@ -30,88 +32,151 @@ function followTheme() {
   apply();
 }
 
+/** Each entry's place: its epoch, less a fraction for all but the last validation of that epoch. Tests just count. */
+function withPlaces(history) {
+  return history.map((entry, at) => {
+    if (entry.epoch == null) return { ...entry, place: at + 1 };
+    const alike = history.filter((other) => other.epoch === entry.epoch);
+    return { ...entry, place: entry.epoch - (alike.length - 1 - alike.indexOf(entry)) / alike.length };
+  });
+}
+
+function describeEntry(entry, total) {
+  if (entry.epoch != null) return `${entry.epoch}, step ${entry.step}`;
+  return entry.error ? `step ${entry.step}` : `${entry.place} of ${total}, ${new Date(1000 * entry.time).toLocaleTimeString("en-GB")}`;
+}
+
+function sampledNote({ name, history }) {
+  const looks = history.map((entry) => entry.look).filter(Boolean), all = Math.max(...looks);
+  return looks.length > 0 && all > history.length && html("p", {},
+    `${name}: ${history.length} of its ${all} validations are here. TensorBoard samples the rest away, unless it runs with --samples_per_plugin selective=1000.`);
+}
+
 export function render() {
   document.head.append(html("link", { rel: "stylesheet", href: new URL("style.css", import.meta.url) }));
   document.documentElement.lang = "en";
   followTheme();
-  // `step` is null while the slider follows the newest epoch.
-  const state = { series: [], run: null, other: "", tag: null, step: null, steps: [], turn: 0 };
-  const histories = new Map();
+  const link = readLink();
+  // `place` is null while the slider follows the newest epoch. `other` is null until it has been chosen.
+  const state = { run: link.run ?? null, other: link.other ?? null, tag: link.tag ?? null, label: link.label ?? "",
+    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "run:1" };
+  let series = [], newest = [], places = [], turn = 0;
+  const cache = new Map();
   const choose = (update) => { Object.assign(state, update); refresh(); };
-  const onStep = (step) => choose({ step: step === state.steps.at(-1) ? null : step });
+  const onPlace = (place) => choose({ place: place === places.at(-1) ? null : place });
 
-  const slider = html("input", { type: "range", id: "epoch-slider", min: 0, step: 1, oninput: () => onStep(state.steps[slider.valueAsNumber]) });
-  const position = html("output", { id: "epoch-value" });
-  const view = createView({ onStep, controls: [html("div", { class: "slider" }, html("label", { for: "epoch-slider" }, "Epoch"), slider, position)] });
+  const slider = html("input", { type: "range", id: "epoch-slider", min: 0, step: 1, oninput: () => onPlace(places[slider.valueAsNumber]) });
+  const [caption, position] = [html("label", { for: "epoch-slider" }, "Epoch"), html("output", { id: "epoch-value" })];
   const choices = html("div", { class: "choices" }), notes = html("div", { id: "notes", role: "status" });
+  const [heading, allRuns] = [html("summary"), html("div", { id: "all-runs", role: "region", "aria-label": "All runs", tabindex: 0 })];
+  const sweep = html("details", { id: "sweep", open: true }, heading, allRuns);
+  const view = createView({ onPlace, link, onChange: (values) => { writeLink(values); drawRuns(); },
+    controls: [html("div", { class: "slider" }, caption, slider, position)], before: [notes, sweep] });
   const empty = html("section", { id: "empty", hidden: true }, html("h1", {}, "No selective results yet"),
     html("p", {}, "Add the callback to your Trainer. This tab fills in after the first validation epoch."), html("pre", {}, SNIPPET));
   view.element.hidden = true;
-  document.body.append(html("main", {}, choices, notes, empty, view.element));
+  document.body.append(html("main", {}, choices, empty, view.element));
 
-  function drawChoices() {
-    const runs = [...new Set(state.series.map(({ run }) => run))];
-    if (!runs.includes(state.run)) state.run = runs[0];
-    const tags = state.series.filter(({ run }) => run === state.run).map(({ tag }) => tag);
-    if (!tags.includes(state.tag)) state.tag = tags.find((tag) => tag.startsWith("val_")) ?? tags[0];
-    const others = state.series.filter(({ run, tag }) => run !== state.run && tag === state.tag).map(({ run }) => run);
-    if (!others.includes(state.other)) state.other = "";
-    const select = (label, key, values, describe = String) =>
-      html("label", {}, label, html("select", { id: key, "data-key": key,
-        onchange: (event) => choose({ [key]: event.target.value, ...(key !== "other" && { step: null }) }) },
-        values.map((value) => html("option", { value, selected: value === state[key] }, describe(value)))));
-    // Rebuilding an open menu would close it, so do that only when its content changes.
-    const content = JSON.stringify([runs, tags, others, state.run, state.tag, state.other]);
-    if (content === choices.dataset.content) return;
-    choices.dataset.content = content;
-    refill(choices, select("Run", "run", runs), select("Compare with", "other", ["", ...others], (run) => run || "nothing"),
-      select("Stage", "tag", tags, describeTag));
+  function drawRuns() {
+    const [key, direction] = state.order.split(":"), sort = { key, direction: Number(direction) };
+    sweep.hidden = newest.length < 2;
+    heading.textContent = `All ${newest.length} runs at their newest, at ${percent(view.coverage())} coverage`;
+    refill(allRuns, runsTable({ runs: newest, coverage: view.coverage(), sort, shown: [state.run, state.other], onPick: (run) => choose({ run }),
+      onSort: (picked, first) => choose({ order: `${picked}:${picked === key ? -sort.direction : first}` }) }));
   }
 
-  async function load(name) {
-    const { tag } = state, key = JSON.stringify([name, tag]);
-    const { stamp } = state.series.find((series) => series.run === name && series.tag === tag);
-    if (histories.get(key)?.stamp !== stamp) histories.set(key, { stamp, history: await get("history", { run: name, tag }) });
-    const { history } = histories.get(key);
-    const { step } = state.step === null ? history.at(-1) : history[nearest(history.map((entry) => entry.step), state.step)];
-    return { name, history, step, ...(await get("summary", { run: name, tag, step })) };
+  function drawChoices(tags, labels) {
+    const runs = newest.map(({ run }) => run), others = runs.filter((run) => run !== state.run);
+    // Rebuilding an open menu would close it, so do that only when its content changes.
+    const content = JSON.stringify([runs, tags, labels, state.run, state.tag, state.other, state.label]);
+    if (content === choices.dataset.content) return;
+    choices.dataset.content = content;
+    const menu = (title, key, values, describe) => select(title, key, values, state[key], (value) => choose({ [key]: value }), describe);
+    refill(choices, menu("Run", "run", runs), menu("Compare with", "other", ["", ...others], (run) => run || "nothing"),
+      menu("Stage", "tag", tags, describeTag), labels.length > 0 && menu("Label", "label", ["", ...labels], (label) => label || "the most urgent"));
+  }
+
+  function cached(route, parameters) {
+    const key = JSON.stringify([route, parameters]);
+    if (!cache.has(key)) cache.set(key, get(route, parameters));
+    return cache.get(key);
+  }
+
+  /** A run at the entry nearest to `place`, or at its newest. */
+  async function load(name, place, label) {
+    const parameters = { run: name, tag: state.tag, label };
+    const history = withPlaces(await cached("history", parameters));
+    const entry = place === null ? history.at(-1) : history[nearest(history.map((each) => each.place), place)];
+    return { name, history, entry, ...(await get("summary", { ...parameters, key: entry.key })) };
+  }
+
+  function settleRuns() {
+    const runs = newest.map(({ run }) => run), latest = [...newest].filter(({ run }) => !run.includes(" + ")).sort((a, b) => b.time - a.time);
+    if (!runs.includes(state.run)) {
+      // A repaired model opens beside itself as trained. Otherwise the run that wrote last opens.
+      const repaired = runs.find((run) => runs.includes(`${run} + second opinion`));
+      state.run = repaired ?? latest[0]?.run ?? runs[0];
+      if (repaired && state.other === null) state.other = `${repaired} + second opinion`;
+    }
+    if (state.other && (state.other === state.run || !runs.includes(state.other))) state.other = "";
   }
 
   async function refresh() {
-    const turn = ++state.turn, hasData = state.series.length > 0;
+    const mine = ++turn, hasData = series.length > 0;
     [empty.hidden, choices.hidden, view.element.hidden] = [hasData, !hasData, !hasData];
-    if (!hasData) return refill(notes);
-    drawChoices();
+    if (!hasData) return;
+    const tags = [...new Set(series.map(({ tag }) => tag))];
+    if (!tags.includes(state.tag)) state.tag = tags.find((tag) => tag.startsWith("val_")) ?? tags[0];
     try {
-      const runs = await Promise.all([state.run, state.other].filter(Boolean).map(load));
-      if (turn !== state.turn) return;
-      const [{ history, step }] = runs, at = history.findIndex((entry) => entry.step === step), { epoch } = history[at];
-      state.steps = history.map((entry) => entry.step);
-      Object.assign(slider, { max: history.length - 1, value: at, disabled: history.length < 2 });
-      position.textContent = `${epoch == null ? "" : `${epoch}, `}step ${step}${state.step === null ? " (newest)" : ""}`;
-      slider.setAttribute("aria-valuetext", position.textContent);
-      const behind = runs.slice(1).filter((run) => run.summary && run.step !== step);
-      refill(notes, runs.filter((run) => run.error).map((run) => html("p", { class: "alarm" }, `${run.name}, step ${run.step}: ${run.error}`)),
-        behind.map((run) => html("p", {}, `${run.name} is shown at its step ${run.step}.`)));
-      view.show(runs.filter((run) => run.summary));
+      const listed = await cached("newest", { tag: state.tag, label: state.label });
+      if (mine !== turn) return;
+      newest = listed.sort((a, b) => naturally(a.run, b.run));
+      settleRuns();
+      let first = await load(state.run, state.place, state.label);
+      const label = first.summary?.label ?? "";  // the history and the other run follow the label that is shown
+      if (label !== state.label) first = { ...first, history: withPlaces(await cached("history", { run: state.run, tag: state.tag, label })) };
+      const isTest = first.entry.epoch == null;
+      const runs = state.other ? [first, await load(state.other, isTest ? state.place : first.entry.place, label)] : [first];
+      if (mine !== turn) return;
+      show(runs, tags);
     } catch (error) {
-      if (turn !== state.turn) return;
+      if (mine !== turn) return;
       view.show([]);
       fail(error);
     }
   }
 
-  let listed = null;
+  function show(runs, tags) {
+    const [{ history, entry, summary }] = runs;
+    places = history.map((each) => each.place);
+    Object.assign(slider, { max: history.length - 1, value: places.indexOf(entry.place), disabled: history.length < 2 });
+    caption.textContent = entry.epoch == null ? "Result" : "Epoch";
+    position.textContent = `${describeEntry(entry, history.length)}${entry.place === places.at(-1) ? " (newest)" : ""}`;
+    slider.setAttribute("aria-valuetext", position.textContent);
+    const trouble = (run) => run.error ?? (run.summary.problem && `there are no results. ${run.summary.problem}`);
+    const where = (run) => (run.entry.epoch == null ? `step ${run.entry.step}` : `epoch ${run.entry.epoch}`);
+    refill(notes, runs.filter(trouble).map((run) => html("p", { class: "alarm" }, `${run.name}, ${where(run)}: ${trouble(run)}`)),
+      runs.filter((run) => !trouble(run) && run.entry.epoch !== entry.epoch).map((run) => html("p", {}, `${run.name} has no ${where(runs[0])}, and is shown at its ${where(run)}.`)),
+      runs.filter((run) => !run.name.includes(" + ")).map(sampledNote));
+    drawChoices(tags, summary?.labels ?? []);
+    view.show(runs.filter((run) => !trouble(run)));
+    drawRuns();
+    writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
+  }
+
+  let known = null;
   function fail(error) {
-    listed = null;
+    known = null;
+    view.element.hidden = false;
     refill(notes, html("p", { class: "alarm" }, `Could not load the results: ${error.message}. Trying again.`));
   }
 
   (async function poll() {
     try {
-      const series = await get("runs");
-      if (JSON.stringify(series) !== listed) {
-        [state.series, listed] = [series, JSON.stringify(series)];
+      const found = await get("runs");
+      if (JSON.stringify(found) !== known) {
+        [series, known] = [found, JSON.stringify(found)];
+        cache.clear();
         await refresh();
       }
     } catch (error) {

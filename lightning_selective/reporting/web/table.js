@@ -2,14 +2,16 @@
 import { swatch } from "./chart.js";
 import { runDash } from "./charts.js";
 import { html } from "./dom.js";
-import { count, difference, fullAccuracy, nearest, percent, points } from "./format.js";
+import { compare, count, difference, fullAccuracy, nearest, percent, points } from "./format.js";
 
 const series = (key) => ({ group, at }) => group[key][at];
+const rate = (key) => ({ group, at }) => group.rates[key]?.[at];
 const gap = (key) => ({ group, at }) => difference(group.accuracy[at], group[key][at]);
 
+const BINARY = ["sensitivity", "specificity", "positive_coverage"];
 const COLUMNS = [
   { key: "name", title: "Group", value: ({ group }) => group.name },
-  { key: "run", title: "Run", value: ({ run }) => run.name, format: String },
+  { key: "run", title: "Run", value: ({ run }) => run.title, format: String },
   { key: "count", title: "Rows", value: ({ group }) => group.count, format: count },
   { key: "full", title: "At 100%", help: "Accuracy without abstention", value: ({ group }) => fullAccuracy(group) },
   { key: "kept", title: "Kept", help: "Rows at or above the threshold", value: series("kept"), format: count },
@@ -21,35 +23,39 @@ const COLUMNS = [
   { key: "agnostic_gap", title: "Gap", help: "Real minus group-agnostic, in points", value: gap("agnostic"), format: points },
   { key: "robin_hood", title: "Robin Hood", help: "Accuracy if abstention levelled the groups", value: series("robin_hood") },
   { key: "robin_hood_gap", title: "Gap", help: "Real minus Robin Hood, in points", value: gap("robin_hood"), format: points },
-  { key: "tpr", title: "TPR", help: "Share of correct predictions kept", value: series("tpr") },
-  { key: "fpr", title: "FPR", help: "Share of wrong predictions kept", value: series("fpr") },
+  { key: "tpr", title: "Right kept", help: "Share of right predictions kept", value: series("tpr") },
+  { key: "fpr", title: "Wrong kept", help: "Share of wrong predictions kept", value: series("fpr") },
+  { key: "sensitivity", title: "Sensitivity", help: "Share of kept positives predicted positive", value: rate("sensitivity") },
+  { key: "specificity", title: "Specificity", help: "Share of kept negatives predicted negative", value: rate("specificity") },
+  { key: "positive_coverage", title: "Positives kept", value: rate("positive_coverage") },
 ];
 
-function compare(a, b, direction) {
-  if (a == null || b == null) return (a == null) - (b == null);
-  return direction * (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-}
+export const sortButton = ({ key, kind = key, title, help }, sort, onclick, ...extras) =>
+  html("th", { scope: "col", class: kind, "aria-sort": key === sort.key && (sort.direction > 0 ? "ascending" : "descending") }, extras,
+    html("button", { type: "button", title: help, "data-key": `sort ${key}`, onclick }, title));
 
-export function table({ runs, colours, hidden, coverage, sort, onSort, onToggle }) {
-  const columns = COLUMNS.filter((column) => column.key !== "run" || runs.length > 1);
+export function table({ runs, names, colours, hidden, coverage, sort, onSort, onToggle }) {
   const rows = runs.flatMap((run, order) =>
     run.summary.groups.map((group) => ({ run, order, group, at: nearest(run.summary.requested, coverage) })));
-  const { value } = COLUMNS.find((column) => column.key === sort.key);
+  // Columns that cannot apply are left out: Robin Hood for overlapping groups, sensitivity for many classes.
+  const applies = ({ key }) => (key === "run" ? runs.length > 1
+    : key.startsWith("robin_hood") ? rows.some(({ group }) => group.robin_hood[0] != null)
+      : !BINARY.includes(key) || rows.some(({ group }) => group.rates[key]));
+  const columns = COLUMNS.filter(applies), { value } = columns.find((column) => column.key === sort.key) ?? COLUMNS[0];
   rows.sort((a, b) => compare(value(a), value(b), sort.direction));
-  const names = rows.map(({ group }) => group.name);
 
   const checkbox = (key, label, subset) => html("input", { type: "checkbox", "data-key": key, "aria-label": label,
     checked: subset.some((name) => !hidden.has(name)), onchange: (event) => onToggle(subset, event.target.checked) });
-  const heading = ({ key, title, help }) =>
-    html("th", { scope: "col", class: key, "aria-sort": key === sort.key && (sort.direction > 0 ? "ascending" : "descending") },
-      key === "name" && checkbox("all", "Draw all groups", names),
-      html("button", { type: "button", title: help, "data-key": `sort ${key}`, onclick: () => onSort(key) }, title));
+  const heading = (column) =>
+    sortButton(column, sort, () => onSort(column.key), column.key === "name" && checkbox("all", "Draw all groups", [...names.keys()]));
   const nameCell = ({ run, order, group }) =>
     html("th", { scope: "row", class: "name" },
       html("label", { title: group.name }, checkbox(`${order} ${group.name}`, `Draw ${group.name}`, [group.name]),
-        swatch({ colour: colours.get(group.name) ?? "var(--muted)", dash: runDash(order) }), html("span", {}, group.name)),
-      group === run.summary.groups[run.summary.worst] && html("em", {}, "worst"),
-      group.below_reference && html("em", { class: "alarm", title: "Significantly below its group-agnostic reference" }, "below reference"));
+        swatch({ colour: colours.get(group.name) ?? "var(--muted)", dash: runDash(order) }), html("span", {}, names.get(group.name))),
+      group === run.summary.groups[run.summary.worst] && !group.small && html("em", {}, "worst at 100%"),
+      group.small && html("em", { title: "Under min_rows, so it is not judged" }, "few rows"),
+      group.below_reference && html("em", { class: group.serious && run.summary.firm !== false ? "alarm" : "", title: "Significantly below its group-agnostic reference" },
+        group.serious ? "below reference" : "small gap"));
   const cell = (row) => (column) =>
     html("td", { class: column.key }, column.format ? column.format(column.value(row), row) : percent(column.value(row)));
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import re
+import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -12,9 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_selective.cli.files.sources import DataError, fold, open_source
+from lightning_selective.tables.files import DataError
+from lightning_selective.tables.formats import fold, open_format
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+PRINTED = r",\s*(device|dtype|grad_fn|requires_grad|shape)=(\(\S*\)|[^,)]*)|\b(tensor|array|(np|numpy|tf)\.\w+)\(|[()]"
+"""What printing a tensor, an array or a NumPy scalar puts around its numbers."""
+_NO_VALUE = ["", "nan", "NaN", "NA"]
+_LIBRARY_ERRORS = (zlib.error, csv.Error, zipfile.BadZipFile, pa.ArrowException)
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
 
@@ -30,22 +37,33 @@ class Table:
         expected: Column names that help to find the header below a title.
         quoting: False for a file in which quotes are ordinary characters.
         decimal: "." or ",", if a column's own numbers leave it open.
+        encoding: Of a text file. By default Unicode or Windows-1252.
     """
 
     def __init__(
-        self, path: Path, expected: Sequence[str], *, quoting: bool = True, decimal: str | None = None
+        self,
+        path: Path,
+        expected: Sequence[str],
+        *,
+        quoting: bool = True,
+        decimal: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         self.path, self.decimal = path, decimal
         self.marks: dict[str, str] = {}
         with self._reading():
-            self._source = open_source(path, expected, quoting)
+            self._source = open_format(path, expected, quoting, encoding)
         self.header = [name.strip() for name in self._source.header]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, UnicodeError, zlib.error, csv.Error, pa.ArrowException) as error:
+        except DataError:
+            raise
+        except UnicodeError as error:
+            raise DataError(f"{self.path} cannot be read: {error}. Name its encoding with --encoding.") from None
+        except (OSError, EOFError, ValueError, LookupError, RecursionError, *_LIBRARY_ERRORS) as error:
             reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
             raise DataError(f"{self.path} cannot be read: {reason}.") from None
 
@@ -98,6 +116,9 @@ class Chunk:
     def __init__(self, table: Table, start: int, cells: dict[str, pa.Array]) -> None:
         self.table, self.start, self._cells = table, start, cells
 
+    def __len__(self) -> int:
+        return len(next(iter(self._cells.values())))
+
     def fail(self, bad: np.ndarray, name: str, problem: str) -> NoReturn:
         rows = np.flatnonzero(bad)[:6].tolist()
         first, *others = self.table.places([self.start + row for row in rows])
@@ -128,23 +149,36 @@ class Chunk:
 
     def numbers(self, name: str, *, blank: float | None = None) -> np.ndarray:
         """``[N]`` in float64, or ``[N, K]`` for a column of lists. Empty cells become ``blank``, if that is given."""
-        cells = self._cells[name]
+        cells = self._unprinted(self._cells[name])
         if hasattr(cells, "flatten") and pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type):
             lengths = _mask(pc.fill_null(pc.list_value_length(cells), 0))
             self.require((lengths == lengths[0]) & (lengths > 0), name, "is not a list as long as the others")
-            values = _mask(cells.flatten().cast(pa.float64())).reshape(len(cells), -1)
+            items = cells.flatten()
+            if pa.types.is_large_string(items.type):
+                items = pc.if_else(pc.match_substring_regex(items, _NUMBER), items, None)
+            values = _mask(items.cast(pa.float64())).reshape(len(cells), -1)
             self.require(~np.isnan(values).any(1), name, "holds something that is not a number")
-            return values
+            return values[:, 0] if values.shape[1] == 1 else values
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             values = _mask(cells.cast(pa.float64(), safe=False))
             empty = np.isnan(values)
         else:
-            text = self.text(name, allow_blank=True)
-            empty = _mask(pc.equal(text, ""))
+            text = pc.utf8_trim_whitespace(pc.fill_null(cells.cast(pa.large_string()), ""))
+            empty = _mask(pc.is_in(text, pa.array([""] if blank is None else _NO_VALUE, pa.large_string())))
             values = self._parse(name, pc.if_else(pa.array(empty), "0", text))
         if blank is None:
             self.require(~empty, name, "is not a number")
         return np.where(empty, blank or 0.0, values)
+
+    @staticmethod
+    def _unprinted(cells: pa.Array) -> pa.Array:
+        """``tensor(2.5)`` as ``2.5``, and ``[1, 2]`` or ``[1. 2.]`` as a list."""
+        first = cells[0].as_py()
+        if not (isinstance(first, str) and re.match(r"\s*(\[|[\w.]+\(|\(.*,.*\))", first)):
+            return cells
+        cells = pc.replace_substring_regex(cells.cast(pa.large_string()), PRINTED, "")
+        is_list = "[" in first or first.lstrip()[0] == "("
+        return pc.split_pattern_regex(pc.utf8_trim(cells, "[], \t\r\n"), r"[\s,]+") if is_list else cells
 
     def _parse(self, name: str, text: pa.Array) -> np.ndarray:
         commas, points = (_mask(pc.match_substring(text, mark)) for mark in ",.")
@@ -173,7 +207,9 @@ class Chunk:
     def categories(self, name: str, allowed: Sequence[str]) -> np.ndarray:
         """Each cell's position among the lower-case words ``allowed``."""
         codes = _mask(
-            pc.fill_null(pc.index_in(pc.utf8_lower(self.text(name)), pa.array(allowed, pa.large_string())), -1)
+            pc.fill_null(
+                pc.index_in(pc.utf8_lower(self.text(name, allow_blank=True)), pa.array(allowed, pa.large_string())), -1
+            )
         )
         self.require(codes >= 0, name, f"is not one of {', '.join(allowed)}")
         return codes.astype(np.int64)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_selective.training import GroupDRO
 
@@ -57,37 +56,51 @@ def dropout_on(root: nn.Module) -> Iterator[None]:
 _SMALL_ARRAY, _SMALL_CONTAINER = 2**20, 64  # anything larger is data or history, and too slow to copy at every batch
 
 
-def _disposable(value: Any, metrics: list[Metric], depth: int = 3) -> Any:
-    """A stand-in for an attribute that a step might add to in place. Metrics found inside go to ``metrics``."""
+def _disposable(value: Any, modules: list[nn.Module], depth: int = 3) -> Any:
+    """A stand-in for an attribute that a step might add to in place. Modules found inside go to ``modules``."""
     if isinstance(value, nn.Module):
-        metrics += [module for module in value.modules() if isinstance(module, Metric)]
+        modules += value.modules()
     elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.numel() <= _SMALL_ARRAY:
         return value.clone()
     elif isinstance(value, np.ndarray) and value.size <= _SMALL_ARRAY:
         return value.copy()
     elif type(value) is tuple and depth and len(value) <= _SMALL_CONTAINER:
-        return tuple(_disposable(item, metrics, depth - 1) for item in value)
+        return tuple(_disposable(item, modules, depth - 1) for item in value)
     elif isinstance(value, list | dict | set | deque):
         stand_in: Any = copy.copy(value)
         if depth and not isinstance(value, set) and len(value) <= _SMALL_CONTAINER:
             for key in value if isinstance(value, dict) else range(len(value)):
-                stand_in[key] = _disposable(value[key], metrics, depth - 1)
+                stand_in[key] = _disposable(value[key], modules, depth - 1)
         return stand_in
     return value
 
 
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
+
+
 @contextlib.contextmanager
 def scratch_state(root: nn.Module) -> Iterator[None]:
-    """Discard what a repeated step adds to the module's own attributes and to the torchmetrics metrics inside it."""
-    owners: list[Any] = [root, *(module for module in root.modules() if isinstance(module, Metric))]
+    """Undo what a repeated step does to the weights, buffers and attributes of ``root`` and of all that it holds."""
+    tensors = [(tensor, tensor.data, tensor.detach().clone()) for tensor in root.parameters()]
+    owners: list[Any] = list(root.modules())
     saved: dict[int, tuple[Any, dict[str, Any]]] = {}
     try:
-        for owner in owners:  # which grows, as metrics turn up in plain containers
+        for owner in owners:  # which grows, as modules turn up in plain containers
             if id(owner) not in saved:
-                saved[id(owner)] = owner, dict(vars(owner))
-                vars(owner).update({name: _disposable(value, owners) for name, value in vars(owner).items()})
+                attributes = dict(vars(owner))
+                saved[id(owner)] = owner, attributes
+                tensors += [(each, each.data, each.clone()) for each in owner.buffers(recurse=False)]
+                for name in attributes.keys() - _MODULE_INTERNALS:
+                    is_registry = name in ("_buffers", "_parameters")
+                    vars(owner)[name] = (
+                        copy.copy(attributes[name]) if is_registry else _disposable(attributes[name], owners)
+                    )
         yield
     finally:
         for owner, attributes in saved.values():
             vars(owner).clear()
             vars(owner).update(attributes)
+        for tensor, memory, values in tensors:
+            with torch.inference_mode(memory.is_inference()):
+                memory.copy_(values)
+                tensor.data = memory

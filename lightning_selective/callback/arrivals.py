@@ -1,0 +1,121 @@
+"""Following a batch from its loader to its step, through Lightning's casts and the user's transfer hooks."""
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset, default_collate
+
+from lightning_selective.callback import internals
+from lightning_selective.callback.settings import Settings
+from lightning_selective.capture import loaders
+from lightning_selective.capture.errors import WiringError
+from lightning_selective.capture.patches import Patches
+from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.capture.watcher import Watcher
+from lightning_selective.groups.tables import Table
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_REWRAPPED = (
+    "the loader changes its batches after collating them, so `dataset_groups` is right only if it keeps them in order "
+    "and does not read ahead. Otherwise put the groups in the batch"
+)
+
+
+class Delivery(NamedTuple):
+    step: Step
+    note: loaders.Note | None
+
+
+class Arrivals:
+    """Lightning passes nothing but the batch from hook to hook, so its record waits here until the step takes it."""
+
+    def __init__(self, trainer: "Trainer", settings: Settings, stages: Collection[str], is_shared: bool) -> None:
+        self._trainer, self._settings, self._is_shared = trainer, settings, is_shared
+        rounds = trainer.precision in ("bf16-true", "16-true")
+        self._followed = {
+            stage for stage in stages if rounds or stage in settings.tables or (is_shared and stage != "train")
+        }
+        self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._waiting: tuple[Arrival, dict[int, tuple[loaders.Note | None, bool]]] | None = None
+
+    def attach(self, patches: Patches) -> None:
+        if self._followed:
+            patches.wrap(self._trainer.strategy, "process_dataloader", self._track)
+            first, *others = internals.transfer_hooks(self._trainer)
+            patches.wrap(*first, self._arrive)
+            for owner, name in others:
+                patches.wrap(owner, name, self._follow)
+
+    def close(self) -> None:
+        for loader in self._tracked:
+            loaders.untrack(loader)
+
+    def _track(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        loader, stage = original(loader), internals.stage_of(self._trainer)
+        may_move_padding = (
+            self._is_shared and stage != "train" and getattr(loader, "collate_fn", None) is not default_collate
+        )
+        if stage in self._followed and (stage in self._settings.tables or may_move_padding):
+            loaders.track(loader)
+            if loaders.tracker_of(loader):
+                self._tracked.add(loader)
+        return loader
+
+    def _arrive(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+        self._waiting = None
+        if internals.stage_of(self._trainer) in self._followed:
+            trackers = {id(loader): loaders.tracker_of(loader) for loader in self._tracked}
+            notes = {key: tracker.note_for(batch) for key, tracker in trackers.items() if tracker}
+            self._waiting = self._new_arrival(batch), notes
+        return self._follow(convert, batch)
+
+    def _new_arrival(self, batch: Any) -> Arrival:
+        return Arrival.of(batch, hold_layers=self._settings.repair is not None and not self._trainer.training)
+
+    def _follow(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._waiting is None:
+            return hook(*args, **kwargs)
+        with Watcher(self._waiting[0].graph):
+            return hook(*args, **kwargs)
+
+    def deliver(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Delivery:
+        """The record of the step that is about to run on ``batch``."""
+        arrival, notes = self._waiting or (self._new_arrival(None), {})
+        if stage != "train":  # LBFGS runs its step again on the same batch
+            self._waiting = None
+        note, is_certain = notes.get(id(stage_loaders[index]), (None, False))
+        if stage in self._settings.tables:
+            table, name = self.table(stage, stage_loaders, index), f'dataset_groups["{stage}"]'
+            if note is None:
+                raise WiringError(
+                    f"{name} cannot follow a step that fetches its own batches. Return the groups from it."
+                )
+            if note.order.is_kept is False:
+                raise WiringError(
+                    f"{name} cannot follow this loader: its collate_fn reorders rows. Put the groups in the batch."
+                )
+            rows = torch.as_tensor(note.rows)
+            arrival = arrival._replace(table={key: column[rows] for key, column in table.items()})
+        step = Step(batch, self._settings.task.scheme, self._settings.group_fn, arrival)
+        if arrival.table and not is_certain:
+            step.doubts.append(_REWRAPPED)
+        return Delivery(step, note)
+
+    def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
+        tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'
+        if len(tables) != len(stage_loaders):
+            raise WiringError(
+                f"{name} has {len(tables)} column(s) for {len(stage_loaders)} loader(s). Give a list with one column "
+                "per evaluation loader. With combined loaders, put the groups in the batch."
+            )
+        if reason := loaders.why_untrackable(loader):
+            raise WiringError(f"{name} cannot follow this loader: {reason}. Put the groups in the batch instead.")
+        rows = len(next(iter(tables[index].values())))
+        if rows != len(loader.dataset):
+            hint = " For a Subset, pass ids[subset.indices]." if isinstance(loader.dataset, Subset) else ""
+            raise WiringError(f"{name} has {rows} rows but the dataset has {len(loader.dataset)}.{hint}")
+        return tables[index]

@@ -1,0 +1,254 @@
+"""One evaluation loader for one epoch. `Evaluation.step` is the way of a batch, from the hook to the tally."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_selective.callback import internals
+from lightning_selective.callback.arrivals import Arrivals, Delivery
+from lightning_selective.callback.settings import Settings
+from lightning_selective.capture import loaders, losses
+from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
+from lightning_selective.capture.features import FeatureFinder
+from lightning_selective.capture.graph import Graph
+from lightning_selective.capture.predictions import Predictions
+from lightning_selective.capture.reading import Found, Padding, StepReader
+from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.capture.watcher import Watcher, unwatched
+from lightning_selective.decisions import BalancedHead, fingerprints
+from lightning_selective.decisions.head import FITTED_ROWS
+from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.monitor import Peers, Report, Tally
+from lightning_selective.monitor.repair import Material, Variants
+from lightning_selective.monitor.sample import Sample
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+_SKIPPED = "they leave out batches for which the step computed no loss"
+_UNCHECKED_ORDER = (
+    "nothing in the batches showed that the loader's collate_fn keeps its rows in order, which `dataset_groups` needs"
+)
+_ROW_CLUSTERS = "exact=False takes each prediction as independent, so with several a row the intervals are too narrow"
+_PARTIAL = "the run resumed in the middle of this validation, so they cover only a part of the rows"
+_IN_SAMPLE = "these rows fitted the head, so its figures on them are too good. Test on fresh rows"
+
+
+@dataclass
+class History:
+    """What is known of one loader, from epoch to epoch."""
+
+    reader: StepReader
+    follows_groups: bool = False
+    """This is a test, and the validation before it had groups."""
+    is_wired: bool = False
+    """A batch has been read. From then on nothing raises."""
+    has_no_groups: bool = False
+    has_been_evaluated: bool = False
+    warned: set[str] = field(default_factory=set)
+
+    @classmethod
+    def start(cls, trainer: "Trainer", stage: str, settings: Settings, wants_features: bool) -> "History":
+        module, repair = trainer.lightning_module, settings.repair
+        reader = StepReader(
+            module,
+            stage,
+            internals.STEP_NAMES[stage],
+            predict_fn=settings.predict_fn,
+            labels=settings.num_labels,
+            features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
+            context=partial(internals.step_context, trainer, stage),
+        )
+        return cls(reader)
+
+
+class Evaluation:
+    def __init__(
+        self,
+        trainer: "Trainer",
+        settings: Settings,
+        index: int,
+        *,
+        history: History,
+        arrivals: Arrivals,
+        peers: Peers,
+        head: BalancedHead | None,
+        on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
+    ) -> None:
+        self._trainer, self._settings, self._index, self._stage = trainer, settings, index, internals.stage_of(trainer)
+        self._history, self._arrivals, self._peers, self._on_rows = history, arrivals, peers, on_rows
+        self._loaders = internals.loaders(trainer, self._stage)
+        self._tally = Tally(settings.task, peers)
+        self._variants = None if head is None else Variants(head, settings.task, peers)
+        self._sample = None
+        if settings.repair is not None and self._stage == "val" and index == 0 and not trainer.sanity_checking:
+            self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, peers)
+        self._layer_weight: Tensor | None = None
+        self._doubts: dict[str, None] = {}
+        self._source, self._batches = "", 0
+        self._shown_orders: set[bool | None] = set()
+        self._padded, doubt = (None, None) if peers.size == 1 else loaders.find_padding(self._loaders[index])
+        if doubt:
+            self._doubt(f"they may differ from those of a single process: {doubt}")
+
+    def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Run the user's step, and count its predictions."""
+        number, self._batches = self._batches, self._batches + 1
+        if self._history.has_no_groups:
+            return run(*args)
+        delivery = None
+        with self._guarded():
+            spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
+            delivery = self._arrivals.deliver(self._stage, self._loaders, self._index, args[0])
+        if delivery is None:
+            return run(*args)
+        outputs, watcher = self._history.reader.watch(delivery.step, partial(run, *args))
+        with self._guarded():
+            if (predictions := self._read(delivery, watcher, outputs, number, (spare, *args[1:]))) is not None:
+                self._count(predictions, delivery.step, number)
+        return outputs
+
+    def _read(
+        self, delivery: Delivery, watcher: Watcher, outputs: Any, number: int, spare: tuple[Any, ...]
+    ) -> Predictions | None:
+        (step, note), history = delivery, self._history
+        if (found := history.reader.find(step, watcher, outputs)) is None:
+            if not history.is_wired and _computes_a_score(step.graph):
+                raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
+            self._doubts[_SKIPPED] = None
+            return None
+        if passes := self._settings.mc_passes:
+            seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
+            with internals.muted_logging(self._trainer.lightning_module):
+                found = history.reader.with_dropout(
+                    found, partial(self._repeat, spare), passes, seed, not history.is_wired
+                )
+        padding = None
+        if self._padded is not None and self._padded.number == number:
+            padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
+        predictions, route, self._layer_weight = history.reader.read(step, watcher, found, padding)
+        self._source = self._source or f"{route}, with groups from {step.describe_groups()}"
+        if note is not None and len(note.rows) > 1:
+            self._shown_orders.add(note.order.is_kept)
+        return predictions
+
+    def _repeat(self, args: tuple[Any, ...]) -> Found | None:
+        reader, module = self._history.reader, self._trainer.lightning_module
+        step = Step(copy.deepcopy(args[0]), self._settings.task.scheme, self._settings.group_fn, Arrival.of(None))
+        with internals.step_context(self._trainer, self._stage):
+            outputs, watcher = reader.watch(
+                step, partial(getattr(module, internals.STEP_NAMES[self._stage]), step.batch, *args[1:])
+            )
+        return reader.find(step, watcher, outputs)
+
+    def _count(self, predictions: Predictions, step: Step, number: int) -> None:
+        if predictions.clusters is not None:
+            predictions = predictions._replace(
+                clusters=predictions.clusters + (self._peers.rank << 48) + (number << 26)
+            )
+            rows = min((len(column.values) for column in step.columns.values()), default=0)
+            if not self._settings.task.exact and len(predictions.target) > rows:
+                self._doubt(_ROW_CLUSTERS)
+        self._tally.add(predictions)
+        if not self._history.is_wired:
+            self._tally.flush()
+            if self._peers.size == 1:  # one process that raised on its own values would strand the others
+                self._check_first_batch()
+            self._history.is_wired = True
+        for doubt in step.doubts:
+            self._doubt(doubt)
+        if self._sample is not None:
+            self._sample.add(predictions)
+        if self._variants is not None:
+            self._variants.add(predictions)
+        if self._on_rows is not None and not self._trainer.sanity_checking:
+            self._on_rows(self._stage, self._index, step.batch, predictions.as_dict(self._settings.task.scheme))
+
+    def _check_first_batch(self) -> None:
+        try:
+            self._tally.check()
+        except BadValuesError as error:
+            raise WiringError(f"In the first {self._stage} batch that SelectiveCallback read, {error}") from None
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A wiring mistake in the first batch ends the run. Any later error costs only this epoch's numbers."""
+        history = self._history
+        try:
+            with unwatched():
+                yield
+        except Exception as error:
+            if isinstance(error, NoGroupsError) and not history.is_wired and self._may_lack_groups():
+                history.has_no_groups = True
+                warnings.warn(f"{error} Until then it skips this stage.", stacklevel=2)
+            elif history.is_wired or (isinstance(error, BadValuesError) and self._peers.size > 1):
+                reason = f"A batch could not be read. {type(error).__name__}: {error}"
+                self._tally.fail(reason)
+                if self._variants is not None:
+                    self._variants.fail(reason)
+            else:
+                raise
+
+    def _may_lack_groups(self) -> bool:
+        """Whether the user has given groups for another stage, so that their absence here is no mistake."""
+        return self._stage not in self._settings.tables and (
+            bool(self._settings.tables) or self._history.follows_groups
+        )
+
+    def _doubt(self, text: str) -> None:
+        self._doubts[text] = None
+        if text not in self._history.warned:
+            self._history.warned.add(text)
+            where = f"{self._stage} loader {self._index}"
+            warnings.warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}", stacklevel=2)
+
+    def finish(self) -> Report | None:
+        """None if this stage has no groups."""
+        history = self._history
+        if any(self._peers.exchange(history.has_no_groups)):
+            return None
+        if _SKIPPED in self._doubts and not history.is_wired and self._peers.size == 1:
+            raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
+        if self._stage in self._settings.tables and self._shown_orders == {None}:
+            self._doubt(_UNCHECKED_ORDER)
+        if self._was_resumed():
+            self._doubt(_PARTIAL)
+        history.has_been_evaluated = True
+        report = self._tally.finish(self._source, list(self._doubts))
+        report.is_validation = self._stage == "val"
+        for doubt in report.doubts:
+            self._doubt(doubt)
+        if self._settings.repair is not None and all(self._peers.exchange(self._variants is not None)):
+            assert self._variants is not None
+            if saw_fitted_rows := self._variants.saw_fitted_rows():
+                self._doubt(_IN_SAMPLE)
+            self._variants.finish(report, self._source, tuple(self._doubts), FITTED_ROWS if saw_fitted_rows else None)
+        return report
+
+    def _was_resumed(self) -> bool:
+        trainer = self._trainer
+        if self._history.has_been_evaluated or trainer.state.fn != "fit" or trainer.ckpt_path is None:
+            return False
+        return self._batches < trainer.num_val_batches[self._index] < torch.inf
+
+    def material(self) -> Material | None:
+        """What this validation leaves for a head."""
+        if self._sample is None:
+            return None
+        model_weights = fingerprints.weights_of(self._trainer.lightning_module)
+        layer_weights = (
+            model_weights[:0] if self._layer_weight is None else fingerprints.checksum(self._layer_weight)[None]
+        )
+        return Material(self._sample, model_weights, layer_weights)
+
+
+def _computes_a_score(graph: Graph) -> bool:
+    """Whether the step boiled the model's output down to a number, as a loss written by hand does."""
+    return any(node.learned and not node.shape and node.dtype.is_floating_point for node in graph.nodes)

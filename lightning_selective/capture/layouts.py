@@ -1,0 +1,96 @@
+"""Scores and targets of any shape as one row for each prediction."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.capture.errors import WiringError
+from lightning_selective.capture.lineup import Lineup
+from lightning_selective.capture.predictions import Predictions
+from lightning_selective.capture.step import Step
+from lightning_selective.functional import inputs
+
+SEVERAL_LABELS = 'has several labels per row. If each is a yes or no of its own, name them with labels=["a", "b", ...]'
+
+
+class Flat(NamedTuple):
+    scores: Tensor
+    """``[N]``, ``[N, K]``, or ``[N, L]`` for several labels."""
+    target: Tensor
+    class_dim: int | None = None
+    """The dimension of the original target along which its elements belong to one prediction."""
+    scores_dim: int | None = None
+    """The same for the original scores."""
+
+
+def flatten(scores: Tensor, target: Tensor, labels: int | None, class_dim: int | None = None) -> Flat:
+    """``class_dim`` is where the scores have their classes, if the loss function says so."""
+    inputs.check_tensor("preds", scores)
+    inputs.check_tensor("target", target)
+    if class_dim is None and scores.numel() == target.numel():
+        if labels is None or scores.ndim < 2:
+            return Flat(scores.reshape(-1), target.reshape(-1))
+        if scores.shape[-1] != labels or scores.shape != target.shape:
+            raise WiringError(f"`labels` names {labels} labels, but the scores have shape {list(scores.shape)}.")
+        return Flat(scores.reshape(-1, labels), target.reshape(-1, labels), scores.ndim - 1, scores.ndim - 1)
+    if labels is not None:
+        raise WiringError(
+            f"`labels` needs one score and one target for each label, but the scores have shape {list(scores.shape)} "
+            f"and the target {list(target.shape)}, or the loss is over classes. Leave `labels` out."
+        )
+    if class_dim is None:
+        class_dim = scores.ndim - 1 if scores.shape[:-1] == target.shape or scores.ndim <= 2 else 1
+    flat = scores.movedim(class_dim, -1).reshape(-1, scores.shape[class_dim])
+    if target.shape == scores.shape and target.is_floating_point():  # one-hot or smoothed
+        return Flat(flat, target.argmax(class_dim).reshape(-1), class_dim, class_dim)
+    return Flat(flat[:, 0] if flat.shape[1] == 1 else flat, target.reshape(-1), None, class_dim)
+
+
+def has_unnamed_labels(step: Step, scores: Tensor, target: Tensor) -> bool:
+    """Whether there are several yes-or-no scores a row, and the groups do not say that they are tokens."""
+    if scores.shape != target.shape or scores.ndim < 2 or scores.shape[-1] == 1:
+        return False
+    shapes = (step.scheme.row_shape(column.values) for column in step.columns.values())
+    return not any(shape == scores.shape for shape in shapes)
+
+
+class Cells(NamedTuple):
+    """Where the entries of ``labels[known]`` lie in the table that they were picked from."""
+
+    place: Tensor
+    """``[M]``: each entry's place in the flattened ``[N, L]``."""
+    shape: tuple[int, int]
+
+    def as_table(self, entries: Tensor, fill: float) -> Tensor:
+        table = entries.new_full((self.shape[0] * self.shape[1],), fill)
+        return table.index_copy(0, self.place, entries).view(self.shape)
+
+    def by_row(self, entries: Tensor) -> Tensor:
+        """One entry for each row. A row without any gets the first, and has nothing to count."""
+        places = torch.arange(len(entries), device=entries.device)
+        return entries[places.new_zeros(self.shape[0]).scatter_reduce(0, self.place // self.shape[1], places, "amax")]
+
+    def as_rows(self, flat: Predictions) -> Predictions:
+        counted = torch.ones_like(flat.target, dtype=torch.bool) if flat.counted is None else flat.counted
+        return flat._replace(
+            preds=self.as_table(flat.preds, 0),
+            target=self.as_table(flat.target, 0),
+            groups={key: self.by_row(column) for key, column in flat.groups.items()},
+            confidence=None if flat.confidence is None else self.as_table(flat.confidence, 0),
+            clusters=None,
+            counted=self.as_table(counted, False),
+            untraced=None if flat.untraced is None else self.as_table(flat.untraced, False).any(1),
+        )
+
+
+def find_cells(step: Step, lineup: Lineup, labels: int) -> Cells:
+    source = next((each for each in lineup.sources if each.shape[1:] == (labels,)), None)
+    numbers = None if source is None else lineup.numbers(step.origin, tuple(source.shape))
+    if source is None or numbers is None:
+        raise WiringError(
+            f"The scores are flat, and cannot be followed back to a table of {labels} labels in the batch. Keep them "
+            "as [N, L], and mask the unknown labels with NaN targets or with the loss's `weight`."
+        )
+    place = lineup.spelled_out(numbers, source.shape.numel()) - 1
+    return Cells(place.clamp_min(0), (source.shape[0], labels))

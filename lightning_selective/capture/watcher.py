@@ -1,0 +1,140 @@
+"""Seeing every torch call of a step."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, overrides
+from torch.nn import functional as F
+
+from lightning_selective.capture import losses, ops
+from lightning_selective.capture.graph import Graph, Node, running_forwards
+from lightning_selective.capture.losses import LossCall
+from lightning_selective.capture.patches import Patches
+
+_ORDER_KEEPERS = tuple(
+    getattr(owner, name)
+    for name in sorted(ops.KEEP_ORDER - {"data"})
+    for owner in (Tensor, torch)
+    if callable(getattr(owner, name, None)) and not isinstance(getattr(owner, name), type)
+)
+_OVERWRITERS = (Tensor.copy_, Tensor.__setitem__, Tensor.index_copy_, Tensor.set_)
+
+
+class Watcher(overrides.TorchFunctionMode):
+    """Records the calls of one step in ``graph``, and collects its loss calls.
+
+    Compiled code cannot be recorded. There it sees only the loss calls, the last linear layer, and which tensors are
+    those of the batch after no more than casts and reshapes.
+    """
+
+    def __init__(self, graph: Graph, batch_tensors: Sequence[Tensor] = ()) -> None:
+        super().__init__()
+        self.graph = graph
+        self.calls: list[LossCall] = []
+        self.unmoved = [(tensor, tensor) for tensor in batch_tensors]
+        """Pairs of a tensor and the batch's tensor that it is a cast or reshape of."""
+        self.overwritten: list[Tensor] = []
+        self.compiled_layer: tuple[Tensor, Tensor] | None = None
+        self.wants_layers = bool(graph.layers.maxlen)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in losses.FUNCTIONS:
+            positional = dict(zip(losses.PARAMETERS[func.__name__], args))  # noqa: B905  (torch.compile 2.8 has no strict)
+            return self._loss(func, {**positional, **kwargs})
+        if torch.compiler.is_compiling():
+            return self._run_compiled(func, args, kwargs)
+        result = self.graph.run(func, args, kwargs) if self._can_record(args) else func(*args, **kwargs)
+        return self.after_call(result)
+
+    @staticmethod
+    def _can_record(args: Any) -> bool:
+        return not (args and isinstance(args[0], Tensor) and args[0].is_nested)
+
+    def _loss(self, func: Any, arguments: dict[str, Any]) -> Tensor:
+        call = LossCall(func.__name__, arguments, arguments["input"], arguments["target"])
+        if torch.compiler.is_compiling():
+            return self.on_loss(call, func)
+        call.nodes = {name: self.graph.node_of(value) for name, value in arguments.items() if isinstance(value, Tensor)}
+        call.place, call.forwards = losses.calling_line(), tuple(running_forwards())
+        if "weight" in call.nodes:
+            self.graph.hold(arguments["weight"])
+        result = self.on_loss(call, func)
+        node = call.nodes["result"] = self.graph.bind(result, Node(result))
+        node.learned, node.after_loss = True, call.reduction == "none"
+        return result
+
+    def on_loss(self, call: LossCall, func: Callable[..., Tensor]) -> Tensor:
+        """Note a loss call, and return its result."""
+        call.scores, call.target = call.scores.detach().clone(), call.target.detach().clone()
+        self.calls.append(call)
+        return func(**call.arguments)
+
+    def after_call(self, result: Any) -> Any:
+        return result
+
+    def _run_compiled(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func in _ORDER_KEEPERS and args and isinstance(result, Tensor):
+            source = self.unmoved_source(args[0])
+            if source is not None:
+                self.unmoved.append((result, source))
+        elif func in _OVERWRITERS and isinstance(args[-1], Tensor):
+            source = self.unmoved_source(args[0])
+            if source is not None:
+                self.overwritten.append(source)
+        elif func is F.linear and self.wants_layers:
+            self.compiled_layer = args[0], args[1]
+        return result
+
+    def unmoved_source(self, tensor: Any) -> Tensor | None:
+        for known, source in self.unmoved:
+            if known is tensor and not any(source is other for other in self.overwritten):
+                return source
+        return None
+
+    def catch_up(self) -> None:
+        """Add to the graph what is known of the compiled code's calls."""
+        for source in self.overwritten:
+            self.graph.bind(source, Node(source))
+        for tensor, source in self.unmoved:
+            if tensor is not source:
+                self.graph.record("reshape", torch.reshape, (source, tensor.shape), {}, tensor)
+
+
+def fast_path_modules(module: nn.Module) -> list[nn.Module]:
+    """The outermost of torch's own attention modules, which compute differently under any torch function mode."""
+    fast = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
+    if type(module).forward in fast:
+        return [module]
+    return [found for child in module.children() for found in fast_path_modules(child)]
+
+
+def _hidden(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return forward(*args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher, shielded: Sequence[nn.Module]) -> Iterator[None]:
+    """Run under ``watcher``, hiding it from ``shielded`` so that their output is what it would be without it."""
+    with Patches() as patches:
+        for module in shielded:
+            if not module.training:
+                patches.wrap(module, "forward", _hidden)
+        with watcher:
+            yield
+    watcher.catch_up()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the callback's own work from the watcher of another instance."""
+    with contextlib.ExitStack() as stack:
+        while isinstance(overrides._get_current_function_mode(), Watcher):
+            stack.enter_context(overrides._pop_mode_temporarily())
+        yield

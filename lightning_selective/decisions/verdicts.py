@@ -1,0 +1,146 @@
+"""Is a disparity real or noise, and does it matter?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lightning_selective.decisions import sentences
+from lightning_selective.decisions.findings import find
+from lightning_selective.functional import SelectiveCurves, options
+from lightning_selective.functional.result import on_host
+from lightning_selective.functional.theory import histogram_moments
+from lightning_selective.text import listing, printable
+
+ALPHA, MIN_GAP = 0.05, 0.02
+
+
+@dataclass(frozen=True)
+class GroupVerdict:
+    """What the verdict found for one group."""
+
+    name: str
+    rows: int
+    below_reference: bool
+    """Whether the group is significantly below its group-agnostic reference at some coverage."""
+    p_value: float
+    """Of that claim, corrected for all the groups and coverages tested."""
+    trend: str
+    """As coverage drops, accuracy "rises", "falls", is "mixed", shows "no clear change", or has "too few rows"."""
+    margin_mean: float
+    margin_std: float
+    margin_skew: float
+    serious: bool = False
+    """Whether it is below by at least ``min_gap``."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of `verdict`. ``str()`` gives the text."""
+
+    groups: tuple[GroupVerdict, ...]
+    lines: tuple[str, ...]
+    """The first three say who is hurt, by how much, and what to do."""
+    sacrificed_class: int | None = None
+    """Of two classes, the one that abstention makes less accurate or mostly leaves unanswered."""
+    p_value: float = 1.0
+    """The least p-value among the findings that make it `serious`."""
+
+    @property
+    def alarm(self) -> bool:
+        """Whether any group is significantly below its group-agnostic reference, by however little."""
+        return any(group.below_reference for group in self.groups)
+
+    @property
+    def serious(self) -> bool:
+        """Whether a group is below by at least ``min_gap``, or a class is sacrificed. Only this is shown in red."""
+        return self.sacrificed_class is not None or any(group.serious for group in self.groups)
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.lines))
+
+
+def verdict(
+    curves: SelectiveCurves, group_names: Sequence[str] | None = None, *, alpha: float = ALPHA, min_gap: float = MIN_GAP
+) -> Verdict:
+    """Judge whether abstention serves any group worse than group-agnostic abstention would, and say why.
+
+    Rows are taken to be independent, unless the curves were made with ``clusters``.
+
+    Args:
+        curves: The result to judge.
+        group_names: For the text.
+        alpha: If confidence is independent of the group given correctness, the chance that any group at any coverage
+            is called below its reference is at most this.
+        min_gap: A significant gap under this size is called small.
+
+    Examples:
+        >>> from lightning_selective.functional import selective_curves
+        >>> rows = torch.arange(400)  # group 1 is wrong on half of its rows, and surest when it is wrong
+        >>> groups, wrong = rows % 2, (rows % 4 == 1) | (rows % 20 == 0)
+        >>> logits = torch.where(wrong, torch.where(groups == 1, 9.0, 0.5), 3.0 - 2 * groups) + rows / 1000
+        >>> result = verdict(selective_curves(logits, (~wrong).long(), groups, 2))
+        >>> [(group.below_reference, group.trend) for group in result.groups]
+        [(False, 'rises'), (True, 'falls')]
+    """
+    alpha, min_gap = options.check_float("alpha", alpha, "(0, 1)"), options.check_float("min_gap", min_gap, "[0, 1]")
+    curves = on_host(curves)
+    names = options.check_group_names(group_names, len(curves.group_count))
+    found = find(curves, alpha, min_gap)
+    moments = torch.stack(histogram_moments(curves.margin_edges, curves.margin_counts), 1).tolist()
+    columns = (curves.group_count.tolist(), found.p_values.tolist(), found.trends, moments, found.is_large.tolist())
+    groups = tuple(
+        GroupVerdict(
+            name=name,
+            rows=rows,
+            below_reference=p_value <= alpha,
+            p_value=p_value,
+            trend=trend,
+            margin_mean=mean,
+            margin_std=std,
+            margin_skew=skew,
+            serious=is_large,
+        )
+        for name, rows, p_value, trend, (mean, std, skew), is_large in zip(names, *columns, strict=True)
+    )
+    p_values = [group.p_value for group in groups if group.serious]
+    if found.sacrifice:
+        p_values.append(found.sacrifice.p_value)
+    return Verdict(
+        groups=groups,
+        lines=tuple(sentences.tell(curves, names, found, alpha, min_gap)),
+        sacrificed_class=found.sacrifice.label if found.sacrifice else None,
+        p_value=min(p_values, default=1.0),
+    )
+
+
+def leading_label(verdicts: Mapping[str, Verdict]) -> str:
+    """The label whose verdict matters most."""
+    return min(verdicts, key=lambda label: (verdicts[label].p_value, not verdicts[label].alarm))
+
+
+def over_labels(verdicts: Mapping[str, Verdict]) -> Verdict:
+    """One verdict for several labels, led by the one that matters most."""
+    label = leading_label(verdicts)
+    first, *rest = verdicts[label].lines
+    serious = [name for name, each in verdicts.items() if each.serious]
+    tally = f"None of the {len(verdicts)} labels has a serious finding."
+    if serious:
+        tally = f"{len(serious)} of the {len(verdicts)} labels have a serious finding: {listing(serious, 20)}."
+    groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
+    sacrificed = [each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None]
+    return Verdict(
+        groups=tuple(groups),
+        lines=(f"{label}: {first}", *rest[:2], tally, *rest[2:]),
+        sacrificed_class=sacrificed[0] if sacrificed else None,
+        p_value=verdicts[label].p_value,
+    )
+
+
+def is_firm(result: Verdict, look: int, labels: int = 1) -> bool:
+    """Whether a serious finding holds although this is the ``look``-th validation of a run, counted from 1.
+
+    Look ``k`` may spend ``1 / (k·(k + 1))`` of the 5%. These shares sum to 1 however long the run is, and need no
+    independence between the looks, which rescore the same rows.
+    """
+    return result.serious and result.p_value <= ALPHA / (labels * look * (look + 1))

@@ -1,0 +1,176 @@
+"""The record of one evaluation."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.decisions import verdicts
+from lightning_selective.decisions.certify import Certificate, Evidence, certify
+from lightning_selective.decisions.rule import Rule
+from lightning_selective.functional import SelectiveCurves
+from lightning_selective.functional.counting import Counts, count
+from lightning_selective.functional.curves import curves_from_counts
+from lightning_selective.functional.options import Numbers
+from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.functional.rates import CRITERIA
+from lightning_selective.functional.rows import Rows, no_rows
+from lightning_selective.functional.tensors import to_host
+from lightning_selective.monitor.task import Task
+from lightning_selective.text import printable
+
+_SEEN_ROWS = (
+    "These are validation rows. If they helped to pick the model, by early stopping, a checkpoint or its settings, the "
+    "guarantee does not hold. Certify after `trainer.test` on fresh rows."
+)
+
+
+class HeldOut(NamedTuple):
+    rows: Rows
+    target: Tensor | None
+    """Needed with more than two classes."""
+
+
+@dataclass(eq=False, repr=False)
+class Report:
+    """One evaluation. ``print`` gives its verdict, and a notebook shows its page.
+
+    Attributes:
+        curves: The `SelectiveCurves`, on the CPU. With several labels, those of the label whose worst group is lowest.
+        criteria: The classic criteria at full coverage, as `GroupFairness` gives them.
+        reading: One line on what was read, from where, and how many rows were counted.
+        doubts: The reasons, if any, why the numbers may be wrong. Each was also a warning.
+        problem: Why there are no numbers, if there are none. The curves are then NaN.
+        labels: With several labels, a report for each.
+        second_opinion: With ``repair``, the report of the same predictions under the head's confidence.
+        refit: With ``repair``, the report of the head's own logits.
+        certificate: The latest result of `certify`.
+    """
+
+    task: Task
+    curves: SelectiveCurves
+    criteria: dict[str, Tensor]
+    rule: Rule
+    predicted: Tensor | None = None
+    """How often each class is predicted within the groups."""
+    held_out: HeldOut | None = None
+    reading: str = ""
+    doubts: tuple[str, ...] = ()
+    problem: str | None = None
+    labels: dict[str, "Report"] = field(default_factory=dict)
+    second_opinion: "Report | None" = None
+    refit: "Report | None" = None
+    certificate: Certificate | None = None
+    is_validation: bool = False
+    refusal: str | None = None
+    """Why nothing may be certified on these rows."""
+
+    @classmethod
+    def blank(cls, task: Task, rule: Rule, source: str, doubts: tuple[str, ...], problem: str) -> "Report":
+        nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
+        curves = curves_from_counts(nothing, task.coverages, None, binary=False)
+        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
+        one = cls(
+            task, curves, criteria, rule, reading=f"Read {source}." if source else "", doubts=doubts, problem=problem
+        )
+        return replace(one, labels=dict.fromkeys(task.labels or (), one))
+
+    @classmethod
+    def over(cls, labels: dict[str, "Report"]) -> "Report":
+        worst = min(labels.values(), key=lambda report: float(report.curves.worst_group_accuracy[0].nan_to_num(2.0)))
+        return replace(worst, labels=labels)
+
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        return self.task.scheme.names
+
+    @cached_property
+    def verdict(self) -> verdicts.Verdict:
+        """Whether abstention serves any group, or class, worse than chance explains."""
+        if self.problem is not None:
+            return verdicts.Verdict((), (f"There are no results. {self.problem}",))
+        if self.labels:
+            return verdicts.over_labels({label: report.verdict for label, report in self.labels.items()})
+        return verdicts.verdict(self.curves, self.group_names, min_gap=self.task.min_gap)
+
+    def certify(
+        self,
+        *,
+        accuracy: float,
+        delta: float = 0.05,
+        min_group_coverage: float = 0.0,
+        class_accuracy: float | Sequence[float] | None = None,
+        coverages: Numbers | None = None,
+        label: str | None = None,
+    ) -> Certificate:
+        """`certify_threshold` on the rows of this evaluation. With several labels, name the ``label``.
+
+        Groups under ``min_rows`` are exempt, and the certificate says so.
+        """
+        if (label is None) == bool(self.labels) or (self.labels and label not in self.labels):
+            raise ValueError(f"`label` must be one of {list(self.labels) or [None]}, got {label!r}.")
+        report = self if label is None else self.labels[label]
+        if reason := self.refusal or self.problem:
+            raise ValueError(f"Nothing can be certified. {reason}")
+        if report.held_out is None:
+            raise ValueError("A certificate needs the rows, which exact=False does not keep. Use exact=True.")
+        cautions = [_SEEN_ROWS] * (self.is_validation or report.is_validation) + [
+            f"In doubt: {each}" for each in self.doubts
+        ]
+        for caution in cautions:
+            warnings.warn(caution, stacklevel=2)
+        evidence = Evidence(
+            ranking=ExactRows(report.held_out.rows, len(self.group_names)),
+            rule=report.rule,
+            group_names=self.group_names,
+            target=report.held_out.target,
+            exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
+        )
+        self.certificate = report.certificate = certify(
+            evidence,
+            accuracy=accuracy,
+            delta=delta,
+            min_group_coverage=min_group_coverage,
+            class_accuracy=class_accuracy,
+            coverages=coverages,
+        )
+        return report.certificate
+
+    def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
+        """The curves at other coverages, counted again from the rows."""
+        assert self.held_out is not None
+        weights, is_binary = self.task.group_weights, not bool(self.curves.positive_coverage.isnan().all())
+        counts = Counts(*to_host(count(ExactRows(self.held_out.rows, len(self.group_names)), coverages, weights)))
+        return curves_from_counts(counts, coverages, weights, binary=is_binary, min_rows=self.task.scheme.min_rows)
+
+    def without_rows(self) -> "Report":
+        """A small copy, which cannot certify."""
+        labels = {name: report.without_rows() for name, report in self.labels.items()}
+        return replace(self, held_out=None, labels=labels, second_opinion=None, refit=None)
+
+    def to_html(self, path: str | PathLike[str], *, title: str | None = None) -> None:
+        """Write the report as one self-contained page, with the latest certificate at its top."""
+        from lightning_selective.reporting.review import review_page
+
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(review_page(self, title or Path(path).stem), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        from lightning_selective.reporting.page import framed
+        from lightning_selective.reporting.review import review_page
+
+        return framed(review_page(self, "this evaluation"))
+
+    def __str__(self) -> str:
+        doubts = (f"In doubt: {doubt.splitlines()[0]}" for doubt in self.doubts)
+        return "\n".join(map(printable, filter(None, [*self.verdict.lines, self.reading, *doubts])))
+
+    def __repr__(self) -> str:
+        return f"<Report: {printable(self.verdict.lines[0])}>"

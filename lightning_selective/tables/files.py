@@ -1,0 +1,55 @@
+"""A text file, perhaps gzipped, within the limits that keep memory bounded."""
+
+import codecs
+import gzip
+import io
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from charset_normalizer import from_bytes
+
+MAX_ROWS, MAX_LINE, MAX_BYTES = 25_000_000, 64 * 2**20, 8 * 2**30
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+class DataError(ValueError):
+    """A file cannot be read. The message is for the user, and says where and why."""
+
+
+def open_bytes(path: Path) -> Any:
+    with path.open("rb") as file:
+        return gzip.open(path) if file.read(2) == b"\x1f\x8b" else path.open("rb")
+
+
+def check_size(path: Path, rows: int, size: int = 0, line: int = 0) -> None:
+    for amount, limit, what in (
+        (rows, MAX_ROWS, "rows"),
+        (line, MAX_LINE, "bytes in a line"),
+        (size, MAX_BYTES, "bytes"),
+    ):
+        if amount > limit:
+            raise DataError(f"{path} has more than the limit of {limit:,} {what}. Use a sample of it.")
+
+
+class TextFile:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.longest_line = path, 1
+        sample, rows, size, line_start = b"", 0, 0, 0
+        with open_bytes(path) as file:
+            while block := file.read(2**22):
+                ends = size + np.flatnonzero(np.frombuffer(block, np.uint8) == (10 if b"\n" in block else 13))
+                rows, size = rows + len(ends), size + len(block)
+                self.longest_line = max(self.longest_line, int(np.diff(ends, prepend=line_start, append=size).max()))
+                line_start = int(ends[-1]) if len(ends) else line_start
+                check_size(path, rows - 1, size, self.longest_line)
+                if sample.isascii() and (not sample or not block.isascii()):  # only such bytes tell encodings apart
+                    sample = (
+                        block if b"\0" in block or len(block) < 2**22 else block[block.find(b"\n") : block.rfind(b"\n")]
+                    )
+        best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
+        self.size, self.encoding = size, encoding or (best.encoding if best else "utf_8")
+
+    def open(self) -> IO[str]:
+        is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
+        return io.TextIOWrapper(open_bytes(self.path), "utf_8_sig" if is_utf8 else self.encoding, newline="")

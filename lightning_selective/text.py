@@ -1,0 +1,41 @@
+"""Numbers and users' names as text. It imports no torch, so TensorBoard can load it."""
+
+import math
+import sys
+from collections.abc import Sequence
+
+
+def percent(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}%"
+
+
+def probability(value: float) -> str:
+    """With four digits that tell it from 0 and from 1."""
+    distance = min(value, 1 - value)
+    digits = 4 if distance <= 0 else min(15, 3 - math.floor(math.log10(distance)))
+    return f"{value:.{digits}f}".rstrip("0").rstrip(".")
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    extra = len(names) - most
+    return ", ".join(names[:most]) + (f" and {extra:,} more" if extra > 0 else "")
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks and terminal escapes, so that a name stays on its line."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def align(rows: Sequence[Sequence[str]]) -> str:
+    """Plain text, with the first column on the left and the others on the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )
+
+
+def show(text: str) -> None:
+    """Print, also on a terminal that lacks some of the characters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,195 @@
+"""A batch's way from the loader to the step, which the callback follows and never disturbs."""
+
+import dataclasses
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+from toys import Model, assert_monitored, cross_entropy, data, loader, quiet, trainer, watch, weights
+
+from lightning_selective import GroupDRO
+
+X, Y, G = data(64)
+BESIDE = {"dataset_groups": {"val": G}}
+
+
+@pytest.mark.parametrize("kind", ["a plain object", "mostly equal lengths", "indices"])
+def test_a_collate_fn_that_sorts_is_refused(kind):
+    lengths = [3 if row % 10 else 5 for row in range(64)]
+
+    def collate(items):
+        if kind == "indices":
+            return (
+                X[sorted(items, reverse=True)],
+                Y[sorted(items, reverse=True)],
+                torch.tensor(sorted(items, reverse=True)),
+            )
+        x, y, _ = default_collate(sorted(items, key=lambda item: -item[2]))
+        return SimpleNamespace(x=x, y=y) if kind == "a plain object" else (x, y)
+
+    rows = range(64) if kind == "indices" else list(zip(X, Y, lengths, strict=True))
+    model = Model(lambda m, b: cross_entropy(m, (b.x, b.y) if kind == "a plain object" else b))
+    with pytest.raises(ValueError, match="collate_fn reorders rows"):
+        trainer(watch(**BESIDE)).validate(model, DataLoader(rows, 16, collate_fn=collate))
+
+
+def test_a_collate_fn_that_shows_nothing_of_its_order_is_loud():
+    rows = DataLoader(
+        [f"{row:02d}" for row in range(64)],
+        16,
+        collate_fn=lambda items: (X[list(map(int, items))], Y[list(map(int, items))]),
+    )
+    with pytest.warns(UserWarning, match="keeps its rows in order"):
+        trainer(watch(**BESIDE)).validate(Model(), rows, verbose=False)
+
+
+def test_a_transfer_hook_that_sorts_is_followed():
+    class Sorts(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [column[batch[0][:, 0].argsort()] for column in batch]
+
+    with quiet():
+        trainer(callback := watch(**BESIDE)).validate(model := Sorts(), loader(X, Y), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
+def test_groups_are_read_before_lightning_rounds_the_batch():
+    year = torch.arange(1968.0, 2032)
+    callback = watch(2, group_fn=lambda batch: batch[2] >= 2000)
+    trainer(callback, precision="bf16-true").validate(Model(), loader(X, Y, year), verbose=False)
+    assert callback.curves.group_count.tolist() == [32, 32] and (year.bfloat16() >= 2000).sum() > 32
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_someone_else_may_read_the_loader(workers):
+    class Peeks(pl.Callback):
+        def on_validation_batch_start(self, trainer, *_):
+            assert len(next(iter(trainer.val_dataloaders))) == 2
+
+    rows = loader(X, Y, num_workers=workers)
+    with quiet():
+        trainer(Peeks(), callback := watch(**BESIDE), limit_val_batches=3).fit(model := Model(), loader(X, Y), rows)
+    assert_monitored(callback.curves, model(X[:48]), Y[:48], G[:48])
+    assert "_get_iterator" not in vars(rows) and rows.collate_fn is default_collate
+
+
+class Dies(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 3:
+            raise RuntimeError("killed")
+
+
+@pytest.mark.parametrize("stages", [["val"], ["val", "train"]])
+def test_a_stateful_loader_resumes_as_without_the_callback(stages):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    def fit(*extra, **options):
+        callback = watch(dataset_groups=dict.fromkeys(stages, G), dro="train" in stages and GroupDRO(4, step_size=0.5))
+        fitted = trainer(callback, *extra, max_epochs=2, enable_checkpointing=bool(extra))
+        fitted.fit(model := Model(), stateful(TensorDataset(X, Y), 8), loader(X, Y), **options)
+        return weights(model)
+
+    with pytest.raises(RuntimeError, match="killed"):
+        fit(ModelCheckpoint("ckpt", "last", every_n_train_steps=2), Dies())
+    assert fit(ckpt_path="ckpt/last.ckpt").equal(fit())
+
+
+@dataclasses.dataclass
+class WithInitVar:
+    items: dataclasses.InitVar[list]
+
+    def __post_init__(self, items):
+        self.columns = default_collate(items)
+
+
+def test_nothing_is_collated_twice_and_a_reused_buffer_is_safe():
+    buffers, calls = [torch.empty(16, 6), torch.empty(16).long(), torch.empty(16).long()], []
+
+    def reusing(items):
+        calls.append(len(items))
+        return [buffer.copy_(column) for buffer, column in zip(buffers, default_collate(items), strict=True)]
+
+    for options in ({}, BESIDE):
+        with quiet():
+            trainer(callback := watch(**options)).validate(
+                model := Model(), loader(X, Y, G, collate_fn=reusing), verbose=False
+            )
+        assert_monitored(callback.curves, model(X), Y, G)
+    assert calls == [16] * 8
+    results = []
+    for collate in (None, reusing):
+        trainer(watch(dro=GroupDRO(4, adjustment=1)), limit_val_batches=0).fit(
+            model := Model(), loader(X, Y, G, collate_fn=collate)
+        )
+        results.append(weights(model))
+    assert results[0].equal(results[1])
+
+    model = Model(lambda m, b: cross_entropy(m, b.columns))
+    model.transfer_batch_to_device = lambda batch, *_: batch
+    with quiet():
+        trainer(callback := watch(**BESIDE)).validate(model, loader(X, Y, collate_fn=WithInitVar), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
+def test_mc_dropout_leaves_a_moving_average_alone():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(6))
+            self.register_buffer("scale", torch.ones(6))
+            self.shift, self.calls = nn.Parameter(torch.zeros(6), requires_grad=False), 0
+
+        def forward(self, x):
+            if self.training:
+                self.calls += 1
+                self.mean.lerp_(x.mean(0), 1 / self.calls)
+                self.scale = 0.9 * self.scale + 0.1 * x.std(0)
+                self.shift.data += 0.01
+            return (x - self.mean) / self.scale + self.shift
+
+    results = []
+    for callbacks in ([], [watch(confidence="mc_dropout", mc_passes=2)]):
+        torch.manual_seed(0)
+        model = Model(net=nn.Sequential(Centred(), nn.Dropout(), nn.Linear(6, 2)))
+        trainer(*callbacks, max_epochs=2).fit(model, loader(X, Y, G), loader(X, Y, G))
+        results.append(list(model.state_dict().values()))
+    assert all(ours.equal(theirs) for ours, theirs in zip(*results, strict=True))
+
+
+def test_a_validation_that_was_resumed_halfway_is_loud():
+    class Saves(pl.Callback):
+        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch_idx == 2 and not Path("half.ckpt").exists():
+                trainer.save_checkpoint("half.ckpt")
+
+    rows = loader(X, Y, G, batch_size=8)
+    trainer(watch(), Saves(), num_sanity_val_steps=0).fit(Model(), rows, rows)
+    with pytest.warns(UserWarning, match="resumed in the middle"):
+        trainer(callback := watch()).fit(Model(), rows, rows, ckpt_path="half.ckpt")
+    assert callback.curves.group_count.sum() < 64
+
+
+def test_steps_that_fetch_their_own_batches():
+    class Fetches(Model):
+        def validation_step(self, dataloader_iter):
+            (x, y, group), _, _ = next(dataloader_iter)
+            return {"logits": self(x), "target": y, "group": group}
+
+    with quiet():
+        trainer(callback := watch(group_key="group")).validate(model := Fetches(), loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+    with pytest.raises(ValueError, match="several loaders"):
+        trainer(watch(group_key="group")).validate(model, [loader(X, Y, G)] * 2)
+
+
+def test_a_stage_without_groups_is_skipped():
+    fitted = trainer(callback := watch(**BESIDE))
+    fitted.fit(model := Model(), loader(X, Y), loader(X, Y))
+    with pytest.warns(UserWarning, match="no groups for the test stage.*skips this stage"):
+        (logged,) = fitted.test(model, loader(X, Y), verbose=False)
+    assert not logged and callback.curves is None
