@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.measure import NoDataError
 
-NAMES = ["curves", "memory", "growth", "training", "derived", "audit", "guarantees", "clusters", "repair"]
+NAMES = "curves overhead labels memory growth training derived audit guarantees clusters repair".split()  # noqa: SIM905
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

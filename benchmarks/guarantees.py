@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.measure import report
 from lightning_selective import certify_threshold, verdict
+from lightning_selective.decisions.verdicts import is_firm
 from lightning_selective.functional import selective_curves
 
 NULL_DESIGNS: dict[str, dict[str, Any]] = {
@@ -31,6 +32,22 @@ def false_alarm_rate(design: str, trials: int) -> float:
         rows = torch.ones(len(groups)), torch.from_numpy(correct), torch.from_numpy(groups), len(settings["sizes"])
         alarms += verdict(selective_curves(*rows, confidence=confidence, group_weights=settings.get("weights"))).alarm
     return alarms / trials
+
+
+def alarms_over_a_run(runs: int, epochs: int = 30) -> tuple[float, float]:
+    """The shares of runs with no disparity that ever alarm, and that ever show a firm alarm.
+
+    Each epoch rescores the same 2,000 rows, whose margins drift a little from one epoch to the next.
+    """
+    random, groups, ever, firm = np.random.default_rng(0), torch.arange(2000) % 4, 0, 0
+    for _ in range(runs):
+        noise, found = random.normal(size=2000), []
+        for _ in range(epochs):
+            noise = 0.8 * noise + 0.6 * random.normal(size=2000)
+            found.append(verdict(selective_curves(torch.from_numpy(1 + noise), torch.ones(2000), groups, 4)))
+        ever += any(each.alarm for each in found)
+        firm += any(is_firm(each, look) for look, each in enumerate(found, 1))
+    return ever / runs, firm / runs
 
 
 # Confidence is uniform on 1,000 levels. Each population gives two groups' chance of being right at each level.
@@ -76,6 +93,8 @@ def certification(population: str, rows: int, trials: int) -> Certification:
 def run(device: str) -> None:
     for design in NULL_DESIGNS:
         report(f"false alarms in 2,000 data sets: {design}", f"{false_alarm_rate(design, 2000):.1%}")
+    ever, firm = alarms_over_a_run(400)
+    report("400 runs of 30 epochs with no disparity", f"{ever:.1%} ever alarm, {firm:.1%} ever show a firm alarm")
     for population in POPULATIONS:
         for rows in (4000, 40_000):
             result = certification(population, rows, 1000)

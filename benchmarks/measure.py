@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def seconds(work: Callable[[], object], calls: int = 1) -> float:
@@ -56,3 +59,13 @@ def real_data() -> Path:
     if not os.environ.get("SELECTIVE_TEST_DATA"):
         raise NoDataError("SELECTIVE_TEST_DATA does not name a folder of the real data")
     return Path(os.environ["SELECTIVE_TEST_DATA"])
+
+
+class CountsOperations(TorchDispatchMode):
+    """Counts the tensor operations that are not views. On a GPU each is a kernel launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""What the callback costs a real Trainer, with a TensorBoard logger and the figure on."""
+"""What the callback costs a real Trainer on a GPU, with a TensorBoard logger and the figure on."""
 
 import statistics
 import tempfile
@@ -18,10 +18,10 @@ from lightning_selective import SelectiveCallback
 class Module(pl.LightningModule):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self.unused = network, nn.Parameter(torch.zeros(2))
+        self.network = network
 
     def training_step(self, batch: list[Tensor], batch_idx: int) -> Tensor:
-        return nn.functional.cross_entropy(self.network(batch[0]) + self.unused, batch[1])
+        return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
 
     def validation_step(self, batch: list[Tensor], batch_idx: int) -> None:
         self.log("val_loss", self.training_step(batch, batch_idx))
@@ -31,10 +31,10 @@ class Module(pl.LightningModule):
 
 
 class Clock(pl.Callback):
-    """Times each validation whole, its end alone (with Lightning's logging), and each epoch's training."""
+    """Times each validation, with Lightning's logging, and each epoch's training."""
 
     def __init__(self) -> None:
-        self.times: dict[str, list[float]] = {"validation": [], "end": [], "training": []}
+        self.times: dict[str, list[float]] = {"validation": [], "training": []}
 
     def now(self, module: pl.LightningModule) -> float:
         if module.device.type == "cuda":
@@ -48,13 +48,8 @@ class Clock(pl.Callback):
         self.validating = self.now(module)
         self.times["training"].append(self.validating - self.started)
 
-    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.ending = self.now(module)
-
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        now = self.now(module)
-        self.times["validation"].append(now - self.validating)
-        self.times["end"].append(now - self.ending)
+        self.times["validation"].append(self.now(module) - self.validating)
 
 
 def fit(
@@ -102,29 +97,15 @@ def compare(what: str, network: nn.Module, batch: list[Tensor], stage: str, batc
     times = pairs(network, batch, stage, batches, epochs, rounds=3)
     whole = statistics.median(plain for plain, _ in times)
     report(what, f"{percentages([ours / plain - 1 for plain, ours in times], 1)}, {duration(whole)} without")
-    if batch[0].is_cpu:  # where epochs are so long that the machine's drift hides the callback
-        small = [batch[0][..., :32, :32].contiguous(), *batch[1:]]
-        added = [(ours - plain) / whole for plain, ours in pairs(network, small, stage, batches, epochs, rounds=7)]
-        report("  the time added on 32 px images, as a share of that", percentages(added, 2))
 
 
 def run(device: str) -> None:
-    # Validations are (batches, epochs). On a GPU they are the size of Waterbirds' test set, which needs more epochs
-    # to reach its steady state, and of ImageNet's validation set.
-    size, validations, steps = (128, [(46, 8), (390, 3)], 40) if device == "cuda" else (16, [(16, 3)], 3)
+    if device != "cuda":
+        return report("ResNet-18 in a Trainer", "not run: a shared CPU drifts by more than the callback costs")
     network = timm.create_model("resnet18", num_classes=2)
-    batch = [torch.randn(size, 3, 224, 224, device=device), *random_rows(size, device=device)[1:]]
-    for batches, epochs in validations:
-        what = f"validation of ResNet-18, {size * batches:,} images in batches of {size}"
+    batch = [torch.randn(128, 3, 224, 224, device=device), *random_rows(128, device=device)[1:]]
+    # The sizes of Waterbirds' test set, which needs more epochs to reach its steady state, and of ImageNet's.
+    for batches, epochs in ((46, 8), (390, 3)):
+        what = f"validation of ResNet-18, {128 * batches:,} images in batches of 128"
         compare(what, network, batch, "validation", batches, epochs)
-    what = f"{steps} training steps of ResNet-18, batch {size}, with dro=True"
-    compare(what, network, batch, "training", steps, epochs=3)
-
-    rows = [list(random_rows(1000, device=device)) for _ in range(100)]
-    plain, watched = (
-        fit(nn.Identity(), device, rows[:1], rows, 12, **given)["end"] for given in ({}, {"figure": True})
-    )
-    report(
-        "end of a validation of 100,000 rows",
-        f"{duration(statistics.median(watched))}  ({duration(statistics.median(plain))} without)",
-    )
+    compare("40 training steps of ResNet-18, batch 128, with dro=True", network, batch, "training", 40, epochs=3)

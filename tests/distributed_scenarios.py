@@ -133,9 +133,24 @@ def evaluation_edge_cases(options, world):
     for items in (6, 5):  # eight predictions each, and five items need padding
         columns = [column[: 8 * items].view(items, 8) for column in (scores, Y, G)]
         curves, _, warned = validate(loader(*columns), tokens, callback={"group_fn": lambda b: b[2].flatten()})
-        assert curves.group_count.sum() == 48 and ("count one item twice" in warned) == (
-            items == 5 and rank == world - 1
-        )
+        assert curves.group_count.sum() == 8 * items and not warned
+
+    class Sorts(Model):
+        def validation_step(self, batch, batch_idx):
+            logits, target, group = (column[batch[0].argsort()] for column in batch)
+            return {"logits": logits, "target": target, "group": group}
+
+    def sorting(items):
+        return torch.utils.data.default_collate(sorted(items))
+
+    for model, collate in ((Sorts(), None), (None, sorting)):
+        rows = torch.utils.data.DataLoader(list(zip(scores, Y, G, strict=True)), 32, collate_fn=collate)
+        curves, _, warned = validate(rows, model, callback={"group_key": "group"} if model else {})
+        assert_monitored(curves, scores, Y, G)
+        assert not warned
+
+    wide = Model(lambda m, b: torch.nn.functional.cross_entropy(b[0][:, : 2 + rank], b[1]))
+    assert "different numbers of classes" in validate(loader(X, Y, G), wide)[2]
 
     rare, callback = (torch.arange(53) == 0).long(), watch(2, dro=True)
     batches = torch.utils.data.BatchSampler(ls.GroupBalancedSampler(rare, seed=0), 8, drop_last=False)
@@ -168,9 +183,62 @@ def evaluation_edge_cases(options, world):
     Path(f"edges-{rank}").touch()
 
 
+def overlap_labels_clusters_and_repair_match_one_process(options):
+    x, y, g = data(401, seed=2)
+    table = {"odd": g % 2, "large": g > 1, "patient": [f"p{row // 4}" for row in range(401)]}
+    groups = ls.Groups({"odd": [0, 1]}, flags=["large"], intersections=True, cluster="patient")
+    labelled = Model(lambda m, b: torch.nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
+    cases = [
+        (labelled, (x[:, :2] > 0).float().masked_fill(x[:, 2:4] > 1, math.nan), {"labels": ["a", "b"]}),
+        (Model(outputs=3), data(401, classes=3)[1], {}),
+        (Model(), y, {"repair": True}),
+    ]
+    for model, target, more in cases:
+        callback = ls.SelectiveCallback(
+            groups=groups, dataset_groups={"val": table}, figure=False, verbose=False, **more
+        )
+        trainer(callback, **options).validate(model, loader(x, target), verbose=False)
+        with torch.no_grad():
+            members = groups.assign({"odd": g % 2, "large": g > 1, "patient": g}, y, 2).groups
+            for column, report in enumerate(list(callback.report.labels.values()) or [callback.report]):
+                scores, label = (
+                    (model(x)[:, column], target[:, column].nan_to_num(-100))
+                    if "labels" in more
+                    else (model(x), target)
+                )
+                assert_monitored(
+                    report.curves, scores, label, members, 5, ignore_index=-100, clusters=torch.arange(401) // 4
+                )
+    heads = [None] * dist.get_world_size()
+    dist.all_gather_object(heads, callback.head.weight)
+    assert all(each.equal(heads[0]) for each in heads) and len(callback.head.fitted_rows) == 401
+    assert callback.report.second_opinion.curves.group_count.equal(callback.curves.group_count)
+
+
+class Parallel(Model):
+    def configure_model(self):
+        pass  # each rank holds the whole model, so tensor-parallel peers compute the same rows
+
+
+def tensor_parallel_peers_count_once(data_parallel):
+    from pytorch_lightning.strategies import ModelParallelStrategy
+
+    strategy = ModelParallelStrategy(data_parallel, 2)
+    model, callback, batches = Parallel(), watch(dro=True), [None] * (2 * data_parallel)
+    drawn = loader(X, Y, G, sampler=ls.GroupBalancedSampler(G, seed=0, num_samples=48))
+    trainer(callback, strategy=strategy, devices=2 * data_parallel).fit(model, drawn, loader(X, Y, G))
+    assert callback.curves.group_count.tolist() == G.bincount().tolist() and callback.dro.rows_seen.sum() == 48
+    dist.all_gather_object(batches, weights(model))
+    assert batches[0].equal(batches[1])
+    Path(f"peers-{dist.get_rank()}").touch()
+
+
 if __name__ == "__main__":
     strategy, world = sys.argv[1], int(sys.argv[2])
     options = {"strategy": strategy, "devices": world}
+    if strategy == "tensor":
+        sys.exit(tensor_parallel_peers_count_once(world // 2))
     dro_matches_one_process(options, world)
     if strategy == "ddp":
         evaluation_edge_cases(options, world)
+        overlap_labels_clusters_and_repair_match_one_process(options)

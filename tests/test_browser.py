@@ -15,11 +15,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
-from toys import Model, data, loader, trainer, watch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective.cli import main
 from lightning_selective.functional import selective_curves
@@ -35,12 +37,12 @@ def page():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         assert not os.environ.get("CI"), "CI must install Chromium"
         pytest.skip("there is no chromium on PATH")
-    playwright.expect.set_options(timeout=40_000)
+    playwright.expect.set_options(timeout=20_000)
     with (
         playwright.sync_playwright() as driver,
         contextlib.closing(driver.chromium.launch(executable_path=chromium)) as browser,
     ):
-        page, problems = browser.new_page(viewport={"width": 1400, "height": 1100}), []
+        page, problems = browser.new_page(viewport={"width": 1280, "height": 720}), []
         page.on("dialog", lambda dialog: problems.append("a name ran as a script"))
         page.on("pageerror", lambda error: "selective" in (error.stack or "") and problems.append(error))
         # TensorBoard's own page may ask for fonts. Nothing leaves this machine, and the tab must not ask.
@@ -83,7 +85,10 @@ def tensorboard(logdir, *flags):
 
 
 def check_numbers(page, view, curves, at):
-    page.expect(view.locator("#facts .threshold").first).to_have_text(str(curves.thresholds[at].numpy()))
+    threshold = view.locator("#facts .threshold").first
+    page.expect(threshold).to_have_attribute("title", str(curves.thresholds[at].numpy()))
+    chance = float(re.search(r"top probability above ([\d.]+)", threshold.text_content())[1])
+    assert chance == pytest.approx(float((2 * curves.thresholds[at]).sigmoid()), abs=1e-4)
     fields = {
         "accuracy": curves.group_accuracy,
         "agnostic": curves.agnostic_accuracy,
@@ -93,9 +98,10 @@ def check_numbers(page, view, curves, at):
         "agnostic_gap": curves.agnostic_gap,
         "tpr": curves.group_tpr,
         "fpr": curves.group_fpr,
+        "sensitivity": curves.group_sensitivity,
         "interval": curves.group_accuracy_low,
     }
-    order = [NAMES.index(name) for name in view.locator("tbody label span").all_text_contents()]
+    order = [NAMES.index(name) for name in view.locator("#groups tbody label span").all_text_contents()]
     assert view.locator("td.kept").all_text_contents() == [str(int(curves.group_kept[group, at])) for group in order]
     for column, values in fields.items():
         shown = [
@@ -114,11 +120,10 @@ def write_raw(folder, blob):
         writer.file_writer.add_summary(summary_pb2.Summary(value=[value]), 1)
 
 
-@pytest.mark.parametrize("flags", [["--load_fast=true"], ["--load_fast=false", "--path_prefix=/behind/proxy"]])
-def test_the_tab_follows_training(page, flags):
+def test_the_tab_follows_training(page):
     Path("logs").mkdir()
     callback, history, expect = watch(group_names=NAMES), [], page.expect
-    with tensorboard("logs", *flags) as url:
+    with tensorboard("logs", "--path_prefix=/behind/proxy") as url:
         page.goto(f"{url}#selective")
         tab = page.frame_locator("iframe")
         expect(tab.locator("#empty")).to_contain_text("SelectiveCallback(4")
@@ -140,10 +145,10 @@ def test_the_tab_follows_training(page, flags):
         tab.locator("#coverage-slider").press("ArrowRight")
         check_numbers(page, tab, history[0], 99)
 
-        tab.get_by_role("button", name="Kept").press("Enter")
+        tab.get_by_role("button", name="Kept", exact=True).press("Enter")
         kept = list(map(int, tab.locator("td.kept").all_text_contents()))
         assert kept == sorted(kept)
-        expect(tab.get_by_role("button", name="Kept")).to_be_focused()
+        expect(tab.get_by_role("button", name="Kept", exact=True)).to_be_focused()
         tab.get_by_label("Draw plain").press("Space")
         expect(tab.locator("#coverage .line")).to_have_count(3)
         tab.locator("#accuracy .plot").hover()
@@ -155,15 +160,15 @@ def test_the_tab_follows_training(page, flags):
             Model(), ROWS, ROWS
         )
         tab.locator("#other").select_option("z dro")
-        expect(tab.locator("tbody tr")).to_have_count(8)
+        expect(tab.locator("#groups tbody tr")).to_have_count(8)
         tab.locator("#other").select_option("y newer")
         expect(tab.locator("#notes")).to_contain_text("format version 99")
-        expect(tab.locator("tbody tr")).to_have_count(4)
+        expect(tab.locator("#groups tbody tr")).to_have_count(4)
         tab.locator("#other").select_option("")
         tab.locator("#run").select_option("x damaged")
         expect(tab.locator("#notes")).to_contain_text("damaged and cannot be shown")
         tab.locator("#run").select_option(RUN)
-        check_numbers(page, tab, history[2], 99)
+        check_numbers(page, tab, history[0], 99)  # switching runs has kept the epoch
         assert not tab.locator("img").count()
         page.evaluate("document.body.classList.add('dark-mode')")
         expect(tab.locator("body")).to_have_css("background-color", "rgb(48, 48, 48)")
@@ -182,4 +187,175 @@ def test_the_report_is_self_contained(page):
     page.locator("#coverage-slider").fill("149")
     check_numbers(page, page, curves, 50)
     page.expect(page.locator("h1")).to_contain_text("<i>.parquet")
-    assert len(requests) == 1 and page.locator("figure").count() == 6
+    assert len(requests) == 1 and page.locator("figure").count() == 9
+
+
+def fit(name, callback=None, model=None, rows=ROWS, extra=(), resume=None, **options):
+    options = {
+        "max_epochs": 3,
+        "logger": TensorBoardLogger("logs", name),
+        "enable_checkpointing": bool(extra),
+        **options,
+    }
+    (fitter := trainer(callback or watch(), *extra, **options)).fit(model or Model(), rows, ROWS, ckpt_path=resume)
+    return fitter
+
+
+def test_a_sweep_a_link_and_comparing_by_epoch(page):
+    long_names = [f"{'a very long name that only differs at its end ' * 2}{end}" for end in "abcd"]
+    accuracy = {}
+    for number in (1, 2, 10):
+        callback = watch(group_names=long_names)
+        fit(
+            f"sweep{number}",
+            callback,
+            rows=loader(*data(400), batch_size=40 * number),
+            max_epochs=2 if number == 10 else 4,
+        )
+        accuracy[f"sweep{number}/version_0"] = float(callback.curves.worst_group_accuracy[100])
+    expect = page.expect
+    with tensorboard("logs") as url:
+        page.goto(f"{url}#selective")
+        tab = page.frame_locator("iframe")
+        names = tab.locator("#all-runs tbody button")
+        expect(names).to_have_text(list(accuracy))
+        place = tab.locator("#coverage-slider").bounding_box()
+        tab.locator("#coverage-slider").fill("99")
+        tab.get_by_role("button", name="Its accuracy").click()
+        expect(names).to_have_text(sorted(accuracy, key=accuracy.get, reverse=True))
+        expect(tab.locator("td.run-worst.best")).to_have_text(f"{max(accuracy.values()):.1%}")
+        shown = tab.locator("#groups tbody label span").all_text_contents()
+        assert sorted(name[-1] for name in shown) == list("abcd") and max(map(len, shown)) < 40
+
+        tab.locator("#run").select_option("sweep1/version_0")
+        expect(tab.locator("#epoch-value")).to_have_text("3, step 39 (newest)")
+        tab.locator("#other").select_option("sweep10/version_0")
+        expect(tab.locator("#notes")).to_contain_text("has no epoch 3, and is shown at its epoch 1")
+        plot = tab.locator("#history .plot")
+        plot.hover(position={"x": plot.bounding_box()["width"] - 22, "y": 50})
+        expect(tab.locator("#history .tip")).to_contain_text("At epoch 3")
+        tip = tab.locator("#history .tip").text_content()
+        assert "sweep10" not in tip and "differs at its end" in tip
+        tab.locator("#epoch-slider").fill("0")
+        expect(tab.locator("#notes")).to_be_empty()  # although step 9 is nearest to the other run's epoch 1
+        expect(tab.locator("#epoch-value")).to_have_text("0, step 9")
+        assert tab.locator("#coverage-slider").bounding_box()["x"] == place["x"]
+
+        before, link = tab.locator("main").text_content(), page.url
+        page.goto("about:blank")
+        page.goto(link)
+        expect(tab.locator("main")).to_have_text(before)
+        assert tab.locator("#coverage-slider").bounding_box() == place
+
+
+def test_nothing_stale_looks_current(page):
+    class Diverges(Model):
+        def forward(self, x):
+            return self.net(x) * (torch.nan if self.current_epoch == 2 and not self.training else 1)
+
+    fit("resumed", extra=[ModelCheckpoint("ckpt", "last")], max_epochs=2)
+    fit("resumed", resume="ckpt/last.ckpt", max_epochs=4)
+    with pytest.warns(UserWarning, match="logs NaN"):
+        fit("diverged", model=Diverges(lambda m, b: torch.nn.functional.cross_entropy(m(b[0]), b[1])))
+    fitter = fit("long", max_epochs=14)
+    for rows in (400, 200):
+        fitter.test(Model(), loader(*data(rows), batch_size=100), verbose=False)
+    old = (Path(__file__).parent / "fixtures/summary_v1.bin").read_bytes()
+    write_raw("logs/version 0.1", old + b"!")
+    expect = page.expect
+    with tensorboard("logs", "--load_fast=false") as url:
+        page.goto(f"{url}#selective")
+        tab = page.frame_locator("iframe")
+        expect(tab.locator("#run option")).to_have_text(
+            ["diverged/version_0", "long/version_0", "resumed/version_1", "version 0.1"]
+        )
+        tab.locator("#run").select_option("resumed/version_1")
+        expect(tab.locator("#epoch-value")).to_have_text("3, step 15 (newest)")
+        expect(tab.locator("#epoch-slider")).to_have_attribute("max", "3")
+        tab.locator("#run").select_option("diverged/version_0")
+        expect(tab.locator("#notes")).to_contain_text("epoch 2: there are no results. `preds` has 400 row(s) with NaN")
+        expect(tab.locator("#groups")).to_be_hidden()
+        tab.locator("#run").select_option("version 0.1")
+        expect(tab.locator("#facts")).to_contain_text("a confidence of at least")
+        tab.locator("#run").select_option("long/version_0")
+        expect(tab.locator("#notes")).to_contain_text("10 of its 14 validations are here")
+        tab.locator("#tag").select_option("test_selective/summary")
+        expect(tab.locator("#epoch-value")).to_contain_text("2 of 2")
+        sizes = [sum(map(int, tab.locator("td.count").all_text_contents()))]
+        tab.locator("#epoch-slider").fill("0")
+        expect(tab.locator("#epoch-value")).to_contain_text("1 of 2")
+        assert [*sizes, sum(map(int, tab.locator("td.count").all_text_contents()))] == [200, 400]
+
+
+def test_a_repair_opens_beside_its_model_and_labels_can_be_chosen(page):
+    trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", "")).validate(
+        shortcut_model(), loader(*shortcut_rows(1500, 1), batch_size=500), verbose=False
+    )
+    x, _, g = data(400)
+    model = Model(lambda m, b: torch.nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
+    callback = watch(labels=["<b>Mass", "Edema"], name="findings")
+    trainer(callback, logger=TensorBoardLogger("logs", "xray", "")).test(
+        model, loader(x, (x[:, :2] > 0.5).float(), g), verbose=False
+    )
+    expect = page.expect
+    with tensorboard("logs") as url:
+        page.goto(f"{url}#selective")
+        tab = page.frame_locator("iframe")
+        expect(tab.locator("#other")).to_have_value("erm + second opinion")
+        expect(tab.locator("article")).to_have_count(2)
+        expect(tab.locator("article").first).to_have_class("alarm")
+        tab.locator("#tag").select_option("test_findings/summary")
+        for label, curves in callback.curves_by_label.items():
+            tab.locator("#label").select_option(label)
+            expect(tab.locator("#facts")).to_contain_text(f"{label}: Keeping")
+            expect(tab.locator("#facts .average")).to_have_text(f"{float(curves.accuracy[40]):.1%}")
+
+
+def test_the_report_says_passed_or_failed_and_opens_at_the_certified_point(page, capsys):
+    x, y, g = data(4000)
+    pd.DataFrame({"z": (x[:, 1] - x[:, 0]).double(), "y": y, "g": g}).to_csv("rows.csv")
+    flags = [
+        "audit",
+        "rows.csv",
+        "--logits",
+        "z",
+        "--target",
+        "y",
+        "--group",
+        "g",
+        "--group-weights",
+        "9",
+        "1",
+        "1",
+        "1",
+    ]
+    assert main([*flags, "--min-worst-accuracy", "0.99", "--max-gap", "0.5", "--html", "failed.html"]) == 3
+    page.goto(Path("failed.html").resolve().as_uri())
+    page.expect(page.locator("#outcome h2")).to_have_text("Failed")
+    page.expect(page.locator("#outcome th")).to_have_text(["Missed", "Met"])
+    capsys.readouterr()
+    assert main([*flags, "--certify", "0.8", "--html", "passed.html", "--json"]) == 0
+    certificate = json.loads(capsys.readouterr().out)["certificate"]
+    page.goto(Path("passed.html").resolve().as_uri())
+    page.expect(page.locator("#outcome h2")).to_have_text("Passed")
+    page.expect(page.locator("#coverage-value")).to_contain_text("(certified)")
+    kept = sum(int(text.replace(",", "")) for text in page.locator("td.kept").all_text_contents())
+    assert kept == round(4000 * certificate["coverage"]) and page.locator("#accuracy path.mark").count() == 1
+    assert page.locator("#facts .threshold").text_content() in certificate["message"]
+    for part in (
+        "rows.csv: logits 'z'",
+        "4,000 rows counted",
+        "population of 0 75.0%",
+        "Weighted coverage",
+        "equalized odds difference",
+        "Robin Hood",
+    ):
+        page.expect(page.locator("main")).to_contain_text(part)
+    page.emulate_media(media="print")
+    assert page.evaluate("groups.scrollHeight <= groups.clientHeight && groups.scrollWidth <= groups.clientWidth")
+
+
+def test_a_notebook_shows_the_report(page):
+    trainer(callback := watch(group_names=NAMES)).test(Model(), ROWS, verbose=False)
+    page.set_content(callback.report._repr_html_())
+    check_numbers(page, page.frame_locator("iframe"), callback.curves, 40)

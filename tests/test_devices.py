@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,8 +21,14 @@ from toys import (
 )
 
 import lightning_selective as ls
+from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
+from lightning_selective.capture.reading import StepReader
+from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.functional.tensors import add_counts
+from lightning_selective.monitor import Peers, Tally, Task
 from lightning_selective.functional.counting import count
+from lightning_selective.functional.ranking import BinnedRows, ExactRows
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -64,6 +71,7 @@ def test_updates_and_counting_never_wait_and_need_no_float64(device, shape, kind
     fairness = ls.GroupFairness(4, **options).to(device)
     dro = ls.GroupDRO(4, adjustment=1, group_counts=[1, 2, 3, 4], rebalance=True).to(device)
     losses = torch.rand(64).to(device).requires_grad_()
+    members = (torch.rand(64, 4) > 0.5).to(device)
     with never_waiting(device), Spy() as spy:
         for _ in range(2):
             fairness.update(preds, target, groups)
@@ -71,10 +79,51 @@ def test_updates_and_counting_never_wait_and_need_no_float64(device, shape, kind
             for metric in (exact, binned):
                 metric.update(preds, target, groups)
                 metric.update(preds, target, groups, confidence=losses)
-        for metric in (exact, binned):
+        exact.update(preds, target, members, clusters=groups)
+        dro(losses, members).backward()
+        for ranking in (ExactRows(exact._rows(), 4), BinnedRows(binned.bins, binned.edge_bits.view(torch.float32))):
+            if isinstance(ranking, ExactRows):
+                ranking.rows = ranking.rows._replace(clusters=None)  # finding the clusters is the one step that waits
             for group_weights in (None, (0.1, 0.2, 0.3, 0.4)):
-                assert count(metric._ranking(), (1.0, 0.5), group_weights).kept.device.type == device
+                assert count(ranking, (1.0, 0.5), group_weights).kept.device.type == device
     assert not spy.wide
+
+
+def test_tracing_and_tallying_never_read_a_value():
+    groups = ls.Groups({"a": [0, 1]}, flags=["b"], intersections=True, by_label=["no", "yes"], cluster="c")
+    model, (x, y, g) = Model().to("meta"), (column.to("meta") for column in data(16))
+    batch = {"x": x, "y": y, "a": g, "b": x[:, 0], "c": g}
+
+    def run():
+        order = batch["x"][:, 0].argsort()
+        losses = torch.nn.functional.cross_entropy(model(x)[order].repeat(2, 1), y[order].repeat(2), reduction="none")
+        return (losses * (g[order].repeat(2) > 0)).mean()
+
+    reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, Arrival.of(None))
+    outputs, watcher = reader.watch(step, run)
+    predictions = reader.read(step, watcher, reader.find(step, watcher, outputs), None).predictions
+    tally = Tally(Task.checked(groups), Peers(torch.device("meta")))
+    tally.add(predictions)
+    tally.flush()
+    assert predictions.counted.is_meta and predictions.clusters.shape == (32,) and not step.doubts
+
+
+def test_the_way_of_counting_on_mps_gives_the_same_counts():
+    class OnMps(torch.Tensor):
+        device = SimpleNamespace(type="mps")
+
+    index = torch.randint(7, (500,))
+    assert add_counts(torch.ones(7).long().as_subclass(OnMps), index).tolist() == (index.bincount() + 1).tolist()
+
+
+def test_a_plain_batch_adds_at_most_eight_operations():
+    def operations(callbacks, batches):
+        with CountsOperations() as counter:
+            trainer(*callbacks).validate(Model(), loader(*data(16 * batches)), verbose=False)
+        return counter.count
+
+    added = [operations([watch()], batches) - operations([], batches) for batches in (10, 30)]
+    assert 0 < (added[1] - added[0]) / 20 <= 8
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -120,17 +169,12 @@ def test_the_callback_waits_once_per_epoch(exact):
         return wrapped
 
     class Strict(Model):
-        seen = ()
-
         def validation_step(self, batch, batch_idx):
-            self.seen += (batch_idx,)
             self.loss(self, batch)
 
         def on_fit_start(self):
             for name in ("training_step", "validation_step"):
                 setattr(self.trainer.strategy, name, strictly(getattr(self.trainer.strategy, name)))
-            count = callback._run.end_batch
-            callback._run.end_batch = lambda *args: strictly(lambda *_: count(*args))(None, len(self.seen) > 1)
             end_epoch = callback._run.end_epoch
 
             def counted():

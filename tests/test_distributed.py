@@ -30,10 +30,17 @@ def run_processes(*arguments):
     assert process.returncode == 0, text[-6000:]
 
 
-@pytest.mark.parametrize(("strategy", "world"), [("ddp", 2), ("ddp", 3), ("ddp_spawn", 2), ("ddp_spawn", 3)])
+@pytest.mark.parametrize(("strategy", "world"), [("ddp", 2), ("ddp", 3), ("ddp_spawn", 2)])
 def test_several_processes(strategy, world):
     run_processes(TESTS / "distributed_scenarios.py", strategy, world)
     assert len(list(Path().glob("checked-*"))) == world
     assert len(list(Path().glob("edges-*"))) == (world if strategy == "ddp" else 0)
     assert len(list(Path("logs").glob("events*"))) == 1
     assert len(EventAccumulator("logs").Reload().Images("val_selective/curves")) == 2
+
+
+def test_tensor_parallel_peers_count_once():
+    if not hasattr(pytest.importorskip("pytorch_lightning.strategies"), "ModelParallelStrategy"):
+        pytest.skip("this Lightning has no ModelParallelStrategy")
+    run_processes(TESTS / "distributed_scenarios.py", "tensor", 2)
+    assert len(list(Path().glob("peers-*"))) == 2

@@ -162,13 +162,14 @@ def test_mc_dropout_leaves_a_moving_average_alone():
 
 
 def test_a_validation_that_was_resumed_halfway_is_loud():
-    class Saves(pl.Callback):
-        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+    class Saves(Model):
+        def validation_step(self, batch, batch_idx):
             if batch_idx == 2 and not Path("half.ckpt").exists():
-                trainer.save_checkpoint("half.ckpt")
+                self.trainer.save_checkpoint("half.ckpt")
+            self.loss(self, batch)
 
     rows = loader(X, Y, G, batch_size=8)
-    trainer(watch(), Saves(), num_sanity_val_steps=0).fit(Model(), rows, rows)
+    trainer(watch(), num_sanity_val_steps=0).fit(Saves(), rows, rows)
     with pytest.warns(UserWarning, match="resumed in the middle"):
         trainer(callback := watch()).fit(Model(), rows, rows, ckpt_path="half.ckpt")
     assert callback.curves.group_count.sum() < 64

@@ -99,6 +99,22 @@ class Model(Steps, pl.LightningModule):
     pass
 
 
+def shortcut_rows(rows, seed, agreement=0.9):
+    """Column 0 tells the label with noise. Column 1 tells the place, which mostly agrees with the label."""
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randint(2, (rows,), generator=generator)
+    place = y ^ (torch.rand(rows, generator=generator) > agreement)
+    x = torch.randn(rows, 6, generator=generator) * torch.tensor([0.7, 0.2, 1, 1, 1, 1])
+    return x + F.pad(2 * torch.stack([y, place], 1) - 1, (0, 4)), y, 2 * y + place
+
+
+def shortcut_model(loss=cross_entropy):
+    """It leans on the place."""
+    net = nn.Linear(6, 2)
+    net.weight.data, net.bias.data = F.pad(torch.tensor([[0, 0], [2.0, 2.2]]), (0, 4)), torch.zeros(2)
+    return Model(loss, net=net)
+
+
 class HandWrittenDro:
     """Sagawa et al.'s update with a loop over groups, in float64."""
 

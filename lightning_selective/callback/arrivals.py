@@ -40,17 +40,17 @@ class Arrivals:
             stage for stage in stages if rounds or stage in settings.tables or (is_shared and stage != "train")
         }
         self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._hooks = Patches()
+        """Only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
         self._waiting: tuple[Arrival, dict[int, tuple[loaders.Note | None, bool]]] | None = None
 
     def attach(self, patches: Patches) -> None:
         if self._followed:
             patches.wrap(self._trainer.strategy, "process_dataloader", self._track)
-            first, *others = internals.transfer_hooks(self._trainer)
-            patches.wrap(*first, self._arrive)
-            for owner, name in others:
-                patches.wrap(owner, name, self._follow)
+            patches.wrap(*internals.transfer_hooks(self._trainer)[0], self._arrive)
 
     def close(self) -> None:
+        self._hooks.undo()
         for loader in self._tracked:
             loaders.untrack(loader)
 
@@ -67,10 +67,14 @@ class Arrivals:
 
     def _arrive(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         self._waiting = None
+        self._hooks.undo()
         if internals.stage_of(self._trainer) in self._followed:
             trackers = {id(loader): loaders.tracker_of(loader) for loader in self._tracked}
             notes = {key: tracker.note_for(batch) for key, tracker in trackers.items() if tracker}
             self._waiting = self._new_arrival(batch), notes
+            _, before, transfer = internals.transfer_hooks(self._trainer)
+            self._hooks.wrap(*before, self._follow)
+            self._hooks.wrap(*transfer, self._follow_last)
         return self._follow(convert, batch)
 
     def _new_arrival(self, batch: Any) -> Arrival:
@@ -81,6 +85,10 @@ class Arrivals:
             return hook(*args, **kwargs)
         with Watcher(self._waiting[0].graph):
             return hook(*args, **kwargs)
+
+    def _follow_last(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._hooks.undo()
+        return self._follow(hook, *args, **kwargs)
 
     def deliver(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Delivery:
         """The record of the step that is about to run on ``batch``."""

@@ -64,6 +64,7 @@ class History:
             predict_fn=settings.predict_fn,
             labels=settings.num_labels,
             features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
+            hidden=internals.hidden_methods(module),
             context=partial(internals.step_context, trainer, stage),
         )
         return cls(reader)
@@ -94,7 +95,7 @@ class Evaluation:
         self._doubts: dict[str, None] = {}
         self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
-        self._padded, doubt = (None, None) if peers.size == 1 else loaders.find_padding(self._loaders[index])
+        self._padded, doubt = (None, None) if trainer.world_size == 1 else loaders.find_padding(self._loaders[index])
         if doubt:
             self._doubt(f"they may differ from those of a single process: {doubt}")
 
@@ -109,7 +110,7 @@ class Evaluation:
             delivery = self._arrivals.deliver(self._stage, self._loaders, self._index, args[0])
         if delivery is None:
             return run(*args)
-        outputs, watcher = self._history.reader.watch(delivery.step, partial(run, *args))
+        outputs, watcher = self._history.reader.watch(delivery.step, run, *args)
         with self._guarded():
             if (predictions := self._read(delivery, watcher, outputs, number, (spare, *args[1:]))) is not None:
                 self._count(predictions, delivery.step, number)
@@ -144,7 +145,7 @@ class Evaluation:
         step = Step(copy.deepcopy(args[0]), self._settings.task.scheme, self._settings.group_fn, Arrival.of(None))
         with internals.step_context(self._trainer, self._stage):
             outputs, watcher = reader.watch(
-                step, partial(getattr(module, internals.STEP_NAMES[self._stage]), step.batch, *args[1:])
+                step, getattr(module, internals.STEP_NAMES[self._stage]), step.batch, *args[1:]
             )
         return reader.find(step, watcher, outputs)
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_selective.capture.patches import Patches
+from lightning_selective.capture.watcher import Method, fast_path_modules
 from lightning_selective.monitor import Peers
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ else:
 
 
 STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_step"}
+_LOGGING_METHODS = ("update_eval_epoch_metrics", "log_eval_end_metrics")
 _NEEDED = (
     "_active_loop",
     "_data_connector._prepare_dataloader",
@@ -114,6 +116,12 @@ def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
     ]
 
 
+def hidden_methods(module: Any) -> list[Method]:
+    """What a watcher is not to see. The bookkeeping of `self.log` would outnumber a small model's operations."""
+    is_compiled = getattr(module, "_compiler_ctx", None) is not None
+    return [(each, "forward") for each in fast_path_modules(module)] + [(module, "log")] * (not is_compiled)
+
+
 def allows_empty_ranks(trainer: "Trainer") -> bool:
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     return any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
@@ -154,7 +162,7 @@ def log_evaluation(
     """
     connector: Any = getattr(trainer, "_logger_connector", None)
     step = int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-    if not (hasattr(connector, "update_eval_epoch_metrics") and hasattr(connector, "log_eval_end_metrics")):
+    if not all(hasattr(connector, name) for name in _LOGGING_METHODS):
         log_scalars(trainer.lightning_module, scalars)
         return then(step)
 

@@ -15,7 +15,7 @@ from lightning_selective.callback.census import count_training_rows
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture.errors import no_takeover
 from lightning_selective.capture.takeover import NOT_TRAINED_ON, Takeover, Training, raise_on_faults
-from lightning_selective.capture.watcher import fast_path_modules, watching
+from lightning_selective.capture.watcher import watch
 from lightning_selective.monitor import Peers
 from lightning_selective.training.dro import GroupDRO, add_group, set_counts
 
@@ -31,7 +31,7 @@ class DroSwitch:
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=peers.device)
         self._training = Training(dro, settings.num_labels, peers.group, faults, deque(maxlen=1))
-        self._shielded = fast_path_modules(trainer.lightning_module)
+        self._hidden = internals.hidden_methods(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
         self._warned: set[str] = set()
 
@@ -62,8 +62,7 @@ class DroSwitch:
         takeover = Takeover(step, self._training, update=number != self._batch_number, time_major=self._time_major)
 
         steps_before = trainer.global_step
-        with watching(takeover, self._shielded):
-            outputs = run(*args)
+        outputs = watch(takeover, self._hidden, run, *args)
 
         is_automatic = trainer.lightning_module.automatic_optimization
         has_moved = trainer.global_step > steps_before

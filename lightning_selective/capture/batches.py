@@ -32,7 +32,7 @@ def tensors_in(container: Any, depth: int = 0) -> Iterator[tuple[Tensor, list[An
     """Each tensor, with the inner list that it is an item of, if any."""
     if isinstance(container, Tensor):
         yield container, None
-    elif depth < _DEPTH and not isinstance(container, str | int | float):
+    elif depth < _DEPTH and container is not None and not isinstance(container, (str, int, float)):
         parts = parts_of(container)
         for part in parts:
             if isinstance(part, Tensor):

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from lightning_selective.capture import ops
 
+_NO_SHAPE, _LAZY = Size([0]), (nn.UninitializedParameter, nn.UninitializedBuffer)
 _HELD_LAYERS = 8  # the layer that makes the logits is among the last few
 
 
@@ -36,8 +37,8 @@ class Node:
     """For a sum: the ``forward`` method that it was made in."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.trains = tensor.requires_grad
+        self.shape = _NO_SHAPE if tensor.is_nested or type(tensor) in _LAZY else tensor.shape
+        self.dtype, self.device, self.trains = tensor.dtype, tensor.device, tensor.requires_grad
 
     def argument(self, position: int, *names: str) -> Any:
         if position < len(self.args):
@@ -102,10 +103,11 @@ class Graph:
         entry = self._latest.get(id(tensor))
         if entry is not None and entry[0]() is tensor:
             return entry[1]
-        return self.bind(tensor, Node(tensor))
+        node = Node(tensor)
+        node.learned = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+        return self.bind(tensor, node)
 
     def bind(self, tensor: Tensor, node: Node) -> Node:
-        node.learned = node.learned or isinstance(tensor, nn.Parameter)
         self._latest[id(tensor)] = weakref.ref(tensor), node
         return node
 
@@ -130,6 +132,7 @@ class Graph:
         self._before_write(written)
         result = func(*args, **kwargs)
         node = self._add(written, call)
+        node.learned |= isinstance(written, nn.Parameter)
         if not node.learned and (name in ops.WRITES or not writes):
             self._after_move(written, node)
         return result
@@ -148,40 +151,43 @@ class Graph:
                     node.order = result[1] if name in ops.SORTS and output == 0 else None
 
     def _describe(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        tensors: list[Tensor] = []
-        operands: list[Node] = []
-
-        def note(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                tensors.append(value)
-                operands.append(self.node_of(value))
-                return operands[-1]
-            return type(value)(map(note, value)) if type(value) in (tuple, list) else value
-
-        call = {"name": name, "func": func, "args": note(args)}
+        """The attributes of the call's nodes."""
+        seen: list[tuple[Tensor, Node]] = []
+        call = {"name": name, "func": func, "args": self._as_nodes(args, seen)}
         if kwargs:
-            call["kwargs"] = {key: note(value) for key, value in kwargs.items() if key != "out"}
-        call["operands"] = tuple(operands)
+            keys = [key for key in kwargs if key != "out"]
+            call["kwargs"] = dict(zip(keys, self._as_nodes([kwargs[key] for key in keys], seen), strict=True))
+        call["operands"] = operands = tuple([node for _, node in seen])
         if name in ops.SHAPE_ONLY:
             return call
-        learned = after_loss = False
+        learned, after_loss = 0, False
         for node in operands[:1] if name in ops.KEEP_ORDER else operands:
-            learned, after_loss = learned or node.learned, after_loss or node.after_loss
-        call["learned"], call["after_loss"] = learned, after_loss
-        is_indexed = name in ops.PICKS or name in ops.WRITES
-        if after_loss or is_indexed or name == "mul":
-            for position, (tensor, node) in enumerate(zip(tensors, operands, strict=True)):
-                is_index = is_indexed and position > 0 and not node.dtype.is_floating_point
+            learned += node.learned
+            after_loss |= node.after_loss
+        call["learned"], call["after_loss"] = learned > 0, after_loss
+        if after_loss or name in ops.NEED_VALUES:
+            for position, (tensor, node) in enumerate(seen):
+                is_index = name != "mul" and position > 0 and not node.dtype.is_floating_point
                 is_factor = name == "mul" and not node.learned and node.shape.numel() <= 2**20
                 if is_index or is_factor or after_loss:
                     self.hold(tensor)
-        if name in ("add", "sub") and sum(node.learned for node in operands) < 2:
+        if learned < 2 and name in ("add", "sub"):
             call["forward"] = next(running_forwards(), None)
         return call
 
+    def _as_nodes(self, values: Any, seen: list[tuple[Tensor, Node]]) -> Any:
+        replaced = []
+        for value in values:
+            if isinstance(value, Tensor):
+                seen.append((value, value := self.node_of(value)))
+            elif type(value) in (tuple, list):
+                value = self._as_nodes(value, seen)
+            replaced.append(value)
+        return replaced if type(values) is list else tuple(replaced)
+
     def _add(self, tensor: Tensor, call: dict[str, Any]) -> Node:
         node = Node(tensor)
-        vars(node).update(call)
+        node.__dict__.update(call)
         if node.after_loss and not node.dtype.is_floating_point:
             node.after_loss, node.learned = False, True
         self.nodes.append(node)

@@ -28,6 +28,8 @@ def flatten(scores: Tensor, target: Tensor, labels: int | None, class_dim: int |
     """``class_dim`` is where the scores have their classes, if the loss function says so."""
     inputs.check_tensor("preds", scores)
     inputs.check_tensor("target", target)
+    if labels is None and target.ndim == 1 and scores.ndim == 2 and scores.shape[1] > 1:
+        return Flat(scores, target, None, 1)
     if class_dim is None and scores.numel() == target.numel():
         if labels is None or scores.ndim < 2:
             return Flat(scores.reshape(-1), target.reshape(-1))

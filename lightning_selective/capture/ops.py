@@ -26,6 +26,8 @@ JOINS = _names("cat concat concatenate stack hstack vstack column_stack pad_sequ
 SORTS = _names("sort topk")
 WRITES = _names("setitem copy set index_copy index_put scatter scatter_add masked_scatter index_add")
 """They put one operand into another."""
+NEED_VALUES = PICKS | WRITES | {"mul"}
+"""Repeating them takes an index or a mask."""
 REDUCTIONS = _names("argmax argmin max min amax amin sum nansum mean nanmean any all logsumexp count_nonzero prod mode")
 NORMALISERS = _names("softmax log_softmax sigmoid")
 LAYERS = _names("linear conv1d conv2d conv3d")

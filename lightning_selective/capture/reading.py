@@ -1,7 +1,7 @@
 """From an evaluation step to `Predictions`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from lightning_selective.capture.lineup import Lineup
 from lightning_selective.capture.losses import LossCall
 from lightning_selective.capture.predictions import LEFT_OUT, Predictions
 from lightning_selective.capture.step import Step
-from lightning_selective.capture.watcher import Watcher, fast_path_modules, watching
+from lightning_selective.capture.watcher import Method, Watcher, watch
 from lightning_selective.functional import inputs, mc_dropout_confidence
 from lightning_selective.functional.options import InputType
 
@@ -63,24 +63,24 @@ class StepReader:
         predict_fn: PredictFn | None = None,
         labels: int | None = None,
         features: FeatureFinder | None = None,
+        hidden: Sequence[Method] = (),
         context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         self._module, self._stage, self._step_name = module, stage, step_name
         self._predict_fn, self._labels, self._features, self._context = predict_fn, labels, features, context
-        self._shielded = fast_path_modules(module)
+        self._hidden = hidden
         self._time_major = self._has_read_values = False
 
-    def watch(self, step: Step, run: Callable[[], Any]) -> tuple[Any, Watcher]:
+    def watch(self, step: Step, run: Callable[..., Any], *args: Any) -> tuple[Any, Watcher]:
         """Run the step, and return its outputs and what was seen of it."""
         watcher = Watcher(step.graph, step.batch_tensors)
-        with watching(watcher, self._shielded):
-            return run(), watcher
+        return watch(watcher, self._hidden, run, *args), watcher
 
     def find(self, step: Step, watcher: Watcher, outputs: Any) -> Found | None:
         """None if the step skipped this batch."""
         if self._predict_fn is not None:
-            with self._context(), watching(watcher, self._shielded):
-                result = self._predict_fn(self._module, step.batch, outputs)
+            with self._context():
+                result = watch(watcher, self._hidden, self._predict_fn, self._module, step.batch, outputs)
             if isinstance(result, tuple | list) and len(result) in (2, 3):
                 result = dict(zip(("logits", "target", "confidence"), result, strict=False))
             step.take_returned(outputs, prefer=True)

@@ -1,7 +1,7 @@
 """Seeing every torch call of a step."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from lightning_selective.capture import losses, ops
 from lightning_selective.capture.graph import Graph, Node, running_forwards
 from lightning_selective.capture.losses import LossCall
-from lightning_selective.capture.patches import Patches
 
+Method = tuple[nn.Module, str]
 _ORDER_KEEPERS = tuple(
     getattr(owner, name)
     for name in sorted(ops.KEEP_ORDER - {"data"})
@@ -46,19 +46,15 @@ class Watcher(overrides.TorchFunctionMode):
             return self._loss(func, {**positional, **kwargs})
         if torch.compiler.is_compiling():
             return self._run_compiled(func, args, kwargs)
-        result = self.graph.run(func, args, kwargs) if self._can_record(args) else func(*args, **kwargs)
-        return self.after_call(result)
-
-    @staticmethod
-    def _can_record(args: Any) -> bool:
-        return not (args and isinstance(args[0], Tensor) and args[0].is_nested)
+        return self.after_call(self.graph.run(func, args, kwargs))
 
     def _loss(self, func: Any, arguments: dict[str, Any]) -> Tensor:
         call = LossCall(func.__name__, arguments, arguments["input"], arguments["target"])
         if torch.compiler.is_compiling():
             return self.on_loss(call, func)
         call.nodes = {name: self.graph.node_of(value) for name, value in arguments.items() if isinstance(value, Tensor)}
-        call.place, call.forwards = losses.calling_line(), tuple(running_forwards())
+        call.place = losses.calling_line()
+        call.forwards = tuple(running_forwards()) if any(node.forward for node in self.graph.nodes) else ()
         if "weight" in call.nodes:
             self.graph.hold(arguments["weight"])
         result = self.on_loss(call, func)
@@ -119,22 +115,35 @@ def _hidden(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def watching(watcher: Watcher, shielded: Sequence[nn.Module]) -> Iterator[None]:
-    """Run under ``watcher``, hiding it from ``shielded`` so that their output is what it would be without it."""
-    with Patches() as patches:
-        for module in shielded:
-            if not module.training:
-                patches.wrap(module, "forward", _hidden)
+def watch(watcher: Watcher, hidden: Sequence[Method], run: Callable[..., Any], *args: Any) -> Any:
+    """Call ``run`` under ``watcher``. A hidden ``forward`` then gives what it would give without one."""
+    replaced = [
+        (vars(owner), name, vars(owner).get(name), getattr(owner, name))
+        for owner, name in hidden
+        if name != "forward" or not owner.training
+    ]
+    for attributes, name, _, method in replaced:
+        attributes[name] = partial(_hidden, method)
+    try:
         with watcher:
-            yield
+            result = run(*args)
+    finally:
+        for attributes, name, own, _ in replaced:
+            attributes[name] = own
+            if own is None:
+                del attributes[name]
     watcher.catch_up()
+    return result
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Hide the callback's own work from the watcher of another instance."""
-    with contextlib.ExitStack() as stack:
+class unwatched:
+    """A context that hides work from every watcher, also from that of another instance of the callback."""
+
+    def __enter__(self) -> None:
+        self._hidden = []
         while isinstance(overrides._get_current_function_mode(), Watcher):
-            stack.enter_context(overrides._pop_mode_temporarily())
-        yield
+            self._hidden.append(overrides._pop_mode())
+
+    def __exit__(self, *_: object) -> None:
+        while self._hidden:
+            overrides._push_mode(self._hidden.pop())
