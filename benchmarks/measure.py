@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-
 from typing import Any
 
 import torch

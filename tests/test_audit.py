@@ -1,8 +1,13 @@
+import csv
 import gzip
+import io
 import json
 import math
+import pickle
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -197,3 +202,94 @@ def test_a_certified_threshold_is_also_given_as_a_probability(audit):
     chance = float(certificate["message"].partition("top probability above ")[2].split()[0])
     assert not certificate["own_confidence"]
     assert_close(((frame["p"] - 0.5).abs() + 0.5 > chance).mean(), certificate["coverage"], 0.0005)
+
+
+def npz(**arrays):
+    np.savez(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def savetxt(**options):
+    np.savetxt(buffer := io.BytesIO(), np.column_stack([LOGITS, Y, G]), **options)
+    return buffer.getvalue()
+
+
+NUMBERED = FRAME.assign(site=G)
+MODEL_PEOPLE = {
+    "lists": lambda: NUMBERED.assign(z=LOGITS.tolist()).to_csv(),
+    "printed arrays": lambda: NUMBERED.assign(z=[str(row) for row in LOGITS.numpy()]).to_csv(),
+    "printed tensors": lambda: NUMBERED.assign(
+        z=[f"tensor({row}, device='cuda:0', grad_fn=<AddBackward0>)" for row in LOGITS.tolist()], y=list(map(repr, Y))
+    ).to_csv(),
+    "NumPy scalars": lambda: NUMBERED.assign(z=[f"np.float64({b - a})" for a, b in LOGITS.tolist()]).to_csv(),
+    "a JSON array": lambda: NUMBERED.assign(z=LOGITS.tolist()).to_json(orient="records", indent=2),
+    "npz": lambda: npz(z=LOGITS.numpy(), y=Y.numpy(), site=G.numpy().astype(str)),
+    "savetxt": lambda: savetxt(header="z0 z1 y site"),
+    "savetxt with commas": lambda: savetxt(header="z0,z1,y,site", delimiter=",", comments=""),
+    "R": lambda: NUMBERED.rename(index=str).to_csv(sep="\t", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
+}
+
+
+@pytest.mark.parametrize("form", MODEL_PEOPLE)
+def test_files_as_model_people_save_them(audit, form):
+    logits = ["z0", "z1"] if form.startswith(("savetxt", "R")) else ["z"]
+    report = audit(MODEL_PEOPLE[form](), "--logits", *logits, *COLUMNS[3:])
+    assert report["group_names"] == list("0123")
+    assert_reports(report)
+
+
+def test_a_named_encoding_and_no_unpickling(audit):
+    japanese = CLEAN.replace("São Paulo", "東京").encode("shift_jis")
+    assert "東京" in audit(japanese, *COLUMNS, "--encoding", "shift_jis")["group_names"]
+    assert "unknown encoding" in audit(CLEAN, *COLUMNS, "--encoding", "klingon", code=2)
+    objects = npz(z0=LOGITS[:, 0], z1=LOGITS[:, 1], y=Y, site=FRAME["site"].to_numpy(object))
+    assert "allow_pickle=False" in audit(objects, code=2)
+    assert "pickle. Save it as" in audit(pickle.dumps(FRAME), code=2)
+
+
+def test_columns_that_cannot_be_what_the_flags_say(audit, capsys):
+    rest = ["--target", "y", "--group", "g"]
+    animals = ["g,y,cat,dog,bird\na,cat,.8,.1,.1\na,dog,.1,.7,.2\nb,bird,.1,.3,.6\n", "--probabilities", "cat", "dog"]
+    assert audit(*animals, "bird", *rest)["accuracy"][0] == 1
+    assert "contradicts" in audit(*animals, "bird", *rest, "--classes", "bird", "cat", "dog", code=2)
+
+    deciles = "g,y,s\na,0,1\na,1,9\nb,1,7\nb,0,2\n"
+    assert "--score and --decision-threshold" in audit(deciles, "--probabilities", "s", *rest, code=2)
+    assert audit(deciles, "--score", "s", "--decision-threshold", "4.5", *rest)["accuracy"][0] == 1
+    main(["audit", "file", "--logits", "s", *rest])
+    assert "class 0 is never predicted" in capsys.readouterr().err
+
+    assert audit("g,y,p\na,1,1.00001\nb,0,0.2\n", "--probabilities", "p", *rest)["accuracy"][0] == 1
+    assert "use --probabilities" in audit(
+        FRAME.assign(p=X[:, 0].sigmoid(), g=G).to_csv(), "--logits", "p", *rest, code=2
+    )
+
+
+def test_ties_and_blank_groups(audit):
+    flags = ["--probabilities", "p", "--target", "y", "--group", "g", "--coverage", "0.5"]
+    mirrored = audit("g,y,p\na,1,0.9\na,1,0.9\nb,1,0.1\nb,1,0.1\n", *flags)
+    assert (mirrored["coverage"][100], mirrored["accuracy"][100]) == (1, 0.5)
+    hard = audit("g,y,p\na,1,1\na,0,0\nb,1,0\nb,0,0\n", *flags, "--max-gap", "0", code=3)
+    assert "could not be checked" in hard["missed_limits"][0]
+    blank = "g,y,p\na,1,0.9\n,0,0.2\nb,0,0.3\n"
+    assert "--skip-blank-groups" in audit(blank, *flags, code=2)
+    skipped = audit(blank, *flags, "--skip-blank-groups")
+    assert skipped["group_count"] == [1, 1] and "1 row(s) skipped" in skipped["reading"]
+
+
+@pytest.mark.parametrize(("filler", "message"), [(b"1", "bytes in a line"), (b"1,2,0,a\n", "25,000,000 rows")])
+def test_a_small_gzip_that_unpacks_past_a_limit_is_refused_unread(audit, filler, message):
+    block = gzip.compress(filler * (2**24 // len(filler)))
+    tracemalloc.start()
+    try:
+        assert message in audit(gzip.compress(b"z0,z1,y,site\n") + block * 36, code=2)
+        assert tracemalloc.get_traced_memory()[1] < 200e6  # of 600 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_two_thousand_classes_named_by_their_columns(audit):
+    names = [f"kind{number}" for number in range(2000)]
+    frame = pd.DataFrame(np.eye(2000, dtype=int)[::10], columns=[f"logit_{name}" for name in names])
+    report = audit(frame.assign(y=names[::10], site="a").to_csv(), "--logits", *frame, *COLUMNS[3:])
+    assert report["accuracy"][0] == 1

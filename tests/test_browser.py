@@ -16,11 +16,11 @@ import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
-from pytorch_lightning.callbacks import ModelCheckpoint
 from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective.cli import main

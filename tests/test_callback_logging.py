@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 from toys import Model, assert_close, data, loader, trainer, watch
@@ -31,7 +32,7 @@ def test_the_logged_keys_and_their_values():
             f"specificity{suffix}": c.specificity[at],
             f"positive_coverage{suffix}": c.positive_coverage[at],
             f"equalized_odds_difference{suffix}": max(
-                r[:, at].max() - r[:, at].min() for r in (c.group_sensitivity, c.group_specificity)
+                np.nanmax(r[:, at]) - np.nanmin(r[:, at]) for r in (c.group_sensitivity, c.group_specificity)
             ),
         }
     expected |= {"sensitivity": c.sensitivity[0], "specificity": c.specificity[0]}

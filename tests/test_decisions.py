@@ -8,6 +8,7 @@ import torch
 from fairlearn.postprocessing import ThresholdOptimizer
 from scipy.optimize import linprog
 from scipy.stats import binomtest
+from sklearn.metrics import auc, roc_auc_score
 from torch import nn
 from toys import assert_close
 
@@ -175,7 +176,12 @@ def test_derived_rules_draw_reproducibly_save_and_plot():
     ]
     assert draws[0].equal(draws[1]) and "Infinity," not in Path("rule.json").read_text()
     assert_close(draws[0].view(400, -1).double().mean(0), chance, 0.12)
-    assert len(loaded.plot()[1].lines) == 8
+    lines = loaded.plot()[1].lines
+    for group, curve, point in zip(range(3), lines[::2], lines[1::2], strict=False):
+        own, positive = groups == group, target == 1
+        assert_close(point.get_xydata()[0], [chance[own & ~positive].mean(), chance[own & positive].mean()])
+        area = roc_auc_score(target[own], scores[own].clamp(-1e9, 1e9))
+        assert_close(auc(*curve.get_data()), area, 0.005)
 
 
 def test_derived_bad_input():

@@ -1,16 +1,19 @@
 """What released versions stored must keep opening. Add fixtures for new versions; never rewrite one."""
 
+import gzip
+import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from toys import assert_close
 
-from lightning_selective import DerivedClassifier, SelectiveCallback, SelectiveModel
+from lightning_selective import BalancedHead, DerivedClassifier, SelectiveCallback, SelectiveCurve, SelectiveModel
 from lightning_selective.cli import main
 from lightning_selective.reporting.figure import overview, to_png
-from lightning_selective.reporting.summary import SummaryError, decode, encode
+from lightning_selective.reporting.summary import SummaryError, by_label, decode, encode
 from recipes import compare
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -53,7 +56,14 @@ def test_derived_classifier():
     rule = DerivedClassifier.load(FIXTURES / "derived_classifier_v1.json")
     chance = rule.predict_proba(torch.tensor([0.9, 0.2, 0.8, 0.1]), torch.tensor([0, 0, 1, 1]))
     assert_close(chance, [1, 0.5, 1, 0])
-    assert rule.plot()[1].lines
+    assert_close([line.get_xydata()[0].tolist() for line in rule.plot()[1].lines[1::2]], [[0.5, 1], [0, 1]])
+
+
+def test_audit_keys(capsys):
+    Path("rows.csv").write_text("z,y,g\n4,1,a\n3,0,b\n")
+    main(["audit", "rows.csv", "--logits", "z", "--target", "y", "--group", "g", "--json", "--certify", "0.5"])
+    report, keys = json.loads(capsys.readouterr().out), json.loads((FIXTURES / "audit_keys_v1.json").read_text())
+    assert set(keys["report"]) <= set(report) and set(keys["certificate"]) <= set(report["certificate"])
 
 
 def test_recipe_results(capsys):
@@ -62,7 +72,40 @@ def test_recipe_results(capsys):
 
 
 def test_audit_json(capsys):
-    Path("rows.csv").write_text("z,y,g\n4,1,a\n3,0,b\n")
+    Path("rows.csv").write_text("z,y,g\n4,1,a\n3,0,b\n2,1,a\n1,1,b\n0.5,0,b\n")
     main(["audit", "rows.csv", "--logits", "z", "--target", "y", "--group", "g", "--json", "--certify", "0.5"])
-    report, keys = json.loads(capsys.readouterr().out), json.loads((FIXTURES / "audit_keys_v1.json").read_text())
-    assert set(keys["report"]) <= set(report) and set(keys["certificate"]) <= set(report["certificate"])
+    report = json.loads(capsys.readouterr().out)
+    stored = json.loads(gzip.decompress((FIXTURES / "audit_v1.json.gz").read_bytes()))
+    for key in ("verdict", "missed_limits"):  # sentences, which may be reworded
+        assert bool(report[key]) == bool(stored.pop(key))
+    certificate = stored.pop("certificate")
+    del certificate["message"]
+    assert certificate == {key: report["certificate"][key] for key in certificate}
+    assert stored.pop("group_names") == report["group_names"]
+    for key, values in stored.items():
+        assert_close(np.array(report[key], dtype=float), np.array(values, dtype=float))
+
+
+def test_a_summary_of_several_labels():
+    summary = decode((FIXTURES / "summary_v2.bin").read_bytes())
+    sensitivity = {label: each["rates"]["sensitivity"] for label, each in by_label(summary).items()}
+    assert sensitivity == {"Mass": [0.666667, 1], "Edema": [1, 1]}
+    assert (summary["epoch"], summary["parent"]) == (3, "a") and to_png(overview(summary))
+
+
+def test_a_head_a_repaired_model_and_a_metric_with_overlap():
+    state = torch.load(io.BytesIO(gzip.decompress((FIXTURES / "states_v2.pt.gz").read_bytes())), weights_only=True)
+    features, head, model = state["features"], BalancedHead(), SelectiveModel(torch.nn.Linear(6, 2), 0.0)
+    head.load_state_dict(state["head"])
+    model.load_state_dict(state["model"])
+    assert_close(head.confidence(features, model.model(features)), state["confidence"], 1e-5)
+    assert torch.stack(model(features)).equal(torch.stack(state["decisions"]))
+    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+        head.load_state_dict({**state["head"], "_extra_state": state["head"]["_extra_state"] + 1})
+
+    metric = SelectiveCurve(2, coverages=[1.0, 0.5], decision_threshold=0.25)
+    metric.persistent(True)
+    metric.load_state_dict(state["metric"])
+    curves = metric.compute()
+    assert curves.group_count.tolist() == [2, 3]
+    assert_close(curves.sensitivity, [0.75, 1])

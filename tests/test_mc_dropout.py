@@ -6,7 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torchmetrics import CatMetric, SumMetric
-from toys import Model, assert_monitored, data, loader, trainer, watch
+from toys import Model, assert_close, assert_monitored, data, loader, trainer, watch
+
+from lightning_selective.functional import selective_curves
 
 X, Y, G = data()
 
@@ -17,14 +19,22 @@ def validate(model, inputs=X, **options):
     return callback.curves
 
 
-def test_the_confidence_is_one_over_the_deviation_of_ten_passes():
-    outputs, net = [], nn.Sequential(nn.Linear(6, 30), nn.Dropout(0.5), nn.Linear(30, 2))
-    net.register_forward_hook(lambda module, args, output: outputs.append(output))
-    curves = validate(Model(net=net))
-    plain, *samples = outputs
-    assert len(samples) == 10 and plain.equal(net.eval()(X))
+def assert_one_over_the_deviation(model, last_layer, inputs=X, passes=10, **options):
+    """Check the curves against the outputs that a hook saw, and return those of the plain pass."""
+    outputs = []
+    last_layer.register_forward_hook(lambda module, args, output: outputs.append(output))
+    curves = validate(model, inputs, **options)
+    plain, *samples = outputs[-1 - passes :]
     chance = torch.stack(samples).double().softmax(2)[:, torch.arange(50), plain.argmax(1)]
-    assert_monitored(curves, plain, Y, G, confidence=(1 / chance.std(0)).float())
+    expected = selective_curves(plain, Y, G, 4, confidence=1 / chance.std(0))
+    assert curves.group_kept_correct.equal(expected.group_kept_correct) and curves.thresholds.isfinite().all()
+    assert_close(curves.thresholds / expected.thresholds, [1] * 200, 1e-3)
+    return plain
+
+
+def test_the_confidence_is_one_over_the_deviation_of_ten_passes():
+    net = nn.Sequential(nn.Linear(6, 30), nn.Dropout(0.5), nn.Linear(30, 2))
+    assert assert_one_over_the_deviation(Model(net=net), net).equal(net.eval()(X))
 
 
 def test_the_modules_own_records_and_batch_are_left_alone():
@@ -64,7 +74,7 @@ def test_bert_with_attention_dropout_only():
     }
     config = transformers.BertConfig(**sizes, hidden_dropout_prob=0.0, initializer_range=0.5)
     model = Model(lambda m, b: m.net(b[0], labels=b[1]).loss, net=transformers.BertForSequenceClassification(config))
-    assert validate(model, torch.randint(30, (50, 7))).thresholds.isfinite().all()
+    assert_one_over_the_deviation(model, model.net.classifier, torch.randint(30, (50, 7)))
 
 
 def test_timm_needs_a_drop_rate_and_keeps_its_statistics():
@@ -73,7 +83,7 @@ def test_timm_needs_a_drop_rate_and_keeps_its_statistics():
         validate(Model(net=timm.create_model("test_resnet", num_classes=2)), images, mc_passes=2)
     model = Model(net=timm.create_model("test_resnet", num_classes=2, drop_rate=0.1))
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert validate(model, images, mc_passes=3).thresholds.isfinite().all()
+    assert_one_over_the_deviation(model, model.net, images, passes=3, mc_passes=3)
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
 
 
@@ -81,7 +91,7 @@ def test_it_works_through_a_predict_fn_and_functional_dropout():
     def predict(module, batch, outputs):
         return module(F.dropout(batch[0], 0.5, module.training)), batch[1]
 
-    assert validate(Model(), predict_fn=predict).thresholds.isfinite().all()
+    assert_one_over_the_deviation(model := Model(), model, predict_fn=predict)
 
 
 def test_another_instance_does_not_see_the_extra_passes():

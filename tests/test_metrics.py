@@ -58,7 +58,8 @@ def test_metric_protocol(case):
     for _ in range(2):  # the second is cached
         assert_close(value(metric.compute()), expected(BATCH))
     figure, axes = metric.plot()
-    assert axes.lines and axes.figure is figure
+    drawn = torch.cat([torch.as_tensor(line.get_ydata()).flatten().double() for line in axes.lines])
+    assert axes.figure is figure and ((drawn - expected(BATCH).reshape(-1, 1)).abs() < 1e-5).any(1).all()
     metric.reset()
     for piece in pieces(BATCH, 1):
         metric.update(*piece)
@@ -179,9 +180,9 @@ def test_fixed_memory_warns_about_crowding_and_refuses_too_many_groups():
         ls.SelectiveCurve(10_000, exact=False)
 
 
-def test_fixed_memory_is_under_a_megabyte_and_exact_past_float32():
+def test_fixed_memory_is_half_a_megabyte_a_group_and_exact_past_float32():
     metric = ls.SelectiveCurve(4, exact=False, coverages=[1.0, 0.5])
-    assert [state.nbytes <= 10**6 for state in metric.metric_state.values() if len(state)] == [True]
+    assert sum(state.nbytes for state in metric.metric_state.values() if torch.is_tensor(state)) <= 4 * 500_000
     metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1, 1]), torch.tensor([0, 0]))
     metric.bins *= 2**40  # as if that batch had come this often
     metric.update(torch.tensor([3.0]), torch.tensor([0]), torch.tensor([0]))

@@ -1,9 +1,11 @@
 import contextlib
+import hashlib
 import http.server
 import importlib
 import io
 import json
 import os
+import re
 import tarfile
 import threading
 import zipfile
@@ -19,9 +21,13 @@ from PIL import Image
 from test_distributed import run_processes
 from toys import assert_close
 
+from lightning_selective import BalancedHead
 from lightning_selective.cli import main as command
+from lightning_selective.tables import DataError
 from recipes import compare
+from recipes.civilcomments import WILDS_IDENTITIES
 from recipes.common import config as configuration
+from recipes.common.download import download
 from recipes.common.main import main
 
 pytest.importorskip("timm")
@@ -86,7 +92,55 @@ def test_each_recipe_end_to_end(name, capsys):
         == 0
     )
     compare.main(["runs"])
-    assert "DRO, MC dropout" in capsys.readouterr().out and Image.open("comparison.png").width
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "DRO, MC dropout" in line)
+    assert row.split()[-7:-4] == ["1", f"{summary['test']['accuracy']:.1%}", f"{right.min():.1%}"]
+    assert Image.open("comparison.png").width == 920  # two methods
+
+
+def test_repair_is_stored_and_compared_beside_the_model(capsys):
+    import safetensors.torch
+
+    layouts.civilcomments(Path("data"))
+    for seed in "01":
+        with pytest.warns(UserWarning, match="cannot beat"):  # 40 validation rows prove no gain
+            run("civilcomments", "--repair", "--seed", seed, "--select", "last")
+    BalancedHead().load_state_dict(safetensors.torch.load_file("runs/civilcomments/erm-seed0/head.safetensors"))
+    averages = [json.loads(path.read_text())["test"]["accuracy"] for path in Path("runs").rglob("summary.json")]
+    capsys.readouterr()
+    compare.main(["runs"])
+    rows = capsys.readouterr().out.splitlines()[1:4]
+    for row, variant in zip(rows, ("ERM", "ERM + second opinion", "ERM + refit"), strict=True):
+        assert re.search(rf"{re.escape(variant)} +2 +{np.mean(averages):.1%} \({100 * min(averages):.1f}–", row)
+
+
+def test_wilds_groups_are_counted_reported_and_trained_on(real_data, capsys):
+    table = pd.read_csv(real_data / "civilcomments/wilds_val_identities.csv").rename(columns={"y": "toxicity"})
+    toxic = table["toxicity"] >= 0.5
+    expected = [int(((table[name] >= 0.5) & (toxic == label)).sum()) for label in (0, 1) for name in WILDS_IDENTITIES]
+    Path("data").mkdir()
+    table.assign(comment_text="cat", split="val").to_csv("data/all_data.csv")
+    assert inspect("civilcomments", capsys, "--wilds")[0]["val"] == expected
+
+    sample = table[table[WILDS_IDENTITIES].max(axis=1) >= 0.5].head(300)
+    sample.assign(comment_text="cat", split=["train", "val", "test"] * 100).to_csv("data/all_data.csv")
+    run("civilcomments", "--wilds", "--method", "dro", "--output", "out")
+    capsys.readouterr()
+    groups = json.loads(Path("out/summary.json").read_text())["curves"]["groups"]
+    assert [group["count"] for group in groups] == inspect("civilcomments", capsys, "--wilds")[0]["test"]
+    states = torch.load("out/checkpoints/last.ckpt", weights_only=True)["callbacks"].values()
+    (weights,) = (state["dro"]["log_weights"] for state in states if "dro" in state)
+    assert len(weights) == 17 and weights[:16].std() > 0
+
+
+def test_half_precision_weights_are_trained_in_float32():
+    import transformers
+
+    layouts.civilcomments(Path("data"))
+    layouts.tiny_bert("bert")
+    transformers.AutoModel.from_pretrained("bert").half().save_pretrained("bert")
+    run("civilcomments", "--output", "out")
+    state = torch.load("out/checkpoints/best.ckpt", weights_only=True)["state_dict"]
+    assert all(value.dtype == torch.float32 and value.isfinite().all() for value in state.values())
 
 
 def test_inspect_reads_every_layout_without_images(capsys):
@@ -201,13 +255,15 @@ def test_chexpert_scores_each_study_by_its_most_positive_image_on_two_processes(
     )
 
 
-def test_bad_data_is_reported_before_training():
+def test_bad_data_is_reported_before_training(capsys):
     with pytest.raises(SystemExit, match="nlp.stanford.edu.*non-commercial.*--download"):
         run("waterbirds")
     (table,) = layouts.waterbirds(Path("data")).rglob("metadata.csv")
     (table.parent / "001.Bird/6.jpg").unlink()
     with pytest.raises(SystemExit, match=r"(?s)1 of 48 images are missing.*metadata.csv, line 7: .*6.jpg"):
         run("waterbirds")
+    run("waterbirds", "--skip_missing_images", "--output", "out")
+    assert "1 of 48 images are missing" in capsys.readouterr().err
     table.write_text(table.read_text().replace("3.jpg,0,", "3.jpg,bird,", 1))
     with pytest.raises(SystemExit, match="metadata.csv, line 4, column 'y': 'bird'"):
         run("waterbirds")
@@ -325,3 +381,14 @@ def test_downloads_are_all_or_nothing(name, kind, capsys):
     with serving(body) as flags:
         counts, remarks = inspect(name, capsys, *flags)
     assert counts == inspect(name, capsys, data=source)[0] and "Downloading" in remarks
+
+
+def test_a_download_is_checked_and_never_mistaken_for_another(capsys):
+    layouts.waterbirds(Path("data"))
+    body = archive(layouts.civilcomments(Path("source")), "tar")
+    with serving(body) as flags:
+        assert inspect("civilcomments", capsys, *flags)[0]["train"] == [10] * 4
+        with pytest.raises(DataError, match="MD5 hash"):
+            download(flags[-1], Path("checked"), f"md5:{'0' * 32}")
+        download(flags[-1], Path("checked"), f"md5:{hashlib.md5(body).hexdigest()}")
+    assert list(Path("checked").rglob("*.csv"))

@@ -318,3 +318,10 @@ def test_a_target_for_each_class_with_three_classes():
     assert strict == certify_threshold(logits, y, 0 * y, 1, accuracy=0.9, class_accuracy=0.85)
     kept = softmax_response(logits) >= strict.threshold
     assert strict.coverage < loose.coverage and (logits.argmax(1) == y)[kept & (y == 2)].float().mean() > 0.85
+
+
+def test_a_group_that_the_model_hardly_answers_is_still_a_clear_gain():
+    x, y, g = shortcut_rows(400, 1)
+    logits = shortcut_model()(x).detach()
+    assert selective_curves(logits, y, g, 4, coverages=[0.8]).group_kept.min() <= 1
+    assert BalancedHead().fit(x, logits, y, g).helps

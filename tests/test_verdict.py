@@ -5,9 +5,10 @@ import torch
 from scipy import stats
 from toys import assert_close
 
-from benchmarks.guarantees import NULL_DESIGNS, false_alarm_rate
+from benchmarks.guarantees import NULL_DESIGNS, alarms_over_a_run, false_alarm_rate
 from lightning_selective import functional as F
 from lightning_selective import verdict
+from lightning_selective.decisions.verdicts import is_firm
 from lightning_selective.functional.significance import below_reference_p, change_p
 from recipes.simulation import simulate
 
@@ -36,6 +37,21 @@ def test_trend_tests_are_fishers():
 @pytest.mark.parametrize("design", NULL_DESIGNS)
 def test_false_alarms_stay_under_five_percent(design):
     assert false_alarm_rate(design, trials=100) <= 0.05
+
+
+def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
+    ever, firm = alarms_over_a_run(40)
+    assert firm <= 0.05 < ever
+    assert is_firm(verdict(from_margins(torch.randn(500) + 1.5, torch.randn(500) - 0.5)), look=1000)
+
+
+def test_a_significant_gap_under_the_minimum_is_called_small():
+    curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.8)
+    small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
+    assert small.alarm and not small.serious and "but it is small: under 2 points" in small.lines[0]
+    assert strict.serious and "small" not in strict.lines[0]
+    assert strict.lines[0].startswith("At 80% coverage group 1")
+    assert "repair=True" in strict.lines[2] and "dro=True" in strict.lines[2] and "skew" not in str(strict.lines[:3])
 
 
 def test_it_fires_on_waterbirds(waterbirds):

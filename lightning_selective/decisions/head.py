@@ -303,7 +303,8 @@ def _score(right: Tensor, kept: Tensor, members: Tensor, mass: Tensor) -> tuple[
     """The lowest group's accuracy on its kept rows, its standard error, and the average accuracy."""
     rows = (members & kept[:, None]).sum(0).clamp_min(1)
     lowest, group = ((members & (kept & right)[:, None]).sum(0) / rows).min(0)
-    error = ((lowest * (1 - lowest) + 1 / rows[group]) / rows[group]).sqrt()
+    smoothed = (lowest * rows[group] + 1) / (rows[group] + 2)  # so that 0% and 100% have an error too
+    error = (smoothed * (1 - smoothed) / (rows[group] + 2)).sqrt()
     return float(lowest), float(error), float(mass[kept & right].sum() / mass[kept].sum())
 
 
