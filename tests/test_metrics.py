@@ -182,7 +182,9 @@ def test_fixed_memory_warns_about_crowding_and_refuses_too_many_groups():
 
 def test_fixed_memory_is_half_a_megabyte_a_group_and_exact_past_float32():
     metric = ls.SelectiveCurve(4, exact=False, coverages=[1.0, 0.5])
-    assert sum(state.nbytes for state in metric.metric_state.values() if torch.is_tensor(state)) <= 4 * 500_000
+    assert (
+        sum(state.nbytes for state in metric.metric_state.values() if torch.is_tensor(state)) <= 5 * 500_000
+    )  # one for the rows in none
     metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1, 1]), torch.tensor([0, 0]))
     metric.bins *= 2**40  # as if that batch had come this often
     metric.update(torch.tensor([3.0]), torch.tensor([0]), torch.tensor([0]))

@@ -46,12 +46,23 @@ def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
 
 
 def test_a_significant_gap_under_the_minimum_is_called_small():
-    curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.8)
+    curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.7)
     small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
-    assert small.alarm and not small.serious and "but it is small: under 2 points" in small.lines[0]
+    assert small.alarm and not small.serious and "but it is small: under 2 points" in str(small.lines[:2])
     assert strict.serious and "small" not in strict.lines[0]
     assert strict.lines[0].startswith("At 80% coverage group 1")
     assert "repair=True" in strict.lines[2] and "dro=True" in strict.lines[2] and "skew" not in str(strict.lines[:3])
+
+
+def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst_group():
+    timid = torch.cat([2 * torch.rand(3000) ** 0.5, -2 * torch.rand(2000) ** 3])  # 60% right, and unsure when wrong
+
+    def with_confident_errors(errors):
+        return verdict(from_margins(torch.cat([2 * torch.rand(5000 - errors), -2 * torch.rand(errors)]), timid))
+
+    levelled = with_confident_errors(300)
+    assert levelled.alarm and not levelled.serious and "the worst group, group 1, rises" in levelled.lines[0]
+    assert with_confident_errors(1500).serious
 
 
 def test_it_fires_on_waterbirds(waterbirds):

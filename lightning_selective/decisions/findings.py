@@ -67,12 +67,18 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
 
     distance = np.abs(requested[points] - _HEADLINE_COVERAGE)
     significant = p_values <= alpha
-    large = significant & (gaps <= -min_gap)
+    large = significant & (gaps <= -min_gap) & ~_levels(curves, min_gap)[:, points]
     point = np.take(points, (distance - significant - large).argmin(1))
     usual = points[distance.argmin()]
     return Findings(
         usual, p_values.min(1), point, np.asarray(large.any(1)), trends, _sacrifice(curves, usual, alpha, min_gap)
     )
+
+
+def _levels(curves: SelectiveCurves, min_gap: float) -> np.ndarray:
+    """``[G, T]``: where a group loses less than the worst group gains, and is still no worse off than that group."""
+    gap, accuracy, worst = curves.agnostic_gap.numpy(), curves.group_accuracy.numpy(), int(curves.worst_group)
+    return (gap[worst] > -gap) & (accuracy > accuracy[worst] - min_gap)
 
 
 def _trends(total: np.ndarray, kept: np.ndarray, effect: np.ndarray, alpha: float) -> list[str]:

@@ -28,8 +28,11 @@ def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: 
         key=lambda group: (not found.is_large[group], group != worst, gaps[group, found.point[group]]),
     )
 
+    levelled = [group for group in flagged if not found.is_large[group] and gaps[group, found.point[group]] <= -min_gap]
+
     def finding(group: int) -> str:
         size = "" if found.is_large[group] else f", but it is small: under {100 * min_gap:g} points"
+        size = ", but it levels the groups: the worst one gains more" if group in levelled else size
         movement = _movement(curves, names[group], group, found.point[group])
         return f"{movement} That is more than chance explains{size}."
 
@@ -41,12 +44,14 @@ def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: 
     else:
         findings.append(f"No {'other ' if flagged else ''}group is significantly below its group-agnostic reference.")
     if worst not in flagged and curves.group_count[worst] and not curves.group_is_small[worst]:
-        findings.append(_movement(curves, f"the worst group, {names[worst]},", worst, found.usual))
+        leads = bool(flagged) and not found.is_large.any()  # it matters more than a minor gap of another group
+        movement = _movement(curves, f"the worst group, {names[worst]},", worst, found.usual)
+        findings.insert(0 if leads else len(findings), movement)
     if found.sacrifice:
         findings.insert(0, _sacrifice(curves, found.sacrifice.label, found.usual))
 
     remedies = [_FOR_CLASSES] if found.sacrifice else []
-    if flagged:
+    if len(flagged) > len(levelled):
         remedies.append(f"for the groups, {_FOR_GROUPS}" if remedies else _FOR_GROUPS)
     urgent = found.sacrifice or found.is_large.any()
     advice = [f"{'What to do' if urgent else 'If that matters'}: {'; '.join(remedies)}."] if remedies else []

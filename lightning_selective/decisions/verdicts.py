@@ -31,7 +31,7 @@ class GroupVerdict:
     margin_std: float
     margin_skew: float
     serious: bool = False
-    """Whether it is below by at least ``min_gap``."""
+    """Whether it is below by at least ``min_gap``, other than as the price of a larger gain for the worst group."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Verdict:
 
     @property
     def serious(self) -> bool:
-        """Whether a group is below by at least ``min_gap``, or a class is sacrificed. Only this is shown in red."""
+        """Whether a group's finding is serious, or a class is sacrificed. Only this is shown in red."""
         return self.sacrificed_class is not None or any(group.serious for group in self.groups)
 
     def __str__(self) -> str:

@@ -101,7 +101,8 @@ def _legend_entries(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
     ]
     if others := summary["num_groups"] - len(colours):
         drawn = len(groups) - len(colours)
-        entries.append((f"{drawn if drawn == others else f'{drawn} of {others:,}'} other groups", {"color": _MUTED}))
+        amount = drawn if drawn == others else f"{drawn} of {others:,}"
+        entries.append((f"{amount} other group{'s' * (others > 1)}", {"color": _MUTED}))
     return [*entries, ("average", {"color": "black", "linestyle": "-."})]
 
 
@@ -121,6 +122,7 @@ def draw_worst_group(axes: Axes, summary: Summary, title: str = "Worst group") -
         ("group-agnostic", group["agnostic"], {"color": "black", "linestyle": "--", "linewidth": 1.3}),
         ("Robin Hood", group["robin_hood"], {"color": "#555555", "linestyle": ":", "linewidth": 1.6}),
     ]
+    lines = lines if group["robin_hood"][0] is not None else lines[:2]  # overlapping groups have no Robin Hood
     _band(axes, summary, group, colour)
     for _, series, style in lines:
         _line(axes, summary, series, **style)

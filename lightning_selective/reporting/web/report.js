@@ -56,7 +56,7 @@ export function showReport() {
   document.body.append(html("main", { class: "review" },
     html("h1", {}, `What abstention does to each group: ${title}`), outcome(report),
     html("section", { id: "about" }, html("p", {}, summary.notes[0], ` Made on ${report.date} by lightning-selective ${report.version}.`),
-      report.weights && html("p", {}, `Averages and “weighted coverage” describe a population of ${report.weights}. A certificate’s share of rows is not weighted.`)),
+      report.weights && html("p", {}, `Averages and overall coverages are weighted, to describe a population of ${report.weights}. Only a certificate’s share of the rows is not.`)),
     labels.length > 0 && html("div", { class: "choices" }, select("Label", "label", labels, summary.label, show)),
     !summary.problem && [view.element, classic],
     html("section", { id: "terms" }, html("h2", {}, "Terms"),

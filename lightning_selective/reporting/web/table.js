@@ -13,7 +13,7 @@ const COLUMNS = [
   { key: "name", title: "Group", value: ({ group }) => group.name },
   { key: "run", title: "Run", value: ({ run }) => run.title, format: String },
   { key: "count", title: "Rows", value: ({ group }) => group.count, format: count },
-  { key: "full", title: "At 100%", help: "Accuracy without abstention", value: ({ group }) => fullAccuracy(group) },
+  { key: "full", title: "At\u00a0100%", help: "Accuracy without abstention", value: ({ group }) => fullAccuracy(group) },
   { key: "kept", title: "Kept", help: "Rows at or above the threshold", value: series("kept"), format: count },
   { key: "coverage", title: "Coverage", value: series("coverage") },
   { key: "accuracy", title: "Accuracy", help: "Of the kept rows", value: series("accuracy") },
@@ -55,7 +55,7 @@ export function table({ runs, names, colours, hidden, coverage, sort, onSort, on
       group === run.summary.groups[run.summary.worst] && !group.small && html("em", {}, "worst at 100%"),
       group.small && html("em", { title: "Under min_rows, so it is not judged" }, "few rows"),
       group.below_reference && html("em", { class: group.serious && run.summary.firm !== false ? "alarm" : "", title: "Significantly below its group-agnostic reference" },
-        group.serious ? "below reference" : "small gap"));
+        group.serious ? "below reference" : "minor gap"));
   const cell = (row) => (column) =>
     html("td", { class: column.key }, column.format ? column.format(column.value(row), row) : percent(column.value(row)));
 
