@@ -293,3 +293,10 @@ def test_two_thousand_classes_named_by_their_columns(audit):
     frame = pd.DataFrame(np.eye(2000, dtype=int)[::10], columns=[f"logit_{name}" for name in names])
     report = audit(frame.assign(y=names[::10], site="a").to_csv(), "--logits", *frame, *COLUMNS[3:])
     assert report["accuracy"][0] == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["ñ", "½", "°C", "Ã", "€5"])
+def test_a_file_of_one_row_keeps_its_letters(audit, encoding, name):
+    for padding in ("", "0"):  # an even number of bytes could be UTF-16
+        assert audit(f"z0,z1,y,site\n1,2{padding},1,{name}\n".encode(encoding))["group_names"] == [name]

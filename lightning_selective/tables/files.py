@@ -3,6 +3,8 @@
 import codecs
 import gzip
 import io
+import json
+import math
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,7 +12,6 @@ import numpy as np
 from charset_normalizer import from_bytes
 
 MAX_ROWS, MAX_LINE, MAX_BYTES = 25_000_000, 64 * 2**20, 8 * 2**30
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 class DataError(ValueError):
@@ -47,8 +48,12 @@ class TextFile:
                     sample = (
                         block if b"\0" in block or len(block) < 2**22 else block[block.find(b"\n") : block.rfind(b"\n")]
                     )
-        best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0).best()
-        self.size, self.encoding = size, encoding or (best.encoding if best else "utf_8")
+        # On a few rows the library's ranking is a toss-up, so of the encodings that can decode them, Unicode wins.
+        matches = from_bytes(
+            sample, cp_isolation=[json.detect_encoding(sample).removesuffix("-sig"), "cp1252"], threshold=math.inf
+        )
+        names = sorted((match.encoding for match in matches), key="cp1252".__eq__)
+        self.size, self.encoding = size, encoding or next(iter(names), "utf_8")
 
     def open(self) -> IO[str]:
         is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
