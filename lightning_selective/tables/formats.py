@@ -71,7 +71,7 @@ class Delimited(Text):
         quoting: Any = csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=mark != "\t")
 
-    def records(self) -> Iterator[tuple[int, list[str]]]:
+    def records(self) -> Iterator[tuple[int, tuple[str, ...]]]:
         def lines() -> Iterator[str]:
             with self.file.open() as text:
                 yield from islice(text, self._skip, None)
@@ -91,7 +91,7 @@ class Delimited(Text):
                         f"{self._width} columns, the last of them {self.header[self._width - 1]!r}. Remove notes below "
                         f"the table, and quote cells that hold a {self._mark!r}."
                     )
-                yield line, cells
+                yield line, tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
             line = self._skip + reader.line_num + 1
 
     def column(self, rows: Sequence[Any], position: int) -> pa.Array:
