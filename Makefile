@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The oldest releases that pyproject.toml allows. This jsonargparse is one that their LightningCLI accepts.
 OLDEST := pytorch-lightning==2.2.0.post0 lightning==2.2.0.post0 torchmetrics==1.3.0.post0 'jsonargparse[signatures]==4.28.0'
 
-.PHONY: demo test lint bench test-oldest
+.PHONY: demo test lint docs bench test-oldest
 
 demo: .venv/has-core
 	$(BIN)/lightning-selective demo
@@ -16,6 +16,9 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

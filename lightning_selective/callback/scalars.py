@@ -1,4 +1,4 @@
-"""The keys that the callback logs. docs/callback.md lists them."""
+"""The keys that the callback logs. docs/keys.md lists them."""
 
 import math
 import re

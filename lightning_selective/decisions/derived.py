@@ -77,10 +77,11 @@ class DerivedClassifier:
         rules: After `fit`, each group's thresholds, their chances, and its rates.
         expected_cost: After `fit`, the mean cost per unit of weight on the fitted rows.
 
-    >>> scores, target = torch.tensor([0.9, 0.8, 0.6, 0.1]), torch.tensor([1, 0, 1, 0])
-    >>> groups = torch.tensor([0, 0, 1, 1])
-    >>> DerivedClassifier("equalized_odds").fit(scores, target, groups).predict(scores, groups)
-    tensor([1, 0, 1, 0])
+    Examples:
+        >>> scores, target = torch.tensor([0.9, 0.8, 0.6, 0.1]), torch.tensor([1, 0, 1, 0])
+        >>> groups = torch.tensor([0, 0, 1, 1])
+        >>> DerivedClassifier("equalized_odds").fit(scores, target, groups).predict(scores, groups)
+        tensor([1, 0, 1, 0])
     """
 
     def __init__(self, constraint: str, *, cost_fp: float = 1.0, cost_fn: float = 1.0, tolerance: float = 0.0) -> None:

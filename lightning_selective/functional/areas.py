@@ -76,9 +76,10 @@ def risk_coverage_areas(
     AURC integrates the error rate of the kept rows over coverage, repeating its first value at coverage 0. AUGRC
     integrates the share of all rows that are kept and wrong. The arguments are those of `selective_curves`.
 
-    >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0])
-    >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
-    (tensor(0.2708), tensor(0.1875))
+    Examples:
+        >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0])
+        >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
+        (tensor(0.2708), tensor(0.1875))
     """
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     weights = options.check_group_weights(group_weights, num_groups)

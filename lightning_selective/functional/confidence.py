@@ -76,8 +76,9 @@ def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validat
     Returns:
         ``[N]``, in float32, or in float64 for float64 input.
 
-    >>> softmax_response(torch.tensor([[0.0, 4.0], [1.0, 1.0], [60.0, 0.0]]))
-    tensor([ 2.,  0., 30.])
+    Examples:
+        >>> softmax_response(torch.tensor([[0.0, 4.0], [1.0, 1.0], [60.0, 0.0]]))
+        tensor([ 2.,  0., 30.])
     """
     check_preds(preds)
     confidence = predict(preds, check_input_type(input_type))[1]
@@ -112,9 +113,10 @@ def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputTy
     Returns:
         ``[N]``, infinite where all samples agree. The deviation divides by ``S − 1``.
 
-    >>> samples = torch.tensor([[0.25], [0.5], [0.75]])
-    >>> mc_dropout_confidence(torch.tensor([0.9]), samples, input_type="probabilities")
-    tensor([4.])
+    Examples:
+        >>> samples = torch.tensor([[0.25], [0.5], [0.75]])
+        >>> mc_dropout_confidence(torch.tensor([0.9]), samples, input_type="probabilities")
+        tensor([4.])
     """
     check_preds(preds)
     check_tensor("samples", samples)

@@ -172,11 +172,12 @@ def selective_curves(
         clusters: ``[N]`` integer ids of the independent units, such as patients. They widen the intervals and make
             the verdict more careful, and change no rate.
 
-    >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1])
-    >>> groups = torch.tensor([0, 1, 0, 1])
-    >>> curves = selective_curves(logits, target, groups, 2, coverages=[1.0, 0.5])
-    >>> curves.accuracy, curves.worst_group_accuracy
-    (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))
+    Examples:
+        >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1])
+        >>> groups = torch.tensor([0, 1, 0, 1])
+        >>> curves = selective_curves(logits, target, groups, 2, coverages=[1.0, 0.5])
+        >>> curves.accuracy, curves.worst_group_accuracy
+        (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))
     """
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     requested = options.check_coverages(coverages, encoding.num_groups)

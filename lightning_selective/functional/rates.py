@@ -221,11 +221,12 @@ def group_rates(
     With two classes the decision is 1 when the probability of class 1 is above ``threshold``. With more, it is the
     argmax. ``sample_weight`` is ``[N]``; the other arguments are those of `selective_curves`.
 
-    >>> logits, target = torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 1, 1, 0])
-    >>> groups = torch.tensor([0, 0, 1, 1])
-    >>> rates = group_rates(logits, target, groups, 2)
-    >>> rates.tpr, rates.fpr
-    (tensor([0.5000, 1.0000]), tensor([nan, 1.]))
+    Examples:
+        >>> logits, target = torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 1, 1, 0])
+        >>> groups = torch.tensor([0, 0, 1, 1])
+        >>> rates = group_rates(logits, target, groups, 2)
+        >>> rates.tpr, rates.fpr
+        (tensor([0.5000, 1.0000]), tensor([nan, 1.]))
     """
     num_groups, input_type = options.check_num_groups(num_groups), options.check_input_type(input_type)
     threshold = options.check_float("threshold", threshold, "[0, 1]")

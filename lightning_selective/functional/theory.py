@@ -16,9 +16,10 @@ def accuracy_from_margins(cdf: Cdf, thresholds: Tensor) -> Tensor:
 
     ``cdf`` is called in float64. The result is NaN where nothing is kept.
 
-    >>> uniform = lambda margin: ((margin + 1) / 4).clamp(0, 1)  # on [-1, 3]
-    >>> accuracy_from_margins(uniform, torch.tensor([0.0, 1.0]))
-    tensor([0.7500, 1.0000], dtype=torch.float64)
+    Examples:
+        >>> uniform = lambda margin: ((margin + 1) / 4).clamp(0, 1)  # on [-1, 3]
+        >>> accuracy_from_margins(uniform, torch.tensor([0.0, 1.0]))
+        tensor([0.7500, 1.0000], dtype=torch.float64)
     """
     thresholds = widen(torch.as_tensor(thresholds))
     if (thresholds < 0).any():
@@ -33,8 +34,9 @@ def is_left_log_concave(cdf: Cdf, mean: float, *, low: float, steps: int = 1000)
     If it is, and the distribution is symmetric, accuracy rises everywhere when it starts at ½ or more, and falls
     everywhere otherwise.
 
-    >>> is_left_log_concave(torch.special.ndtr, 0.0, low=-5.0)
-    True
+    Examples:
+        >>> is_left_log_concave(torch.special.ndtr, 0.0, low=-5.0)
+        True
     """
     if not low < mean:
         raise ValueError(f"`low` must be below `mean`, got {low} and {mean}.")
@@ -53,8 +55,9 @@ def can_match_reference(
     the margin densities ``f`` at 0. False rules a match out; True does not promise one. The result is None where the
     condition does not apply, which is outside ``½ < A_worst < A_others < 1``.
 
-    >>> can_match_reference(0.6, 0.9, worst_density=0.2, others_density=0.1)
-    False
+    Examples:
+        >>> can_match_reference(0.6, 0.9, worst_density=0.2, others_density=0.1)
+        False
     """
     worst_density = check_float("worst_density", worst_density, "[0, inf)")
     others_density = check_float("others_density", others_density, "[0, inf)")

@@ -40,10 +40,11 @@ class GroupFairness(GroupMetric):
             need that.
         **kwargs: The options of `torchmetrics.Metric`.
 
-    >>> metric = GroupFairness(2)
-    >>> gaps = metric(torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.tensor([0, 0, 1, 1]))
-    >>> gaps["demographic_parity_difference"], gaps["equalized_odds_difference"]
-    (tensor(0.5000), tensor(1.))
+    Examples:
+        >>> metric = GroupFairness(2)
+        >>> gaps = metric(torch.tensor([2.0, -1.0, 3.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.tensor([0, 0, 1, 1]))
+        >>> gaps["demographic_parity_difference"], gaps["equalized_odds_difference"]
+        (tensor(0.5000), tensor(1.))
     """
 
     criterion: str | None = None  # also for a metric that version 0.1 pickled

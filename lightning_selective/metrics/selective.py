@@ -1,4 +1,4 @@
-"""The selective metrics. Besides their own options, all take those of `SelectiveMetric`."""
+"""The selective metrics. Besides their own options, all take those of `SelectiveCurve`."""
 
 from typing import Any, Literal
 
@@ -13,13 +13,27 @@ from lightning_selective.metrics.state import SelectiveMetric
 
 
 class SelectiveCurve(SelectiveMetric):
-    """The whole `SelectiveCurves` at ``coverages``, by default 200 even steps down from 1 (Jones et al., 2021).
+    """The whole `SelectiveCurves` (Jones et al., 2021). The other selective metrics take its options too.
 
-    >>> import torch
-    >>> metric = SelectiveCurve(2, coverages=[1.0, 0.5])
-    >>> metric.update(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
-    >>> metric.compute().accuracy
-    tensor([0.7500, 0.5000])
+    Args:
+        num_groups: The number of groups, absent ones included.
+        coverages: By default, 200 even steps down from 1.
+        group_weights: The groups' shares or counts in the population that averages should describe.
+        exact: Keep 8 bytes a row (12 for float64 confidences). If False, keep 500 kB a group for any number of rows:
+            thresholds then fall on fixed bin edges, and each point reported is still a point of the exact curve.
+            That mode takes neither overlapping groups nor clusters.
+        input_type: ``"logits"`` or ``"probabilities"``.
+        ignore_index: A target whose rows are left out.
+        validate_args: If False, rows with bad values are left out instead of raising in ``compute``.
+        decision_threshold: With two classes, the probability above which class 1 is predicted.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Examples:
+        >>> import torch
+        >>> metric = SelectiveCurve(2, coverages=[1.0, 0.5])
+        >>> metric.update(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+        >>> metric.compute().accuracy
+        tensor([0.7500, 0.5000])
     """
 
     higher_is_better = None
@@ -51,10 +65,11 @@ class _AtCoverage(SelectiveMetric):
 class GroupSelectiveAccuracy(_AtCoverage):
     """``[G]``: each group's accuracy on its kept rows, when the average coverage is ``coverage``.
 
-    >>> import torch
-    >>> metric = GroupSelectiveAccuracy(2, coverage=0.5)
-    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
-    tensor([1., 0.])
+    Examples:
+        >>> import torch
+        >>> metric = GroupSelectiveAccuracy(2, coverage=0.5)
+        >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+        tensor([1., 0.])
     """
 
     higher_is_better = True
@@ -67,10 +82,11 @@ class GroupSelectiveAccuracy(_AtCoverage):
 class WorstGroupAccuracy(_AtCoverage):
     """The accuracy at ``coverage`` of the group that is worst at *full* coverage.
 
-    >>> import torch
-    >>> metric = WorstGroupAccuracy(2)
-    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
-    tensor(0.5000)
+    Examples:
+        >>> import torch
+        >>> metric = WorstGroupAccuracy(2)
+        >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+        tensor(0.5000)
     """
 
     higher_is_better = True
@@ -84,10 +100,11 @@ class ReferenceGap(_AtCoverage):
 
     Negative means that abstention serves the group worse than the ``"agnostic"`` or ``"robin_hood"`` reference would.
 
-    >>> import torch
-    >>> metric = ReferenceGap(2, coverage=0.5)
-    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
-    tensor(-0.2500)
+    Examples:
+        >>> import torch
+        >>> metric = ReferenceGap(2, coverage=0.5)
+        >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+        tensor(-0.2500)
     """
 
     higher_is_better = True
@@ -115,10 +132,11 @@ class ReferenceGap(_AtCoverage):
 class SelectiveEqualizedOdds(_AtCoverage):
     """How far the groups differ in the share of correct, or of wrong, predictions kept: the larger max − min.
 
-    >>> import torch
-    >>> metric = SelectiveEqualizedOdds(2, coverage=0.5)
-    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 0, 1]), torch.tensor([0, 1, 0, 1]))
-    tensor(1.)
+    Examples:
+        >>> import torch
+        >>> metric = SelectiveEqualizedOdds(2, coverage=0.5)
+        >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 0, 1]), torch.tensor([0, 1, 0, 1]))
+        tensor(1.)
     """
 
     higher_is_better = False
@@ -133,10 +151,11 @@ class SelectiveEqualizedOdds(_AtCoverage):
 class RiskCoverageArea(SelectiveMetric):
     """AURC, or AUGRC if ``generalized``: pooled, or ``[G]`` if ``per_group``. With exact=False a bin counts as a tie.
 
-    >>> import torch
-    >>> metric = RiskCoverageArea(1, generalized=True)
-    >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.zeros(4, dtype=torch.long))
-    tensor(0.1875)
+    Examples:
+        >>> import torch
+        >>> metric = RiskCoverageArea(1, generalized=True)
+        >>> metric(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0]), torch.zeros(4, dtype=torch.long))
+        tensor(0.1875)
     """
 
     higher_is_better = False

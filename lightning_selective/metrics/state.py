@@ -27,20 +27,7 @@ def _to_bits(confidence: Tensor) -> Tensor:
 
 
 class SelectiveMetric(GroupMetric):
-    """Base of the selective metrics, which all take these options.
-
-    Args:
-        num_groups: The number of groups, absent ones included.
-        group_weights: The groups' shares or counts in the population that averages should describe.
-        exact: Keep 8 bytes a row (12 for float64 confidences). If False, keep 500 kB a group for any number of rows:
-            thresholds then fall on fixed bin edges, and each point reported is still a point of the exact curve.
-            That mode takes neither overlapping groups nor clusters.
-        input_type: ``"logits"`` or ``"probabilities"``.
-        ignore_index: A target whose rows are left out.
-        validate_args: If False, rows with bad values are left out instead of raising in ``compute``.
-        decision_threshold: With two classes, the probability above which class 1 is predicted.
-        **kwargs: The options of `torchmetrics.Metric`.
-    """
+    """Base of the selective metrics. `SelectiveCurve` describes the options, which they all take."""
 
     decision_threshold = 0.5  # also for a metric that version 0.1 pickled
     confidence_bits: list[Tensor]

@@ -15,11 +15,12 @@ __all__ = ["GroupVerdict", "Verdict", "fairness_report", "verdict"]
 def fairness_report(rates: GroupRates, group_names: Sequence[str] | None = None) -> str:
     """The rates and gaps of a binary decision as text, saying when two of the criteria cannot both hold.
 
-    >>> import torch
-    >>> from lightning_selective.functional import group_rates
-    >>> target, groups = torch.tensor([1, 1, 0, 1, 0, 0]), torch.tensor([0, 0, 0, 1, 1, 1])
-    >>> "cannot both hold" in fairness_report(group_rates(torch.ones(6), target, groups, 2))
-    True
+    Examples:
+        >>> import torch
+        >>> from lightning_selective.functional import group_rates
+        >>> target, groups = torch.tensor([1, 1, 0, 1, 0, 0]), torch.tensor([0, 0, 0, 1, 1, 1])
+        >>> "cannot both hold" in fairness_report(group_rates(torch.ones(6), target, groups, 2))
+        True
     """
     if rates.tpr.ndim != 1:
         raise ValueError("`rates` must come from a binary task. For more classes, use GroupFairness.")

@@ -49,9 +49,10 @@ class GroupBalancedSampler(DistributedSampler[int]):
         shard: This process's (rank, number of ranks) among those that get different data. Only tensor parallelism
             needs it, and `SelectiveCallback` sets it.
 
-    >>> draws = list(GroupBalancedSampler([0] * 99 + [1], num_samples=10_000, seed=0))
-    >>> round(draws.count(99) / len(draws), 1)
-    0.5
+    Examples:
+        >>> draws = list(GroupBalancedSampler([0] * 99 + [1], num_samples=10_000, seed=0))
+        >>> round(draws.count(99) / len(draws), 1)
+        0.5
     """
 
     shard: tuple[int, int] | None = None  # also for a sampler that version 0.1 pickled

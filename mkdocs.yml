@@ -1,0 +1,29 @@
+site_name: lightning-selective
+strict: true
+use_directory_urls: false # so that the site opens from disk
+theme: {name: readthedocs, highlightjs: false}
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
+nav:
+  - index.md
+  - tutorial.md
+  - How to: [callback.md, groups.md, repair.md, decisions.md, audit.md, recipes.md]
+  - Reference: [curves.md, api.md, keys.md, support.md, performance.md, formats.md]
+  - development.md
+extra_css: [site.css]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            line_length: 100
+            merge_init_into_class: true
+            members_order: source
+            docstring_section_style: list
+            filters: ["!^_"]
