@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest releases that pyproject.toml allows. This jsonargparse is one that their LightningCLI accepts.
 OLDEST := pytorch-lightning==2.2.0.post0 lightning==2.2.0.post0 torchmetrics==1.3.0.post0 'jsonargparse[signatures]==4.28.0'
+OLDEST_RECIPES := jsonargparse==4.49.0 timm==1.0.10 pooch==1.8.0 transformers==4.40.0 'tokenizers<0.20' 'huggingface_hub<1'
 
 .PHONY: demo test lint docs bench test-oldest
 
@@ -27,6 +28,8 @@ bench: .venv/has-bench
 test-oldest: .venv/has-test
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest $(OLDEST) 'setuptools<80'
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_recipes.py $(ARGS)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest-recipes $(OLDEST_RECIPES)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-recipes $(BIN)/pytest -n 2 --dist worksteal tests/test_recipes.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_selective.functional import options
 from lightning_selective.functional.areas import areas_from_ranking
 from lightning_selective.functional.curves import SelectiveCurves
-from lightning_selective.functional.options import Numbers
+from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking
 from lightning_selective.metrics.state import SelectiveMetric
 
@@ -38,8 +38,29 @@ class SelectiveCurve(SelectiveMetric):
 
     higher_is_better = None
 
-    def __init__(self, num_groups: int, *, coverages: Numbers | None = None, exact: bool = True, **kwargs: Any) -> None:
-        super().__init__(num_groups, exact=exact, **kwargs)
+    def __init__(
+        self,
+        num_groups: int,
+        *,
+        coverages: Numbers | None = None,
+        group_weights: Numbers | None = None,
+        exact: bool = True,
+        input_type: InputType = "logits",
+        ignore_index: int | None = None,
+        validate_args: bool = True,
+        decision_threshold: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_groups,
+            group_weights=group_weights,
+            exact=exact,
+            input_type=input_type,
+            ignore_index=ignore_index,
+            validate_args=validate_args,
+            decision_threshold=decision_threshold,
+            **kwargs,
+        )
         self.coverages = options.check_coverages(coverages, self.num_groups)
 
     def _value(self, ranked: Ranking) -> SelectiveCurves:
