@@ -14,7 +14,7 @@ from benchmarks.measure import CountsOperations, duration, random_rows, report
 from benchmarks.training import Module
 from lightning_selective import SelectiveCallback
 
-BATCH_SIZE = 128
+BATCH_SIZE, PAIRS = 128, 21
 
 
 class ThreadClock(pl.Callback):
@@ -61,8 +61,8 @@ def run(device: str) -> None:
     added = [operations(batches, True) - operations(batches, False) for batches in (10, 110)]
     report("tensor operations that the callback adds to a batch, views aside", f"{(added[1] - added[0]) / 100:.2f}")
     for ready_made in (False, True):
-        pairs = [[validate(device, 50, 12, watched, ready_made) for watched in (False, True)] for _ in range(5)]
-        ratios = sorted(ours / plain for plain, ours in pairs)
+        pairs = [[validate(device, 50, 12, watched, ready_made) for watched in (False, True)] for _ in range(PAIRS)]
+        low, middle, high = statistics.quantiles(ours / plain for plain, ours in pairs)
         whole = duration(statistics.median(plain for plain, _ in pairs))
         what = f"50 {'ready-made batches' if ready_made else 'batches from a DataLoader'}, against no callback"
-        report(what, f"{ratios[2]:.2f} ×  ({ratios[0]:.2f} to {ratios[-1]:.2f} over 5 pairs, {whole} without)")
+        report(what, f"{middle:.2f} ×  (quartiles {low:.2f} and {high:.2f} of {PAIRS} pairs, {whole} without)")
