@@ -25,11 +25,12 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The old releases go in a folder of their own, ahead of .venv's on the path, so that torch is not installed twice.
+# Plugins are off for the recipes, as .venv's huggingface_hub announces one that the old release lacks.
 test-oldest: .venv/has-test
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest $(OLDEST) 'setuptools<80'
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_recipes.py $(ARGS)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest-recipes $(OLDEST_RECIPES)
-	PYTHONPATH=$(CURDIR)/.venv/oldest-recipes $(BIN)/pytest -n 2 --dist worksteal tests/test_recipes.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-recipes PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -n 2 tests/test_recipes.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

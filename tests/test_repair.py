@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from lightning_utilities.core.imports import RequirementCache
 from pytorch_lightning.callbacks import ModelCheckpoint
 from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression
@@ -177,10 +178,14 @@ def test_a_head_is_never_used_with_other_weights():
     assert callback.report.second_opinion is None
     with pytest.raises(ValueError, match="not those that the head was fitted on"):
         SelectiveModel(model.net, 0.0, head=callback.head)
+    fresh = watch(repair=True)
+    arguments = {"dataloaders": loader(*TEST, batch_size=256), "ckpt_path": "final.ckpt", "verbose": False}
+    if not RequirementCache("pytorch-lightning>=2.5"):  # it restores callbacks only in `fit`
+        with pytest.warns(UserWarning, match="without a repair head"):
+            trainer(fresh).test(shortcut_model(), **arguments)
+        return
     with quiet():
-        trainer(fresh := watch(repair=True)).test(
-            shortcut_model(), loader(*TEST, batch_size=256), ckpt_path="final.ckpt", verbose=False
-        )
+        trainer(fresh).test(shortcut_model(), **arguments)
     assert fresh.report.second_opinion.curves.min_group_accuracy[40] > fresh.curves.min_group_accuracy[40]
 
 

@@ -37,11 +37,12 @@ def quiet():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    assert not [
+    ours = [
         str(each.message)
         for each in caught
         if "lightning_selective" in each.filename or "SelectiveCallback" in str(each.message)
     ]
+    assert not ours, ours
 
 
 def data(rows=50, classes=2, seed=0, groups=4):
