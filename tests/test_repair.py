@@ -272,8 +272,10 @@ def test_a_repaired_model_is_certified_saved_and_exported(use):
     save_file(shipped.state_dict(), "model.safetensors")
     loaded = SelectiveModel(nn.Sequential(nn.Linear(6, 2)), 0.0)
     loaded.load_state_dict(load_file("model.safetensors"))
-    exported = torch.export.export(shipped, (x[:5],), dynamic_shapes=({0: torch.export.Dim("rows")},)).module()
-    for copied in (loaded, copy.deepcopy(shipped), exported):
+    shapes = ({0: torch.export.Dim("rows")},)
+    exported = torch.export.export(shipped, (x[:5],), dynamic_shapes=shapes, strict=False).module()
+    compiled = torch.compile(shipped, backend="eager")
+    for copied in (loaded, copy.deepcopy(shipped), compiled, exported):
         assert_same_decisions(copied(x), expected)
     assert_same_decisions(in_onnx_runtime(shipped, x, dynamic_axes={"x": {0: "rows"}}), expected)
 

@@ -35,6 +35,10 @@ class _Forward(partial):  # type: ignore[type-arg]
     """`SelectiveModel.forward` under the signature of the model's own."""
 
     @property
+    def __code__(self) -> Any:  # torch.export reads it in torch 2.6
+        return self.func.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         model = self.args[0].model
         if not _export_names_args():
