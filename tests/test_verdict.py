@@ -125,3 +125,15 @@ def test_the_simulation_agrees_with_the_propositions():
     assert matching and all(outcome.meets_condition for outcome in matching)
     assert all(simulate(mean / 10, 1).shortfall > 0 for mean in range(1, 10))  # a shifted group always falls short
     assert F.can_match_reference(0.4, 0.9, 0.1, 0.1) is None
+
+
+def test_a_gap_on_most_of_a_group_comes_before_a_wider_one_on_a_few_of_its_rows():
+    def spread(low, high, rows):
+        return torch.linspace(low, high, rows)
+
+    worst = torch.cat([-spread(0.01, 0.5, 1200), spread(1, 5, 800)])
+    few = torch.cat([-spread(8, 9, 4), spread(2.9, 3, 996)])
+    most = torch.cat([-spread(1, 3, 500), spread(1, 5, 1500)])
+    result = verdict(from_margins(worst, few, most), ["worst", "few", "most"])
+    assert [group.serious for group in result.groups] == [False, True, True]
+    assert "coverage most " in result.lines[0] and "coverage few " in result.lines[1]

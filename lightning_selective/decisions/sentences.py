@@ -23,9 +23,10 @@ def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: 
         return ["Only full coverage was computed, so there is no abstention to judge."]
     names = [f"group {name}" if name.isdecimal() else name for name in names]  # a bare number does not read as a name
     worst, gaps = int(curves.worst_group), curves.agnostic_gap.numpy()
+    harm = -gaps * curves.group_coverage.numpy()  # the share of the group that gets a wrong answer through its gap
     flagged = sorted(
         (found.p_values <= alpha).nonzero()[0].tolist(),
-        key=lambda group: (not found.is_large[group], group != worst, gaps[group, found.point[group]]),
+        key=lambda group: (not found.is_large[group], group != worst, -harm[group, found.point[group]]),
     )
 
     levelled = [group for group in flagged if not found.is_large[group] and gaps[group, found.point[group]] <= -min_gap]
