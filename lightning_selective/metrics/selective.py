@@ -7,26 +7,30 @@ from torch import Tensor
 from lightning_selective.functional import options
 from lightning_selective.functional.areas import areas_from_ranking
 from lightning_selective.functional.curves import SelectiveCurves
-from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import Ranking
 from lightning_selective.metrics.state import SelectiveMetric
 
 
 class SelectiveCurve(SelectiveMetric):
-    """The whole `SelectiveCurves` (Jones et al., 2021). The other selective metrics take its options too.
+    """The whole `SelectiveCurves` (Jones et al., 2021).
+
+    The other selective metrics take these options too, but ``coverages``.
 
     Args:
         num_groups: The number of groups, absent ones included.
         coverages: By default, 200 even steps down from 1.
-        group_weights: The groups' shares or counts in the population that averages should describe.
         exact: Keep 8 bytes a row (12 for float64 confidences). If False, keep 500 kB a group for any number of rows:
             thresholds then fall on fixed bin edges, and each point reported is still a point of the exact curve.
             That mode takes neither overlapping groups nor clusters.
-        input_type: ``"logits"`` or ``"probabilities"``.
-        ignore_index: A target whose rows are left out.
-        validate_args: If False, rows with bad values are left out instead of raising in ``compute``.
-        decision_threshold: With two classes, the probability above which class 1 is predicted.
-        **kwargs: The options of `torchmetrics.Metric`.
+        **kwargs: Those below, and the options of `torchmetrics.Metric`.
+
+    Keyword Args:
+        group_weights (Sequence[float]): The groups' shares or counts in the population that averages should describe.
+        input_type (str): ``"logits"``, the default, or ``"probabilities"``.
+        ignore_index (int): A target whose rows are left out.
+        validate_args (bool): If False, rows with bad values are left out instead of raising in ``compute``.
+        decision_threshold (float): With two classes, the probability above which class 1 is predicted; 0.5 by default.
 
     Examples:
         >>> import torch
@@ -38,29 +42,8 @@ class SelectiveCurve(SelectiveMetric):
 
     higher_is_better = None
 
-    def __init__(
-        self,
-        num_groups: int,
-        *,
-        coverages: Numbers | None = None,
-        group_weights: Numbers | None = None,
-        exact: bool = True,
-        input_type: InputType = "logits",
-        ignore_index: int | None = None,
-        validate_args: bool = True,
-        decision_threshold: float = 0.5,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            num_groups,
-            group_weights=group_weights,
-            exact=exact,
-            input_type=input_type,
-            ignore_index=ignore_index,
-            validate_args=validate_args,
-            decision_threshold=decision_threshold,
-            **kwargs,
-        )
+    def __init__(self, num_groups: int, *, coverages: Numbers | None = None, exact: bool = True, **kwargs: Any) -> None:
+        super().__init__(num_groups, exact=exact, **kwargs)
         self.coverages = options.check_coverages(coverages, self.num_groups)
 
     def _value(self, ranked: Ranking) -> SelectiveCurves:
