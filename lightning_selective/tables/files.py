@@ -33,6 +33,13 @@ def check_size(path: Path, rows: int, size: int = 0, line: int = 0) -> None:
             raise DataError(f"{path} has more than the limit of {limit:,} {what}. Use a sample of it.")
 
 
+def _guess_encoding(sample: bytes) -> str:
+    """On a few rows the library's ranking is a toss-up, so of the encodings that can decode them, Unicode wins."""
+    unicode = json.detect_encoding(sample).removesuffix("-sig")
+    matches = from_bytes(sample, cp_isolation=[unicode, "cp1252"], threshold=math.inf)
+    return min((match.encoding for match in matches), key=lambda name: name == "cp1252", default="utf_8")
+
+
 class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.longest_line = path, 1
@@ -48,12 +55,7 @@ class TextFile:
                     sample = (
                         block if b"\0" in block or len(block) < 2**22 else block[block.find(b"\n") : block.rfind(b"\n")]
                     )
-        # On a few rows the library's ranking is a toss-up, so of the encodings that can decode them, Unicode wins.
-        matches = from_bytes(
-            sample, cp_isolation=[json.detect_encoding(sample).removesuffix("-sig"), "cp1252"], threshold=math.inf
-        )
-        names = sorted((match.encoding for match in matches), key="cp1252".__eq__)
-        self.size, self.encoding = size, encoding or next(iter(names), "utf_8")
+        self.size, self.encoding = size, encoding or _guess_encoding(sample)
 
     def open(self) -> IO[str]:
         is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
