@@ -48,7 +48,7 @@ def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
 def test_a_significant_gap_under_the_minimum_is_called_small():
     curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.7)
     small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
-    assert small.alarm and not small.serious and "but it is small: under 2 points" in str(small.lines[:2])
+    assert small.alarm and not small.serious and "but it is small: under 2 points" in small.lines[0]
     assert strict.serious and "small" not in strict.lines[0]
     assert strict.lines[0].startswith("At 80% coverage group 1")
     assert "repair=True" in strict.lines[2] and "dro=True" in strict.lines[2] and "skew" not in str(strict.lines[:3])
@@ -128,12 +128,9 @@ def test_the_simulation_agrees_with_the_propositions():
 
 
 def test_a_gap_on_most_of_a_group_comes_before_a_wider_one_on_a_few_of_its_rows():
-    def spread(low, high, rows):
-        return torch.linspace(low, high, rows)
-
-    worst = torch.cat([-spread(0.01, 0.5, 1200), spread(1, 5, 800)])
-    few = torch.cat([-spread(8, 9, 4), spread(2.9, 3, 996)])
-    most = torch.cat([-spread(1, 3, 500), spread(1, 5, 1500)])
+    worst = torch.cat([-torch.linspace(0.01, 0.5, 1200), torch.linspace(1, 5, 800)])
+    few = torch.cat([-torch.linspace(8, 9, 4), torch.linspace(2.9, 3, 996)])
+    most = torch.cat([-torch.linspace(1, 3, 500), torch.linspace(1, 5, 1500)])
     result = verdict(from_margins(worst, few, most), ["worst", "few", "most"])
     assert [group.serious for group in result.groups] == [False, True, True]
     assert "coverage most " in result.lines[0] and "coverage few " in result.lines[1]

@@ -67,7 +67,7 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
 
     distance = np.abs(requested[points] - _HEADLINE_COVERAGE)
     significant = p_values <= alpha
-    large = significant & (gaps <= -min_gap) & ~_levels(curves, min_gap)[:, points]
+    large = significant & (gaps <= -min_gap) & ~_levels(curves, points, min_gap)
     point = np.take(points, (distance - significant - large).argmin(1))
     usual = points[distance.argmin()]
     return Findings(
@@ -75,9 +75,10 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
     )
 
 
-def _levels(curves: SelectiveCurves, min_gap: float) -> np.ndarray:
-    """``[G, T]``: where a group loses less than the worst group gains, and is still no worse off than that group."""
-    gap, accuracy, worst = curves.agnostic_gap.numpy(), curves.group_accuracy.numpy(), int(curves.worst_group)
+def _levels(curves: SelectiveCurves, points: list[int], min_gap: float) -> np.ndarray:
+    """``[G, points]``: where a group loses less than the worst group gains, and is still no worse off than it."""
+    gap, accuracy = curves.agnostic_gap.numpy()[:, points], curves.group_accuracy.numpy()[:, points]
+    worst = int(curves.worst_group)
     return (gap[worst] > -gap) & (accuracy > accuracy[worst] - min_gap)
 
 

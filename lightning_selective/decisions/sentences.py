@@ -22,18 +22,22 @@ def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: 
     if found.usual is None:
         return ["Only full coverage was computed, so there is no abstention to judge."]
     names = [f"group {name}" if name.isdecimal() else name for name in names]  # a bare number does not read as a name
-    worst, gaps = int(curves.worst_group), curves.agnostic_gap.numpy()
-    harm = -gaps * curves.group_coverage.numpy()  # the share of the group that gets a wrong answer through its gap
+    worst, shown = int(curves.worst_group), (range(len(names)), found.point)
+    gaps = curves.agnostic_gap.numpy()[shown]
+    harm = -gaps * curves.group_coverage.numpy()[shown]  # the share of the group that its gap gives a wrong answer
     flagged = sorted(
         (found.p_values <= alpha).nonzero()[0].tolist(),
-        key=lambda group: (not found.is_large[group], group != worst, -harm[group, found.point[group]]),
+        key=lambda group: (not found.is_large[group], group != worst, -harm[group]),
     )
-
-    levelled = [group for group in flagged if not found.is_large[group] and gaps[group, found.point[group]] <= -min_gap]
+    levelled = [group for group in flagged if not found.is_large[group] and gaps[group] <= -min_gap]
 
     def finding(group: int) -> str:
-        size = "" if found.is_large[group] else f", but it is small: under {100 * min_gap:g} points"
-        size = ", but it levels the groups: the worst one gains more" if group in levelled else size
+        if found.is_large[group]:
+            size = ""
+        elif group in levelled:
+            size = ", but it levels the groups: the worst one gains more"
+        else:
+            size = f", but it is small: under {100 * min_gap:g} points"
         movement = _movement(curves, names[group], group, found.point[group])
         return f"{movement} That is more than chance explains{size}."
 
