@@ -9,8 +9,9 @@ from sklearn.metrics import accuracy_score
 
 from benchmarks.measure import duration, race, report, seconds
 from lightning_selective import Groups
-from lightning_selective.capture.predictions import Predictions
-from lightning_selective.monitor import Peers, Tally, Task
+from lightning_selective.monitor import Peers, Tally
+from lightning_selective.predictions import Predictions
+from lightning_selective.task import Task
 
 ROWS = 1_000_000
 

@@ -28,7 +28,8 @@ from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.functional.counting import count
 from lightning_selective.functional.ranking import BinnedRows, ExactRows
 from lightning_selective.functional.tensors import add_counts
-from lightning_selective.monitor import Peers, Tally, Task
+from lightning_selective.monitor import Peers, Tally
+from lightning_selective.task import Task
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -20,10 +20,11 @@ from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
-from lightning_selective.monitor import Report, Task
 from lightning_selective.monitor.repair import fit_head
+from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.summarize import Moment
+from lightning_selective.task import Task
 from lightning_selective.text import show
 from lightning_selective.training.dro import GroupDRO, add_group
 

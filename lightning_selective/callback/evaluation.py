@@ -18,16 +18,17 @@ from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.capture.features import FeatureFinder
 from lightning_selective.capture.graph import Graph
-from lightning_selective.capture.predictions import Predictions
 from lightning_selective.capture.reading import Found, Padding, StepReader
 from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.capture.watcher import Watcher, unwatched
 from lightning_selective.decisions import BalancedHead, fingerprints
 from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.functional.inputs import BadValuesError
-from lightning_selective.monitor import Peers, Report, Tally
+from lightning_selective.monitor import Peers, Tally
 from lightning_selective.monitor.repair import Material, Variants
 from lightning_selective.monitor.sample import Sample
+from lightning_selective.predictions import Predictions
+from lightning_selective.report import Report
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer

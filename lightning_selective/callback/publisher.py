@@ -15,7 +15,7 @@ import fsspec
 from PIL import Image
 
 from lightning_selective.callback import internals
-from lightning_selective.monitor import Report
+from lightning_selective.report import Report
 from lightning_selective.reporting import events, tables
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import Moment, summarize_report

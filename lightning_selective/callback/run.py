@@ -18,8 +18,8 @@ from lightning_selective.capture import loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
 from lightning_selective.decisions import BalancedHead
-from lightning_selective.monitor import Report
 from lightning_selective.monitor.repair import Material, why_not_its_weights
+from lightning_selective.report import Report
 from lightning_selective.training import GroupBalancedSampler
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_selective.monitor import Report
+from lightning_selective.report import Report
 
 MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be unreadable and slow to log
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)

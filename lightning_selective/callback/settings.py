@@ -7,7 +7,7 @@ from lightning_selective.capture.reading import PredictFn
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.groups import Groups, Key, NumberedGroups, Scheme
 from lightning_selective.groups.tables import Table
-from lightning_selective.monitor import Task
+from lightning_selective.task import Task
 from lightning_selective.training.dro import GroupDRO, add_group
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.lineup import Lineup
-from lightning_selective.capture.predictions import Predictions
 from lightning_selective.capture.step import Step
 from lightning_selective.functional import inputs
+from lightning_selective.predictions import Predictions
 
 SEVERAL_LABELS = 'has several labels per row. If each is a yes or no of its own, name them with labels=["a", "b", ...]'
 

@@ -13,11 +13,11 @@ from lightning_selective.capture.features import FeatureFinder
 from lightning_selective.capture.graph import Node
 from lightning_selective.capture.lineup import Lineup
 from lightning_selective.capture.losses import LossCall
-from lightning_selective.capture.predictions import LEFT_OUT, Predictions
 from lightning_selective.capture.step import Step
 from lightning_selective.capture.watcher import Method, Watcher, watch
 from lightning_selective.functional import inputs, mc_dropout_confidence
 from lightning_selective.functional.options import InputType
+from lightning_selective.predictions import LEFT_OUT, Predictions
 
 PredictFn = Callable[[Any, Any, Any], Any]
 _UNSEEN_MASK = "in compiled code, a mask applied to an unreduced loss cannot be seen, so its rows were counted"

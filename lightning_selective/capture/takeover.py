@@ -12,11 +12,11 @@ from lightning_selective.capture import layouts, losses, masks, scores
 from lightning_selective.capture.errors import UNTRACED, WiringError, no_takeover
 from lightning_selective.capture.lineup import LOST, Lineup
 from lightning_selective.capture.losses import LossCall
-from lightning_selective.capture.predictions import LEFT_OUT, Predictions
 from lightning_selective.capture.step import Step
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Scheme
+from lightning_selective.predictions import LEFT_OUT, Predictions
 from lightning_selective.training.dro import GroupDRO, weigh
 
 NOT_TRAINED_ON = "its loss call is not part of the loss that it trains on"

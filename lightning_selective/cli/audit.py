@@ -15,11 +15,13 @@ from lightning_selective.cli.predictions import load
 from lightning_selective.cli.scores import score_columns
 from lightning_selective.decisions import limits
 from lightning_selective.decisions.limits import Check
-from lightning_selective.monitor import Report, Tally, Task
+from lightning_selective.monitor import Tally
+from lightning_selective.report import Report
 from lightning_selective.reporting.review import review_page
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.tables import text_table
 from lightning_selective.tables import DataError
+from lightning_selective.task import Task
 from lightning_selective.text import listing, printable
 
 JSON_VERSION = 1

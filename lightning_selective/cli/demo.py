@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_selective import GroupDRO, SelectiveCallback
-from lightning_selective.monitor import Report
+from lightning_selective.report import Report
 from lightning_selective.reporting.figure import side_by_side, to_png
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.summary import nearest_point

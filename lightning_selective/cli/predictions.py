@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.compute as pc
 import torch
 
-from lightning_selective.capture.predictions import Predictions
 from lightning_selective.cli.labels import TRUTH_VALUES, Categories, class_ids
 from lightning_selective.cli.membership import MAX_GROUPS, Coded, find_membership, note, note_twins
 from lightning_selective.cli.scores import Scores, read_scores, score_columns
 from lightning_selective.groups import Scheme
+from lightning_selective.predictions import Predictions
 from lightning_selective.tables import Chunk, DataError, Table
 
 MAX_KEPT_BYTES = 2**30

@@ -116,6 +116,11 @@ def in_group(members: Tensor, group: int) -> Tensor:
     return (members[:, group // 8] & (1 << group % 8)).bool()
 
 
+def with_ungrouped(members: Tensor) -> Tensor:
+    """Boolean ``[N, G + 1]``: the membership, and a last column for the rows that are in no group."""
+    return torch.cat([members, ~members.any(1, keepdim=True)], 1)
+
+
 def no_rows(device: torch.device) -> Rows:
     return Rows(torch.empty(0, dtype=torch.float32, device=device), torch.empty(0, dtype=torch.int32, device=device))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_selective.capture.predictions import Predictions
+from lightning_selective.predictions import Predictions
 
 MAX_VALUES, MAX_BATCHES = 2**20, 512
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.capture.predictions import Predictions
 from lightning_selective.decisions import fingerprints
 from lightning_selective.decisions.head import FITTED_ROWS, BalancedHead
 from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.monitor.peers import Peers
-from lightning_selective.monitor.report import Report
 from lightning_selective.monitor.sample import Piece, Sample
 from lightning_selective.monitor.tally import Tally
-from lightning_selective.monitor.task import Task
+from lightning_selective.predictions import Predictions
+from lightning_selective.report import Report
+from lightning_selective.task import Task
 
 _THINNED = "the large groups were thinned to fit `max_bytes`, so the coverage and the average are those of that sample"
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.capture.predictions import LEFT_OUT, Predictions
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.groups import Scheme
 from lightning_selective.monitor.buffer import join
 from lightning_selective.monitor.peers import Peers
+from lightning_selective.predictions import LEFT_OUT, Predictions
 
 _REFILL = 0.75  # thinning leaves this share of the cap, so that it is seldom needed
 

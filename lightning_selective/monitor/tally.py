@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightning_selective.capture.errors import EXPLICIT_GROUPS, UNTRACED
-from lightning_selective.capture.predictions import LEFT_OUT, Predictions
 from lightning_selective.decisions.rule import Confidence, Rule
 from lightning_selective.functional import inputs, rates
 from lightning_selective.functional.counting import Counts, count
@@ -20,9 +19,11 @@ from lightning_selective.functional.tensors import to_host
 from lightning_selective.groups import Groups
 from lightning_selective.monitor.buffer import Buffer
 from lightning_selective.monitor.peers import Peers
-from lightning_selective.monitor.report import HeldOut, Report
 from lightning_selective.monitor.stores import BinnedStore, ExactStore
-from lightning_selective.monitor.task import Task
+from lightning_selective.predictions import LEFT_OUT, Predictions
+from lightning_selective.report import Report
+from lightning_selective.result import HeldOut
+from lightning_selective.task import Task
 
 
 class Kind(NamedTuple):

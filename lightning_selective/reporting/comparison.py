@@ -2,11 +2,11 @@
 
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional.tensors import nan_min
-from lightning_selective.monitor import Report
+from lightning_selective.result import Result
 from lightning_selective.text import align, percent
 
 
-def repair_table(report: Report, head: BalancedHead) -> str:
+def repair_table(report: Result, head: BalancedHead) -> str:
     at = report.task.coverages.index(head.coverage)
     rows = [["", "worst group", "average", "least group coverage", "worst at 100%", "average at 100%"]]
     for name, each in (("as trained", report), ("second opinion", report.second_opinion), ("refit", report.refit)):

@@ -7,14 +7,14 @@ from typing import Any
 
 from lightning_selective import __version__
 from lightning_selective.decisions.limits import Check, check_certificate
-from lightning_selective.monitor import Report
 from lightning_selective.reporting.page import standalone_page
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.summary import Summary, by_label, nearest_point
+from lightning_selective.result import Result
 from lightning_selective.text import listing, percent
 
 
-def review_page(report: Report, title: str, checks: Sequence[Check] = (), coverage: float = 0.8) -> str:
+def review_page(report: Result, title: str, checks: Sequence[Check] = (), coverage: float = 0.8) -> str:
     reports = report.labels or {"": report}
     certified = {label: _certified_coverage(each) for label, each in reports.items()}
     points = [point for point in certified.values() if point is not None]
@@ -48,7 +48,7 @@ def review_page(report: Report, title: str, checks: Sequence[Check] = (), covera
     return standalone_page(title, content)
 
 
-def _certified_coverage(report: Report) -> float | None:
+def _certified_coverage(report: Result) -> float | None:
     """The coverage that the charts must ask for to keep the very rows that the certificate keeps."""
     certificate, weights = report.certificate, report.task.group_weights
     if certificate is None or certificate.group_coverage is None:
@@ -62,7 +62,7 @@ def _certified_coverage(report: Report) -> float | None:
     return 1.0 if certificate.coverage == 1 else max(1e-9, coverage - 1e-10)
 
 
-def _with_point(report: Report, coverage: float | None) -> Report:
+def _with_point(report: Result, coverage: float | None) -> Result:
     if coverage is None or report.certificate is None:
         return report
     grid = tuple(
@@ -75,7 +75,7 @@ def _with_point(report: Report, coverage: float | None) -> Report:
     return changed
 
 
-def _details(report: Report, summary: Summary, certified: float | None) -> dict[str, Any]:
+def _details(report: Result, summary: Summary, certified: float | None) -> dict[str, Any]:
     certificate = report.certificate
     return {
         "certificate": certificate and certificate.message,

@@ -22,7 +22,7 @@ from lightning_selective.reporting.summary import (
 )
 
 if TYPE_CHECKING:
-    from lightning_selective.monitor import Report
+    from lightning_selective.result import Result
 
 
 class Moment(NamedTuple):
@@ -119,7 +119,7 @@ def summarize(
     )
 
 
-def summarize_report(report: "Report", moment: Moment | None = None, coverages: Sequence[float] = ()) -> Summary:
+def summarize_report(report: "Result", moment: Moment | None = None, coverages: Sequence[float] = ()) -> Summary:
     """With several labels, each is stored at every second percent and at ``coverages``, to keep the size down."""
     moment = moment or Moment()
     if report.problem is not None:
@@ -140,7 +140,7 @@ def summarize_report(report: "Report", moment: Moment | None = None, coverages: 
     return summary
 
 
-def _dated(summary: Summary, report: "Report", moment: Moment) -> Summary:
+def _dated(summary: Summary, report: "Result", moment: Moment) -> Summary:
     is_live = moment.epoch is not None and report.problem is None
     labels = len(report.task.labels or [0])
     summary["epoch"], summary["run"], summary["parent"] = moment.epoch, moment.run, moment.parent

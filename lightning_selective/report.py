@@ -1,29 +1,14 @@
 """The record of one evaluation."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.certify import Certificate, Evidence, certify
-from lightning_selective.decisions.rule import Rule
-from lightning_selective.functional import SelectiveCurves
-from lightning_selective.functional.counting import Counts, count
-from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rates import CRITERIA
-from lightning_selective.functional.rows import Rows, no_rows
-from lightning_selective.functional.tensors import to_host
-from lightning_selective.monitor.task import Task
+from lightning_selective.result import Result
 from lightning_selective.text import printable
 
 _SEEN_ROWS = (
@@ -32,14 +17,7 @@ _SEEN_ROWS = (
 )
 
 
-class HeldOut(NamedTuple):
-    rows: Rows
-    target: Tensor | None
-    """Needed with more than two classes."""
-
-
-@dataclass(eq=False, repr=False)
-class Report:
+class Report(Result):
     """One evaluation. ``print`` gives its verdict, and a notebook shows its page.
 
     Attributes:
@@ -53,52 +31,6 @@ class Report:
         refit: With ``repair``, the report of the head's own logits.
         certificate: The latest result of `certify`.
     """
-
-    task: Task
-    curves: SelectiveCurves
-    criteria: dict[str, Tensor]
-    rule: Rule
-    predicted: Tensor | None = None
-    """How often each class is predicted within the groups."""
-    held_out: HeldOut | None = None
-    reading: str = ""
-    doubts: tuple[str, ...] = ()
-    problem: str | None = None
-    labels: dict[str, "Report"] = field(default_factory=dict)
-    second_opinion: "Report | None" = None
-    refit: "Report | None" = None
-    certificate: Certificate | None = None
-    is_validation: bool = False
-    refusal: str | None = None
-    """Why nothing may be certified on these rows."""
-
-    @classmethod
-    def blank(cls, task: Task, rule: Rule, source: str, doubts: tuple[str, ...], problem: str) -> "Report":
-        nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
-        curves = curves_from_counts(nothing, task.coverages, None, binary=False)
-        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
-        one = cls(
-            task, curves, criteria, rule, reading=f"Read {source}." if source else "", doubts=doubts, problem=problem
-        )
-        return replace(one, labels=dict.fromkeys(task.labels or (), one))
-
-    @classmethod
-    def over(cls, labels: dict[str, "Report"]) -> "Report":
-        worst = min(labels.values(), key=lambda report: float(report.curves.worst_group_accuracy[0].nan_to_num(2.0)))
-        return replace(worst, labels=labels)
-
-    @property
-    def group_names(self) -> tuple[str, ...]:
-        return self.task.scheme.names
-
-    @cached_property
-    def verdict(self) -> verdicts.Verdict:
-        """Whether abstention serves any group, or class, worse than chance explains."""
-        if self.problem is not None:
-            return verdicts.Verdict((), (f"There are no results. {self.problem}",))
-        if self.labels:
-            return verdicts.over_labels({label: report.verdict for label, report in self.labels.items()})
-        return verdicts.verdict(self.curves, self.group_names, min_gap=self.task.min_gap)
 
     def certify(
         self,
@@ -142,18 +74,6 @@ class Report:
             coverages=coverages,
         )
         return report.certificate
-
-    def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
-        """The curves at other coverages, counted again from the rows."""
-        assert self.held_out is not None
-        weights, is_binary = self.task.group_weights, not bool(self.curves.positive_coverage.isnan().all())
-        counts = Counts(*to_host(count(ExactRows(self.held_out.rows, len(self.group_names)), coverages, weights)))
-        return curves_from_counts(counts, coverages, weights, binary=is_binary, min_rows=self.task.scheme.min_rows)
-
-    def without_rows(self) -> "Report":
-        """A small copy, which cannot certify."""
-        labels = {name: report.without_rows() for name, report in self.labels.items()}
-        return replace(self, held_out=None, labels=labels, second_opinion=None, refit=None)
 
     def to_html(self, path: str | PathLike[str], *, title: str | None = None) -> None:
         """Write the report as one self-contained page, with the latest certificate at its top."""
