@@ -12,10 +12,13 @@ from PIL import Image
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
+from torch.utils.tensorboard import SummaryWriter
 from toys import Model, assert_close, data, loader, trainer, watch
 
 from lightning_selective.cli import demo, main
 from lightning_selective.functional import selective_curves
+from lightning_selective.reporting.columns import group_columns
+from lightning_selective.reporting.events import write_result
 from lightning_selective.reporting.figure import overview, side_by_side, to_png
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import summarize
@@ -132,3 +135,39 @@ def test_a_title_of_two_lines_stays_two_lines():
     summary = summarize(selective_curves(torch.randn(80), *data(80)[1:], 4), list("abcd"))
     figure = side_by_side([{"ERM\nwater\tbirds": summary}])
     assert figure.axes[0].get_title("left").split("\n") == ["ERM", "water\\tbirds"]
+
+
+def report_of(**options):
+    trainer(callback := watch(**options)).test(Model(), loader(*data(400), batch_size=200), verbose=False)
+    return callback.report
+
+
+def test_a_plain_loop_writes_what_the_callback_writes():
+    report = report_of()
+    with SummaryWriter("writer") as writer:
+        for step in (0, 10):
+            for destination in (writer, Path("folder")):
+                write_result(destination, report, step, scalars={"val_selective/accuracy": 0.5}, figure=step == 0)
+        for log in (events("writer"), events("folder")):  # while the writer is still open
+            assert sorted(log.Tags()["tensors"]) == [
+                f"val_selective/{tag}" for tag in ("groups/text_summary", "summary", "verdict/text_summary")
+            ]
+            written = log.Tensors("val_selective/summary")
+            assert [event.step for event in written] == [0, 10] and len(log.Images("val_selective/curves")) == 1
+            assert_close(decode(written[1].tensor_proto.string_val[0])["accuracy"], report.curves.accuracy)
+            assert [event.value for event in log.Scalars("val_selective/accuracy")] == [0.5, 0.5]
+    with pytest.raises(TypeError, match="logger.experiment"):
+        write_result(TensorBoardLogger("."), report, 0, scalars={})
+
+
+@pytest.mark.parametrize("coverage", [0.8, 0.3125])
+def test_the_table_as_numbers_is_at_the_very_coverage(coverage):
+    x, y, g = data(400)
+    logits, columns = Model()(x), group_columns(report_of(), coverage)
+    kept = (logits[:, 0] - logits[:, 1]).abs().argsort(descending=True)[: round(400 * coverage)]
+    right = (logits.argmax(1) == y).float()
+    assert columns["kept"] == g[kept].bincount().tolist()
+    assert_close(columns["accuracy"], [right[kept][g[kept] == group].mean() for group in range(4)])
+    assert_close(columns["full_sensitivity"], [right[(g == group) & (y == 1)].mean() for group in range(4)])
+    with pytest.raises(ValueError, match="was not computed"):
+        group_columns(report_of().without_rows(), 0.3125)

@@ -15,11 +15,11 @@ import fsspec
 from PIL import Image
 
 from lightning_selective.callback import internals
-from lightning_selective.report import Report
-from lightning_selective.reporting import events, tables
+from lightning_selective.reporting import events
 from lightning_selective.reporting.painter import Painter
-from lightning_selective.reporting.summarize import Moment, summarize_report
+from lightning_selective.reporting.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.reporting.summary import Summary, encode
+from lightning_selective.result import Result
 
 _MAX_PENDING = 32  # beyond this, training waits for the drawing, so that memory stays flat and nothing is dropped
 
@@ -61,11 +61,8 @@ class Publisher:
 
     def __init__(self, trainer: Any, coverages: tuple[float, ...], figure: bool) -> None:
         self._coverages = coverages
-        self._writers = [
-            logger.experiment
-            for logger in trainer.loggers
-            if hasattr(type(getattr(logger, "experiment", None)), "_get_file_writer")
-        ]
+        experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
+        self._writers: list[Any] = list(filter(events.is_writer, experiments))
         sinks: list[ImageSink] = [partial(events.write_png, writer) for writer in self._writers]
         sinks += filter(None, map(_image_sink, trainer.loggers))
         self._sinks = sinks or [partial(_save, internals.log_folder(trainer))]
@@ -74,33 +71,36 @@ class Publisher:
         self._numbers, self._pictures = ThreadPoolExecutor(1, "selective"), ThreadPoolExecutor(1, "selective-figure")
         self._pending: deque[tuple[str, Future[Any]]] = deque()
 
-    def publish(self, tag: str, report: Report, moment: Moment, step: int, figure: bool = True) -> None:
+    def publish(self, tag: str, result: Result, position: RunPosition, step: int, figure: bool = True) -> None:
+        """Queue a result without its repair."""
+        if self._writers or self._painter is not None:
+            summarize = partial(summarize_report, result.without_rows(), position, self._coverages)
+            self._queue(tag, summarize, step, figure and result.problem is None)
+
+    def publish_repair(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
+        """Queue each use of a result's repair, if it has one."""
+        if self._writers or self._painter is not None:
+            for use, summary in summarize_repair(result, position, self._coverages).items():
+                self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
+
+    def _queue(self, tag: str, summarize: Callable[[], Summary], step: int, figure: bool) -> None:
         self._collect(leave=2 * _MAX_PENDING)
-        painter = self._painter if figure and report.problem is None else None
-        if not self._writers and painter is None:
-            return
-        summary = self._numbers.submit(self._summarize, report.without_rows(), moment)
-        self._pending.append(("tables", self._numbers.submit(self._write_text, tag, summary, step)))
-        if painter is not None:
-            self._pending.append(("figure", self._pictures.submit(self._write_figure, painter, tag, summary, step)))
+        encoded = self._numbers.submit(self._write_summary, tag, summarize, step)
+        self._pending.append(("tables", encoded))
+        if figure and self._painter is not None:
+            drawn = self._pictures.submit(self._write_figure, self._painter, tag, encoded, step)
+            self._pending.append(("figure", drawn))
 
-    def _summarize(self, report: Report, moment: Moment) -> tuple[Summary, bytes]:
-        summary = summarize_report(report, moment, self._coverages)
-        return summary, encode(summary)
-
-    def _write_text(self, tag: str, pending: Future[tuple[Summary, bytes]], step: int) -> None:
-        summary, encoded = pending.result()
+    def _write_summary(self, tag: str, summarize: Callable[[], Summary], step: int) -> bytes:
+        summary = summarize()
+        encoded = encode(summary)
         for writer in self._writers:
-            events.write_summary(writer, f"{tag}/summary", encoded, step)
-            if summary["epoch"] is None:  # a second test at the same step would replace the first, so it gets a copy
-                events.write_summary(writer, f"{tag}/summary/{summary['run']}", encoded, step)
-            if summary["problem"] is None:
-                writer.add_text(f"{tag}/groups", tables.markdown_tables(summary, self._coverages or (1.0,)), step)
-            writer.add_text(f"{tag}/verdict", tables.markdown_verdict(summary), step)
+            events.write_summary(writer, tag, summary, encoded, step, self._coverages)
             writer.flush()
+        return encoded
 
-    def _write_figure(self, painter: Painter, tag: str, pending: Future[tuple[Summary, bytes]], step: int) -> None:
-        png, failures = painter.draw(pending.result()[1]), []
+    def _write_figure(self, painter: Painter, tag: str, encoded: Future[bytes], step: int) -> None:
+        png, failures = painter.draw(encoded.result()), []
         for sink in self._sinks:
             try:
                 sink(f"{tag}/curves", png, step)

@@ -26,7 +26,8 @@ def _receive(stream: IO[bytes]) -> bytes:
     return message if len(message) == length else b""
 
 
-def _draw(encoded: bytes) -> bytes:
+def draw_here(encoded: bytes) -> bytes:
+    """An encoded summary's overview as a PNG, drawn in this process."""
     from lightning_selective.reporting.figure import overview, to_png
 
     return to_png(overview(decode(encoded)))
@@ -58,7 +59,7 @@ class Painter:
                 if png := _receive(self._process.stdout):
                     return png
             self.close()
-        return _draw(encoded)
+        return draw_here(encoded)
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -73,7 +74,7 @@ def _serve() -> None:
     import lightning_selective.reporting.figure  # noqa: F401  (the slow part, done while the first epoch runs)
 
     while message := _receive(sys.stdin.buffer):
-        _send(answers, _draw(message))
+        _send(answers, draw_here(message))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -20,20 +20,28 @@ from lightning_selective.reporting.summary import (
     Summary,
     by_urgency,
 )
-
-if TYPE_CHECKING:
-    from lightning_selective.result import Result
+from lightning_selective.result import Result
 
 
-class Moment(NamedTuple):
-    """When in a run a result came."""
+class RunPosition(NamedTuple):
+    """Where in a training run an evaluation was made. The tab joins the histories of resumed runs by it."""
 
     epoch: int | None = None
     """None outside ``fit``."""
     look: int = 0
     """How many validations the training has had."""
     run: str | None = None
+    """A random id for one call of ``fit``, ``validate`` or ``test``."""
     parent: str | None = None
+    """The id of the run whose checkpoint this one resumed."""
+
+    @property
+    def last_validated_run(self) -> str | None:
+        """The id that a checkpoint should hold. A run that has not validated yet has no history to continue."""
+        return self.parent if self.epoch is None else self.run
+
+
+Moment = RunPosition  # the name in the callbacks that version 0.2 pickled
 
 
 def _series(values: Tensor, points: np.ndarray) -> Series:
@@ -119,33 +127,41 @@ def summarize(
     )
 
 
-def summarize_report(report: "Result", moment: Moment | None = None, coverages: Sequence[float] = ()) -> Summary:
+def summarize_report(result: Result, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
     """With several labels, each is stored at every second percent and at ``coverages``, to keep the size down."""
-    moment = moment or Moment()
-    if report.problem is not None:
-        summary = summarize(report.curves, report.group_names, only=[1.0])
-        summary.update({"problem": report.problem, "verdict": list(report.verdict.lines)})
-        return _dated(summary, report, moment)
-    if not report.labels:
-        return _dated(summarize(report.curves, verdict=report.verdict, rule=report.rule), report, moment)
+    position = position or RunPosition()
+    if result.problem is not None:
+        summary = summarize(result.curves, result.group_names, only=[1.0])
+        summary.update({"problem": result.problem, "verdict": list(result.verdict.lines)})
+        return _dated(summary, result, position)
+    if not result.labels:
+        return _dated(summarize(result.curves, verdict=result.verdict, rule=result.rule), result, position)
     only = [*(step / 50 for step in range(1, 51)), *coverages]
     labels: dict[str, Summary] = {}
-    for label, each in report.labels.items():
-        labels[label] = _dated(summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only), each, moment)
+    for label, each in result.labels.items():
+        labels[label] = _dated(summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only), each, position)
         labels[label]["label"] = label
-    leading = verdicts.leading_label({label: each.verdict for label, each in report.labels.items()})
+    leading = verdicts.leading_label({label: each.verdict for label, each in result.labels.items()})
     summary = labels[leading]
-    summary["verdict"] = list(report.verdict.lines)
+    summary["verdict"] = list(result.verdict.lines)
     summary["labels"] = {label: None if label == leading else each for label, each in labels.items()}
     return summary
 
 
-def _dated(summary: Summary, report: "Result", moment: Moment) -> Summary:
-    is_live = moment.epoch is not None and report.problem is None
-    labels = len(report.task.labels or [0])
-    summary["epoch"], summary["run"], summary["parent"] = moment.epoch, moment.run, moment.parent
-    summary["look"] = None if moment.epoch is None else moment.look
-    summary["firm"] = verdicts.is_firm(report.verdict, moment.look, labels) if is_live else None
-    summary["weighted"] = report.task.group_weights is not None
-    summary["notes"] = [report.reading, *(f"In doubt: {doubt.splitlines()[0]}" for doubt in report.doubts)]
+def _dated(summary: Summary, result: Result, position: RunPosition) -> Summary:
+    is_live = position.epoch is not None and result.problem is None
+    labels = len(result.task.labels or [0])
+    summary["epoch"], summary["run"], summary["parent"] = position.epoch, position.run, position.parent
+    summary["look"] = None if position.epoch is None else position.look
+    summary["firm"] = verdicts.is_firm(result.verdict, position.look, labels) if is_live else None
+    summary["weighted"] = result.task.group_weights is not None
+    summary["notes"] = [result.reading, *(f"In doubt: {doubt.splitlines()[0]}" for doubt in result.doubts)]
     return summary
+
+
+def summarize_repair(
+    result: Result, position: RunPosition | None = None, coverages: Sequence[float] = ()
+) -> dict[str, Summary]:
+    """A summary for each use of the result's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
+    uses = {"second_opinion": result.second_opinion, "refit": result.refit}
+    return {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
