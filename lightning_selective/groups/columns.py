@@ -1,7 +1,9 @@
-"""The three kinds of column that `Groups` reads. Each turns a tensor into members, missing rows and bad rows."""
+"""The three kinds of column that `Groups` reads. Each turns values into a tensor, and that into members."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,79 +12,185 @@ from torch import Tensor
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.functional.tensors import constant
+from lightning_selective.groups.cells import TRUTH_WORDS, Coded, as_number, as_numbers, distinct
+from lightning_selective.groups.conditions import MISPLACED, MISSING, UNKNOWN, Band, Slots, share_a_slot
 from lightning_selective.groups.scheme import Key
 
-_MISSING = -(2**62)
-_FLAG_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_READ = -(2**62)
+"""Added to a slot, so that a column that has been read is never taken for a user's numbers."""
 
 
 class Decoded(NamedTuple):
     value: Tensor
+    """Boolean ``[N, C]``: the listed values and then the rules' conditions. For a cluster, ``[N]`` ids."""
     missing: Tensor
     unlisted: Tensor
 
 
 class Attribute:
-    """One of several listed values. A number is a position in the list, unless the list holds numbers."""
+    """A column with ``listed`` values or bands, one of which each row must have, and with ``asked`` ones from rules."""
 
-    def __init__(self, key: Key, values: Sequence[Any]) -> None:
-        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-            raise TypeError(
-                f'`attributes` must list the values of {key!r}, as in {{"sex": ["F", "M"]}}, got {values!r}.'
+    def __init__(self, key: Key, listed: Sequence[Any], asked: Sequence[Any] = ()) -> None:
+        self.key, self._listed, conditions = key, list(listed), [*listed, *asked]
+        self._slots = Slots(key, conditions)
+        self.ranges = [self._slots.range_of(condition) for condition in conditions]
+        own = sorted(self.ranges[: len(listed)], key=lambda each: each.start)
+        if any(share_a_slot(*pair) for pair in pairwise(own)):
+            raise ValueError(
+                f"The values of {key!r} must all differ, got {listed}. For bands that overlap, use `rules`."
             )
-        self.key, self.values = key, [str(value) for value in values]
-        numbers = [_whole_number(value) for value in values]
-        self.codes = list(range(len(values))) if None in numbers else numbers
-        self._by_text = dict(zip(self.values, self.codes, strict=True))
-        if len(set(self.codes)) < len(values) or len(self._by_text) < len(values):
-            raise ValueError(f"The values of {key!r} must all differ, got {self.values}.")
+        self._is_allowed = [not listed] * self._slots.size
+        for slot in (slot for each in own for slot in each):
+            self._is_allowed[slot] = True
+        self._is_allowed[MISSING], self._is_allowed[MISPLACED] = True, False
+        self._is_allowed[UNKNOWN] = not listed and not self._slots.has_bands
+        for condition, slots in zip(asked, self.ranges[len(listed) :], strict=True):
+            if not any(self._is_allowed[slot] for slot in slots):
+                raise ValueError(f"A rule asks for {condition!r}, which is not among the values of {key!r}: {listed}.")
 
-    def from_cells(self, cells: list[Any]) -> Tensor:
-        codes = [_MISSING if cell is None else self._code(cell) for cell in cells]
-        if unknown := [cell for cell, code in zip(cells, codes, strict=True) if code is None]:
-            raise BadValuesError(self.unlisted_message(len(unknown), f", such as {unknown[0]!r}"))
-        return torch.tensor(codes, dtype=torch.int64)
+        values = [each for each in listed if each is not None]
+        numbers = [as_number(each) for each in values]
+        self._has_words = any(str(each).lower() in TRUTH_WORDS and isinstance(each, str) for each in values)
+        self._is_numeric = None not in numbers and not self._has_words
+        self._is_whole = self._is_numeric and all(float(each).is_integer() for each in numbers)  # type: ignore[arg-type]
+        self._has_listed_bands = any(isinstance(each, Band) for each in listed)
+        positions = set(range(len(listed)))
+        self._is_ambiguous = any(each in positions and each != at for at, each in enumerate(map(as_number, listed)))
+        """Whether some number is one value, and the position of another."""
+        self._has_read = self._has_warned = False
 
-    def _code(self, cell: Any) -> int | None:
-        if str(cell) in self._by_text:
-            return self._by_text[str(cell)]
-        return None if isinstance(cell, str) else _whole_number(cell)
+    def to_tensor(self, values: Any) -> Tensor:
+        numbers = as_numbers(values)
+        if numbers is None:
+            read = self._read_cells(distinct(values))
+        else:
+            read = self._read_numbers(numbers, is_tensor=isinstance(values, Tensor))
+        self._has_read = True
+        return read
+
+    def _read_cells(self, column: Coded) -> Tensor:
+        present = [value for value in column.values if value is not None]
+        if present and all(isinstance(value, int | float) for value in present):
+            numbers = as_numbers([present[0] if value is None else value for value in column.values])
+            assert numbers is not None
+            is_missing = torch.tensor([value is None for value in column.values])
+            return column.spread(self._read_numbers(numbers, is_tensor=False).masked_fill(is_missing, _READ + MISSING))
+        slots = [self._slots.of_value(value) for value in column.values]
+        if self._takes_minus_one_as_missing:
+            slots = [MISSING if value == -1 else slot for value, slot in zip(column.values, slots, strict=True)]
+        is_unlisted = [not self._is_allowed[slot] for slot in slots]
+        if any(is_unlisted):
+            example = column.values[is_unlisted.index(True)]
+            raise BadValuesError(self.unlisted_message(column.count(is_unlisted), f", such as {example!r}"))
+        return column.spread(_READ + torch.tensor(slots, dtype=torch.int64))
+
+    @property
+    def _takes_minus_one_as_missing(self) -> bool:
+        return bool(self._listed) and not self._has_listed_bands and not self._is_allowed[self._slots.of_value(-1)]
+
+    def _read_numbers(self, column: Tensor, is_tensor: bool) -> Tensor:
+        if not self._holds_positions(column, is_tensor):
+            return self._encode(column, as_positions=False)
+        self._warn_if_ambiguous(column)
+        return self._encode(column, as_positions=True)
+
+    def _holds_positions(self, column: Tensor, is_tensor: bool = True) -> bool:
+        """Whether its numbers are positions in the list. A tensor's values are never looked at."""
+        if self._is_whole or self._slots.has_bands or (self._is_numeric and column.is_floating_point()):
+            return False
+        if column.dtype == torch.bool:
+            return not all(self._is_allowed[self._slots.of_value(truth)] for truth in (False, True))
+        if is_tensor or self._has_words:
+            return True
+        return not bool(self._allows(self._encode(column, as_positions=False) - _READ).all())
+
+    def _warn_if_ambiguous(self, column: Tensor) -> None:
+        if self._has_warned or not (self._is_ambiguous or column.dtype == torch.bool):
+            return
+        is_read = column.dtype == torch.int64 and (bool(_is_read(column).all()) if column.is_cpu else self._has_read)
+        if not is_read:
+            self._has_warned = True
+            warnings.warn(
+                f"The column {self.key!r} holds numbers or booleans, which are read as positions in {self._listed}: 0 "
+                f"or False is {self._listed[0]!r}. If they are the values themselves, the groups are wrong. Then give "
+                "the column as text, or list only the numbers or booleans that it holds.",
+                stacklevel=2,
+            )
+
+    def _encode(self, column: Tensor, as_positions: bool) -> Tensor:
+        slots = self._slots.of_numbers(column)
+        wide = column if column.is_floating_point() else column.long()
+        if as_positions:
+            starts = constant([each.start for each in self.ranges[: len(self._listed)]], torch.int64, column.device)
+            position = wide.nan_to_num(-1).long().clamp(0, len(starts) - 1)
+            slots = torch.where(position.float() == wide, starts[position], slots)
+        if self._takes_minus_one_as_missing:
+            slots = slots.masked_fill(wide == -1, MISSING)
+        if column.dtype != torch.int64:
+            return _READ + slots
+        return torch.where(_is_read(column), column, _READ + slots)
+
+    def _allows(self, slots: Tensor) -> Tensor:
+        return constant(self._is_allowed, torch.bool, slots.device)[slots]
 
     def decode(self, column: Tensor) -> Decoded:
-        column = column.float() if column.element_size() == 2 and column.is_floating_point() else column
-        members = column[:, None] == constant(self.codes, torch.int64, column.device)
-        is_listed = members.any(1)
-        wide = column if column.is_floating_point() else column.long()
-        missing = ~is_listed & ((wide == -1) | (wide == _MISSING) | wide.isnan())
-        return Decoded(members, missing, ~is_listed & ~missing)
+        slots = self._encode(column, self._holds_positions(column)) - _READ
+        starts, stops = constant([[each.start, each.stop] for each in self.ranges], torch.int64, column.device).T
+        members = (slots[:, None] >= starts) & (slots[:, None] < stops)
+        return Decoded(members, slots == MISSING, ~self._allows(slots))
 
     def unlisted_message(self, count: int, example: str = "") -> str:
+        if not self._listed:
+            kind = "date" if self._slots.is_dated else "number" if self._slots.has_bands else "text"
+            return (
+                f"{count:,} row(s) have a value of {self.key!r} that is not a {kind}{example}, as the rules expect. "
+                "Convert it, mark it as missing with None or NaN, or list the column's values under `attributes`."
+            )
+        listed = [tuple(each) if isinstance(each, Band) else each for each in self._listed]
         return (
-            f"{count:,} row(s) have a value of {self.key!r} that is not listed{example}. Add it to {self.values}, or "
-            "mark it as missing with None, NaN or -1."
+            f"{count:,} row(s) have a value of {self.key!r} that is not listed{example}. Add it to {listed}, or "
+            f"mark it as missing with {'None or NaN' if self._has_listed_bands else 'None, NaN or -1'}."
         )
 
 
+def _is_read(column: Tensor) -> Tensor:
+    return (column >= _READ) & (column < _READ + 2**20)
+
+
 class Flag:
-    """A score from 0 to 1, which counts as set from ½."""
+    """A score from 0 to 1, which counts as set from ½. A rule may ask for True, False or None."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: Key, asked: Sequence[Any] = ()) -> None:
+        states = [None, False, True]
+        if unknown := [each for each in asked if each not in states]:
+            raise ValueError(f"{key!r} is a flag, so a rule can ask for True, False or None, got {unknown[0]!r}.")
         self.key = key
+        self.ranges = [range(states.index(each), states.index(each) + 1) for each in (True, *asked)]
 
-    def from_cells(self, cells: list[Any]) -> Tensor:
-        try:
-            scores = [torch.nan if cell is None else float(_FLAG_WORDS.get(str(cell).lower(), cell)) for cell in cells]
-        except (TypeError, ValueError) as error:
-            raise BadValuesError(
-                f"The flag {self.key!r} must be true, false or a score from 0 to 1: {error}."
-            ) from None
-        # Rounding down keeps a score just under ½ from becoming ½ in float32.
-        return (torch.tensor(scores, dtype=torch.float64) * 1024).floor().float() / 1024
+    def to_tensor(self, values: Any) -> Tensor:
+        scores = as_numbers(values)
+        if scores is None:
+            scores = self._read_cells(distinct(values))
+        if isinstance(values, Tensor) or not scores.is_floating_point():
+            return scores
+        # MPS has no float64. Rounding down keeps a score just under ½ from becoming ½ in float32.
+        return (scores.double() * 1024).floor().float() / 1024
+
+    def _read_cells(self, column: Coded) -> Tensor:
+        scores = [
+            torch.nan if value is None or str(value).lower() == "nan" else as_number(value) for value in column.values
+        ]
+        if None in scores:
+            example = column.values[scores.index(None)]
+            raise BadValuesError(f"The flag {self.key!r} must be true, false or a score from 0 to 1, got {example!r}.")
+        return column.spread(torch.tensor(scores, dtype=torch.float64))
 
     def decode(self, column: Tensor) -> Decoded:
         column = column if column.is_floating_point() else column.float()
         missing = column.isnan() | (column == -1)
-        return Decoded((column >= 0.5)[:, None], missing, ~missing & ((column < 0) | (column > 1)))
+        states = [missing, ~missing & (column < 0.5), column >= 0.5]
+        members = torch.stack([states[each.start] for each in self.ranges], 1)
+        return Decoded(members, missing, ~missing & ((column < 0) | (column > 1)))
 
     def unlisted_message(self, count: int) -> str:
         return (
@@ -97,8 +205,12 @@ class Cluster:
     def __init__(self, key: Key) -> None:
         self.key = key
 
-    def from_cells(self, cells: list[Any]) -> Tensor:
-        return torch.tensor([NO_CLUSTER if cell is None else _cluster_id(cell) for cell in cells], dtype=torch.int64)
+    def to_tensor(self, values: Any) -> Tensor:
+        numbers = as_numbers(values)
+        if numbers is not None and (isinstance(values, Tensor) or not numbers.is_floating_point()):
+            return numbers
+        column = distinct(values)
+        return column.spread(torch.tensor([_cluster_id(value) for value in column.values], dtype=torch.int64))
 
     def decode(self, column: Tensor) -> Decoded:
         if not column.is_floating_point():
@@ -112,15 +224,10 @@ class Cluster:
         return f"{count:,} row(s) have a {self.key!r} that its float type cannot hold. Make the clusters integers."
 
 
-def _whole_number(value: Any) -> int | None:
-    try:
-        return int(float(value)) if float(value).is_integer() else None
-    except (TypeError, ValueError):
-        return None
-
-
 def _cluster_id(cell: Any) -> int:
     """The same on every process, unlike `hash`."""
+    if cell is None:
+        return NO_CLUSTER
     if isinstance(cell, int | float) and float(cell).is_integer() and abs(cell) < 2**63:
         return int(cell)
     return int.from_bytes(hashlib.blake2b(str(cell).encode(), digest_size=8).digest(), "big") >> 1

@@ -1,48 +1,57 @@
-"""`Groups`: several attributes, overlapping flags and their intersections."""
+"""`Groups`: attributes, overlapping flags, their intersections, and rules."""
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
+from lightning_selective.groups.cells import columns_of, distinct, sorted_values, storable
 from lightning_selective.groups.columns import Attribute, Cluster, Flag
+from lightning_selective.groups.conditions import Band, is_band, name_condition, read_condition, share_a_slot
 from lightning_selective.groups.numbered import cross_members
-from lightning_selective.groups.scheme import Assigned, Key, as_numbers, cells_of
+from lightning_selective.groups.scheme import Assigned, Key
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
+_OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluster", "min_rows")
 
 
 class Groups:
     """Says who belongs where when groups come from several columns, and may overlap.
 
-    Each key names an entry of the batch, a key of the step's returned dict, or a column of a table in
-    ``dataset_groups``. A missing value (None, NaN, an empty text or −1) leaves the row in the average and out of that
-    column's groups. A value that is not listed is an error.
+    Each key names an entry of the batch, a key of the step's returned dict, or a column of a table. A missing value
+    (None, NaN or an empty text, and −1 where values are listed) leaves the row in the average and out of that column's
+    groups. A value that is not listed is an error.
+
+    A band is a pair of numbers or of dates, from the first up to but not including the second. None leaves an end open.
 
     Args:
-        attributes: Each key with its values. The column holds those values, or their positions in the list. If the
-            values are whole numbers, it holds the values.
+        attributes: Each key with its values or bands. The column holds those values. For a list of texts, it may hold
+            their positions in the list.
         flags: Keys of columns that are true or false, or scores that count as true from ½.
         intersections: True adds each combination of all the attributes' values, each flag with each value, and each
             pair of flags. A list such as ``[["sex", "view"]]`` adds only the combinations of those keys.
+        rules: Each group's name with the conditions that its rows all meet: for each key a value, a band, or None for
+            a missing value.
         by_label: The classes' names. Each group is then split by the true label.
         cluster: The key of the independent unit, such as the patient. Intervals, the verdict and certificates then
-            allow for rows of one cluster being alike.
+            allow for rows of one cluster being alike. Given alone, the groups are the true classes.
         min_rows: A group with fewer rows is shown, but is never the worst group.
 
     Attributes:
-        names: Each attribute's values, then the flags, then the intersections. With ``by_label``, all of them for the
-            first label, then for the second.
+        names: Each attribute's values, then the flags, the intersections and the rules. With ``by_label``, all of them
+            for the first label, then for the second.
 
     Examples:
         >>> Groups({"sex": ["F", "M"]}, flags=["smoker"], intersections=True).names
         ('sex=F', 'sex=M', 'smoker', 'sex=F/smoker', 'sex=M/smoker')
         >>> Groups(flags=["male", "female"], by_label=["ok", "toxic"]).names
         ('ok/male', 'ok/female', 'toxic/male', 'toxic/female')
+        >>> Groups({"age": [(None, 40), (40, None)]}, rules={"older men": {"sex": "M", "age": (70, None)}}).names
+        ('age<40', 'age>=40', 'older men')
     """
 
     def __init__(
@@ -51,6 +60,7 @@ class Groups:
         *,
         flags: Sequence[str | int] = (),
         intersections: bool | Sequence[Sequence[str | int]] = False,
+        rules: Mapping[str, Mapping[Any, Any]] | None = None,
         by_label: Sequence[str] | None = None,
         cluster: str | int | None = None,
         min_rows: int = 1,
@@ -58,29 +68,106 @@ class Groups:
         if not isinstance(attributes, Mapping | None):
             raise TypeError(f'`attributes` must be a dict like {{"sex": ["F", "M"]}}, got {attributes!r}.')
         self.attributes, self.flags = dict(attributes or {}), _a_list("flags", flags)
+        self.rules = _read_rules({} if rules is None else rules)
         self.by_label = None if by_label is None else [str(label) for label in _a_list("by_label", by_label)]
         self.intersections, self.cluster = intersections, cluster
         self.min_rows = options.check_int("min_rows", min_rows, 1)
+        self.are_classes = not (self.attributes or self.flags or self.rules)
+        """Whether nothing but the true class tells the groups apart."""
         self.is_crossed = by_label is not None
-        if not self.attributes and not self.flags:
-            raise ValueError('Groups needs `attributes` or `flags`, as in Groups({"sex": ["F", "M"]}).')
-        self.keys: tuple[Key, ...] = (*self.attributes, *self.flags, *([] if cluster is None else [cluster]))
-        if not all(isinstance(key, str | int) for key in self.keys) or len(set(self.keys)) < len(self.keys):
-            raise ValueError(f"The keys of Groups must be different names or positions, got {list(self.keys)}.")
+        if self.are_classes and cluster is None:
+            raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
 
-        listed = [Attribute(key, values) for key, values in self.attributes.items()]
-        columns: list[Any] = [*listed, *map(Flag, self.flags), *([] if cluster is None else [Cluster(cluster)])]
-        self._columns: dict[Key, Attribute | Flag | Cluster] = dict(zip(self.keys, columns, strict=True))
-        parts = {each.key: [f"{each.key}={value}" for value in each.values] for each in listed}
+        listed = {key: _read_values(key, values) for key, values in self.attributes.items()}
+        self._columns = self._make_columns(listed)
+        self.keys: tuple[Key, ...] = tuple(self._columns)
+        parts = {key: _name_values(key, self.attributes[key], conditions) for key, conditions in listed.items()}
         parts |= {key: [str(key)] for key in self.flags}
+        self._sizes = {key: len(names) for key, names in parts.items()}
         self._blocks = [(key,) for key in parts] + self._crossings()
-        size = sum(math.prod(len(parts[key]) for key in block) for block in self._blocks) * len(self.by_label or [0])
+        self._rule_places = self._place_rules()
+        self.names = self._name_groups(parts)
+
+    @classmethod
+    def from_table(
+        cls,
+        frame: Any,
+        keys: Sequence[str | int] | str | None = None,
+        *,
+        cuts: Mapping[Any, Sequence[Any]] | None = None,
+        **others: Any,
+    ) -> "Groups":
+        """Make each of ``keys`` an attribute with the values that its column holds, sorted, without missing ones.
+
+        Args:
+            frame: A DataFrame, an Arrow table or a dict of columns.
+            keys: By default, every column that is not a flag or the cluster.
+            cuts: For a column of numbers or dates, where to cut it into bands.
+            **others: The other options of `Groups`.
+
+        Examples:
+            >>> Groups.from_table({"sex": ["M", None, "F"], "age": [31, 58, 80]}, cuts={"age": [40, 70]}).names
+            ('sex=F', 'sex=M', 'age<40', '40<=age<70', 'age>=70')
+        """
+        cuts = cuts or {}
+        if keys is None:
+            keys = [key for key in columns_of(frame) if key not in (*others.get("flags", ()), others.get("cluster"))]
+        keys = [keys] if isinstance(keys, str) else _a_list("keys", keys)
+        attributes: dict[Key, list[Any]] = {}
+        for key, column in columns_of(frame, [*keys, *cuts]).items():
+            if key in cuts:
+                attributes[key] = list(pairwise([None, *_a_list(f"cuts[{key!r}]", cuts[key]), None]))
+            else:
+                attributes[key] = _values_found(key, column)
+        return cls(attributes, **others)
+
+    def to_config(self) -> dict[str, Any]:
+        """The options as lists, dicts, numbers and texts, for JSON or YAML. ``Groups(**config)`` reads them back."""
+        config = {name: getattr(self, name) for name in _OPTIONS}
+        config["attributes"] = {key: _read_values(key, values) for key, values in self.attributes.items()}
+        return _with_lists(config)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OPTIONS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Groups.__init__(self, **{name: state[name] for name in _OPTIONS if name in state})
+
+    def _make_columns(self, listed: dict[Key, list[Any]]) -> dict[Key, Any]:
+        asked: dict[Key, list[Any]] = {key: [] for key in (*listed, *self.flags)}
+        for conditions in self.rules.values():
+            for key, condition in conditions.items():
+                asked.setdefault(key, []).append(condition)
+        ruled = [key for key in asked if key not in listed and key not in self.flags]
+        keys = [*listed, *self.flags, *ruled, *([] if self.cluster is None else [self.cluster])]
+        if not all(isinstance(key, str | int) for key in keys) or len(set(keys)) < len(keys):
+            raise ValueError(f"The keys of Groups must be different names or positions, got {keys}.")
+        columns: dict[Key, Any] = {
+            key: Flag(key, conditions) if key in self.flags else Attribute(key, listed.get(key, []), conditions)
+            for key, conditions in asked.items()
+        }
+        return columns if self.cluster is None else columns | {self.cluster: Cluster(self.cluster)}
+
+    def _place_rules(self) -> list[dict[Key, int]]:
+        """For each rule, the place of each of its conditions among those of its column."""
+        taken, places = dict(self._sizes), []
+        for conditions in self.rules.values():
+            places.append({key: taken.get(key, 0) for key in conditions})
+            taken |= {key: place + 1 for key, place in places[-1].items()}
+        return places
+
+    def _name_groups(self, parts: dict[Key, list[str]]) -> tuple[str, ...]:
+        if self.are_classes:
+            return options.check_group_names(self.by_label, len(self.by_label or ()))
+        size = sum(math.prod(self._sizes[key] for key in block) for block in self._blocks) + len(self.rules)
+        size *= len(self.by_label or [0])
         if size > MAX_GROUPS:
             raise ValueError(f"That makes {size:,} groups, and the limit is {MAX_GROUPS:,}. List the `intersections`.")
         names = ["/".join(each) for block in self._blocks for each in product(*(parts[key] for key in block))]
+        names += self.rules
         if self.by_label is not None:
             names = [f"{label}/{name}" for label in self.by_label for name in names]
-        self.names = options.check_group_names(names, size)
+        return options.check_group_names(names, size)
 
     def _crossings(self) -> list[tuple[Key, ...]]:
         if self.intersections is False:
@@ -98,31 +185,29 @@ class Groups:
     @property
     def overlaps(self) -> bool:
         """Whether a row can be in several groups."""
-        return len(self._blocks) > 1
+        if self._blocks:
+            return len(self._blocks) + len(self.rules) > 1
+        return any(self._can_meet_both(*pair) for pair in combinations(self._rule_places, 2))
+
+    def _can_meet_both(self, first: dict[Key, int], second: dict[Key, int]) -> bool:
+        shared = {key: self._columns[key].ranges for key in first if key in second}
+        return all(share_a_slot(ranges[first[key]], ranges[second[key]]) for key, ranges in shared.items())
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
-        numbers = as_numbers(values)
-        # Lists and arrays of floats go cell by cell: they may stand for listed text, and MPS has no float64.
-        if numbers is not None and (isinstance(values, Tensor) or not numbers.is_floating_point()):
-            return numbers
-        return self._columns[key].from_cells(cells_of(values))
+        return self._columns[key].to_tensor(values)
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
         return tuple(column.shape)
 
     def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:
+        if self.by_label is not None and len(self.by_label) != classes:
+            raise ValueError(f"`by_label` names {len(self.by_label)} classes, but the model has {classes}.")
         decoded = {key: column.decode(columns[key]) for key, column in self._columns.items()}
-        blocks = []
-        for first, *others in self._blocks:
-            block = decoded[first].value
-            for key in others:
-                block = (block[:, :, None] & decoded[key].value[:, None, :]).flatten(1)
-            blocks.append(block)
-        members = torch.cat(blocks, 1)
-        if self.by_label is not None:
-            if len(self.by_label) != classes:
-                raise ValueError(f"`by_label` names {len(self.by_label)} classes, but the model has {classes}.")
-            members = cross_members(members, label, classes)
+        if self.are_classes:
+            members = label[:, None] == torch.arange(classes, device=label.device)
+        else:
+            members = self._members({key: each.value for key, each in decoded.items()})
+            members = members if self.by_label is None else cross_members(members, label, classes)
         return Assigned(
             groups=members,
             clusters=None if self.cluster is None else decoded[self.cluster].value,
@@ -130,14 +215,77 @@ class Groups:
             unlisted=torch.stack([each.unlisted for each in decoded.values()], 1),
         )
 
+    def _members(self, meets: dict[Key, Tensor]) -> Tensor:
+        """Boolean ``[N, G]``, from whether each row meets each condition of each column."""
+        listed = {key: meets[key][:, :size] for key, size in self._sizes.items()}
+        blocks = []
+        for first, *others in self._blocks:
+            block = listed[first]
+            for key in others:
+                block = (block[:, :, None] & listed[key][:, None, :]).flatten(1)
+            blocks.append(block)
+        for places in self._rule_places:
+            conditions = torch.stack([meets[key][:, place] for key, place in places.items()], 1)
+            blocks.append(conditions.all(1, keepdim=True))
+        return torch.cat(blocks, 1)
+
     def unlisted_message(self, key: Key, count: int) -> str:
         return self._columns[key].unlisted_message(count)
 
     def __repr__(self) -> str:
-        return f"Groups({len(self.names)} groups from {list(self.keys)})"
+        what = "the classes" if self.are_classes else f"{len(self.names)} groups"
+        return f"Groups({what} from {list(self.keys)})"
 
 
 def _a_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
         raise TypeError(f"`{name}` must be a list, got {values!r}.")
     return list(values)
+
+
+def _read_values(key: Key, values: Any) -> list[Any]:
+    if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+        raise TypeError(f'`attributes` must list the values of {key!r}, as in {{"sex": ["F", "M"]}}, got {values!r}.')
+    return [read_condition(key, value) for value in values]
+
+
+def _name_values(key: Key, given: Sequence[Any], conditions: list[Any]) -> list[str]:
+    """A value is spelled as the user gave it."""
+    pairs = zip(given, conditions, strict=True)
+    return [name_condition(key, each) if isinstance(each, Band) else f"{key}={value!s}" for value, each in pairs]
+
+
+def _read_rules(rules: Any) -> dict[str, dict[Key, Any]]:
+    if not isinstance(rules, Mapping) or not all(isinstance(each, Mapping) and each for each in rules.values()):
+        raise TypeError(
+            f'`rules` must be a dict like {{"older men": {{"sex": "M", "age": (70, None)}}}}, got {rules!r}.'
+        )
+    for name, conditions in rules.items():
+        for key, given in conditions.items():
+            if isinstance(given, tuple | list | set | range | Mapping) and not is_band(given):
+                raise TypeError(
+                    f"In the rule {name!r}, {key!r} must have one value, None, or a band: a pair of numbers or of "
+                    f"dates. Got {given!r}. For several values, write a rule for each."
+                )
+    return {str(name): {key: read_condition(key, each[key]) for key in each} for name, each in rules.items()}
+
+
+def _values_found(key: Key, column: Any) -> list[Any]:
+    values = sorted_values(distinct(column).values)
+    if not values:
+        raise ValueError(f"The column {key!r} holds only missing values. Leave it out.")
+    if len(values) > MAX_GROUPS:
+        raise ValueError(
+            f"The column {key!r} has {len(values):,} different values, and the limit is {MAX_GROUPS:,} groups. Leave "
+            f"it out, or cut it into bands with Groups.from_table(..., cuts={{{key!r}: [...]}})."
+        )
+    # Missing values turn a column of integers into floats, which should not change the groups' names.
+    if all(isinstance(value, float) and value.is_integer() for value in values):
+        return [int(value) for value in values]
+    return [storable(value) for value in values]
+
+
+def _with_lists(config: Any) -> Any:
+    if isinstance(config, Mapping):
+        return {key: _with_lists(value) for key, value in config.items()}
+    return [_with_lists(each) for each in config] if isinstance(config, tuple | list) else config

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightning_selective.functional import options
 from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError, bad_groups_message, outside
-from lightning_selective.groups.scheme import Assigned, Key, as_numbers, cells_of
+from lightning_selective.groups.cells import Coded, as_numbers, distinct
+from lightning_selective.groups.scheme import Assigned, Key
 
 
 class NumberedGroups:
@@ -40,22 +41,24 @@ class NumberedGroups:
     def to_tensor(self, key: Key, values: Any) -> Tensor:
         numbers = as_numbers(values)
         if numbers is None:
-            return self._look_up(cells_of(values))
+            return self._look_up(distinct(values))
         # Half precision has no odd integers beyond 256 or 2048.
         if numbers.is_floating_point() and len(self.names) * torch.finfo(numbers.dtype).eps > 2:
             raise ValueError(f"The groups are {numbers.dtype}, which cannot hold all their ids. Make them integers.")
         return numbers
 
-    def _look_up(self, cells: list[Any]) -> Tensor:
-        if all(isinstance(cell, int | float) for cell in cells):
-            return torch.tensor(cells, dtype=torch.float32)
-        if unknown := [cell for cell in cells if not isinstance(cell, str) or cell not in self._ids]:
+    def _look_up(self, column: Coded) -> Tensor:
+        if all(isinstance(value, int | float) for value in column.values):
+            return column.spread(torch.tensor(column.values, dtype=torch.float32))
+        is_unknown = [value not in self._ids for value in column.values]
+        if any(is_unknown):
             what = "the attribute's values" if self.is_crossed else "every group"
             raise BadValuesError(
-                f"{len(unknown)} row(s) have a group that is missing or not in `group_names`, such as {unknown[0]!r}. "
-                f"List {what} in `group_names` (now {list(self._ids)}). {MISSING_GROUP_HINT}"
+                f"{column.count(is_unknown)} row(s) have a group that is missing or not in `group_names`, such as "
+                f"{column.values[is_unknown.index(True)]!r}. List {what} in `group_names` (now {list(self._ids)}). "
+                f"{MISSING_GROUP_HINT}"
             )
-        return torch.tensor([self._ids[cell] for cell in cells], dtype=torch.int64)
+        return column.spread([self._ids[value] for value in column.values])
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
         return tuple(column.shape[:1] if self._is_membership(column) else column.shape)

@@ -1,5 +1,6 @@
 """``dataset_groups``: columns that lie beside a dataset, one value for each of its rows."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,29 @@ from torch import Tensor
 
 from lightning_selective.functional import options
 from lightning_selective.functional.inputs import outside
+from lightning_selective.groups.cells import column_names, columns_of, is_table
 from lightning_selective.groups.named import Groups
 from lightning_selective.groups.scheme import Key, Scheme
 
-Table = dict[Key, Tensor]
+
+class Table(dict[Key, Tensor]):
+    """The group columns of one loader's dataset, as tensors. There are none if the classes are the groups.
+
+    Attributes:
+        rows: How many rows the dataset must have.
+        metadata: The table as the user gave it, for the search for groups. None for a lone column. A pickle leaves it
+            out, so that it never enters a checkpoint.
+    """
+
+    def __init__(self, columns: Mapping[Key, Tensor], rows: int, metadata: Any = None) -> None:
+        super().__init__(columns)
+        self.rows, self.metadata = rows, metadata
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (dict(self), self.rows)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        return self  # it is never changed
 
 
 def read_tables(scheme: Scheme, dataset_groups: Any) -> dict[str, list[Table]]:
@@ -24,7 +44,7 @@ def read_tables(scheme: Scheme, dataset_groups: Any) -> dict[str, list[Table]]:
     tables = {}
     for stage, given in dataset_groups.items():
         options.check_choice("each key of dataset_groups", stage, ("train", "val", "test"))
-        several = isinstance(given, list | tuple) and len(given) > 0 and (_is_table(given[0]) or np.ndim(given[0]) > 0)
+        several = isinstance(given, list | tuple) and len(given) > 0 and (is_table(given[0]) or np.ndim(given[0]) > 0)
         try:
             tables[stage] = [_read(scheme, each) for each in (given if several else [given])]
         except ValueError as error:
@@ -32,28 +52,30 @@ def read_tables(scheme: Scheme, dataset_groups: Any) -> dict[str, list[Table]]:
     return tables
 
 
-def _is_table(given: Any) -> bool:
-    return isinstance(given, Mapping) or hasattr(given, "columns")
-
-
 def _read(scheme: Scheme, given: Any) -> Table:
-    if not _is_table(given):
+    metadata = copy.copy(given) if is_table(given) else None
+    if metadata is None:
+        if not scheme.keys:
+            raise ValueError("a lone column needs `num_groups`, or groups=Groups(...). Or give a table of metadata.")
         if len(scheme.keys) > 1:
             raise ValueError(f"a DataFrame or a dict with the columns {list(scheme.keys)} is needed.")
         given = {scheme.keys[0]: given}
-    present = list(getattr(given, "column_names", getattr(given, "columns", given)))
-    table = {key: scheme.to_tensor(key, given[key]).cpu().clone() for key in scheme.keys if key in present}
-    if not table:
+    present = column_names(given)
+    wanted = [key for key in scheme.keys if key in present]
+    if scheme.keys and not wanted:
         raise ValueError(f"none of the columns {list(scheme.keys)} is among {present[:30]}.")
-    if len(lengths := {len(column) for column in table.values()}) > 1:
-        raise ValueError(f"the columns must have one length, but they have {sorted(lengths)}.")
-    for key, count in _count_unlisted(scheme, table, lengths.pop()).items():
+    if not present:
+        raise ValueError("the table has no columns.")
+    columns = columns_of(given, wanted or present[:1])
+    rows = len(next(iter(columns.values())))
+    table = Table({key: scheme.to_tensor(key, columns[key]).cpu().clone() for key in wanted}, rows, metadata)
+    for key, count in _count_unlisted(scheme, table).items():
         if count:
             raise ValueError(scheme.unlisted_message(key, count))
     return table
 
 
-def _count_unlisted(scheme: Scheme, table: Table, rows: int) -> dict[Key, int]:
+def _count_unlisted(scheme: Scheme, table: Table) -> dict[Key, int]:
     if not isinstance(scheme, Groups):
         return {
             key: 0 if column.dtype == torch.bool else int(outside(column, len(scheme.names)).sum())
@@ -61,7 +83,7 @@ def _count_unlisted(scheme: Scheme, table: Table, rows: int) -> dict[Key, int]:
         }
     if any(column.ndim != 1 for column in table.values()):
         raise ValueError("each column must have one value for each row.")
-    columns = {key: table.get(key, torch.full((rows,), -1)) for key in scheme.keys}
-    unlisted = scheme.assign(columns, torch.zeros(rows, dtype=torch.int64), len(scheme.by_label or ())).unlisted
+    columns = {key: table.get(key, torch.full((table.rows,), torch.nan)) for key in scheme.keys}
+    unlisted = scheme.assign(columns, torch.zeros(table.rows, dtype=torch.int64), len(scheme.by_label or ())).unlisted
     assert unlisted is not None
     return dict(zip(scheme.keys, unlisted.sum(0).tolist(), strict=True))
