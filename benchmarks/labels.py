@@ -8,21 +8,16 @@ from fairlearn.metrics import MetricFrame, true_negative_rate, true_positive_rat
 from sklearn.metrics import accuracy_score
 
 from benchmarks.measure import duration, race, report, seconds
-from lightning_selective import Groups
-from lightning_selective.monitor import Peers, Tally
+from lightning_selective import Groups, evaluate
 from lightning_selective.predictions import Predictions
-from lightning_selective.task import Task
 
 ROWS = 1_000_000
 
 
-def evaluate(rows: Predictions) -> None:
+def whole_report(rows: Predictions) -> None:
     flags = [key for key in rows.groups if key != "patient"]
     names = [f"label {column}" for column in range(rows.preds.shape[1])]
-    tally = Tally(Task.checked(Groups(flags=flags, cluster="patient"), labels=names), Peers(rows.preds.device))
-    for start in range(0, len(rows.preds), 2**15):
-        tally.add(rows.take(slice(start, start + 2**15)))
-    assert tally.finish().problem is None
+    evaluate(rows.preds, rows.target, Groups(flags=flags, cluster="patient"), table=rows.groups, labels=names)
 
 
 def random_rows(rows: int, labels: int, groups: int, device: str) -> Predictions:
@@ -34,7 +29,7 @@ def random_rows(rows: int, labels: int, groups: int, device: str) -> Predictions
 
 def run(device: str) -> None:
     sizes = [(ROWS, 14, 16), (ROWS // 2, 14, 16), (ROWS, 7, 16), (ROWS, 14, 8)]
-    whole, *halves = race(*(partial(evaluate, random_rows(*size, device)) for size in sizes), rounds=1)
+    whole, *halves = race(*(partial(whole_report, random_rows(*size, device)) for size in sizes), rounds=1)
     report("14 labels and 16 overlapping groups with clusters, 200 coverages", duration(whole))
     for what, half in zip(("rows", "labels", "groups"), halves, strict=True):
         report(f"  against half the {what} (2 is linear)", f"{whole / half:.2f} ×")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         certify_threshold,
         verdict,
     )
+    from lightning_selective.evaluation import evaluate
     from lightning_selective.functional import GroupRates, SelectiveCurves
     from lightning_selective.groups import Groups
     from lightning_selective.metrics import (
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
         RiskCoverageArea,
         SelectiveCurve,
         SelectiveEqualizedOdds,
+        SelectiveMonitor,
         WorstGroupAccuracy,
     )
+    from lightning_selective.report import Report
     from lightning_selective.reporting.verdicts import fairness_report
     from lightning_selective.training import GroupBalancedSampler, GroupDRO
 
@@ -42,14 +45,17 @@ __all__ = [
     "GroupSelectiveAccuracy",
     "Groups",
     "ReferenceGap",
+    "Report",
     "RiskCoverageArea",
     "SelectiveCallback",
     "SelectiveCurve",
     "SelectiveCurves",
     "SelectiveEqualizedOdds",
     "SelectiveModel",
+    "SelectiveMonitor",
     "WorstGroupAccuracy",
     "certify_threshold",
+    "evaluate",
     "fairness_report",
     "functional",
     "verdict",
@@ -58,6 +64,7 @@ __all__ = [
 _MODULES = {
     "callback": ["SelectiveCallback"],
     "decisions": ["BalancedHead", "Certificate", "DerivedClassifier", "SelectiveModel", "certify_threshold", "verdict"],
+    "evaluation": ["evaluate"],
     "functional": ["GroupRates", "SelectiveCurves"],
     "groups": ["Groups"],
     "metrics": [
@@ -67,8 +74,10 @@ _MODULES = {
         "RiskCoverageArea",
         "SelectiveCurve",
         "SelectiveEqualizedOdds",
+        "SelectiveMonitor",
         "WorstGroupAccuracy",
     ],
+    "report": ["Report"],
     "reporting.verdicts": ["fairness_report"],
     "training": ["GroupBalancedSampler", "GroupDRO"],
 }

@@ -1,16 +1,26 @@
 """The record of one batch."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_selective.functional import inputs
 from lightning_selective.functional.inputs import num_classes
 from lightning_selective.functional.options import InputType
+from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Key, Scheme
+from lightning_selective.groups.cells import columns_of, is_table
 
 LEFT_OUT = -100
+TABLE_ROW = "row of the table"
+"""The key, among a batch's group columns, of each prediction's place in the user's table."""
+UNTRACED = (
+    "{:,} prediction(s) do not come from exactly one row that has a group. That happens with soft targets, as mixup "
+    "makes, and when `group_fn` picks other rows than the step does. Return the groups from the step, in the order of "
+    'its rows: {{"logits": logits, "target": target, "group": groups}}'
+)
 
 
 class Predictions(NamedTuple):
@@ -32,6 +42,10 @@ class Predictions(NamedTuple):
     untraced: Tensor | None = None
     """Boolean: the predictions whose group could not be found."""
     classes: int | None = None
+    cluster_name: str | None = None
+    """What ``clusters`` are, if they are the user's own and not the batch rows."""
+    reduced_from: tuple[InputType, bool] | None = None
+    """If the scores were reduced to save memory: their type at first, and whether the confidence is the user's own."""
 
     @property
     def num_classes(self) -> int:
@@ -70,3 +84,68 @@ class Predictions(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Predictions":
         columns: dict = {name: change(value) for name, value in self._asdict().items() if isinstance(value, Tensor)}
         return self._replace(groups={key: change(column) for key, column in self.groups.items()}, **columns)
+
+
+def join(batches: Sequence[Predictions]) -> Predictions:
+    """A column that only some of the batches have is left out."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    columns: dict[str, Any] = {}
+    for name, parts in zip(first._fields, zip(*batches, strict=True), strict=True):
+        if any(isinstance(part, Tensor) for part in parts):
+            columns[name] = None if any(part is None for part in parts) else torch.cat(parts)
+    groups = {key: torch.cat([batch.groups[key] for batch in batches]) for key in first.groups}
+    return first._replace(groups=groups, **columns)
+
+
+def from_arguments(
+    scheme: Scheme, labels: Sequence[str] | None, preds: Any, target: Any, groups: Any, confidence: Any, clusters: Any
+) -> Predictions:
+    """The arguments of `SelectiveMonitor.update`, with their types and shapes checked."""
+    inputs.check_preds(preds)
+    inputs.check_tensor("target", target)
+    if labels is not None:
+        if preds.shape != target.shape or preds.shape[1:] != (len(labels),):
+            raise ValueError(
+                f"With {len(labels)} `labels`, `preds` and `target` must both have shape [N, {len(labels)}], got "
+                f"{list(preds.shape)} and {list(target.shape)}."
+            )
+    elif target.ndim == 2 and target.shape[1] > 1:
+        raise ValueError(
+            f"`target` must have shape [N], got {list(target.shape)}. For a multi-label task, name its columns with "
+            "`labels`. For a one-hot target, pass target.argmax(1)."
+        )
+    else:
+        preds, target = (each.squeeze(1) if each.shape[1:] == (1,) else each for each in (preds, target))
+    for name, column in (("target", target), ("confidence", confidence)):
+        if column is not None:
+            is_per_label = labels is not None and getattr(column, "shape", None) == preds.shape
+            inputs.check_column(name, column[:, 0] if is_per_label else column, preds)
+    if clusters is not None:
+        inputs.check_clusters(clusters, preds)
+        clusters = clusters.to(torch.int64, copy=True)
+    columns = _group_columns(scheme, groups, preds)
+    return Predictions(
+        preds.detach(), target, columns, confidence=confidence, clusters=clusters, cluster_name="clusters"
+    )
+
+
+def _group_columns(scheme: Scheme, groups: Any, preds: Tensor) -> dict[Key, Tensor]:
+    if not scheme.keys:
+        if groups is not None:
+            raise ValueError("`groups` were passed, but the monitor was made without any. Give it their number.")
+        return {}
+    if groups is None:
+        raise TypeError(f"`groups` is missing: there are {len(scheme.names)} groups, so pass each row's.")
+    if not is_table(groups) and len(scheme.keys) > 1:
+        raise ValueError(f"`groups` must be a dict or a DataFrame with the columns {list(scheme.keys)}.")
+    given = columns_of(groups, scheme.keys) if is_table(groups) else {scheme.keys[0]: groups}
+    columns = {key: to_device(scheme.to_tensor(key, given[key]), preds.device).clone() for key in scheme.keys}
+    for key, column in columns.items():
+        if scheme.row_shape(column) != preds.shape[:1]:
+            raise ValueError(
+                f"`groups` must have one entry for each of the {len(preds)} rows of `preds`, or be boolean of shape "
+                f"[{len(preds)}, {len(scheme.names)}], but {key!r} has shape {list(column.shape)}."
+            )
+    return columns

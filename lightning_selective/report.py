@@ -4,10 +4,14 @@ import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from lightning_selective.decisions.certify import Certificate, Evidence, certify
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.reporting.columns import group_columns
+from lightning_selective.reporting.scalars import scalars_of, with_prefix
+from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.result import Result
 from lightning_selective.text import printable
 
@@ -31,6 +35,10 @@ class Report(Result):
         refit: With ``repair``, the report of the head's own logits.
         certificate: The latest result of `certify`.
     """
+
+    labels: dict[str, "Report"]  # type: ignore[assignment]
+    second_opinion: "Report | None"
+    refit: "Report | None"
 
     def certify(
         self,
@@ -74,6 +82,39 @@ class Report(Result):
             coverages=coverages,
         )
         return report.certificate
+
+    def scalars(self) -> dict[str, float]:
+        """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
+        return scalars_of(self)
+
+    def to_frame(self, coverage: float = 0.8) -> Any:
+        """A pandas DataFrame with a row for each group, at this coverage. With several labels, for each pair."""
+        import pandas
+
+        if self.labels:
+            frames = {label: each.to_frame(coverage) for label, each in self.labels.items()}
+            return pandas.concat(frames, names=["label"])
+        return pandas.DataFrame(group_columns(self, coverage), index=pandas.Index(self.group_names, name="group"))
+
+    def plot(self) -> Any:
+        """The matplotlib figure that the callback logs."""
+        from lightning_selective.reporting.figure import overview
+
+        return overview(summarize_report(self))
+
+    def to_tensorboard(self, writer: Any, step: int = 0, *, prefix: str = "val_selective", figure: bool = True) -> None:
+        """Write all that the callback writes: the scalars, the figure, the tables and the Selective tab's data.
+
+        Args:
+            writer: A `torch.utils.tensorboard.SummaryWriter`, or a folder.
+            step: The training step. Call it once for each evaluation, and on one process only.
+            prefix: Of the tags. Use ``"test_selective"`` for a test.
+            figure: Draw the figure, which takes most of the time.
+        """
+        from lightning_selective.reporting.events import write_result
+
+        scalars = with_prefix(prefix, self.scalars())
+        write_result(writer, self, step, scalars=scalars, tag=prefix, coverages=self.task.logged, figure=figure)
 
     def to_html(self, path: str | PathLike[str], *, title: str | None = None) -> None:
         """Write the report as one self-contained page, with the latest certificate at its top."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ class HeldOut(NamedTuple):
     target: Tensor | None
     """Needed with more than two classes."""
 
+    @property
+    def table_rows(self) -> Tensor | None:
+        """Each row's place in `Result.table`. None if they are in its order."""
+        return self.rows.table_rows
+
 
 @dataclass(eq=False, repr=False)
 class Result:
@@ -50,9 +55,15 @@ class Result:
     is_validation: bool = False
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
+    setting: Literal["callback", "audit", "python"] = "python"
+    """Where it is read, which decides what advice fits."""
+    table: Any = None
+    """The user's table of metadata, in which groups can be searched for. It is never pickled."""
+    witness: Any = None
+    """What a `SelectiveModel` proves itself on."""
 
     @classmethod
-    def blank(cls, task: Task, rule: Rule, source: str, doubts: tuple[str, ...], problem: str) -> "Result":
+    def blank(cls: type[Self], task: Task, rule: Rule, source: str, doubts: tuple[str, ...], problem: str) -> Self:
         nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
         curves = curves_from_counts(nothing, task.coverages, None, binary=False)
         criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
@@ -62,13 +73,24 @@ class Result:
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 
     @classmethod
-    def over(cls, labels: dict[str, "Result"]) -> "Result":
+    def over(cls, labels: dict[str, Self]) -> Self:
         worst = min(labels.values(), key=lambda report: float(report.curves.worst_group_accuracy[0].nan_to_num(2.0)))
-        return replace(worst, labels=labels)
+        return replace(worst, labels={**labels})
 
     @property
     def group_names(self) -> tuple[str, ...]:
         return self.task.scheme.names
+
+    @property
+    def classes_are_groups(self) -> bool:
+        return self.task.classes_are_groups
+
+    def with_fields(self: Self, **fields: Any) -> Self:
+        """A copy with these fields, which its labels' results get too."""
+        return replace(self, labels={name: replace(each, **fields) for name, each in self.labels.items()}, **fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "table": None}
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
@@ -89,4 +111,4 @@ class Result:
     def without_rows(self) -> "Result":
         """A small copy, which cannot certify."""
         labels = {name: report.without_rows() for name, report in self.labels.items()}
-        return replace(self, held_out=None, labels=labels, second_opinion=None, refit=None)
+        return replace(self, held_out=None, table=None, witness=None, labels=labels, second_opinion=None, refit=None)

@@ -8,7 +8,10 @@ import numpy as np
 from lightning_selective.decisions.verdicts import MIN_GAP
 from lightning_selective.functional import options
 from lightning_selective.functional.ranking import check_binned_groups
-from lightning_selective.groups import Groups, Scheme
+from lightning_selective.groups import Groups, Key, NumberedGroups, Scheme
+from lightning_selective.groups.classes import ClassGroups
+
+NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 
 
 class Task(NamedTuple):
@@ -21,21 +24,26 @@ class Task(NamedTuple):
     decision_thresholds: tuple[float, ...] = (0.5,)
     """One for each label."""
     min_gap: float = MIN_GAP
+    logged: tuple[float, ...] = (0.9, 0.8, 0.5)
+    """The coverages that have scalars."""
 
     @classmethod
     def checked(
         cls,
         scheme: Scheme,
-        coverages: Sequence[float] = (),
+        coverages: Sequence[float] = (0.9, 0.8, 0.5),
         *,
         group_weights: Any = None,
         exact: bool = True,
         labels: Sequence[str] | None = None,
         decision_threshold: Any = 0.5,
         min_gap: float = MIN_GAP,
+        unlogged: Sequence[float] = (),
     ) -> "Task":
-        """From a user's options. ``coverages`` are added to the 200 even steps."""
-        size = len(scheme.names)
+        """From a user's options. ``coverages`` and ``unlogged`` are added to the 200 even steps."""
+        size, logged = len(scheme.names), tuple(dict.fromkeys(options.check_coverages(coverages)))
+        if not size and group_weights is not None:
+            raise ValueError("`group_weights` needs groups. To weigh the classes, give the target as the groups.")
         names = None if labels is None else _check_labels(labels)
         thresholds = (
             [decision_threshold] * len(names or [0]) if np.ndim(decision_threshold) == 0 else decision_threshold
@@ -51,13 +59,70 @@ class Task(NamedTuple):
                 raise ValueError("exact=False cannot count overlapping groups or clusters. Use exact=True.")
         return cls(
             scheme=scheme,
-            coverages=options.check_coverages(sorted({*options.DEFAULT_COVERAGES, *coverages}, reverse=True), size),
+            coverages=options.check_coverages(
+                sorted({*options.DEFAULT_COVERAGES, *logged, *unlogged}, reverse=True), size
+            ),
             group_weights=options.check_group_weights(group_weights, size),
             exact=exact,
             labels=names,
             decision_thresholds=tuple(map(options.check_decision_threshold, thresholds)),
             min_gap=options.check_float("min_gap", min_gap, "[0, 1]"),
+            logged=logged,
         )
+
+    @property
+    def cluster(self) -> Key | None:
+        """The group column that holds the clusters."""
+        return getattr(self.scheme, "cluster", None)
+
+    @property
+    def classes_are_groups(self) -> bool:
+        return isinstance(self.scheme, ClassGroups)
+
+    def with_classes(self, classes: int) -> "Task":
+        """The task once the number of classes is known, which matters if they stand in for the groups."""
+        if self.scheme.names:
+            return self
+        options.check_table_size(options.check_num_groups(classes), len(self.coverages), "coverages")
+        if not self.exact:
+            check_binned_groups(classes)
+        return self._replace(scheme=ClassGroups(classes, self.scheme.min_rows))
+
+    def check_clusters(self, clusters: Any) -> None:
+        if clusters is not None and (self.cluster is not None or not self.exact):
+            raise ValueError("`clusters` needs exact=True, and a Groups without a `cluster` of its own. Leave it out.")
+
+    def num_attributes(self, classes: int) -> int:
+        """The classic criteria are about the attribute, not about (label, attribute) pairs."""
+        size = len(self.scheme.names)
+        return max(1, size // classes) if self.scheme.is_crossed else size
+
+
+def scheme_of(
+    num_groups: int | Groups | None,
+    groups: Groups | None,
+    names: Sequence[str] | None,
+    key: Key = "group",
+    crossed: bool = False,
+) -> Scheme:
+    """Who belongs where, from a user's options. If none of them speaks of groups, the classes stand in."""
+    if isinstance(num_groups, Groups):
+        num_groups, groups = None, num_groups
+    describes_ids = names is not None or key != "group" or crossed
+    if groups is None:
+        if num_groups is not None:
+            return NumberedGroups(num_groups, names, key, crossed)
+        if describes_ids:
+            raise TypeError(NEEDS_GROUPS.format("`group_names`, `group_key` or `cross_with_label`"))
+        return ClassGroups()
+    if not isinstance(groups, Groups):
+        raise TypeError(f"`groups` must be a Groups, got {type(groups).__name__}. For ids, use `dataset_groups`.")
+    if describes_ids or num_groups not in (None, len(groups.names)):
+        raise ValueError(
+            "`groups` already says what the groups are. Leave out `num_groups`, `group_names`, `group_key` and "
+            "`cross_with_label`."
+        )
+    return groups
 
 
 def _check_labels(labels: Any) -> tuple[str, ...]:

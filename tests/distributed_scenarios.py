@@ -58,6 +58,23 @@ def metrics_combine_exactly(rank, world):
     assert half.compute() == 0.5
 
 
+def monitors_combine_exactly(rank, world):
+    table = {"odd": G % 2, "large": G > 1, "patient": torch.arange(53) // 3}
+    groups = ls.Groups({"odd": [0, 1]}, flags=["large"], by_label=["no", "yes"], cluster="patient")
+    mine = torch.arange(53).tensor_split([0, 10][: world - 1])[rank]  # rank 0 has no rows
+    for options, preds, target in [
+        ({}, X[:, :3].double(), Y),
+        ({"exact": False}, X[:, :3], Y),
+        ({"groups": groups, "labels": ["a", "b"]}, X[:, :2], X[:, 2:4] > 0),
+    ]:
+        monitor, own = ls.SelectiveMonitor(**options), {key: column[mine] for key, column in table.items()}
+        if len(mine):
+            monitor.update(preds[mine], target[mine], own if "groups" in options else None)
+        report, alone = monitor.compute(), ls.evaluate(preds, target, table=table, **options)
+        assert_same_curves(report.curves, alone.curves, 0)
+        assert_close(list(report.scalars().values()), list(alone.scalars().values()), 0)
+
+
 def the_sampler_shards(rank, world):
     sampler, shards = ls.GroupBalancedSampler(G, seed=0), [None] * world
     dist.all_gather_object(shards, (list(sampler), list(sampler)))
@@ -75,6 +92,7 @@ class Checks(pl.Callback):
         assert_close(torch.cat([weights(module), self.callback.dro.weights]), self.expected)
         assert_monitored(self.callback.curves, module(X), Y, G)
         metrics_combine_exactly(trainer.global_rank, trainer.world_size)
+        monitors_combine_exactly(trainer.global_rank, trainer.world_size)
         the_sampler_shards(trainer.global_rank, trainer.world_size)
         Path(f"checked-{trainer.global_rank}").touch()
 

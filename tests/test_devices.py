@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +31,8 @@ from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.functional.counting import count
 from lightning_selective.functional.ranking import BinnedRows, ExactRows
 from lightning_selective.functional.tensors import add_counts
-from lightning_selective.monitor import Peers, Tally
+from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.processes import Processes
 from lightning_selective.task import Task
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -103,9 +107,9 @@ def test_tracing_and_tallying_never_read_a_value():
     reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, Arrival.of(None))
     outputs, watcher = reader.watch(step, run)
     predictions = reader.read(step, watcher, reader.find(step, watcher, outputs), None).predictions
-    tally = Tally(Task.checked(groups), Peers(torch.device("meta")))
-    tally.add(predictions)
-    tally.flush()
+    monitor = StepMonitor(Task.checked(groups), Processes(torch.device("meta")))
+    monitor.update(predictions)
+    monitor.check(values=False)
     assert predictions.counted.is_meta and predictions.clusters.shape == (32,) and not step.doubts
 
 
@@ -239,3 +243,10 @@ def test_decisions_take_gpu_tensors():
     moved = [column.cuda() for column in rows]
     assert ls.certify_threshold(*moved, 4, accuracy=0.8) == ls.certify_threshold(*rows, 4, accuracy=0.8)
     assert ls.DerivedClassifier("equalized_odds").fit(*moved).predict(moved[0], moved[2], torch.Generator()).is_cuda
+
+
+def test_monitoring_and_dro_on_a_stand_in_accelerator():
+    result = subprocess.run(
+        [sys.executable, Path(__file__).parent / "stand_in_scenarios.py"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]

@@ -15,6 +15,7 @@ from lightning_selective.capture.patches import Patches
 from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.groups.tables import Table
+from lightning_selective.predictions import TABLE_ROW
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -107,7 +108,10 @@ class Arrivals:
                     f"{name} cannot follow this loader: its collate_fn reorders rows. Put the groups in the batch."
                 )
             rows = torch.as_tensor(note.rows)
-            arrival = arrival._replace(table={key: column[rows] for key, column in table.items()})
+            columns = {key: column[rows] for key, column in table.items()}
+            if table.metadata is not None and stage != "train":
+                columns[TABLE_ROW] = rows
+            arrival = arrival._replace(table=columns)
         step = Step(batch, self._settings.task.scheme, self._settings.group_fn, arrival)
         if arrival.table and not is_certain:
             step.doubts.append(_REWRAPPED)
@@ -122,7 +126,7 @@ class Arrivals:
             )
         if reason := loaders.why_untrackable(loader):
             raise WiringError(f"{name} cannot follow this loader: {reason}. Put the groups in the batch instead.")
-        rows = len(next(iter(tables[index].values())))
+        rows = tables[index].rows
         if rows != len(loader.dataset):
             hint = " For a Subset, pass ids[subset.indices]." if isinstance(loader.dataset, Subset) else ""
             raise WiringError(f"{name} has {rows} rows but the dataset has {len(loader.dataset)}.{hint}")

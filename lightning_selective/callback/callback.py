@@ -6,25 +6,27 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor
 
 from lightning_selective.callback import internals, legacy, settings
 from lightning_selective.callback.publisher import Publisher
+from lightning_selective.callback.repair import fit_head
 from lightning_selective.callback.run import Run
-from lightning_selective.callback.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
-from lightning_selective.monitor.repair import fit_head
 from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
-from lightning_selective.reporting.summarize import Moment
-from lightning_selective.task import Task
+from lightning_selective.reporting.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix
+from lightning_selective.reporting.summarize import RunPosition
+from lightning_selective.task import NEEDS_GROUPS, Task, scheme_of
 from lightning_selective.text import show
 from lightning_selective.training.dro import GroupDRO, add_group
 
@@ -40,7 +42,8 @@ class SelectiveCallback(internals.Callback):
     Wiring mistakes raise on the first batch. After that, monitoring never ends a run: it warns and logs NaN.
 
     Args:
-        num_groups: The number of groups, if one column holds them: as ids, as names, or as boolean ``[N, G]``.
+        num_groups: The number of groups, if one column holds them: as ids, as names, or as boolean ``[N, G]``. If
+            nothing speaks of groups, the true classes stand in for them.
         groups: In place of ``num_groups``, for several attributes, overlapping flags or clusters.
         group_names: The groups' names. Groups given as strings must be listed here.
         group_key: Where the groups are: a position, key or field of the batch, or a key of the step's returned dict.
@@ -68,6 +71,8 @@ class SelectiveCallback(internals.Callback):
         name: Keys start with ``val_<name>`` and ``test_<name>``. Two instances need different names.
         figure: Draw the figure.
         verbose: Print the verdict at the end.
+
+    Each option can be read back as an attribute of its own name.
 
     Attributes:
         reports: The latest `Report` of each loader.
@@ -107,19 +112,20 @@ class SelectiveCallback(internals.Callback):
             raise ValueError(f"`name` must be letters, digits, '_', '.' or '-', got {name!r}.")
         options.check_choice("confidence", confidence, ("softmax_response", "mc_dropout"))
         options.check_int("mc_passes", mc_passes, 2)
-        self.name, self.group_key = name, group_key
         self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
-        self.coverages = tuple(dict.fromkeys(options.check_coverages(coverages)))
-        scheme = settings.check_groups(num_groups, groups, group_names, group_key, cross_with_label)
+        scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
+        if not scheme.names and group_fn is not None:
+            raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
         template = settings.check_repair(repair, labels, exact)
         task = Task.checked(
             scheme,
-            self.coverages if template is None else (*self.coverages, template.coverage),
+            coverages,
             group_weights=group_weights,
             exact=exact,
             labels=labels,
             decision_threshold=decision_threshold,
             min_gap=min_gap,
+            unlogged=[] if template is None else [template.coverage],
         )
         self._settings = settings.Settings(
             task=task,
@@ -129,6 +135,12 @@ class SelectiveCallback(internals.Callback):
             mc_passes=mc_passes if confidence == "mc_dropout" else None,
             repair=template,
         )
+        self.name, self.coverages, self.min_gap, self.exact = name, task.logged, min_gap, exact
+        self.num_groups, self.groups = len(scheme.names) or None, scheme if isinstance(scheme, Groups) else None
+        self.group_key, self.group_fn, self.dataset_groups = group_key, group_fn, dataset_groups
+        self.group_weights, self.cross_with_label = group_weights, cross_with_label
+        self.labels, self.decision_threshold, self.repair = labels, decision_threshold, repair
+        self.predict_fn, self.confidence, self.mc_passes = predict_fn, confidence, mc_passes
         self.dro = settings.check_dro(dro, task)
         self.dro_start_epoch = options.check_int("dro_start_epoch", dro_start_epoch, 0)
         if dro_start_epoch and self.dro is None:
@@ -137,7 +149,7 @@ class SelectiveCallback(internals.Callback):
         self.reports: list[Report | None] = []
         self.curves_by_loader: list[SelectiveCurves | None] = []
         self._run: Run | None = None
-        self._moment = Moment()
+        self._position = RunPosition()
         self._step = 0
         self._validations: deque[int] = deque(maxlen=1000)
         """A hash of each, to know their rows again in a test."""
@@ -162,7 +174,8 @@ class SelectiveCallback(internals.Callback):
 
     @property
     def group_names(self) -> tuple[str, ...]:
-        return self._settings.task.scheme.names
+        """If the classes stand in for groups, it is empty until the first report."""
+        return self._settings.task.scheme.names or (self.report.group_names if self.report else ())
 
     def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
         """Override this to see each evaluation batch as it is counted, for instance to save predictions.
@@ -176,7 +189,7 @@ class SelectiveCallback(internals.Callback):
 
     @property
     def state_key(self) -> str:
-        identity = {"name": self.name, "num_groups": len(self.group_names), "group_key": self.group_key}
+        identity = {"name": self.name, "num_groups": self.num_groups, "group_key": self.group_key}
         return f"SelectiveCallback{identity}"
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,7 +197,7 @@ class SelectiveCallback(internals.Callback):
             None if module is None else {key: value.cpu().clone() for key, value in module.state_dict().items()}
             for module in (self.dro, self.head)
         )
-        history = {"run": self._moment.run, "looks": self._moment.look}
+        history = {"run": self._position.last_validated_run, "looks": self._position.look}
         return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent, "head": head, **history}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -202,15 +215,18 @@ class SelectiveCallback(internals.Callback):
             self.head = copy.deepcopy(self._settings.repair)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
-        self._moment = self._moment._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
+        self._position = self._position._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "reports": []}
+        # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
+        return {**vars(self), "_run": None, "reports": [], "dataset_groups": self._settings.tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_name" in state:
             SelectiveCallback.__init__(self, **legacy.options_of(state))
             state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
+        elif "labels" not in state:
+            state = legacy.from_version_0_2(state)
         vars(self).update(state)
 
     # The life of a run
@@ -225,11 +241,11 @@ class SelectiveCallback(internals.Callback):
         trains = stage == "fit" and self.dro is not None
         if trains and sum(peer.dro is not None for peer in peers) > 1:
             raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
-        if trains and self._initial_dro is None:
-            self._initial_dro = copy.deepcopy(self.dro)
+        if trains and self.dro is not None and self._initial_dro is None:
+            self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, self._settings.task))
         self._restored = self._has_news = False
         goes_on = trainer.global_step > 0
-        self._moment = Moment(run=uuid.uuid4().hex[:12], look=self._moment.look if goes_on else 0)
+        self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
         self._run = Run(self, trainer, self._settings, trains)
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -295,16 +311,17 @@ class SelectiveCallback(internals.Callback):
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if (run := self._run) is None or not (reports := run.end_epoch()):
             return
-        self.reports, self._has_news = reports, True
-        self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
         stage = internals.stage_of(trainer)
+        self.reports = [None if each is None else self._recognise_rows(each, stage) for each in reports]
+        self._has_news = True
+        self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
         scalars: dict[str, Tensor] = {}
         if trainer.state.fn == "fit":
-            self._moment = self._moment._replace(epoch=trainer.current_epoch, look=self._moment.look + 1)
+            self._position = self._position._replace(epoch=trainer.current_epoch, look=self._position.look + 1)
         for report, suffix in self._with_suffixes():
-            self._recognise_rows(report, stage)
-            found = scalars_of(f"{stage}_{self.name}", report, self.coverages, trainer.loggers)
-            scalars |= {key + suffix: value for key, value in found.items()}
+            found = with_prefix(f"{stage}_{self.name}", scalars_of(report, trainer.loggers))
+            values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
+            scalars |= {key + suffix: value for key, value in zip(found, values, strict=True)}
             if report.problem:
                 warnings.warn(
                     f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}", stacklevel=2
@@ -324,16 +341,19 @@ class SelectiveCallback(internals.Callback):
             (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
         ]
 
-    def _recognise_rows(self, report: Report, stage: str) -> None:
-        """A test that gives the very numbers of a validation has the same rows."""
+    def _recognise_rows(self, report: Report, stage: str) -> Report:
+        """The report, marked if it has the rows of a validation, as a test that gives its very numbers does."""
         curves = report.curves
         mark = hash(
             (*curves.group_count_correct.tolist(), *curves.thresholds[20::20].nan_to_num().mul(1e3).round().tolist())
         )
         if stage == "val":
             self._validations.append(mark)
-        for each in filter(None, (report, *report.labels.values(), report.second_opinion, report.refit)):
-            each.is_validation = mark in self._validations
+        if mark not in self._validations or report.is_validation:
+            return report
+        variants = {name: getattr(report, name) for name in ("second_opinion", "refit")}
+        marked = {name: each and each.with_fields(is_validation=True) for name, each in variants.items()}
+        return replace(report.with_fields(is_validation=True), **marked)
 
     def _publish(self, run: Run, step: int, only_variants: bool = False) -> None:
         self._step = step
@@ -344,10 +364,8 @@ class SelectiveCallback(internals.Callback):
         for report, suffix in self._with_suffixes():
             tag = f"{section}_{self.name}{suffix}"
             if not only_variants:
-                run.publisher.publish(tag, report, self._moment, step)
-            for name, variant in (("second_opinion", report.second_opinion), ("refit", report.refit)):
-                if variant is not None:
-                    run.publisher.publish(f"{tag}/{name}", variant, self._moment, step, figure=name != "refit")
+                run.publisher.publish(tag, report, self._position, step)
+            run.publisher.publish_repair(tag, report, self._position, step)
 
     def _repair(self) -> None:
         run, template = self._run, self._settings.repair
@@ -357,7 +375,7 @@ class SelectiveCallback(internals.Callback):
         try:
             if material is None or self.report is None:
                 raise ValueError("There was no validation with groups.")
-            self.head = fit_head(template, material, self.report, run.peers)
+            self.head, self.reports[0] = fit_head(template, material, self.report, run.processes)
         except ValueError as error:
             warnings.warn(f"SelectiveCallback could not fit the repair head. {error}", stacklevel=2)
         else:

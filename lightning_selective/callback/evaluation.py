@@ -1,4 +1,4 @@
-"""One evaluation loader for one epoch. `Evaluation.step` is the way of a batch, from the hook to the tally."""
+"""One evaluation loader for one epoch. `Evaluation.step` is the way of a batch, from the hook to the monitor."""
 
 import contextlib
 import copy
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_selective.callback import internals
 from lightning_selective.callback.arrivals import Arrivals, Delivery
+from lightning_selective.callback.repair import Material, Variants
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
@@ -24,10 +25,10 @@ from lightning_selective.capture.watcher import Watcher, unwatched
 from lightning_selective.decisions import BalancedHead, fingerprints
 from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.functional.inputs import BadValuesError
-from lightning_selective.monitor import Peers, Tally
-from lightning_selective.monitor.repair import Material, Variants
-from lightning_selective.monitor.sample import Sample
+from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import Predictions
+from lightning_selective.processes import Processes
+from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
 
 if TYPE_CHECKING:
@@ -80,18 +81,18 @@ class Evaluation:
         *,
         history: History,
         arrivals: Arrivals,
-        peers: Peers,
+        processes: Processes,
         head: BalancedHead | None,
         on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
     ) -> None:
         self._trainer, self._settings, self._index, self._stage = trainer, settings, index, internals.stage_of(trainer)
-        self._history, self._arrivals, self._peers, self._on_rows = history, arrivals, peers, on_rows
+        self._history, self._arrivals, self._processes, self._on_rows = history, arrivals, processes, on_rows
         self._loaders = internals.loaders(trainer, self._stage)
-        self._tally = Tally(settings.task, peers)
-        self._variants = None if head is None else Variants(head, settings.task, peers)
+        self._monitor = StepMonitor(settings.task, processes)
+        self._variants = None if head is None else Variants(head, settings.task, processes)
         self._sample = None
         if settings.repair is not None and self._stage == "val" and index == 0 and not trainer.sanity_checking:
-            self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, peers)
+            self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, processes)
         self._layer_weight: Tensor | None = None
         self._doubts: dict[str, None] = {}
         self._source, self._batches = "", 0
@@ -136,7 +137,7 @@ class Evaluation:
         if self._padded is not None and self._padded.number == number:
             padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
         predictions, route, self._layer_weight = history.reader.read(step, watcher, found, padding)
-        self._source = self._source or f"{route}, with groups from {step.describe_groups()}"
+        self._source = self._source or ", with groups from ".join(filter(None, [route, step.describe_groups()]))
         if note is not None and len(note.rows) > 1:
             self._shown_orders.add(note.order.is_kept)
         return predictions
@@ -153,16 +154,14 @@ class Evaluation:
     def _count(self, predictions: Predictions, step: Step, number: int) -> None:
         if predictions.clusters is not None:
             predictions = predictions._replace(
-                clusters=predictions.clusters + (self._peers.rank << 48) + (number << 26)
+                clusters=predictions.clusters + (self._processes.rank << 48) + (number << 26)
             )
             rows = min((len(column.values) for column in step.columns.values()), default=0)
             if not self._settings.task.exact and len(predictions.target) > rows:
                 self._doubt(_ROW_CLUSTERS)
-        self._tally.add(predictions)
+        self._monitor.update(predictions)
         if not self._history.is_wired:
-            self._tally.flush()
-            if self._peers.size == 1:  # one process that raised on its own values would strand the others
-                self._check_first_batch()
+            self._check_first_batch()
             self._history.is_wired = True
         for doubt in step.doubts:
             self._doubt(doubt)
@@ -175,8 +174,11 @@ class Evaluation:
 
     def _check_first_batch(self) -> None:
         try:
-            self._tally.check()
+            # One process that raised on its own values would strand the others.
+            self._monitor.check(values=self._processes.size == 1)
         except BadValuesError as error:
+            if self._processes.size > 1:
+                raise
             raise WiringError(f"In the first {self._stage} batch that SelectiveCallback read, {error}") from None
 
     @contextlib.contextmanager
@@ -190,9 +192,9 @@ class Evaluation:
             if isinstance(error, NoGroupsError) and not history.is_wired and self._may_lack_groups():
                 history.has_no_groups = True
                 warnings.warn(f"{error} Until then it skips this stage.", stacklevel=2)
-            elif history.is_wired or (isinstance(error, BadValuesError) and self._peers.size > 1):
+            elif history.is_wired or (isinstance(error, BadValuesError) and self._processes.size > 1):
                 reason = f"A batch could not be read. {type(error).__name__}: {error}"
-                self._tally.fail(reason)
+                self._monitor.fail(reason)
                 if self._variants is not None:
                     self._variants.fail(reason)
             else:
@@ -214,24 +216,32 @@ class Evaluation:
     def finish(self) -> Report | None:
         """None if this stage has no groups."""
         history = self._history
-        if any(self._peers.exchange(history.has_no_groups)):
+        if any(self._processes.exchange(history.has_no_groups)):
             return None
-        if _SKIPPED in self._doubts and not history.is_wired and self._peers.size == 1:
+        if _SKIPPED in self._doubts and not history.is_wired and self._processes.size == 1:
             raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
         if self._stage in self._settings.tables and self._shown_orders == {None}:
             self._doubt(_UNCHECKED_ORDER)
         if self._was_resumed():
             self._doubt(_PARTIAL)
         history.has_been_evaluated = True
-        report = self._tally.finish(self._source, list(self._doubts))
-        report.is_validation = self._stage == "val"
+        tables = self._settings.tables.get(self._stage, [])
+        report = self._monitor.finish(
+            self._source,
+            list(self._doubts),
+            is_validation=self._stage == "val",
+            setting="callback",
+            table=tables[self._index].metadata if self._index < len(tables) else None,
+        )
         for doubt in report.doubts:
             self._doubt(doubt)
-        if self._settings.repair is not None and all(self._peers.exchange(self._variants is not None)):
+        if self._settings.repair is not None and all(self._processes.exchange(self._variants is not None)):
             assert self._variants is not None
             if saw_fitted_rows := self._variants.saw_fitted_rows():
                 self._doubt(_IN_SAMPLE)
-            self._variants.finish(report, self._source, tuple(self._doubts), FITTED_ROWS if saw_fitted_rows else None)
+            report = self._variants.finish(
+                report, self._source, tuple(self._doubts), FITTED_ROWS if saw_fitted_rows else None
+            )
         return report
 
     def _was_resumed(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_selective.capture.patches import Patches
 from lightning_selective.capture.watcher import Method, fast_path_modules
-from lightning_selective.monitor import Peers
+from lightning_selective.processes import Processes
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
@@ -54,22 +54,26 @@ def require_known_internals(trainer: "Trainer") -> None:
             ) from None
 
 
-def data_parallel_peers(trainer: "Trainer") -> Peers:
+def data_parallel_processes(trainer: "Trainer") -> Processes:
     """The processes that get different rows. Under tensor parallelism, the others hold the same ones."""
     strategy, world = trainer.strategy, trainer.world_size
     shard = getattr(strategy, "distributed_sampler_kwargs", None) or {}
-    peers = Peers(strategy.root_device, shard.get("rank", trainer.global_rank), shard.get("num_replicas", world))
+    processes = Processes(
+        strategy.root_device, shard.get("rank", trainer.global_rank), shard.get("num_replicas", world)
+    )
     if world == 1:
-        return peers
-    mesh: Any = getattr(strategy, "device_mesh", None) if peers.size < world else None
+        return processes
+    mesh: Any = getattr(strategy, "device_mesh", None) if processes.size < world else None
     has_group = dist.is_available() and dist.is_initialized()
-    if not has_group or (peers.size < world and "data_parallel" not in (getattr(mesh, "mesh_dim_names", None) or ())):
+    if not has_group or (
+        processes.size < world and "data_parallel" not in (getattr(mesh, "mesh_dim_names", None) or ())
+    ):
         raise ValueError(
             f"SelectiveCallback cannot combine the processes of {type(strategy).__name__}, which has no "
             "torch.distributed group for those that see different rows. Evaluate on one device, or save the "
             "predictions and use `lightning-selective audit`."
         )
-    return peers if mesh is None else peers._replace(group=mesh["data_parallel"].get_group())
+    return processes if mesh is None else processes._replace(group=mesh["data_parallel"].get_group())
 
 
 def stage_of(trainer: "Trainer") -> str:

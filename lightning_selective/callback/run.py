@@ -12,13 +12,13 @@ from lightning_selective.callback import internals
 from lightning_selective.callback.arrivals import Arrivals
 from lightning_selective.callback.evaluation import Evaluation, History
 from lightning_selective.callback.publisher import Publisher
+from lightning_selective.callback.repair import Material, why_not_its_weights
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.switch import DroSwitch
 from lightning_selective.capture import loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
 from lightning_selective.decisions import BalancedHead
-from lightning_selective.monitor.repair import Material, why_not_its_weights
 from lightning_selective.report import Report
 from lightning_selective.training import GroupBalancedSampler
 
@@ -34,14 +34,14 @@ class Run:
     def __init__(self, owner: "SelectiveCallback", trainer: "Trainer", settings: Settings, trains: bool) -> None:
         internals.require_known_internals(trainer)
         self.trainer, self._owner, self._settings = trainer, owner, settings
-        self.peers = self._all_peers = internals.data_parallel_peers(trainer)
+        self.processes = self._all_processes = internals.data_parallel_processes(trainer)
         self.publisher: Publisher | None = None
         self.material: Material | None = None
         self.patches, self.logging_patches = Patches(), Patches()
         stages = ("train", "val") if trains else ("val", "test")
-        self._arrivals = Arrivals(trainer, settings, stages, is_shared=self.peers.size > 1)
+        self._arrivals = Arrivals(trainer, settings, stages, is_shared=self.processes.size > 1)
         self.switch = (
-            DroSwitch(trainer, settings, owner.dro, self._arrivals, self.peers) if trains and owner.dro else None
+            DroSwitch(trainer, settings, owner.dro, self._arrivals, self.processes) if trains and owner.dro else None
         )
         self._evaluations: list[Evaluation] = []
         self._histories: dict[int, History] = {}
@@ -60,8 +60,8 @@ class Run:
             patches.wrap(trainer.strategy, internals.STEP_NAMES[stage], self._evaluation_step)
         if self.switch is not None:
             patches.wrap(trainer.strategy, "training_step", self._training_step)
-        if self.peers.size > 1 and internals.allows_empty_ranks(trainer):
-            if self.peers.group is not None:
+        if self.processes.size > 1 and internals.allows_empty_ranks(trainer):
+            if self.processes.group is not None:
                 raise ValueError("SelectiveCallback cannot combine tensor parallelism with ranks that have no batches.")
             internals.around_evaluation_setup(trainer, patches, self._find_active_ranks)
 
@@ -77,8 +77,8 @@ class Run:
         if isinstance(sampler := loaders.sampler_of(loader), GroupBalancedSampler):
             # On resuming, workers fetch their first indices before Lightning tells the sampler the epoch.
             sampler.set_epoch(internals.upcoming_epoch(self.trainer))
-            if self._all_peers.group is not None:
-                sampler.shard = self._all_peers.rank, self._all_peers.size
+            if self._all_processes.group is not None:
+                sampler.shard = self._all_processes.rank, self._all_processes.size
         return loader
 
     def _training_step(self, original: Callable[..., Any], *args: Any) -> Any:
@@ -93,11 +93,11 @@ class Run:
 
     def _find_active_ranks(self, has_batches: bool) -> None:
         """A rank without batches skips every hook, so the others must combine their counts without it."""
-        active = torch.tensor(self._all_peers.exchange(has_batches))
+        active = torch.tensor(self._all_processes.exchange(has_batches))
         ranks = tuple(active.nonzero().flatten().tolist())
         if 0 < len(ranks) < len(active) and ranks not in self._process_groups:
             self._process_groups[ranks] = dist.new_group(list(ranks))
-        self.peers = self._all_peers._replace(size=len(ranks), group=self._process_groups.get(ranks))
+        self.processes = self._all_processes._replace(size=len(ranks), group=self._process_groups.get(ranks))
 
     def start_epoch(self, on_rows: Callable[..., None] | None, has_seen_groups: bool) -> None:
         trainer, settings, stage = self.trainer, self._settings, internals.stage_of(self.trainer)
@@ -121,7 +121,7 @@ class Run:
                 index,
                 history=self._histories[index],
                 arrivals=self._arrivals,
-                peers=self.peers,
+                processes=self.processes,
                 head=head,
                 on_rows=on_rows,
             )

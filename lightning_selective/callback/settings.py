@@ -1,13 +1,13 @@
 """The callback's options in the form that a run uses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_selective.capture.reading import PredictFn
 from lightning_selective.decisions import BalancedHead
-from lightning_selective.groups import Groups, Key, NumberedGroups, Scheme
+from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import Table
-from lightning_selective.task import Task
+from lightning_selective.task import NEEDS_GROUPS, Task
 from lightning_selective.training.dro import GroupDRO, add_group
 
 
@@ -25,25 +25,6 @@ class Settings(NamedTuple):
     @property
     def num_labels(self) -> int | None:
         return None if self.task.labels is None else len(self.task.labels)
-
-
-def check_groups(
-    num_groups: int | None, groups: Groups | None, names: Sequence[str] | None, key: Key, crossed: bool
-) -> Scheme:
-    if isinstance(num_groups, Groups):
-        num_groups, groups = None, num_groups
-    if groups is None:
-        if num_groups is None:
-            raise TypeError("SelectiveCallback needs `num_groups`, or groups=Groups(...).")
-        return NumberedGroups(num_groups, names, key, crossed)
-    if not isinstance(groups, Groups):
-        raise TypeError(f"`groups` must be a Groups, got {type(groups).__name__}. For ids, use `dataset_groups`.")
-    if names is not None or key != "group" or crossed or num_groups not in (None, len(groups.names)):
-        raise ValueError(
-            "`groups` already says what the groups are. Leave out `num_groups`, `group_names`, `group_key` and "
-            "`cross_with_label`."
-        )
-    return groups
 
 
 def check_function(name: str, function: Any, of: str) -> Any:
@@ -67,17 +48,25 @@ def check_repair(repair: Any, labels: Any, exact: bool) -> BalancedHead | None:
 
 
 def check_dro(dro: Any, task: Task) -> GroupDRO | None:
-    """With `Groups`, the result has one more group, for the rows that are in none."""
     if not isinstance(dro, bool | GroupDRO):
         raise TypeError(f"`dro` must be True, False or a GroupDRO, got {dro!r}.")
     if dro is False:
         return None
     scheme, size = task.scheme, len(task.scheme.names)
+    if not size:
+        raise TypeError(NEEDS_GROUPS.format("`dro`"))
     if task.labels is not None and scheme.is_crossed:
         raise ValueError("With several `labels` a row has no one label, so `dro` cannot use groups crossed with it.")
-    dro = GroupDRO(size) if dro is True else dro
+    if dro is True:
+        return add_ungrouped(GroupDRO(size), task)
     if dro.num_groups != size and not (isinstance(scheme, Groups) and dro.num_groups == size + 1):
         raise ValueError(f"`dro` has {dro.num_groups} groups but `num_groups` is {size}.")
-    if isinstance(scheme, Groups) and dro.num_groups == size:
+    return dro
+
+
+def add_ungrouped(dro: GroupDRO, task: Task) -> GroupDRO:
+    """With `Groups`, DRO needs one more group, for the rows that are in none. A user's own gets it only to train."""
+    scheme = task.scheme
+    if isinstance(scheme, Groups) and dro.num_groups == len(scheme.names):
         add_group(dro, dormant=bool(scheme.attributes))
     return dro

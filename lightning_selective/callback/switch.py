@@ -16,7 +16,7 @@ from lightning_selective.callback.settings import Settings
 from lightning_selective.capture.errors import no_takeover
 from lightning_selective.capture.takeover import NOT_TRAINED_ON, Takeover, Training, raise_on_faults
 from lightning_selective.capture.watcher import watch
-from lightning_selective.monitor import Peers
+from lightning_selective.processes import Processes
 from lightning_selective.training.dro import GroupDRO, add_group, set_counts
 
 if TYPE_CHECKING:
@@ -26,11 +26,13 @@ NO_GROUP = "no group"
 
 
 class DroSwitch:
-    def __init__(self, trainer: "Trainer", settings: Settings, dro: GroupDRO, arrivals: Arrivals, peers: Peers) -> None:
+    def __init__(
+        self, trainer: "Trainer", settings: Settings, dro: GroupDRO, arrivals: Arrivals, processes: Processes
+    ) -> None:
         self._trainer, self._settings, self._dro, self._arrivals = trainer, settings, dro, arrivals
         self._scheme = settings.task.scheme
-        faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=peers.device)
-        self._training = Training(dro, settings.num_labels, peers.group, faults, deque(maxlen=1))
+        faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
+        self._training = Training(dro, settings.num_labels, processes.group, faults, deque(maxlen=1))
         self._hidden = internals.hidden_methods(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
         self._warned: set[str] = set()

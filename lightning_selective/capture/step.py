@@ -114,7 +114,8 @@ class Step:
     def describe_groups(self) -> str:
         by_source: dict[str, list[str]] = {}
         for key, column in self.columns.items():
-            by_source.setdefault(column.source, []).append(repr(key))
+            if key in self.scheme.keys:
+                by_source.setdefault(column.source, []).append(repr(key))
         is_named = len(self.scheme.keys) > 1
         return " and ".join(
             f"{source} ({', '.join(keys)})" if is_named or source.startswith("the") else source

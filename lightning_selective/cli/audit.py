@@ -15,7 +15,7 @@ from lightning_selective.cli.predictions import load
 from lightning_selective.cli.scores import score_columns
 from lightning_selective.decisions import limits
 from lightning_selective.decisions.limits import Check
-from lightning_selective.monitor import Tally
+from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.report import Report
 from lightning_selective.reporting.review import review_page
 from lightning_selective.reporting.summarize import summarize_report
@@ -25,7 +25,6 @@ from lightning_selective.task import Task
 from lightning_selective.text import listing, printable
 
 JSON_VERSION = 1
-_CHUNK = 2**18
 
 
 def audit_file(arguments: Namespace) -> bool:
@@ -80,18 +79,15 @@ def _evaluate(arguments: Namespace) -> Report:
         decision_threshold=cuts[0] if len(cuts) == 1 else cuts,
         min_gap=arguments.min_gap,
     )
-    tally = Tally(task, cluster=arguments.cluster)
-    for start in range(0, len(rows.target), _CHUNK):
-        tally.add(rows.take(slice(start, start + _CHUNK)))
-    report = tally.finish(_describe(arguments, blank_rows))
+    input_type: Any = "probabilities" if arguments.probabilities else "logits"
+    reduced_from = input_type, bool(arguments.confidence or arguments.score)
+    monitor = StepMonitor(task)
+    monitor.update(rows._replace(cluster_name=arguments.cluster, reduced_from=reduced_from))
+    report = monitor.finish(_describe(arguments, blank_rows), setting="audit")
     if report.problem:
         raise DataError(report.problem)
     if blank_rows:
         note(f"{blank_rows:,} row(s) with a blank group are left out.")
-    for each in (report, *report.labels.values()):  # the scores were reduced before they were counted
-        confidence: Any = "own" if arguments.confidence or arguments.score else "softmax_response"
-        input_type: Any = "probabilities" if arguments.probabilities else "logits"
-        each.rule = dataclasses.replace(each.rule, input_type=input_type, confidence=confidence)
     return report
 
 

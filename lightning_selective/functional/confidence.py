@@ -27,6 +27,11 @@ def not_probabilities(preds: Tensor) -> Tensor:
     return bad.any(1) | ((preds.sum(1) - 1).abs() > 0.05)
 
 
+def look_like_probabilities(preds: Tensor) -> bool:
+    """Whether scores that were called logits would all do as probabilities. This waits for the device."""
+    return preds.numel() >= 16 and bool(((preds > 0) & (preds < 1)).any() & ~not_probabilities(preds).any())
+
+
 def log_odds(logits: Tensor) -> Tensor:
     """The logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
     if is_single_score(logits):

@@ -75,6 +75,10 @@ class SelectiveCurves(NamedTuple):
     group_is_small: Tensor = _UNRECORDED
     """``[G]``: whether the group is under `Groups`' ``min_rows``. The properties below skip such groups."""
 
+    def __repr__(self) -> str:
+        groups, points = self.group_accuracy.shape
+        return f"<SelectiveCurves of {groups:,} groups at {points:,} coverages: read fields such as .group_accuracy>"
+
     def _large(self, values: Tensor) -> Tensor:
         return values.masked_fill(self.group_is_small[:, None], torch.nan) if len(self.group_is_small) else values
 

@@ -4,7 +4,7 @@ A row's cell is ``4 * group + 2 * positive + correct``. Group ``G`` stands for "
 row's groups are in `Rows.members`. After those cells come the slots of `inputs`, for ignored and bad rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,10 @@ class Rows(NamedTuple):
     """``[N, ⌈G / 8⌉]``, uint8: one bit for each group."""
     clusters: Tensor | None = None
     """``[N]``, int64."""
+    target: Tensor | None = None
+    """``[N]``: the true class, where the cell does not say it."""
+    table_rows: Tensor | None = None
+    """``[N]``, int64: each row's place in the user's table."""
 
     def to(self, device: torch.device) -> "Rows":
         columns: list = [None if column is None else column.to(device) for column in self]
@@ -145,20 +149,6 @@ def join_rows(pieces: Sequence[Rows]) -> Rows:
         cell=torch.cat([piece.cell for piece in pieces]),
         members=joined("members", 0),
         clusters=joined("clusters", NO_CLUSTER),
+        target=joined("target", 0),
+        table_rows=joined("table_rows", -1),
     )
-
-
-def gather_rows(rows: Rows, gather: Callable[[Tensor], list[Tensor]], device: torch.device) -> Rows:
-    """The rows of all processes. ``gather`` collects a tensor of any length from each, on ``device``."""
-    # First they agree on the columns and their types, as a process without rows knows neither.
-    width = 0 if rows.members is None else rows.members.shape[1]
-    own = torch.tensor([rows.confidence.dtype == torch.float64, width, rows.clusters is not None], device=device)
-    is_wide, width, has_clusters = torch.stack(gather(own)).amax(0).tolist()
-    blank = Rows(
-        confidence=rows.confidence.new_empty(0, dtype=torch.float64 if is_wide else torch.float32),
-        cell=rows.cell.new_empty(0),
-        members=rows.cell.new_empty((0, width), dtype=torch.uint8) if width else None,
-        clusters=rows.cell.new_empty(0, dtype=torch.int64) if has_clusters else None,
-    )
-    columns: list = [None if own is None else torch.cat(gather(own)) for own in join_rows([blank, rows]).to(device)]
-    return Rows(*columns)

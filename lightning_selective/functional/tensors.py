@@ -1,5 +1,7 @@
 """Small tensor helpers that hide the differences between devices."""
 
+import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,9 +52,26 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     if all(tensor.device.type in ("cpu", "meta") for tensor in tensors):
         return list(tensors)
     device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    pieces = [to_device(tensor, device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors]
-    copies = torch.cat(pieces).cpu().split([piece.numel() for piece in pieces])
-    return [copy.clone().view(like.dtype).reshape(like.shape) for copy, like in zip(copies, tensors, strict=True)]
+    return unpack(pack(tensors, device).cpu(), [(tensor.dtype, tensor.shape) for tensor in tensors])
+
+
+def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The bytes of all the tensors, as one tensor on ``device``."""
+    return torch.cat([to_device(tensor, device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors])
+
+
+def unpack(packed: Tensor, layouts: Sequence[tuple[torch.dtype, Sequence[int]]]) -> list[Tensor]:
+    """The tensors that were packed, given the type and shape of each."""
+    pieces = packed.split([math.prod(shape) * dtype.itemsize for dtype, shape in layouts])
+    return [piece.clone().view(dtype).reshape(shape) for piece, (dtype, shape) in zip(pieces, layouts, strict=True)]
+
+
+def to_json_bytes(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def from_json_bytes(encoded: Tensor) -> Any:
+    return json.loads(bytes(encoded.tolist()))
 
 
 def nan_max(values: Tensor) -> Tensor:

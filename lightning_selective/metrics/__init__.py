@@ -1,6 +1,7 @@
 """torchmetrics classes over `lightning_selective.functional`."""
 
 from lightning_selective.metrics.fairness import GroupFairness
+from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.metrics.selective import (
     GroupSelectiveAccuracy,
     ReferenceGap,
@@ -17,5 +18,6 @@ __all__ = [
     "RiskCoverageArea",
     "SelectiveCurve",
     "SelectiveEqualizedOdds",
+    "SelectiveMonitor",
     "WorstGroupAccuracy",
 ]

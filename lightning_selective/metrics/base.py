@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_selective.functional.inputs import raise_on_faults
 from lightning_selective.functional.rows import Encoding
-from lightning_selective.functional.tensors import without_casting
+from lightning_selective.functional.tensors import from_json_bytes, pack, to_json_bytes, unpack, without_casting
 
 STATE_VERSION = 2
 
@@ -56,7 +57,42 @@ class GroupMetric(Metric):
         if self.validate_args:
             raise_on_faults(slots.tolist(), self.num_groups, self.input_type)
 
+    def _flush(self) -> None:
+        """Bring any batches that were set aside into the stored form."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        self._flush()
+        return super().state_dict(*args, **kwargs)
+
+    @property
+    def metric_state(self) -> dict[str, Any]:
+        self._flush()
+        return super().metric_state
+
+    def _move_list_states_to_cpu(self) -> None:
+        self._flush()
+        super()._move_list_states_to_cpu()
+
     # States from elsewhere
+
+    def _sync_dist(self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
+        """The one place where processes are merged. Each sends its states as bytes, with their types and shapes.
+
+        torchmetrics' own way needs them to agree on those, and aborts when a process without rows cannot.
+        """
+        gather = functools.partial(dist_sync_fn, group=process_group or self.process_group)
+        own = [(name, piece) for name, state in self.metric_state.items() for piece in _as_list(state)]
+        contents = [(name, str(piece.dtype).removeprefix("torch."), piece.shape) for name, piece in own]
+        all_contents = map(from_json_bytes, gather(to_json_bytes(contents).to(self.device)))
+        all_bytes = gather(pack([piece for _, piece in own], self.device))
+        merged: dict[str, list[Tensor]] = {name: [] for name in self._defaults}
+        for contents, packed in zip(all_contents, all_bytes, strict=True):
+            pieces = unpack(packed, [(getattr(torch, dtype), shape) for _, dtype, shape in contents])
+            for (name, *_), piece in zip(contents, pieces, strict=True):
+                merged[name].append(piece)
+        for name, pieces in merged.items():
+            reduce: Any = self._reductions[name]
+            setattr(self, name, pieces if isinstance(self._defaults[name], list) else reduce(torch.stack(pieces)))
 
     def _adopted(self, state: dict[str, Any]) -> dict[str, Any]:
         """Another metric's state: checked, in the present version, and sharing no memory with it."""
@@ -141,3 +177,17 @@ class GroupMetric(Metric):
 def writable(counts: Tensor) -> Tensor:
     """A tensor that was made in inference mode, as in ``trainer.validate``, cannot be added to outside it."""
     return counts.clone() if counts.is_inference() and not torch.is_inference_mode_enabled() else counts
+
+
+def total_of(tables: list[Tensor], device: torch.device | None = None) -> Tensor | None:
+    """The sum of a list state of counts, ready to be added to. None if it is empty."""
+    if not tables:
+        return None
+    if len({table.shape for table in tables}) > 1:
+        raise ValueError("`preds` had different numbers of classes in different batches. Call reset() in between.")
+    tables = [table.to(device or tables[0].device) for table in tables]
+    return writable(tables[0]) if len(tables) == 1 else torch.stack(tables).sum(0)
+
+
+def _as_list(state: Tensor | list[Tensor]) -> list[Tensor]:
+    return state if isinstance(state, list) else [state]

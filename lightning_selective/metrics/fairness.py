@@ -1,11 +1,9 @@
 """The classic fairness criteria as a metric."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.curves import check_encoding
@@ -19,7 +17,7 @@ from lightning_selective.functional.rates import (
     split_outcomes,
 )
 from lightning_selective.functional.rows import Encoding
-from lightning_selective.metrics.base import GroupMetric, writable
+from lightning_selective.metrics.base import GroupMetric, total_of
 
 
 class GroupFairness(GroupMetric):
@@ -78,9 +76,7 @@ class GroupFairness(GroupMetric):
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add a batch, without waiting for the device."""
         inputs.check_preds(preds)
-        earlier = None
-        if self.outcomes:
-            earlier = writable(self.outcomes[0] if len(self.outcomes) == 1 else self._table()).to(preds.device)
+        earlier = total_of(self.outcomes, preds.device)
         encoding = Encoding(self.num_groups, self.input_type, self.ignore_index, self.threshold)
         self.outcomes[:] = [count_outcomes(earlier, preds, target, groups, encoding)]
 
@@ -91,11 +87,9 @@ class GroupFairness(GroupMetric):
         return gaps
 
     def _table(self) -> Tensor:
-        if not self.outcomes:
-            return torch.zeros(outcome_size(self.num_groups, 2), dtype=torch.int64, device=self.device)
-        if len({table.shape for table in self.outcomes}) > 1:
-            raise ValueError("`preds` had different numbers of classes in different batches. Call reset() in between.")
-        return torch.stack(self.outcomes).sum(0)
+        if (table := total_of(self.outcomes)) is not None:
+            return table
+        return torch.zeros(outcome_size(self.num_groups, 2), dtype=torch.int64, device=self.device)
 
     def compute(self) -> Any:
         """The gaps on all the rows so far. Bad values raise here."""
@@ -103,8 +97,3 @@ class GroupFairness(GroupMetric):
         self._check_values(slots)
         gaps = fairness_gaps(rates_from_table(table))
         return gaps if self.criterion is None else gaps[self.criterion]
-
-    def _sync_dist(self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None) -> None:
-        # A rank without rows does not know the number of classes, so it sends an empty table.
-        table = self._table() if self.outcomes else self._table()[:0]
-        self.outcomes = [part for part in dist_sync_fn(table, group=process_group or self.process_group) if len(part)]

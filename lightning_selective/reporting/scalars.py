@@ -5,10 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from lightning_selective.report import Report
+from lightning_selective.result import Result
 
 MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be unreadable and slow to log
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
@@ -23,8 +20,9 @@ def names_in_keys(names: Sequence[str], loggers: Sequence[Any]) -> Sequence[str]
     return [f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names)]
 
 
-def scalars_of(section: str, report: Report, coverages: Sequence[float], loggers: Sequence[Any]) -> dict[str, Tensor]:
-    points = {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in coverages}
+def scalars_of(report: Result, loggers: Sequence[Any] = ()) -> dict[str, float]:
+    """A key with a slash has a section of its own, such as ``group_accuracy/NAME``."""
+    points = {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in report.task.logged}
     groups = names_in_keys(report.group_names, loggers)
     if report.labels:
         labels = names_in_keys(list(report.labels), loggers)
@@ -33,12 +31,16 @@ def scalars_of(section: str, report: Report, coverages: Sequence[float], loggers
         values = _overall(report, points) | _by_group(report, points, groups)
     for name, variant in (("second_opinion", report.second_opinion), ("refit", report.refit)):
         if variant is not None:
-            values |= {f"_{name}{key}": value for key, value in _overall(variant, points).items()}
-    tensors = torch.tensor(list(values.values()), dtype=torch.float32).unbind()
-    return {section + key: tensor for key, tensor in zip(values, tensors, strict=True)}
+            each = [_overall(one, points) for one in variant.labels.values() or [variant]]
+            values |= {f"{name}/{key}": _worst(key, (own[key] for own in each)) for key in each[0]}
+    return values
 
 
-def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
+def with_prefix(prefix: str, scalars: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}{'_' if '/' in key else '/'}{key}": value for key, value in scalars.items()}
+
+
+def _overall(report: Result, points: dict[str, int]) -> dict[str, float]:
     curves, worst = report.curves, int(report.curves.worst_group)
     series = {
         "accuracy": curves.accuracy,
@@ -53,24 +55,24 @@ def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
         series |= {key: getattr(curves, key) for key in (*_BINARY_RATES, "equalized_odds_difference")}
         at_full_coverage += ["sensitivity", "specificity"]
     listed = {key: values.tolist() for key, values in series.items()}
-    values = {f"/{key}": listed[key][0] for key in at_full_coverage}
-    values |= {f"/{key}{suffix}": each[at] for suffix, at in points.items() for key, each in listed.items()}
-    return values | {f"/{key}": float(value) for key, value in report.criteria.items()}
+    values = {key: listed[key][0] for key in at_full_coverage}
+    values |= {key + suffix: each[at] for suffix, at in points.items() for key, each in listed.items()}
+    return values | {key: float(value) for key, value in report.criteria.items()}
 
 
-def _by_group(report: Report, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
+def _by_group(report: Result, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
     if len(names) > MAX_GROUP_SCALARS:
         return {}
     fields = ["accuracy", "sensitivity"] if brief else ["accuracy", "coverage", "tpr", "fpr"]
     fields += _BINARY_RATES if report.rule.classes == 2 and not brief else ()
-    columns = {"_group_accuracy": report.curves.group_accuracy[:, 0].tolist()}
+    columns = {"group_accuracy": report.curves.group_accuracy[:, 0].tolist()}
     for field in fields:
         table = getattr(report.curves, f"group_{field}")[:, list(points.values())].T.tolist()
-        columns |= {f"_group_{field}{suffix}": column for suffix, column in zip(points, table, strict=True)}
+        columns |= {f"group_{field}{suffix}": column for suffix, column in zip(points, table, strict=True)}
     return {f"{key}/{name}": value for key, each in columns.items() for name, value in zip(names, each, strict=True)}
 
 
-def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
+def _over_labels(labels: dict[str, Result], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
     """Each key is the worst over the labels. A group or a label has keys of its own at one coverage only."""
     coverages = next(iter(labels.values())).task.coverages
     usual = dict(sorted(points.items(), key=lambda point: abs(coverages[point[1]] - 0.8))[:1])
@@ -83,10 +85,10 @@ def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequ
         *(key + suffix for suffix in usual for key in ("worst_group_accuracy", "sensitivity")),
     ]
     if len(labels) <= MAX_GROUP_SCALARS:
-        values |= {f"_label_{key}/{name}": own[f"/{key}"] for key in own_keys for name, own in each.items()}
+        values |= {f"label_{key}/{name}": own[key] for key in own_keys for name, own in each.items()}
     return values
 
 
 def _worst(key: str, values: Iterable[float]) -> float:
-    lower_is_better = key.startswith("/") and ("difference" in key or "equalized_odds" in key)
+    lower_is_better = "/" not in key and ("difference" in key or "equalized_odds" in key)
     return (max if lower_is_better else min)((value for value in values if not math.isnan(value)), default=math.nan)

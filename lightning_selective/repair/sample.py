@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.rows import NO_CLUSTER
+from lightning_selective.functional.rows import NO_CLUSTER, with_ungrouped
 from lightning_selective.groups import Scheme
-from lightning_selective.monitor.buffer import join
-from lightning_selective.monitor.peers import Peers
-from lightning_selective.predictions import LEFT_OUT, Predictions
+from lightning_selective.predictions import LEFT_OUT, Predictions, join
+from lightning_selective.processes import Processes
 
 _REFILL = 0.75  # thinning leaves this share of the cap, so that it is seldom needed
 
@@ -26,9 +25,9 @@ class Piece(NamedTuple):
 class Sample:
     """Keeps every row until the cap is reached. Then the large groups are thinned at random."""
 
-    def __init__(self, scheme: Scheme, max_bytes: int, seed: int, peers: Peers) -> None:
-        self._scheme, self._peers, self._max_bytes = scheme, peers, max_bytes // peers.size
-        self._generator = torch.Generator().manual_seed(seed + peers.rank)
+    def __init__(self, scheme: Scheme, max_bytes: int, seed: int, processes: Processes) -> None:
+        self._scheme, self._processes, self._max_bytes = scheme, processes, max_bytes // processes.size
+        self._generator = torch.Generator().manual_seed(seed + processes.rank)
         self._new: list[Predictions] = []
         self._pieces: list[Piece] = []
         self._sizes = torch.zeros(len(scheme.names) + 1, dtype=torch.float32)
@@ -55,7 +54,7 @@ class Sample:
             members = self._scheme.assign(rows.groups, rows.target, rows.num_classes).groups
             if members.ndim == 1:
                 members = members[:, None] == torch.arange(len(self._scheme.names), device=members.device)
-            cover = torch.cat([members, ~members.any(1, keepdim=True)], 1)
+            cover = with_ungrouped(members)
             self._sizes += cover.sum(0).cpu()
             lots = torch.rand(len(cover), generator=self._generator, dtype=torch.float32).to(cover.device)
             self._pieces.append(Piece(rows, cover, lots, torch.ones_like(lots)))
@@ -78,9 +77,9 @@ class Sample:
         if self._quota is not None:
             self._thin(self._quota)
         pieces, self._pieces = self._pieces, []
-        if self._peers.size > 1:
-            shared = self._peers.exchange([_to(piece, torch.device("cpu")) for piece in pieces])
-            pieces = [_to(piece, self._peers.device) for each in shared for piece in each]
+        if self._processes.size > 1:
+            shared = self._processes.exchange([_to(piece, torch.device("cpu")) for piece in pieces])
+            pieces = [_to(piece, self._processes.device) for each in shared for piece in each]
         if not pieces:
             return None
         rows, *columns = zip(*pieces, strict=True)

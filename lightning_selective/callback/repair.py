@@ -11,10 +11,10 @@ from lightning_selective.decisions import fingerprints
 from lightning_selective.decisions.head import FITTED_ROWS, BalancedHead
 from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
-from lightning_selective.monitor.peers import Peers
-from lightning_selective.monitor.sample import Piece, Sample
-from lightning_selective.monitor.tally import Tally
+from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import Predictions
+from lightning_selective.processes import Processes
+from lightning_selective.repair.sample import Piece, Sample
 from lightning_selective.report import Report
 from lightning_selective.task import Task
 
@@ -29,8 +29,10 @@ class Material(NamedTuple):
     layer_weights: Tensor
 
 
-def fit_head(template: BalancedHead, material: Material, report: Report, peers: Peers) -> BalancedHead:
-    """Fit a copy of ``template``, and add its out-of-fold results to ``report``."""
+def fit_head(
+    template: BalancedHead, material: Material, report: Report, processes: Processes
+) -> tuple[BalancedHead, Report]:
+    """A fitted copy of ``template``, and the report with its out-of-fold results."""
     piece, task = material.sample.of_all(), report.task
     if piece is None or report.problem is not None:
         raise ValueError(report.problem or "The validation had no rows.")
@@ -58,13 +60,13 @@ def fit_head(template: BalancedHead, material: Material, report: Report, peers: 
         else:
             task = task._replace(group_weights=check_group_weights(report.curves.group_count, len(task.scheme.names)))
     assert head.out_of_fold is not None
-    variants = Variants(head, task, Peers(peers.device))
+    variants = Variants(head, task, Processes(processes.device))
     variants.add_scored(rows, *head.out_of_fold)
-    variants.finish(
+    report = variants.finish(
         report, f"out-of-fold scores of the head, on {len(rows.target):,} validation rows", doubts, FITTED_ROWS
     )
     head.out_of_fold = None
-    return head
+    return head, report
 
 
 def _clusters(task: Task, rows: Predictions) -> Tensor | None:
@@ -96,10 +98,13 @@ def why_not_its_weights(head: BalancedHead, model: nn.Module) -> str | None:
 class Variants:
     """Counts the same rows under the head's second opinion and under its refitted logits."""
 
-    def __init__(self, head: BalancedHead, task: Task, peers: Peers) -> None:
-        self._head, self._peers = head.to(peers.device), peers
-        self._opinion, self._refit = Tally(task, peers), Tally(task._replace(decision_thresholds=(0.5,)), peers)
-        self._signatures = [torch.empty(0, dtype=torch.float32, device=peers.device)]
+    def __init__(self, head: BalancedHead, task: Task, processes: Processes) -> None:
+        self._head, self._processes = head.to(processes.device), processes
+        self._opinion, self._refit = (
+            StepMonitor(task, processes),
+            StepMonitor(task._replace(decision_thresholds=(0.5,)), processes),
+        )
+        self._signatures = [torch.empty(0, dtype=torch.float32, device=processes.device)]
 
     def add(self, rows: Predictions) -> None:
         assert rows.features is not None
@@ -107,23 +112,21 @@ class Variants:
         self.add_scored(rows, self._head.confidence(rows.features, rows.preds), self._head(rows.features, rows.preds))
 
     def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
-        self._opinion.add(rows._replace(confidence=confidence))
-        self._refit.add(rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None))
+        self._opinion.update(rows._replace(confidence=confidence))
+        self._refit.update(rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None))
 
     def fail(self, reason: str) -> None:
         self._opinion.fail(reason)
         self._refit.fail(reason)
 
     def saw_fitted_rows(self) -> bool:
-        return self._head.has_seen(torch.cat(self._peers.gather(torch.cat(self._signatures))))
+        return self._head.has_seen(torch.cat(self._processes.exchange(torch.cat(self._signatures).cpu())))
 
-    def finish(self, report: Report, source: str, doubts: tuple[str, ...], refusal: str | None = None) -> None:
-        report.second_opinion, report.refit = (
-            replace(
-                tally.finish(source, doubts),
-                rule=self._head.rule(is_refit),
-                is_validation=report.is_validation,
-                refusal=refusal,
-            )
-            for tally, is_refit in ((self._opinion, False), (self._refit, True))
+    def finish(self, report: Report, source: str, doubts: tuple[str, ...], refusal: str | None = None) -> Report:
+        """The report with its two variants."""
+        shared = {"is_validation": report.is_validation, "refusal": refusal, "setting": report.setting}
+        second_opinion, refit = (
+            monitor.finish(source, doubts, rule=self._head.rule(is_refit), table=report.table, **shared)
+            for monitor, is_refit in ((self._opinion, False), (self._refit, True))
         )
+        return replace(report, second_opinion=second_opinion, refit=refit)

@@ -1,0 +1,94 @@
+"""The monitor as the callback, the audit and `evaluate` feed it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional import inputs
+from lightning_selective.metrics.encoding import ScoreKind
+from lightning_selective.metrics.monitor import SelectiveMonitor
+from lightning_selective.metrics.totals import raise_on_faults
+from lightning_selective.predictions import LEFT_OUT, Predictions, join
+from lightning_selective.processes import Processes
+from lightning_selective.report import Report
+from lightning_selective.task import Task
+
+_WAITING_VALUES, _WAITING_BATCHES = 2**18, 512
+_PIECE = 2**18  # rows; encoding more at once would only take more memory
+
+
+class StepMonitor(SelectiveMonitor):
+    """A `SelectiveMonitor` for one evaluation, which takes `Predictions` and reports a problem in place of raising it.
+
+    It sets small batches aside and encodes many at once, since on a GPU each small operation costs a kernel launch.
+    """
+
+    def __init__(self, task: Task, processes: Processes | None = None) -> None:
+        processes = processes or Processes()
+        self._start(task, "logits", LEFT_OUT, sync_on_compute=processes.size > 1, process_group=processes.group)
+        self.to(processes.device)
+        self._waiting = _Waiting()
+
+    def update(self, batch: Predictions) -> None:  # type: ignore[override]
+        batch = batch._replace(features=None)
+        size = len(batch.target)
+        pieces = [batch] if size <= _PIECE else [batch.take(slice(at, at + _PIECE)) for at in range(0, size, _PIECE)]
+        for piece in pieces:
+            for due in self._waiting.add(piece):
+                self._add(due)
+
+    def _flush(self) -> None:
+        for due in self._waiting.take():
+            self._add(due)
+
+    def check(self, values: bool = True) -> None:
+        """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
+        self._flush()
+        if values:
+            kind = self._kind or ScoreKind()
+            totals = self._totals(self._task.with_classes(kind.classes), kind)
+            slots = torch.stack([ranking.slots for ranking in totals.rankings]).sum(0).tolist()
+            slots[inputs.BAD_PREDS] = 0
+            raise_on_faults(totals.task, kind, slots, totals.cell_faults.tolist())
+
+    def fail(self, reason: str) -> None:
+        """Some rows were lost, so the report will hold only NaN."""
+        self._note(problem=reason)
+
+    def finish(self, source: str = "", doubts: Sequence[str] = (), **fields: Any) -> Report:
+        """The report of every process's rows. ``source`` says what was read, and ``fields`` are the report's own."""
+        try:
+            self._flush()
+        except (ValueError, TypeError) as error:
+            self.fail(str(error))
+        self._note(source=source, doubts=list(doubts))
+        self._update_count += 1  # a process without rows has something to say too
+        return self.compute().with_fields(**fields)
+
+    def compute(self) -> Report:
+        return self._report()
+
+
+class _Waiting:
+    """Batches of one layout that are not encoded yet."""
+
+    def __init__(self) -> None:
+        self._batches: list[Predictions] = []
+        self._layout: list[Any] = []
+        self._values = 0
+
+    def add(self, batch: Predictions) -> list[Predictions]:
+        """Returns the rows that are due: the earlier ones if this batch is unlike them, and all once they are many."""
+        parts = [*batch._replace(groups={}), *batch.groups, *batch.groups.values()]
+        layout = [(part.dtype, part.shape[1:], part.device) if isinstance(part, Tensor) else part for part in parts]
+        due = self.take() if layout != self._layout else []
+        self._batches.append(batch)
+        self._layout = layout
+        self._values += batch.preds.numel() + sum(column.numel() for column in batch.groups.values())
+        return due + self.take() if self._values >= _WAITING_VALUES or len(self._batches) >= _WAITING_BATCHES else due
+
+    def take(self) -> list[Predictions]:
+        batches, self._batches, self._values = self._batches, [], 0
+        return [join(batches)] if batches else []

@@ -1,0 +1,1 @@
+"""The rows that a `BalancedHead` is fitted on, and its fit."""
