@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from scipy.stats import binomtest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
@@ -171,3 +172,20 @@ def test_the_table_as_numbers_is_at_the_very_coverage(coverage):
     assert_close(columns["full_sensitivity"], [right[(g == group) & (y == 1)].mean() for group in range(4)])
     with pytest.raises(ValueError, match="was not computed"):
         group_columns(report_of().without_rows(), 0.3125)
+
+
+def test_the_interval_of_a_sensitivity_counts_positives_and_their_clusters():
+    x, y, g = data(600)
+    curves = selective_curves(x[:, 1], y, g, 4, coverages=[1.0, 0.7])
+    kept = (x[:, 1].abs() >= x[:, 1].abs().sort().values[180]) & (y == 1)
+    intervals = [*zip(curves.group_sensitivity_low[:, 1], curves.group_sensitivity_high[:, 1], strict=True)]
+    intervals.append((curves.sensitivity_low[1], curves.sensitivity_high[1]))
+    for rows, interval in zip([*(kept & (g == group) for group in range(4)), kept], intervals, strict=True):
+        found = int((x[rows, 1] > 0).sum())
+        assert_close(interval, binomtest(found, int(rows.sum())).proportion_ci(method="wilson"))
+    assert curves.group_positives_kept[:, 1].tolist() == g[kept].bincount().tolist()
+    # Five copies of each positive, as one patient's, say no more than the positive alone.
+    rows = torch.arange(600).repeat_interleave(1 + 4 * y)
+    copies = selective_curves(x[rows, 1], y[rows], g[rows], 4, coverages=[1.0], clusters=rows)
+    assert_close(copies.group_sensitivity_low[:, 0], curves.group_sensitivity_low[:, 0])
+    assert_close(copies.sensitivity_high[0], curves.sensitivity_high[0])

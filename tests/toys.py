@@ -145,7 +145,8 @@ def assert_close(actual, expected, tolerance=1e-6):
 
 def assert_same_curves(actual, expected, tolerance=1e-6):
     for field, mine, theirs in zip(expected._fields, actual, expected, strict=True):
-        torch.testing.assert_close(mine.cpu(), theirs.cpu(), rtol=0, atol=tolerance, equal_nan=True, msg=field)
+        if theirs.numel():  # curves that an earlier version pickled lack the later fields
+            torch.testing.assert_close(mine.cpu(), theirs.cpu(), rtol=0, atol=tolerance, equal_nan=True, msg=field)
 
 
 def assert_monitored(curves, preds, target, groups, num_groups=4, tolerance=1e-5, **options):

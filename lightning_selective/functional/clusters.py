@@ -103,7 +103,7 @@ def _for_few_clusters(effect: Tensor, sums: Moments, rows: Tensor) -> Tensor:
 
 
 def accuracy_design_effect(sums: Moments, wrong: Tensor, correct: Tensor) -> Tensor:
-    """``[G, T]``: of each group's accuracy. The counts are shaped like the moments, in float64 on the CPU."""
+    """``[G + 1, T]``: of each group's accuracy, then of all rows'. The counts are shaped like the moments."""
     rows = wrong + correct
     accuracy = correct / rows
     clustered = (1 - accuracy) ** 2 * sums.cc - 2 * accuracy * (1 - accuracy) * sums.wc + accuracy**2 * sums.ww
@@ -111,7 +111,7 @@ def accuracy_design_effect(sums: Moments, wrong: Tensor, correct: Tensor) -> Ten
     # A group that drew none of the few large, bad clusters looks too certain. All the rows together know better.
     likeness = ((effect[-1] - 1) / (sums.squared_sizes[-1] / rows[-1] - 1)).clamp(0, 1)
     expected = 1 + likeness * (sums.squared_sizes / rows - 1)
-    return _for_few_clusters(effect.fmax(expected), sums, rows)[:-1, :-1]
+    return _for_few_clusters(effect.fmax(expected), sums, rows)[:, :-1]
 
 
 def gap_design_effect(sums: Moments, wrong: Tensor, correct: Tensor) -> Tensor:

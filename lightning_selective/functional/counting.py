@@ -34,6 +34,8 @@ class Counts(NamedTuple):
     """``[T]``: the size of the bin at each threshold. Zero in exact mode."""
     moments: Tensor
     """See `clusters`. Empty without clusters."""
+    positive_moments: Tensor
+    """The same of the positives alone. Empty without any."""
 
 
 @lru_cache(maxsize=16)
@@ -86,11 +88,14 @@ def count(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, 
     total, above = ranking.total[:-1].sum(1).unsqueeze(2), above[:-1].sum(1)
     wrong, correct = (torch.cat([total, above], 2) - torch.cat([above, torch.zeros_like(total)], 2)).unbind(1)
     margins = edges - edges[0]
-    rows_in_bin, moments = kept.new_zeros(len(coverages)), kept.new_zeros(0)
+    rows_in_bin = kept.new_zeros(len(coverages))
+    moments = positive_moments = kept.new_zeros(0)
     if isinstance(ranking, BinnedRows):
         rows_in_bin = ranking.rows_in_bin(cuts)
     if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
         moments = cluster_moments(ranking, cuts)
+        if ranking.total[-1, 1].any():
+            positive_moments = cluster_moments(ranking.positives(), cuts)
     return Counts(
         thresholds=thresholds,
         kept=kept,
@@ -101,6 +106,7 @@ def count(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, 
         margin_counts=torch.cat([wrong.flip(1), correct], 1),
         rows_in_bin=rows_in_bin,
         moments=moments,
+        positive_moments=positive_moments,
     )
 
 

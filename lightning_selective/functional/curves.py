@@ -42,6 +42,17 @@ def row_mass(sizes: Tensor, unassigned: Tensor, weights: tuple[float, ...] | Non
     return mass
 
 
+def _sensitivity_interval(counts: Counts, sensitivity: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor]:
+    """``[G + 1, T]`` each. Clusters and unequal masses leave fewer independent positives (Kish, 1965)."""
+    missed, found = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3)[:, 1].double().unbind(1)
+    size = (missed + found)[:, :-1]
+    if mass is not None:
+        size[-1] = (mass @ size[:-1]) ** 2 / (mass**2 @ size[:-1])
+    if len(counts.positive_moments):
+        size = size / accuracy_design_effect(Moments(*counts.positive_moments.double()), missed, found)
+    return wilson_interval(sensitivity * size, size)
+
+
 def curves_from_counts(
     counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool, min_rows: int = 1
 ) -> SelectiveCurves:
@@ -65,9 +76,10 @@ def curves_from_counts(
     interval_effect, gap_effect = torch.ones_like(robin_hood), robin_hood.new_ones(*robin_hood.shape, 2)
     if len(counts.moments):
         sums = Moments(*counts.moments.double())
-        interval_effect = accuracy_design_effect(sums, *plain.unbind(1))
+        interval_effect = accuracy_design_effect(sums, *plain.unbind(1))[:-1]
         gap_effect = gap_design_effect(sums, *plain.unbind(1))
     low, high = wilson_interval(correct[:-1, :-1] / interval_effect, rows[:-1, :-1] / interval_effect)
+    found_low, found_high = _sensitivity_interval(counts, class_accuracy[:, 1, :-1], None if weights is None else mass)
     is_small = (rows[:-1, -1] < min_rows) & (min_rows > 1)
     requested = constant(coverages, table.dtype, table.device)
     if not table.is_meta:
@@ -109,6 +121,11 @@ def curves_from_counts(
         outcome_count=counts.total[-1].clone(),
         group_design_effect=gap_effect.float(),
         group_is_small=is_small,
+        group_positives_kept=counts.kept[:-1, 1].sum(1),
+        sensitivity_low=found_low[-1].float(),
+        sensitivity_high=found_high[-1].float(),
+        group_sensitivity_low=found_low[:-1].float(),
+        group_sensitivity_high=found_high[:-1].float(),
     )
 
 

@@ -71,6 +71,12 @@ class ExactRows:
             table[group] += tally(place * in_group(members, group), size + 1)[1:].view(4, -1)
         return table
 
+    def positives(self) -> "ExactRows":
+        """The rows whose target is positive. This waits for the device."""
+        chosen = (self.rows.cell & 2).nonzero()[:, 0]
+        columns: list = [None if column is None else column[chosen] for column in self.rows]
+        return ExactRows(Rows(*columns), self.num_groups)
+
     def lowest(self) -> Tensor:
         return self.rows.confidence.min()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_selective.functional.tensors import nan_min, spread
 
-_UNRECORDED = torch.empty(0)  # the default of the fields that version 0.1 did not have
+_UNRECORDED = torch.empty(0)  # the default of the fields that earlier versions did not have
 
 
 class SelectiveCurves(NamedTuple):
@@ -74,6 +74,16 @@ class SelectiveCurves(NamedTuple):
     """``[G, T, 2]``: how many wrong, and correct, rows count as one in the verdict. It is 1 without clusters."""
     group_is_small: Tensor = _UNRECORDED
     """``[G]``: whether the group is under `Groups`' ``min_rows``. The properties below skip such groups."""
+    group_positives_kept: Tensor = _UNRECORDED
+    """``[G, T]``: positives kept."""
+    sensitivity_low: Tensor = _UNRECORDED
+    """``[T]``: the lower end of the 95% Wilson interval of ``sensitivity``, widened for any clusters or weights."""
+    sensitivity_high: Tensor = _UNRECORDED
+    """``[T]``: its upper end."""
+    group_sensitivity_low: Tensor = _UNRECORDED
+    """``[G, T]``."""
+    group_sensitivity_high: Tensor = _UNRECORDED
+    """``[G, T]``."""
 
     def __repr__(self) -> str:
         groups, points = self.group_accuracy.shape
