@@ -1,12 +1,17 @@
 """The record of one evaluation."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.decisions.certify import Certificate, Evidence, certify
+from lightning_selective.release import judge
+from lightning_selective.search.found import FoundGroups
+from lightning_selective.search.search import find_groups
+from lightning_selective.decisions.certify import Certificate, certify
+from lightning_selective.decisions.evidence import Evidence
+from lightning_selective.decisions.triage import Triage, triage
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.reporting.columns import group_columns
@@ -18,6 +23,11 @@ from lightning_selective.text import printable
 _SEEN_ROWS = (
     "These are validation rows. If they helped to pick the model, by early stopping, a checkpoint or its settings, the "
     "guarantee does not hold. Certify after `trainer.test` on fresh rows."
+)
+_NO_ROWS = "This needs the rows, which exact=False does not keep. Use exact=True."
+_SEARCHED_ROWS = (
+    "These are the rows on which the groups were found, so the groups depend on their errors and the guarantee does "
+    "not hold. Certify on fresh rows."
 )
 
 
@@ -43,7 +53,8 @@ class Report(Result):
     def certify(
         self,
         *,
-        accuracy: float,
+        accuracy: float | None = None,
+        review: float | None = None,
         delta: float = 0.05,
         min_group_coverage: float = 0.0,
         class_accuracy: float | Sequence[float] | None = None,
@@ -52,36 +63,96 @@ class Report(Result):
     ) -> Certificate:
         """`certify_threshold` on the rows of this evaluation. With several labels, name the ``label``.
 
-        Groups under ``min_rows`` are exempt, and the certificate says so.
+        In place of ``accuracy``, give ``review``: the largest share of all rows to abstain on. The certificate's
+        ``accuracy`` is then the best that every group can be promised. Groups under ``min_rows`` are exempt, and the
+        certificate says so.
         """
-        if (label is None) == bool(self.labels) or (self.labels and label not in self.labels):
-            raise ValueError(f"`label` must be one of {list(self.labels) or [None]}, got {label!r}.")
-        report = self if label is None else self.labels[label]
-        if reason := self.refusal or self.problem:
-            raise ValueError(f"Nothing can be certified. {reason}")
-        if report.held_out is None:
-            raise ValueError("A certificate needs the rows, which exact=False does not keep. Use exact=True.")
-        cautions = [_SEEN_ROWS] * (self.is_validation or report.is_validation) + [
-            f"In doubt: {each}" for each in self.doubts
-        ]
-        for caution in cautions:
-            warnings.warn(caution, stacklevel=2)
-        evidence = Evidence(
-            ranking=ExactRows(report.held_out.rows, len(self.group_names)),
-            rule=report.rule,
-            group_names=self.group_names,
-            target=report.held_out.target,
-            exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
-        )
+        report = self._of_label(label)
         self.certificate = report.certificate = certify(
-            evidence,
+            self._evidence(label),
             accuracy=accuracy,
+            review=review,
             delta=delta,
             min_group_coverage=min_group_coverage,
             class_accuracy=class_accuracy,
             coverages=coverages,
         )
         return report.certificate
+
+    def triage(
+        self,
+        *,
+        missed: float | None = None,
+        false_alarms: float | None = None,
+        review: float | None = None,
+        delta: float = 0.05,
+        label: str | None = None,
+    ) -> Triage:
+        """Two thresholds that clear, review or flag each row of a binary task. Give any two of the three limits.
+
+        With probability ``1 − delta`` both hold on new rows, and the third quantity is as small as they allow.
+
+        Args:
+            missed: The largest share of any group's positives that may be cleared.
+            false_alarms: The largest share of any group's negatives that may be flagged.
+            review: The largest share of all rows that may go to review.
+            delta: The chance allowed that a limit is missed.
+            label: With several labels, which one.
+        """
+        return triage(self._evidence(label), missed=missed, false_alarms=false_alarms, review=review, delta=delta)
+
+    def find_groups(
+        self,
+        *,
+        coverage: float = 0.8,
+        delta: float = 0.05,
+        seed: int = 0,
+        columns: Sequence[str | int] | None = None,
+        label: str | None = None,
+    ) -> FoundGroups:
+        """Search the table for groups whose answered rows are wrong more often than the rest of their class.
+
+        Args:
+            coverage: The share of all rows that are answered.
+            delta: The chance allowed that any group that it reports is false. Each seed and label spends it again.
+            seed: Of the split into the rows that suggest a group and those that test it.
+            columns: Those to search. By default all but ids, free text, and copies of the label or the scores.
+            label: With several labels, which one.
+        """
+        report = self._of_label(label)
+        if self.problem or report.held_out is None:
+            raise ValueError(self.problem or _NO_ROWS)
+        return find_groups(report, coverage, delta, seed, columns)
+
+    def _of_label(self, label: str | None) -> "Report":
+        if (label is None) == bool(self.labels) or (self.labels and label not in self.labels):
+            raise ValueError(f"`label` must be one of {list(self.labels) or [None]}, got {label!r}.")
+        return self.labels[label or ""] if self.labels else self
+
+    def _evidence(self, label: str | None) -> Evidence:
+        """The one way from a report to a claim, so that the same rules protect them all."""
+        report = self._of_label(label)
+        if reason := self.refusal or self.problem:
+            raise ValueError(f"Nothing can be certified. {reason}")
+        if report.held_out is None:
+            raise ValueError(_NO_ROWS)
+        cautions = [_SEEN_ROWS] * (self.is_validation or report.is_validation)
+        sizes = [int(report.curves.outcome_count.sum()), *report.curves.group_count.tolist()]
+        cautions += [_SEARCHED_ROWS] * (sizes == getattr(self.task.scheme, "searched", None))
+        cautions += [f"In doubt: {doubt}" for doubt in self.doubts]
+        column, labels = report.rule.column, self.task.labels
+        return Evidence(
+            ranking=ExactRows(report.held_out.rows, len(self.group_names)),
+            rule=report.rule,
+            group_names=self.group_names,
+            target=report.held_out.target,
+            exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
+            witness=self.witness,
+            cautions=tuple(cautions),
+            label=None if labels is None or column is None else labels[column],
+            is_crossed=self.task.scheme.is_crossed,
+            is_weighted=self.task.group_weights is not None,
+        )
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
@@ -116,18 +187,35 @@ class Report(Result):
         scalars = with_prefix(prefix, self.scalars())
         write_result(writer, self, step, scalars=scalars, tag=prefix, coverages=self.task.logged, figure=figure)
 
-    def to_html(self, path: str | PathLike[str], *, title: str | None = None) -> None:
-        """Write the report as one self-contained page, with the latest certificate at its top."""
+    def to_html(
+        self,
+        path: str | PathLike[str],
+        *,
+        title: str | None = None,
+        triage: Triage | Mapping[str, Triage] | None = None,
+        found: FoundGroups | Sequence[FoundGroups] | None = None,
+    ) -> None:
+        """Write the report as one self-contained page, with the latest certificate at its top.
+
+        Args:
+            path: Of the file.
+            title: By default, the file's name.
+            triage: A rule to show too, or a dict of them by label.
+            found: The outcome of `find_groups` to show too, or a list of them.
+        """
         from lightning_selective.reporting.review import review_page
 
+        rules = list(triage.values()) if isinstance(triage, Mapping) else [] if triage is None else [triage]
+        searches = [found] if isinstance(found, FoundGroups) else list(found or ())
+        page = review_page(self, title or Path(path).stem, judge(self, rules=rules), rules, searches)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(review_page(self, title or Path(path).stem), encoding="utf-8")
+        Path(path).write_text(page, encoding="utf-8")
 
     def _repr_html_(self) -> str:
         from lightning_selective.reporting.page import framed
         from lightning_selective.reporting.review import review_page
 
-        return framed(review_page(self, "this evaluation"))
+        return framed(review_page(self, "this evaluation", judge(self)))
 
     def __str__(self) -> str:
         doubts = (f"In doubt: {doubt.splitlines()[0]}" for doubt in self.doubts)

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_selective.functional.curves import row_mass
+from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.certify import Certificate
 from lightning_selective.decisions.rule import Rule
@@ -16,7 +18,7 @@ from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.rates import CRITERIA
-from lightning_selective.functional.rows import Rows, no_rows
+from lightning_selective.functional.rows import Rows, first_slot, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.task import Task
 
@@ -32,6 +34,14 @@ class HeldOut(NamedTuple):
     def table_rows(self) -> Tensor | None:
         """Each row's place in `Result.table`. None if they are in its order."""
         return self.rows.table_rows
+
+
+class Repair(NamedTuple):
+    """What a reader is told of the head behind a result's second opinion and refit."""
+
+    coverage: float = 0.8
+    helps: bool = True
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(eq=False, repr=False)
@@ -53,10 +63,15 @@ class Result:
     refit: "Result | None" = None
     certificate: Certificate | None = None
     is_validation: bool = False
+    class_counts: Tensor | None = None
+    """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
-    setting: Literal["callback", "audit", "python"] = "python"
+    setting: Setting = "python"
     """Where it is read, which decides what advice fits."""
+    repair: Repair = Repair()
+    in_use: tuple[str, ...] = ()
+    """The remedies that the callback applies already, as `advice.advise` takes them."""
     table: Any = None
     """The user's table of metadata, in which groups can be searched for. It is never pickled."""
     witness: Any = None
@@ -90,7 +105,7 @@ class Result:
         return replace(self, labels={name: replace(each, **fields) for name, each in self.labels.items()}, **fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "table": None}
+        return {**vars(self), "table": None, "witness": None}
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
@@ -98,13 +113,46 @@ class Result:
         if self.problem is not None:
             return verdicts.Verdict((), (f"There are no results. {self.problem}",))
         if self.labels:
-            return verdicts.over_labels({label: report.verdict for label, report in self.labels.items()})
-        return verdicts.verdict(self.curves, self.group_names, min_gap=self.task.min_gap)
+            return verdicts.over_labels({name: each.verdict for name, each in self.labels.items()}, self.leading_label)
+        in_use = [*self.in_use, *["decision_threshold"] * (self.rule.decision_threshold != 0.5)]
+        advice = advise(self.setting, [*in_use, *["head"] * (self.rule.head is not None)])
+        by_class = predicted = None
+        if not self.has_positives and self.class_counts is not None:
+            by_class = self.class_counts.numpy()
+            predicted = None if self.predicted is None else self.predicted.numpy()
+        min_gap = self.task.min_gap
+        return verdicts.judge_curves(self.curves, self.group_names, verdicts.ALPHA, min_gap, advice, by_class, predicted)
+
+    @property
+    def has_positives(self) -> bool:
+        return not bool(self.curves.specificity[0].isnan() & self.curves.sensitivity[0].isnan())
+
+    @property
+    def leading_label(self) -> str:
+        """The label to open on: of those with a serious finding, the one that loses most sensitivity at 80%."""
+
+        def urgency(result: Result) -> tuple[bool, bool, float]:
+            before, after = result.curves.sensitivity[[0, result.task.coverages.index(0.8)]].nan_to_num(0.0).tolist()
+            return result.verdict.serious, not result.verdict.useless, before - after
+
+        return max(self.labels, key=lambda label: urgency(self.labels[label]))
+
+    def class_rates(self, at: int) -> tuple[Tensor, Tensor]:
+        """``[K]`` each: every true class's accuracy, and the share of it that is kept, at the point ``at``."""
+        assert self.held_out is not None
+        rows, size, classes = self.held_out.rows.to(torch.device("cpu")), len(self.group_names), self.rule.classes
+        counted = rows.cell < first_slot(size)
+        cell, is_kept = rows.cell[counted].long(), rows.confidence[counted] >= self.curves.thresholds[at]
+        label = (cell >> 1) & 1 if self.held_out.target is None else self.held_out.target.cpu()[counted].long()
+        weights = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
+        mass = torch.cat([weights, weights.new_ones(1)])[cell >> 2]
+        total, kept, correct = (label.bincount(mass * part, classes) for part in (1, is_kept, is_kept & (cell % 2 == 1)))
+        return correct / kept, kept / total
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""
         assert self.held_out is not None
-        weights, is_binary = self.task.group_weights, not bool(self.curves.positive_coverage.isnan().all())
+        weights, is_binary = self.task.group_weights, self.has_positives
         counts = Counts(*to_host(count(ExactRows(self.held_out.rows, len(self.group_names)), coverages, weights)))
         return curves_from_counts(counts, coverages, weights, binary=is_binary, min_rows=self.task.scheme.min_rows)
 

@@ -9,6 +9,16 @@ def percent(value: float | None, digits: int = 1) -> str:
     return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}%"
 
 
+def hundredths(value: float, limit: float) -> str:
+    """``100 * value``, with enough decimals to show on which side of ``limit`` it lies."""
+    side = (value > limit) - (value < limit)
+    for digits in range(1, 13):
+        shown = round(100 * value, digits) - round(100 * limit, 12)
+        if (shown > 0) - (shown < 0) == side:
+            break
+    return f"{100 * value:.{digits}f}"
+
+
 def probability(value: float) -> str:
     """With four digits that tell it from 0 and from 1."""
     distance = min(value, 1 - value)

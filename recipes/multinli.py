@@ -55,8 +55,17 @@ def find_files(root: Path) -> list[Path]:
     return []
 
 
+def split_on_dev(pairs: list[tuple[str, str]], is_training: np.ndarray, seed: int) -> np.ndarray:
+    """The training files train. The development pairs are split 40/60 by premise, to validate and to test."""
+    premises = np.array([premise for premise, _ in pairs], dtype=object)
+    split = np.zeros(len(pairs), dtype=np.int64)
+    split[~is_training] = 1 + seeded_split(premises[~is_training], (0.4, 0.6), seed)
+    return split
+
+
 def read(root: Path, config: Any) -> Examples:
-    parts = [read_pairs(path) for path in find_files(root)]
+    files = find_files(root)
+    parts = [read_pairs(path) for path in files]
     split_files = [Path(config.split_file)] if config.split_file else find_all(root, ["metadata_random.csv"])
     columns = ["gold_label", "sentence2_has_negation", "split"]
     listed = Table(split_files[0], columns).read(columns) if split_files else None
@@ -73,7 +82,10 @@ def read(root: Path, config: Any) -> Examples:
         )
         raise NoDataError(f"There is no MultiNLI text (.jsonl, .tsv, .parquet or .txt) in or below {root}.{pickles}")
     pairs, label = [pair for part, _ in parts for pair in part], np.concatenate([labels for _, labels in parts])
-    if listed is None:
+    if config.test_on_dev:
+        is_training = np.repeat(["train" in path.name.lower() for path in files], [len(part) for part, _ in parts])
+        split = split_on_dev(pairs, is_training, config.split_seed)
+    elif listed is None:
         remark("without the paper's metadata_random.csv (--split_file), the pairs are split 50/20/30 at random.")
         split = seeded_split(np.arange(len(pairs)), (0.5, 0.2, 0.3), config.split_seed)
     else:
@@ -114,6 +126,7 @@ RECIPE = Recipe(
     },
     options={
         "split_file": Option(None, str | None, "The paper's metadata_random.csv, if it is not in --data."),
+        "test_on_dev": Option(False, bool, "Validate and test on development pairs only, not on the paper's split."),
         "split_seed": Option(0, int, "Of the split, without that file."),
     },
 )

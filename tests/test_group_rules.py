@@ -162,7 +162,7 @@ def test_what_cannot_be_read_is_refused(options, column, message):
 
 def test_a_config_gives_the_same_groups_back():
     rules = {"new": {"day": (pd.Timestamp("2024-01-01"), None), "half": (np.float64(0), 1)}, "none": {"text": None}}
-    groups = Groups({"whole": [(None, 10), (10, math.inf)], "code": FRAME["code"].unique()}, rules=rules, min_rows=2)
+    groups = Groups({"whole": [(None, 10), (10, math.inf)], "text": ["a", "b"]}, rules=rules, min_rows=2)
     config = groups.to_config()
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(SelectiveCallback, "callback")
@@ -177,7 +177,7 @@ def test_a_config_gives_the_same_groups_back():
         Groups(**parser.parse_string(saved).callback.init_args.groups.init_args.as_dict()),
     ):
         assert again.names == groups.names and again.min_rows == 2
-        assert members(again, FRAME) == [[1, 3, 4], [0], [0], [1, 4], [2, 3], [0, 3], [1, 4]]
+        assert members(again, FRAME) == members(groups, FRAME) and members(again, FRAME)[:2] == [[1, 3, 4], [0]]
 
 
 def test_the_users_table_is_kept_but_never_pickled():

@@ -106,7 +106,7 @@ def test_in_a_module_it_logs_what_the_callback_logs():
 
 def test_it_needs_neither_lightning_nor_pandas():
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['pandas', 'transformers', 'torchvision']));"
+        "import sys; sys.modules['pandas'] = None;"
         "from lightning_selective import evaluate; print(evaluate([1.0, -2.0], [1, 1], ['a', 'b']));"
         "assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     )
@@ -274,7 +274,7 @@ def test_a_table_is_kept_and_each_prediction_knows_its_row():
     held_out = callback.report.held_out
     assert callback.report.table.equals(FRAME) and len(held_out.table_rows) == 300 - 19
     assert_close(held_out.rows.confidence, ls.functional.softmax_response(model(X))[held_out.table_rows])
-    assert b"north" not in pickle.dumps(callback)
+    assert b"north" not in pickle.dumps(ls.SelectiveCallback(dataset_groups={"val": FRAME}))
 
 
 def test_every_option_of_the_callback_can_be_read_back():

@@ -1,7 +1,8 @@
 """Following a batch from its loader to its step, through Lightning's casts and the user's transfer hooks."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -49,6 +50,16 @@ class Arrivals:
         if self._followed:
             patches.wrap(self._trainer.strategy, "process_dataloader", self._track)
             patches.wrap(*internals.transfer_hooks(self._trainer)[0], self._arrive)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Let other batches pass before the one that has arrived."""
+        waiting = self._waiting
+        try:
+            yield
+        finally:
+            self._hooks.undo()
+            self._waiting = waiting
 
     def close(self) -> None:
         self._hooks.undo()

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_selective.decisions.head import LabelHeads
+from lightning_selective.repair import fingerprints
 from lightning_selective.callback import internals, legacy, settings
 from lightning_selective.callback.publisher import Publisher
-from lightning_selective.callback.repair import fit_head
-from lightning_selective.callback.run import Run
+from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
+from lightning_selective.callback.run import Run, ValidationLoader
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional import SelectiveCurves, options
@@ -53,8 +55,9 @@ class SelectiveCallback(internals.Callback):
         group_weights: The groups' shares or counts in the population that averages should describe.
         dro: True, or a `GroupDRO`, to take over the training step's loss.
         dro_start_epoch: Train on the step's own loss before this epoch.
-        repair: Fit a `BalancedHead` on the last validation, and test with it too. True finds the layer that makes the
-            logits. Or give that layer's name, or a `BalancedHead` with your options.
+        repair: Fit a `BalancedHead` on the last validation, and test with it too. It is fitted again if the weights
+            under test are others. True finds the layer that makes the logits. Or give that layer's name, or a
+            `BalancedHead` with your options.
         labels: For a multi-label task, the names of the score's columns.
         decision_threshold: With two classes, the probability above which class 1 is predicted. With ``labels``, one
             for all or one each.
@@ -78,8 +81,11 @@ class SelectiveCallback(internals.Callback):
         reports: The latest `Report` of each loader.
         curves_by_loader: The latest `SelectiveCurves` of each loader, on the CPU. None after bad values.
         dro: The `GroupDRO` in use, or None.
-        head: The `BalancedHead` that ``repair`` fitted, or None.
+        head: The `BalancedHead` that ``repair`` fitted, or None. With ``labels``, a list of them.
     """
+
+    _validation: SampledValidation | None = None
+    _validation_loader: ValidationLoader | None = None
 
     def __init__(
         self,
@@ -116,7 +122,7 @@ class SelectiveCallback(internals.Callback):
         scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
         if not scheme.names and group_fn is not None:
             raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
-        template = settings.check_repair(repair, labels, exact)
+        template = settings.check_repair(repair, exact)
         task = Task.checked(
             scheme,
             coverages,
@@ -134,6 +140,7 @@ class SelectiveCallback(internals.Callback):
             predict_fn=settings.check_function("predict_fn", predict_fn, "(module, batch, outputs)"),
             mc_passes=mc_passes if confidence == "mc_dropout" else None,
             repair=template,
+            in_use=tuple(name for name, option in (("repair", repair), ("dro", dro)) if option is not False),
         )
         self.name, self.coverages, self.min_gap, self.exact = name, task.logged, min_gap, exact
         self.num_groups, self.groups = len(scheme.names) or None, scheme if isinstance(scheme, Groups) else None
@@ -145,7 +152,7 @@ class SelectiveCallback(internals.Callback):
         self.dro_start_epoch = options.check_int("dro_start_epoch", dro_start_epoch, 0)
         if dro_start_epoch and self.dro is None:
             raise ValueError("`dro_start_epoch` has no effect without `dro`. Pass dro=True as well.")
-        self.head = template if template is not None and template.weight.numel() else None
+        self.head: Head | None = template if template is not None and template.weight.numel() else None
         self.reports: list[Report | None] = []
         self.curves_by_loader: list[SelectiveCurves | None] = []
         self._run: Run | None = None
@@ -212,14 +219,16 @@ class SelectiveCallback(internals.Callback):
             self.dro.load_state_dict(state_dict["dro"])
             self._restored = True
         if self._settings.repair is not None and state_dict.get("head") is not None:
-            self.head = copy.deepcopy(self._settings.repair)
+            heads = [copy.deepcopy(self._settings.repair) for _ in self.labels or [0]]
+            self.head = heads[0] if self.labels is None else LabelHeads(heads)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
         self._position = self._position._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
 
     def __getstate__(self) -> dict[str, Any]:
         # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
-        return {**vars(self), "_run": None, "reports": [], "dataset_groups": self._settings.tables or None}
+        passing = dict.fromkeys(("_run", "_validation", "_validation_loader"))
+        return {**vars(self), **passing, "reports": [], "dataset_groups": self._settings.tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_name" in state:
@@ -262,7 +271,7 @@ class SelectiveCallback(internals.Callback):
         self._close()
 
     def _close(self) -> None:
-        run, self._run = self._run, None
+        run, self._run, self._validation = self._run, None, None
         if run is not None:
             run.close()
 
@@ -271,8 +280,8 @@ class SelectiveCallback(internals.Callback):
             if report is not None and report.problem is None:
                 loader = f", loader {index}" if len(self.reports) > 1 else ""
                 show(f"\nVerdict on the {what} ({self.name}{loader}):\n{report}")
-                if report.second_opinion is not None and self.head is not None:
-                    show(f"\n{repair_table(report, self.head)}")
+                if report.second_opinion is not None:
+                    show(f"\n{repair_table(report)}")
 
     # Training
 
@@ -304,12 +313,19 @@ class SelectiveCallback(internals.Callback):
         if (run := self._run) is None:
             return
         is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
-        run.start_epoch(self.on_predictions if is_overridden else None, has_seen_groups=bool(self._validations))
+        on_rows = self.on_predictions if is_overridden else None
+        run.start_epoch(on_rows, bool(self._validations), partial(self._head_under_test, run))
+        self._validation = None
+        if self._settings.repair is not None and not trainer.testing:
+            self._validation_loader = run.validation_loader()
         if run.publisher is None and trainer.is_global_zero:
             run.publisher = Publisher(trainer, self.coverages, self.figure)
 
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if (run := self._run) is None or not (reports := run.end_epoch()):
+        if (run := self._run) is None:
+            return
+        reports, self._validation = run.end_epoch()
+        if not reports:
             return
         stage = internals.stage_of(trainer)
         self.reports = [None if each is None else self._recognise_rows(each, stage) for each in reports]
@@ -367,16 +383,34 @@ class SelectiveCallback(internals.Callback):
                 run.publisher.publish(tag, report, self._position, step)
             run.publisher.publish_repair(tag, report, self._position, step)
 
+    # The repair
+
     def _repair(self) -> None:
-        run, template = self._run, self._settings.repair
-        if run is None or template is None:
+        validation, self._validation = self._validation, None
+        if self._run is None or self._settings.repair is None:
             return
-        material, run.material, self.head = run.material, None, None
+        if (report := self._fit_head(self._run, lambda: validation, "")) is not None:
+            self.reports[0] = report
+            self._publish(self._run, self._step, only_variants=True)
+
+    def _head_under_test(self, run: Run) -> Head | None:
+        if self._settings.repair is None:
+            return None
+        if self.head is None or not belongs_to(self.head, fingerprints.weights_of(run.trainer.lightning_module)):
+            advice = " So it tests without a repair head. Run `trainer.validate` with these weights first."
+            if self._fit_head(run, partial(run.validate_again, self._validation_loader), advice) is None:
+                return None
+        return self.head
+
+    def _fit_head(self, run: Run, validate: Callable[[], SampledValidation | None], advice: str) -> Report | None:
+        """Set `head`, and return its out-of-fold report. Whatever goes wrong is a warning, so that no run is lost."""
+        assert self._settings.repair is not None
         try:
-            if material is None or self.report is None:
+            if (validation := validate()) is None:
                 raise ValueError("There was no validation with groups.")
-            self.head, self.reports[0] = fit_head(template, material, self.report, run.processes)
-        except ValueError as error:
-            warnings.warn(f"SelectiveCallback could not fit the repair head. {error}", stacklevel=2)
-        else:
-            self._publish(run, self._step, only_variants=True)
+            self.head, report = fit_head(self._settings.repair, validation, run.processes)
+        except Exception as error:
+            self.head = self.head if run.trainer.testing else None
+            warnings.warn(f"SelectiveCallback could not fit the repair head. {error}{advice}", stacklevel=2)
+            return None
+        return report

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_selective.callback import internals
 from lightning_selective.callback.arrivals import Arrivals, Delivery
-from lightning_selective.callback.repair import Material, Variants
+from lightning_selective.callback.repair import Head, SampledValidation, Variants
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
@@ -22,7 +22,9 @@ from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.reading import Found, Padding, StepReader
 from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.capture.watcher import Watcher, unwatched
-from lightning_selective.decisions import BalancedHead, fingerprints
+from lightning_selective.repair import fingerprints
+from lightning_selective.decisions.witness import Witness
+from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.metrics.steps import StepMonitor
@@ -44,8 +46,8 @@ _IN_SAMPLE = "these rows fitted the head, so its figures on them are too good. T
 
 
 @dataclass
-class History:
-    """What is known of one loader, from epoch to epoch."""
+class LoaderState:
+    """What the callback remembers of one evaluation loader from epoch to epoch: its reader, and what it has said."""
 
     reader: StepReader
     follows_groups: bool = False
@@ -57,7 +59,7 @@ class History:
     warned: set[str] = field(default_factory=set)
 
     @classmethod
-    def start(cls, trainer: "Trainer", stage: str, settings: Settings, wants_features: bool) -> "History":
+    def start(cls, trainer: "Trainer", stage: str, settings: Settings, wants_features: bool) -> "LoaderState":
         module, repair = trainer.lightning_module, settings.repair
         reader = StepReader(
             module,
@@ -77,23 +79,26 @@ class Evaluation:
         self,
         trainer: "Trainer",
         settings: Settings,
+        stage_loaders: list[Any],
         index: int,
         *,
-        history: History,
+        state: LoaderState,
         arrivals: Arrivals,
         processes: Processes,
-        head: BalancedHead | None,
+        head: Head | None,
         on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
     ) -> None:
         self._trainer, self._settings, self._index, self._stage = trainer, settings, index, internals.stage_of(trainer)
-        self._history, self._arrivals, self._processes, self._on_rows = history, arrivals, processes, on_rows
-        self._loaders = internals.loaders(trainer, self._stage)
+        self._state, self._arrivals, self._processes, self._on_rows = state, arrivals, processes, on_rows
+        self._loaders = stage_loaders
         self._monitor = StepMonitor(settings.task, processes)
         self._variants = None if head is None else Variants(head, settings.task, processes)
         self._sample = None
         if settings.repair is not None and self._stage == "val" and index == 0 and not trainer.sanity_checking:
             self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, processes)
-        self._layer_weight: Tensor | None = None
+        self._layer_weights = torch.empty(0, dtype=torch.int64)
+        self._model_weights = self._layer_weights
+        self._witness: Witness | None = None
         self._doubts: dict[str, None] = {}
         self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
@@ -104,7 +109,7 @@ class Evaluation:
     def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Run the user's step, and count its predictions."""
         number, self._batches = self._batches, self._batches + 1
-        if self._history.has_no_groups:
+        if self._state.has_no_groups:
             return run(*args)
         delivery = None
         with self._guarded():
@@ -112,38 +117,47 @@ class Evaluation:
             delivery = self._arrivals.deliver(self._stage, self._loaders, self._index, args[0])
         if delivery is None:
             return run(*args)
-        outputs, watcher = self._history.reader.watch(delivery.step, run, *args)
+        module = self._trainer.lightning_module
+        if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
+            self._model_weights = fingerprints.weights_of(module)
+        with recorded_calls(module, args[0]) if self._witness is None else contextlib.nullcontext([]) as calls:
+            outputs, watcher = self._state.reader.watch(delivery.step, run, *args)
         with self._guarded():
             if (predictions := self._read(delivery, watcher, outputs, number, (spare, *args[1:]))) is not None:
                 self._count(predictions, delivery.step, number)
+                if calls and len(predictions.preds):
+                    self._witness = Witness(calls, predictions.preds)
         return outputs
 
     def _read(
         self, delivery: Delivery, watcher: Watcher, outputs: Any, number: int, spare: tuple[Any, ...]
     ) -> Predictions | None:
-        (step, note), history = delivery, self._history
-        if (found := history.reader.find(step, watcher, outputs)) is None:
-            if not history.is_wired and _computes_a_score(step.graph):
+        (step, note), state = delivery, self._state
+        if (found := state.reader.find(step, watcher, outputs)) is None:
+            if not state.is_wired and _computes_a_score(step.graph):
                 raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
             self._doubts[_SKIPPED] = None
             return None
         if passes := self._settings.mc_passes:
             seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
             with internals.muted_logging(self._trainer.lightning_module):
-                found = history.reader.with_dropout(
-                    found, partial(self._repeat, spare), passes, seed, not history.is_wired
+                found = state.reader.with_dropout(
+                    found, partial(self._repeat, spare), passes, seed, not state.is_wired
                 )
         padding = None
         if self._padded is not None and self._padded.number == number:
             padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
-        predictions, route, self._layer_weight = history.reader.read(step, watcher, found, padding)
+        predictions, route, weight = state.reader.read(step, watcher, found, padding)
+        # FSDP frees a gathered weight after its use.
+        if weight is not None and not len(self._layer_weights) and internals.holds_values(weight):
+            self._layer_weights = fingerprints.checksum(weight)[None]
         self._source = self._source or ", with groups from ".join(filter(None, [route, step.describe_groups()]))
         if note is not None and len(note.rows) > 1:
             self._shown_orders.add(note.order.is_kept)
         return predictions
 
     def _repeat(self, args: tuple[Any, ...]) -> Found | None:
-        reader, module = self._history.reader, self._trainer.lightning_module
+        reader, module = self._state.reader, self._trainer.lightning_module
         step = Step(copy.deepcopy(args[0]), self._settings.task.scheme, self._settings.group_fn, Arrival.of(None))
         with internals.step_context(self._trainer, self._stage):
             outputs, watcher = reader.watch(
@@ -160,9 +174,9 @@ class Evaluation:
             if not self._settings.task.exact and len(predictions.target) > rows:
                 self._doubt(_ROW_CLUSTERS)
         self._monitor.update(predictions)
-        if not self._history.is_wired:
+        if not self._state.is_wired:
             self._check_first_batch()
-            self._history.is_wired = True
+            self._state.is_wired = True
         for doubt in step.doubts:
             self._doubt(doubt)
         if self._sample is not None:
@@ -184,15 +198,15 @@ class Evaluation:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         """A wiring mistake in the first batch ends the run. Any later error costs only this epoch's numbers."""
-        history = self._history
+        state = self._state
         try:
             with unwatched():
                 yield
         except Exception as error:
-            if isinstance(error, NoGroupsError) and not history.is_wired and self._may_lack_groups():
-                history.has_no_groups = True
+            if isinstance(error, NoGroupsError) and not state.is_wired and self._may_lack_groups():
+                state.has_no_groups = True
                 warnings.warn(f"{error} Until then it skips this stage.", stacklevel=2)
-            elif history.is_wired or (isinstance(error, BadValuesError) and self._processes.size > 1):
+            elif state.is_wired or (isinstance(error, BadValuesError) and self._processes.size > 1):
                 reason = f"A batch could not be read. {type(error).__name__}: {error}"
                 self._monitor.fail(reason)
                 if self._variants is not None:
@@ -203,34 +217,36 @@ class Evaluation:
     def _may_lack_groups(self) -> bool:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
         return self._stage not in self._settings.tables and (
-            bool(self._settings.tables) or self._history.follows_groups
+            bool(self._settings.tables) or self._state.follows_groups
         )
 
     def _doubt(self, text: str) -> None:
         self._doubts[text] = None
-        if text not in self._history.warned:
-            self._history.warned.add(text)
+        if text not in self._state.warned:
+            self._state.warned.add(text)
             where = f"{self._stage} loader {self._index}"
             warnings.warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}", stacklevel=2)
 
     def finish(self) -> Report | None:
         """None if this stage has no groups."""
-        history = self._history
-        if any(self._processes.exchange(history.has_no_groups)):
+        state = self._state
+        if any(self._processes.exchange(state.has_no_groups)):
             return None
-        if _SKIPPED in self._doubts and not history.is_wired and self._processes.size == 1:
+        if _SKIPPED in self._doubts and not state.is_wired and self._processes.size == 1:
             raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
         if self._stage in self._settings.tables and self._shown_orders == {None}:
             self._doubt(_UNCHECKED_ORDER)
         if self._was_resumed():
             self._doubt(_PARTIAL)
-        history.has_been_evaluated = True
+        state.has_been_evaluated = True
         tables = self._settings.tables.get(self._stage, [])
         report = self._monitor.finish(
             self._source,
             list(self._doubts),
             is_validation=self._stage == "val",
             setting="callback",
+            in_use=self._settings.in_use,
+            witness=self._witness,
             table=tables[self._index].metadata if self._index < len(tables) else None,
         )
         for doubt in report.doubts:
@@ -246,19 +262,15 @@ class Evaluation:
 
     def _was_resumed(self) -> bool:
         trainer = self._trainer
-        if self._history.has_been_evaluated or trainer.state.fn != "fit" or trainer.ckpt_path is None:
+        if self._state.has_been_evaluated or trainer.state.fn != "fit" or trainer.ckpt_path is None:
             return False
         return self._batches < trainer.num_val_batches[self._index] < torch.inf
 
-    def material(self) -> Material | None:
-        """What this validation leaves for a head."""
-        if self._sample is None:
+    def sampled(self, report: Report | None) -> SampledValidation | None:
+        """None unless this is the validation that a head is fitted on."""
+        if self._sample is None or report is None:
             return None
-        model_weights = fingerprints.weights_of(self._trainer.lightning_module)
-        layer_weights = (
-            model_weights[:0] if self._layer_weight is None else fingerprints.checksum(self._layer_weight)[None]
-        )
-        return Material(self._sample, model_weights, layer_weights)
+        return SampledValidation(report, self._sample, self._model_weights, self._layer_weights)
 
 
 def _computes_a_score(graph: Graph) -> bool:

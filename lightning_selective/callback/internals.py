@@ -149,6 +149,21 @@ def step_context(trainer: "Trainer", stage: str) -> contextlib.AbstractContextMa
     return plugin.val_step_context() if stage == "val" else plugin.test_step_context()
 
 
+@contextlib.contextmanager
+def as_validation(trainer: "Trainer") -> Iterator[None]:
+    """For a validation inside a test. The user's hooks then see ``trainer.validating``, and log nothing."""
+    trainer.validating = True
+    try:
+        with muted_logging(trainer.lightning_module):
+            yield
+    finally:
+        trainer.testing = True
+
+
+def holds_values(weight: Tensor) -> bool:
+    return type(weight) in (Tensor, torch.nn.Parameter) and weight.untyped_storage().size() > 0
+
+
 def log_scalars(module: "LightningModule", scalars: dict[str, Tensor]) -> None:
     """Log values that are already the same on all ranks, from a hook at the end of an epoch."""
     for key, value in scalars.items():

@@ -1,110 +1,135 @@
-"""Fitting a `BalancedHead` on an evaluation's rows, and judging it on those of another."""
+"""Fitting a head on a validation's rows, and judging it on those of another evaluation."""
 
 import copy
+import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_selective.decisions import fingerprints
-from lightning_selective.decisions.head import FITTED_ROWS, BalancedHead
+from lightning_selective.result import Repair
+from lightning_selective.decisions.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
+from lightning_selective.decisions.witness import Witness
+from lightning_selective.functional.confidence import log_odds
 from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.metrics.steps import StepMonitor
-from lightning_selective.predictions import Predictions
+from lightning_selective.predictions import LEFT_OUT, Predictions
 from lightning_selective.processes import Processes
-from lightning_selective.repair.sample import Piece, Sample
+from lightning_selective.repair import fingerprints
+from lightning_selective.repair.cells import MIN_ROWS
+from lightning_selective.repair.sample import Sample, SampledRows, members_of
 from lightning_selective.report import Report
 from lightning_selective.task import Task
 
-_THINNED = "the large groups were thinned to fit `max_bytes`, so the coverage and the average are those of that sample"
+Head = BalancedHead | LabelHeads
 
 
-class Material(NamedTuple):
-    """All that one validation leaves for the head."""
+class SampledValidation(NamedTuple):
+    """A validation's report, the rows that it kept to fit a head on, and checksums of the weights that made them."""
 
+    report: Report
     sample: Sample
     model_weights: Tensor
     layer_weights: Tensor
 
 
-def fit_head(
-    template: BalancedHead, material: Material, report: Report, processes: Processes
-) -> tuple[BalancedHead, Report]:
-    """A fitted copy of ``template``, and the report with its out-of-fold results."""
-    piece, task = material.sample.of_all(), report.task
-    if piece is None or report.problem is not None:
-        raise ValueError(report.problem or "The validation had no rows.")
-    rows = piece.rows
-    assert rows.features is not None
-    is_large = ~report.curves.group_is_small
-    head = copy.deepcopy(template).fit(
-        rows.features,
-        rows.preds,
-        rows.target,
-        piece.cover[:, :-1] & is_large.to(piece.cover.device),
-        clusters=_clusters(task, rows),
-        sample_weight=_mass(piece, task),
-        group_names=report.group_names,
-        input_type=rows.input_type,
-        decision_threshold=task.decision_thresholds[0],
-    )
-    head.model_weights = material.model_weights.to(head.weight.device)
-    head.layer_weights = material.layer_weights.to(head.weight.device)
+def fit_head(template: BalancedHead, validation: SampledValidation, processes: Processes) -> tuple[Head, Report]:
+    """A fitted copy of ``template``, or one for each label, and the report with their out-of-fold results."""
+    report = validation.report
+    if report.problem is not None:
+        raise ValueError(report.problem)
+    sampled, task = validation.sample.of_all(), report.task
+    fits = [_fit_label(template, sampled, each) for each in report.labels.values() or [report]]
+    heads, confidences, logits = zip(*fits, strict=True)
+    for each in heads:
+        each.model_weights, each.layer_weights = validation.model_weights, validation.layer_weights
+    if report.labels:
+        head: Head = LabelHeads(heads)
+        scores = torch.stack(confidences, 1), torch.stack(list(map(log_odds, logits)), 1)
+    else:
+        head, scores = heads[0], (confidences[0], logits[0])
 
-    doubts = report.doubts
-    if bool((piece.chance < 1).any()) and task.group_weights is None:
-        if bool(report.curves.robin_hood_accuracy.isnan().all()):  # the groups are no partition
-            doubts = (*doubts, _THINNED)
-        else:
-            task = task._replace(group_weights=check_group_weights(report.curves.group_count, len(task.scheme.names)))
-    assert head.out_of_fold is not None
+    absent = [name for name, rows in zip(report.group_names, report.curves.group_count.tolist(), strict=True) if not rows]
+    doubts = [ABSENT_GROUP.format(name).rstrip(".") for name in absent[:5] if not report.labels]
+    for doubt in doubts:
+        warnings.warn(f"{doubt}.", stacklevel=2)
+    shown, task = _fair_share(sampled, report)
     variants = Variants(head, task, Processes(processes.device))
-    variants.add_scored(rows, *head.out_of_fold)
-    report = variants.finish(
-        report, f"out-of-fold scores of the head, on {len(rows.target):,} validation rows", doubts, FITTED_ROWS
+    variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
+    source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
+    return head, variants.finish(report, source, (*report.doubts, *doubts), FITTED_ROWS)
+
+
+def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> tuple[BalancedHead, Tensor, Tensor]:
+    """One label's head, and its out-of-fold confidence and logits, which are 0 where the label is unknown."""
+    rows, column, task = sampled.rows, report.rule.column, report.task
+    preds, target = (each if column is None else each[:, column] for each in (rows.preds, rows.target))
+    known, members = target != LEFT_OUT, members_of(task.scheme, rows, target)
+    mass = 1 / sampled.chance
+    if members is not None:
+        members = members & known[:, None]
+        if task.group_weights is not None:
+            mass = mass * (members * mass.new_tensor(task.group_weights) / (mass @ members.float()).clamp_min(1)).sum(1)
+        is_large = (members.sum(0) >= MIN_ROWS) & ~report.curves.group_is_small.to(members.device)
+        members = members[known][:, is_large] if is_large.any() else None  # the others join the rows in no group
+    clusters = _clusters(task, rows, target)
+    assert rows.features is not None
+    head = copy.deepcopy(template).fit(
+        rows.features if column is None else rows.features[known],
+        preds[known],
+        target[known],
+        members,
+        clusters=None if clusters is None else clusters[known],
+        sample_weight=mass[known],
+        input_type=rows.input_type,
+        decision_threshold=report.rule.decision_threshold,
     )
+    assert head.out_of_fold is not None
+    confidence, logits = (each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold)
     head.out_of_fold = None
-    return head, report
+    return head, confidence, logits
 
 
-def _clusters(task: Task, rows: Predictions) -> Tensor | None:
-    clusters = task.scheme.assign(rows.groups, rows.target, rows.num_classes).clusters
+def _clusters(task: Task, rows: Predictions, target: Tensor) -> Tensor | None:
+    clusters = task.scheme.assign(rows.groups, target, rows.num_classes).clusters
     clusters = rows.clusters if clusters is None else clusters
     if clusters is None or bool((clusters == NO_CLUSTER).all()):
         return None
-    return torch.where(
-        clusters == NO_CLUSTER, NO_CLUSTER + torch.arange(len(clusters), device=clusters.device), clusters
-    )
+    alone = NO_CLUSTER + torch.arange(len(clusters), device=clusters.device)
+    return torch.where(clusters == NO_CLUSTER, alone, clusters)
 
 
-def _mass(piece: Piece, task: Task) -> Tensor:
-    """How many rows of the population each row stands for."""
-    if task.group_weights is None:
-        return 1 / piece.chance
-    members = piece.cover[:, :-1]
-    return (members * (piece.chance.new_tensor(task.group_weights) / members.sum(0).clamp_min(1))).sum(1)
+def _fair_share(sampled: SampledRows, report: Report) -> tuple[Tensor, Task]:
+    """The rows that describe the whole validation although cells were thinned, and the task that weighs them.
+
+    Within a group they have equal chances, and groups are weighted back. Where that cannot be, all have equal chances.
+    """
+    task, chance = report.task, sampled.chance
+    is_partition = not report.labels and not bool(report.curves.robin_hood_accuracy.isnan().all())
+    if bool((chance == 1).all()) or not is_partition:
+        return sampled.lots < chance.min(), task
+    members = members_of(task.scheme, sampled.rows, sampled.rows.target)
+    group = sampled.rows.target if members is None else members.byte().argmax(1)
+    least = chance.new_ones(len(report.group_names)).scatter_reduce(0, group, chance, "amin")
+    weights = task.group_weights or check_group_weights(report.curves.group_count, len(report.group_names))
+    return sampled.lots < least[group], task._replace(group_weights=weights)
 
 
-def why_not_its_weights(head: BalancedHead, model: nn.Module) -> str | None:
-    if not len(head.model_weights):
-        return "it was not fitted by the callback, so the weights that it belongs to are unknown"
-    if not fingerprints.weights_of(model).cpu().equal(head.model_weights.cpu()):
-        return "the model's weights have changed since it was fitted, as they do when another checkpoint is loaded"
-    return None
+def belongs_to(head: Head, model_weights: Tensor) -> bool:
+    return heads_of(head)[0].model_weights.cpu().equal(model_weights.cpu())
 
 
 class Variants:
     """Counts the same rows under the head's second opinion and under its refitted logits."""
 
-    def __init__(self, head: BalancedHead, task: Task, processes: Processes) -> None:
+    def __init__(self, head: Head, task: Task, processes: Processes) -> None:
         self._head, self._processes = head.to(processes.device), processes
-        self._opinion, self._refit = (
-            StepMonitor(task, processes),
-            StepMonitor(task._replace(decision_thresholds=(0.5,)), processes),
-        )
-        self._signatures = [torch.empty(0, dtype=torch.float32, device=processes.device)]
+        self._opinion = StepMonitor(task, processes)
+        self._refit = StepMonitor(task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds)), processes)
+        self._signatures: list[Tensor] = []
+        self._first: tuple[Tensor, Tensor] | None = None
 
     def add(self, rows: Predictions) -> None:
         assert rows.features is not None
@@ -112,6 +137,8 @@ class Variants:
         self.add_scored(rows, self._head.confidence(rows.features, rows.preds), self._head(rows.features, rows.preds))
 
     def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
+        if self._first is None and len(logits):
+            self._first = confidence, logits
         self._opinion.update(rows._replace(confidence=confidence))
         self._refit.update(rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None))
 
@@ -120,13 +147,34 @@ class Variants:
         self._refit.fail(reason)
 
     def saw_fitted_rows(self) -> bool:
-        return self._head.has_seen(torch.cat(self._processes.exchange(torch.cat(self._signatures).cpu())))
+        own = [torch.cat(self._signatures).cpu()] if self._signatures else []
+        parts = [part for each in self._processes.exchange(own) for part in each]
+        return bool(parts) and heads_of(self._head)[0].has_seen(torch.cat(parts))
 
     def finish(self, report: Report, source: str, doubts: tuple[str, ...], refusal: str | None = None) -> Report:
         """The report with its two variants."""
-        shared = {"is_validation": report.is_validation, "refusal": refusal, "setting": report.setting}
-        second_opinion, refit = (
-            monitor.finish(source, doubts, rule=self._head.rule(is_refit), table=report.table, **shared)
-            for monitor, is_refit in ((self._opinion, False), (self._refit, True))
-        )
-        return replace(report, second_opinion=second_opinion, refit=refit)
+        in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
+        shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
+        variants = {}
+        for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
+            witness = self._witness(report.witness, is_refit=name == "refit")
+            variant = monitor.finish(source, doubts, refusal=refusal, witness=witness, in_use=in_use, **shared)
+            variants[name] = self._with_rules(variant, is_refit=name == "refit")
+        heads = heads_of(self._head)
+        repair = Repair(heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes)))
+        labels = {
+            label: replace(each, repair=repair, **{name: variant.labels[label] for name, variant in variants.items()})
+            for label, each in report.with_fields(in_use=in_use).labels.items()
+        }
+        return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)  # type: ignore[arg-type]
+
+    def _witness(self, plain: Witness | None, is_refit: bool) -> Witness | None:
+        if plain is None or self._first is None:
+            return None
+        return Witness(plain.calls, self._first[1]) if is_refit else plain._replace(confidence=self._first[0])
+
+    def _with_rules(self, variant: Report, is_refit: bool) -> Report:
+        if isinstance(self._head, BalancedHead):
+            return replace(variant, rule=self._head.rule(is_refit))
+        pairs = enumerate(zip(variant.labels.items(), heads_of(self._head), strict=True))
+        return Report.over({label: replace(each, rule=head.rule(is_refit, at)) for at, ((label, each), head) in pairs})

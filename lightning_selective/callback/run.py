@@ -1,21 +1,21 @@
 """The callback's state for one call of ``fit``, ``validate`` or ``test``. None of it outlives that call."""
 
 import inspect
-import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_selective.callback import internals
 from lightning_selective.callback.arrivals import Arrivals
-from lightning_selective.callback.evaluation import Evaluation, History
+from lightning_selective.callback.evaluation import Evaluation, LoaderState
 from lightning_selective.callback.publisher import Publisher
-from lightning_selective.callback.repair import Material, why_not_its_weights
+from lightning_selective.callback.repair import Head, SampledValidation
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.switch import DroSwitch
-from lightning_selective.capture import loaders
+from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
 from lightning_selective.decisions import BalancedHead
@@ -28,6 +28,16 @@ if TYPE_CHECKING:
     from lightning_selective.callback.callback import SelectiveCallback
 
 
+class ValidationLoader(NamedTuple):
+    """What it takes to repeat a validation with other weights."""
+
+    loaders: list[Any]
+    """The first is repeated."""
+    batches: int | None
+    module_class: type
+    processes: int
+
+
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
@@ -36,7 +46,6 @@ class Run:
         self.trainer, self._owner, self._settings = trainer, owner, settings
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
         self.publisher: Publisher | None = None
-        self.material: Material | None = None
         self.patches, self.logging_patches = Patches(), Patches()
         stages = ("train", "val") if trains else ("val", "test")
         self._arrivals = Arrivals(trainer, settings, stages, is_shared=self.processes.size > 1)
@@ -44,7 +53,8 @@ class Run:
             DroSwitch(trainer, settings, owner.dro, self._arrivals, self.processes) if trains and owner.dro else None
         )
         self._evaluations: list[Evaluation] = []
-        self._histories: dict[int, History] = {}
+        self._states: dict[int, LoaderState] = {}
+        self._start_evaluations: Callable[[], list[Evaluation]] | None = None
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self._attach()
 
@@ -87,6 +97,9 @@ class Run:
         return self.switch.step(original, args, trial=not internals.is_attached(self._owner, self.trainer))
 
     def _evaluation_step(self, original: Callable[..., Any], *args: Any) -> Any:
+        if (start := self._start_evaluations) is not None:
+            self._start_evaluations = None
+            self._evaluations = start()
         if not self._evaluations:
             return original(*args)
         return self._evaluations[args[-1] if len(self._evaluations) > 1 else 0].step(original, args)
@@ -99,52 +112,70 @@ class Run:
             self._process_groups[ranks] = dist.new_group(list(ranks))
         self.processes = self._all_processes._replace(size=len(ranks), group=self._process_groups.get(ranks))
 
-    def start_epoch(self, on_rows: Callable[..., None] | None, has_seen_groups: bool) -> None:
-        trainer, settings, stage = self.trainer, self._settings, internals.stage_of(self.trainer)
-        count = len(internals.loaders(trainer, stage))
-        step = getattr(trainer.lightning_module, internals.STEP_NAMES[stage])
-        if count > 1 and "dataloader_iter" in inspect.signature(step).parameters:
+    def start_epoch(
+        self, on_rows: Callable[..., None] | None, has_seen_groups: bool, find_head: Callable[[], Head | None]
+    ) -> None:
+        """``find_head`` is called at a test's first step, when every hook has put the weights under test in place."""
+        trainer, stage = self.trainer, internals.stage_of(self.trainer)
+        stage_loaders = internals.loaders(trainer, stage)
+        if len(stage_loaders) > 1 and "dataloader_iter" in self._parameters(stage):
             raise WiringError(
                 "SelectiveCallback cannot tell which of several loaders a `dataloader_iter` step reads. Take `batch` "
                 "in the step, or evaluate one loader at a time."
             )
-        head = self._usable_head() if stage == "test" else None
-        self.material, self._evaluations = None, []
-        for index in range(count):
-            if index not in self._histories:
+
+        def start() -> list[Evaluation]:
+            head = find_head() if stage == "test" else None
+            for index in set(range(len(stage_loaders))) - set(self._states):
                 wants_features = head is not None or (stage == "val" and index == 0)
-                self._histories[index] = History.start(trainer, stage, settings, wants_features)
-                self._histories[index].follows_groups = stage == "test" and has_seen_groups
-            evaluation = Evaluation(
-                trainer,
-                settings,
-                index,
-                history=self._histories[index],
-                arrivals=self._arrivals,
-                processes=self.processes,
-                head=head,
-                on_rows=on_rows,
-            )
-            self._evaluations.append(evaluation)
+                self._states[index] = LoaderState.start(trainer, stage, self._settings, wants_features)
+                self._states[index].follows_groups = stage == "test" and has_seen_groups
+            return [self._evaluation(stage_loaders, at, self._states[at], head, on_rows) for at in range(len(stage_loaders))]
 
-    def _usable_head(self) -> BalancedHead | None:
-        head = self._owner.head
-        if self._settings.repair is None:
-            return None
-        reason = "none is fitted" if head is None else why_not_its_weights(head, self.trainer.lightning_module)
-        if reason is not None:
-            warnings.warn(
-                f"SelectiveCallback tests the model without a repair head: {reason}. To fit one to these weights, run "
-                "`trainer.validate` with them first.",
-                stacklevel=2,
-            )
-        return head if reason is None else None
+        self._evaluations, self._start_evaluations = [], start
 
-    def end_epoch(self) -> list[Report | None]:
-        """A report for each loader, and none for the sanity check."""
-        evaluations, self._evaluations = self._evaluations, []
+    def _evaluation(
+        self, stage_loaders: list[Any], index: int, state: LoaderState, head: Head | None = None, on_rows: Any = None
+    ) -> Evaluation:
+        shared: dict[str, Any] = {"arrivals": self._arrivals, "processes": self.processes, "on_rows": on_rows}
+        return Evaluation(self.trainer, self._settings, stage_loaders, index, state=state, head=head, **shared)
+
+    def _parameters(self, stage: str) -> list[str]:
+        return list(inspect.signature(getattr(self.trainer.lightning_module, internals.STEP_NAMES[stage])).parameters)
+
+    def end_epoch(self) -> tuple[list[Report | None], SampledValidation | None]:
+        """A report for each loader, and none for the sanity check. With ``repair``, a validation's rows too."""
+        evaluations = self._evaluations if self._start_evaluations is None else self._start_evaluations()
+        self._evaluations, self._start_evaluations = [], None
         if self.trainer.sanity_checking or not evaluations:
-            return []
+            return [], None
         reports = [evaluation.finish() for evaluation in evaluations]
-        self.material = None if reports[0] is None else evaluations[0].material()
-        return reports
+        return reports, evaluations[0].sampled(reports[0])
+
+    def validation_loader(self) -> ValidationLoader | None:
+        """Call it during a validation. None if the step fetches its own batches."""
+        trainer, batches = self.trainer, self.trainer.num_val_batches[0]
+        if "dataloader_iter" in self._parameters("val"):
+            return None
+        limit = None if batches == torch.inf else int(batches)
+        return ValidationLoader(internals.loaders(trainer, "val"), limit, type(trainer.lightning_module), trainer.world_size)
+
+    def validate_again(self, known: ValidationLoader | None) -> SampledValidation | None:
+        """Inside a test, run the validation step on the remembered loader, and leave no trace of it on the module."""
+        trainer, module = self.trainer, self.trainer.lightning_module
+        if known is None or known[2:] != (type(module), trainer.world_size):
+            raise ValueError("No head belongs to the weights under test, and no validation loader is known.")
+        with (
+            internals.as_validation(trainer),
+            self._arrivals.aside(),
+            isolation.forked_randomness(module.device),
+            isolation.scratch_state(module, weights=False),
+        ):
+            evaluation = self._evaluation(known.loaders, 0, LoaderState.start(trainer, "val", self._settings, True))
+            self._evaluations = [evaluation]
+            for number, batch in enumerate(islice(trainer.strategy.process_dataloader(known.loaders[0]), known.batches)):
+                for owner, name in internals.transfer_hooks(trainer):
+                    batch = getattr(owner, name)(batch)
+                args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
+                trainer.strategy.validation_step(*args)
+            return evaluation.sampled(evaluation.finish())

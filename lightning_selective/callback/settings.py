@@ -21,6 +21,8 @@ class Settings(NamedTuple):
     """None without MC dropout."""
     repair: BalancedHead | None = None
     """The head's options. Each fit works on a copy."""
+    in_use: tuple[str, ...] = ()
+    """The remedies that are switched on, which no verdict need suggest."""
 
     @property
     def num_labels(self) -> int | None:
@@ -33,15 +35,11 @@ def check_function(name: str, function: Any, of: str) -> Any:
     return function
 
 
-def check_repair(repair: Any, labels: Any, exact: bool) -> BalancedHead | None:
+def check_repair(repair: Any, exact: bool) -> BalancedHead | None:
     if not isinstance(repair, bool | str | BalancedHead):
         raise TypeError(f"`repair` must be True, False, the name of a layer or a BalancedHead, got {repair!r}.")
     if repair is False:
         return None
-    if labels is not None:
-        raise ValueError(
-            "`repair` fits one head for one task, not for several `labels`. Use BalancedHead on each label."
-        )
     if not exact:
         raise ValueError("`repair` keeps the rows' features, so it cannot go with exact=False.")
     return repair if isinstance(repair, BalancedHead) else BalancedHead(layer=None if repair is True else repair)

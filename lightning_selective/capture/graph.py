@@ -141,8 +141,10 @@ class Graph:
         if isinstance(result, Tensor):
             if not (args and result is args[0]):
                 node = self._add(result, self._describe(name, func, args, kwargs))
-                if name in ops.LAYERS and self.layers.maxlen and len(args) > 1:
-                    self.layers.append((node, args[0], args[1]))
+                if self.layers.maxlen and name in ops.LAYERS:
+                    pair = [*args, kwargs.get("weight")][name == "addmm" :][:2]
+                    if name.startswith("conv") or getattr(pair[-1], "ndim", 3) <= 2:
+                        self.layers.append((node, *pair))
         elif result and isinstance(result[0], Tensor):
             call = self._describe(name, func, args, kwargs)
             for output, tensor in enumerate(result):

@@ -79,9 +79,9 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
 
 
 @contextlib.contextmanager
-def scratch_state(root: nn.Module) -> Iterator[None]:
+def scratch_state(root: nn.Module, weights: bool = True) -> Iterator[None]:
     """Undo what a repeated step does to the weights, buffers and attributes of ``root`` and of all that it holds."""
-    tensors = [(tensor, tensor.data, tensor.detach().clone()) for tensor in root.parameters()]
+    tensors = [(tensor, tensor.data, tensor.detach().clone()) for tensor in root.parameters() if weights]
     owners: list[Any] = list(root.modules())
     saved: dict[int, tuple[Any, dict[str, Any]]] = {}
     try:

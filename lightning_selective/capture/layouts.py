@@ -71,7 +71,7 @@ class Cells(NamedTuple):
     def by_row(self, entries: Tensor) -> Tensor:
         """One entry for each row. A row without any gets the first, and has nothing to count."""
         places = torch.arange(len(entries), device=entries.device)
-        return entries[places.new_zeros(self.shape[0]).scatter_reduce(0, self.place // self.shape[1], places, "amax")]
+        return entries[places.new_zeros(self.shape[0]).scatter(0, self.place // self.shape[1], places)]  # any will do
 
     def as_rows(self, flat: Predictions) -> Predictions:
         counted = torch.ones_like(flat.target, dtype=torch.bool) if flat.counted is None else flat.counted
@@ -81,6 +81,7 @@ class Cells(NamedTuple):
             groups={key: self.by_row(column) for key, column in flat.groups.items()},
             confidence=None if flat.confidence is None else self.as_table(flat.confidence, 0),
             clusters=None,
+            features=None if flat.features is None else self.by_row(flat.features),
             counted=self.as_table(counted, False),
             untraced=None if flat.untraced is None else self.as_table(flat.untraced, False).any(1),
         )

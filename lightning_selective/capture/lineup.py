@@ -113,7 +113,7 @@ class Lineup:
         own = own.to(device) if isinstance(own, Tensor) else in_order(rows, len(values), device)
         wanted = self.spelled_out(numbers, rows)
         places = torch.arange(1, len(values) + 1, device=device)
-        of_row = places.new_zeros(rows + 1).scatter_reduce(0, own.clamp_min(0), places, "amax")
+        of_row = places.new_zeros(rows + 1).scatter(0, own.clamp_min(0), places)  # any of a row's entries will do
         found = of_row[wanted.clamp_min(0)].masked_fill(wanted <= 0, 0)
         if len(values) == self._size:
             found = torch.where((own == wanted) & (wanted > 0), places, found)

@@ -30,8 +30,8 @@ NEED_VALUES = PICKS | WRITES | {"mul"}
 """Repeating them takes an index or a mask."""
 REDUCTIONS = _names("argmax argmin max min amax amin sum nansum mean nanmean any all logsumexp count_nonzero prod mode")
 NORMALISERS = _names("softmax log_softmax sigmoid")
-LAYERS = _names("linear conv1d conv2d conv3d")
-PRODUCTS = LAYERS | _names("matmul mm bmm addmm einsum bilinear cdist cosine_similarity embedding embedding_bag")
+LAYERS = _names("linear conv1d conv2d conv3d matmul mm addmm")
+PRODUCTS = LAYERS | _names("bmm einsum bilinear cdist cosine_similarity embedding embedding_bag")
 LOSSES = _names("cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits")
 SHAPE_ONLY = _names(
     "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full"

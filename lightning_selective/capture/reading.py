@@ -74,7 +74,8 @@ class StepReader:
     def watch(self, step: Step, run: Callable[..., Any], *args: Any) -> tuple[Any, Watcher]:
         """Run the step, and return its outputs and what was seen of it."""
         watcher = Watcher(step.graph, step.batch_tensors)
-        return watch(watcher, self._hidden, run, *args), watcher
+        with contextlib.nullcontext() if self._features is None else self._features.following(step.graph):
+            return watch(watcher, self._hidden, run, *args), watcher
 
     def find(self, step: Step, watcher: Watcher, outputs: Any) -> Found | None:
         """None if the step skipped this batch."""

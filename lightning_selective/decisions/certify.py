@@ -2,32 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import InitVar, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import betainc
+from scipy.special import betainc, betaincinv
 from torch import Tensor
 
+from lightning_selective.decisions.candidates import Candidates, find_candidates
+from lightning_selective.decisions.cuts import NOISE, Size, cuts_above
+from lightning_selective.decisions.evidence import CarriesWitness, Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
 from lightning_selective.decisions.obstacles import Trials, diagnose
 from lightning_selective.decisions.rule import Rule
-from lightning_selective.functional import options
+from lightning_selective.functional import inputs, options
 from lightning_selective.functional.clusters import Moments, cluster_moments
 from lightning_selective.functional.counting import find_thresholds
-from lightning_selective.functional.curves import check_encoding, rank_rows
-from lightning_selective.functional.inputs import num_classes
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rows import Rows, encode_rows, first_slot
+from lightning_selective.functional.rows import Rows, first_slot
 from lightning_selective.text import listing, percent
 
-_NOISE = 1e-6  # softmax responses this close count as tied, as another type or runtime may swap them
+
+_ANY_ACCURACY = 1e-4  # with a budget for review, a promise below this is none
 
 
-@dataclass(frozen=True)
-class Certificate:
+@dataclass(frozen=True, repr=False)
+class Certificate(CarriesWitness):
     """The outcome of `certify_threshold`. ``str()`` explains it. Per-group fields are None unless ``certified``."""
 
     certified: bool
@@ -53,21 +55,22 @@ class Certificate:
     """How the model's output was read. `SelectiveModel` reads it the same way."""
     sacrificed_class: int | None = None
     """A class that fares badly at the threshold, although every group reaches the target."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why the guarantee may not hold. Each was also a warning."""
+    review: float | None = None
+    """The limit on the share of abstentions, if that was given. ``accuracy`` is then the best that can be promised."""
+    goal: str = ""
+    """All that was asked for, in words."""
+    label: str | None = None
+    witness: InitVar[Any] = None
 
     def __str__(self) -> str:
         return self.message
 
-
-class Evidence(NamedTuple):
-    """The held-out rows that a certificate rests on."""
-
-    ranking: ExactRows
-    rule: Rule
-    group_names: Sequence[str]
-    target: Tensor | None = None
-    """Each row's class, needed with more than two."""
-    exempt: Sequence[int] = ()
-    """Groups that need not reach the target."""
+    def __repr__(self) -> str:
+        if not self.certified:
+            return "<Certificate: not certified>"
+        return f"<Certificate: {percent(self.accuracy)} in every group, {percent(self.coverage)} answered>"
 
 
 def certify_threshold(
@@ -111,17 +114,26 @@ def certify_threshold(
         >>> certificate.certified, round(certificate.coverage, 2), certificate.group_accuracy
         (True, 0.77, (1.0, 1.0))
     """
-    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
-    names = options.check_group_names(group_names, encoding.num_groups)
-    ranking = rank_rows(encode_rows(encoding, preds, target, groups, confidence, clusters), encoding)
+    inputs.check_preds(preds)
     rule = Rule(
-        classes=num_classes(preds),
+        classes=inputs.num_classes(preds),
         input_type=input_type,
-        decision_threshold=encoding.decision_threshold,
+        decision_threshold=options.check_decision_threshold(decision_threshold),
         confidence="softmax_response" if confidence is None else "own",
     )
+    evidence = Evidence.from_tensors(
+        rule,
+        preds,
+        target,
+        groups,
+        num_groups,
+        confidence=confidence,
+        clusters=clusters,
+        group_names=group_names,
+        ignore_index=ignore_index,
+    )
     return certify(
-        Evidence(ranking, rule, names, target if len(target) else None),
+        evidence,
         accuracy=accuracy,
         delta=delta,
         min_group_coverage=min_group_coverage,
@@ -133,44 +145,38 @@ def certify_threshold(
 def certify(
     evidence: Evidence,
     *,
-    accuracy: float,
+    accuracy: float | None = None,
+    review: float | None = None,
     delta: float = 0.05,
     min_group_coverage: float = 0.0,
     class_accuracy: float | Sequence[float] | None = None,
     coverages: Numbers | None = None,
 ) -> Certificate:
-    accuracy, delta = options.check_float("accuracy", accuracy, "(0, 1)"), options.check_float("delta", delta, "(0, 1)")
+    """The lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``."""
+    if (accuracy is None) == (review is None):
+        raise ValueError("Give either `accuracy`, the target for every group, or `review`, the most to abstain on.")
+    accuracy = None if accuracy is None else options.check_float("accuracy", accuracy, "(0, 1)")
+    review = None if review is None else options.check_float("review", review, "(0, 1)")
+    delta = options.check_float("delta", delta, "(0, 1)")
     min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
-    ranking, rule, size = evidence.ranking, evidence.rule, len(evidence.group_names)
-    class_targets = _class_targets(class_accuracy, rule.classes)
-    rows = int(ranking.total[-1].sum())
-    if coverages is None:
-        steps = min(200, max(10, round(math.sqrt(rows) / 2)))
-        coverages = np.arange(steps, 0, -1) / steps
-    grid = tuple(sorted(set(options.check_coverages(coverages, size)), reverse=True))
-    thresholds, possible = _candidates(ranking, grid, rule)
-
-    # One row for each group, one for all the rows, and one for each class. Those without a target are only reported.
-    parts = [_counts(ranking, thresholds), _counts(_by_class(evidence), thresholds)]
-    total, kept, correct, effective = (np.concatenate(pair)[:-1] for pair in zip(*parts, strict=True))
-    names = [*evidence.group_names, "all rows", *(f"class {label}" for label in range(rule.classes))]
-    targets = np.array([accuracy] * size + [0.0] + class_targets)
-    targets[list(evidence.exempt)] = 0
-    if not (bound := np.flatnonzero(targets)).size:
+    class_targets = _class_targets(class_accuracy, evidence.rule.classes)
+    if len(evidence.exempt) == len(evidence.group_names) and not (any(class_targets) and review is None):
         raise ValueError("No group has `min_rows` rows, so there is nothing to certify. Lower `min_rows`.")
-    successes = effective * correct / np.maximum(kept, 1)
-    tail = betainc(successes[bound], (effective - successes)[bound] + 1, targets[bound, None])  # the binomial's
-    trials = Trials(
-        names=[names[row] for row in bound],
-        target=targets[bound, None],
-        total=total[bound],
-        kept=(kept * possible)[bound],
-        correct=(correct * possible)[bound],
-        roomy=(kept >= min_group_coverage * total.sum(1)[:, None] * (1 - 1e-12))[bound],
-        p_values=np.where((correct[bound] > 0) & possible, tail, 1.0),
-        level=delta / len(grid),
-    )
-    goal = _goal(evidence, accuracy, class_targets)
+    evidence.warn()
+
+    candidates = find_candidates(evidence, coverages, review, delta)
+    size = len(evidence.group_names)
+    targets = np.array([accuracy or _ANY_ACCURACY] * size + [0.0] + class_targets)
+    targets[list(evidence.exempt)] = 0
+    trials = candidates.trials(targets, min_group_coverage)
+    passing = np.flatnonzero(((trials.p_values <= trials.level) & trials.roomy).all(0))
+    at = passing[0] if len(passing) else None
+    if review is not None and at is not None:
+        floors = candidates.lowest_bounds(np.flatnonzero(targets[:size]))
+        at = passing[floors[passing].argmax()]
+        accuracy = math.floor(floors[at] * 1e4) / 1e4
+
+    goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
     failure = Certificate(
         certified=False,
         threshold=None,
@@ -179,49 +185,60 @@ def certify(
         group_accuracy=None,
         blocking_group=None,
         more_data_could_help=False,
-        accuracy=accuracy,
+        accuracy=accuracy or 0.0,
         delta=delta,
         message="",
-        own_confidence=rule.confidence == "own",
-        rule=rule,
+        own_confidence=evidence.rule.confidence == "own",
+        rule=evidence.rule,
+        cautions=evidence.cautions,
+        review=review,
+        goal=goal,
+        label=evidence.label,
+        witness=evidence.witness,
     )
-    passing = np.flatnonzero(((trials.p_values <= trials.level) & trials.roomy).all(0))
-    if not len(passing):
-        blocker, could_help, reason = diagnose(trials)
-        advice = "could help." if could_help else "is unlikely to help: change the model or the target."
-        return replace(
-            failure,
-            blocking_group=int(bound[blocker]) if bound[blocker] < size else None,
-            more_data_could_help=could_help,
-            message=f"No threshold can be certified for {goal}. {reason} More data {advice}",
-        )
-
-    at = passing[0]
-    threshold = float(thresholds[at])
-    with np.errstate(invalid="ignore"):
-        shares, observed = kept[:, at] / total.sum(1), correct[:, at] / kept[:, at]
-    what = "every row" if grid[at] == 1 else f"the rows with {rule.describe(threshold)}"
-    least = bound[shares[bound].argmin()]
-    message = (
-        f"Certified: with probability {100 * (1 - delta):g}%, keeping {what} gives {goal}. That is "
-        f"{percent(shares[size])} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept."
-    )
-    classes = slice(size + 1, None)
-    sacrificed = _sacrificed(total[classes], kept[classes, at], correct[classes, at])
-    if sacrificed is not None:
-        row = size + 1 + sacrificed
-        message = (
-            f"This threshold sacrifices {names[row]}: of its {total[row].sum():,} rows it keeps {kept[row, at]:,} and "
-            f"gets {correct[row, at]:,} right. Set `class_accuracy` to rule that out. {message}"
-        )
+    if at is not None:
+        return _granted(failure, evidence, candidates, int(at), np.flatnonzero(targets))
+    blocker, could_help, reason = diagnose(trials)
+    blocker = int(np.flatnonzero(targets)[blocker])
+    advice = "could help." if could_help else "is unlikely to help: change the model or the target."
     return replace(
         failure,
+        blocking_group=blocker if blocker < size else None,
+        more_data_could_help=could_help,
+        message=f"No threshold can be certified for {goal}. {reason} More data {advice}",
+    )
+
+
+def _granted(blank: Certificate, evidence: Evidence, candidates: Candidates, at: int, bound: np.ndarray) -> Certificate:
+    """The certificate of the candidate ``at``. ``bound`` are the rows of its counts that have a target."""
+    names, total, kept, correct = candidates.names, candidates.total, candidates.kept[:, at], candidates.correct[:, at]
+    size, threshold = len(evidence.group_names), float(candidates.thresholds[at])
+    with np.errstate(invalid="ignore"):
+        shares, observed = kept / total.sum(1), correct / kept
+    what = "every row" if candidates.grid[at] == 1 else f"the rows with {evidence.rule.describe(threshold)}"
+    least = bound[shares[bound].argmin()]
+    sentences = [
+        f"Certified: with probability {100 * (1 - blank.delta):g}%, keeping {what} gives {blank.goal}. That is "
+        f"{percent(shares[size])} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept.",
+        *evidence.small_print(limits_review=blank.review is not None),
+    ]
+    classes = slice(size + 1, None)
+    sacrificed = _sacrificed(total[classes], kept[classes], correct[classes])
+    if sacrificed is not None:
+        row = size + 1 + sacrificed
+        sentences.insert(
+            0,
+            f"This threshold sacrifices {names[row]}: of its {total[row].sum():,} rows it keeps {kept[row]:,} and "
+            f"gets {correct[row]:,} right. Set `class_accuracy` to rule that out.",
+        )
+    return replace(
+        blank,
         certified=True,
         threshold=threshold,
         coverage=float(shares[size]),
         group_coverage=tuple(shares[:size].tolist()),
         group_accuracy=tuple(observed[:size].tolist()),
-        message=message,
+        message=" ".join(sentences),
         sacrificed_class=sacrificed,
     )
 
@@ -233,54 +250,17 @@ def _class_targets(given: Any, classes: int) -> list[float]:
     return [options.check_float("class_accuracy", value, "[0, 1)") for value in each]
 
 
-def _goal(evidence: Evidence, accuracy: float, class_targets: list[float]) -> str:
-    goal = f"{100 * accuracy:g}% accuracy in every group"
-    if evidence.exempt:
-        goal += f" except those under `min_rows` ({listing([evidence.group_names[at] for at in evidence.exempt])})"
-    if classes := [f"{100 * target:g}% in class {label}" for label, target in enumerate(class_targets) if target]:
+def _goal(
+    evidence: Evidence, accuracy: float | None, review: float | None, class_targets: list[float], least_kept: float
+) -> str:
+    goal = f"{'any' if accuracy is None else f'{100 * accuracy:.10g}%'} accuracy in {evidence.every_group()}"
+    if classes := [f"{100 * target:.10g}% in class {label}" for label, target in enumerate(class_targets) if target]:
         goal += f", and {listing(classes)}"
+    if least_kept:
+        goal += f", with at least {100 * least_kept:.10g}% of each one's held-out rows kept"
+    if review is not None:
+        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
     return goal if evidence.ranking.rows.clusters is None else f"{goal}, with each cluster as one observation"
-
-
-def _candidates(ranking: ExactRows, grid: tuple[float, ...], rule: Rule) -> tuple[Tensor, np.ndarray]:
-    """The thresholds, and which of them keep any row.
-
-    Each keeps the rows above an order statistic. Given that statistic, those rows are an independent sample of what
-    the candidate keeps in deployment, so the tests hold although the data placed it.
-    """
-    pivots = find_thresholds(ranking, grid, None).cpu().nan_to_num(0.0, torch.inf, -torch.inf)
-    if rule.confidence != "own":  # of a user's own confidence, only the order is known to mean anything
-        pivots = torch.where(pivots.isfinite(), pivots + _NOISE * pivots.abs().clamp_min(1), pivots)
-    scores = torch.from_numpy(np.sort(ranking.rows.confidence.cpu().numpy()))
-    first_kept = torch.searchsorted(scores, pivots, right=True)
-    below, above = scores[(first_kept - 1).clamp_min(0)], scores[first_kept.clamp_max(len(scores) - 1)]
-    halfway = torch.where(above.isfinite(), below / 2 + above / 2, below + below.abs() + 1)
-    halfway = torch.where(below.isfinite(), halfway, (above - above.abs() - 1).nan_to_num(0.0))
-    thresholds, possible = torch.where(halfway > below, halfway, above), (first_kept < len(scores)).numpy()
-    if grid[0] == 1:
-        thresholds[0], possible[0] = 0.0 if rule.confidence == "softmax_response" else -torch.inf, True
-    return thresholds.to(ranking.total.device), possible
-
-
-def _by_class(evidence: Evidence) -> ExactRows:
-    """The same rows, with their true classes as the groups."""
-    rows, classes = evidence.ranking.rows, evidence.rule.classes
-    label = (rows.cell >> 1) & 1 if evidence.target is None else evidence.target.int()
-    is_valid = rows.cell < first_slot(evidence.ranking.num_groups)
-    cell = torch.where(is_valid, 4 * label + (rows.cell & 1), first_slot(classes))
-    return ExactRows(Rows(rows.confidence, cell, None, rows.clusters), classes)
-
-
-def _counts(ranking: ExactRows, thresholds: Tensor) -> tuple[np.ndarray, ...]:
-    """Each group's totals, kept rows, kept correct rows, and the independent observations that the kept rows make."""
-    outcomes = ranking.kept(thresholds).sum(1).cpu().numpy()
-    kept = outcomes.sum(1)
-    effective = kept.astype(np.float64)
-    if ranking.rows.clusters is not None:
-        # This assumes the worst, that a cluster's rows are all right or all wrong, and so estimates nothing.
-        squares = Moments(*cluster_moments(ranking, thresholds).cpu()).squared_sizes[:, :-1].numpy()
-        effective = effective**2 / np.maximum(squares, 1)
-    return ranking.total.sum(1).cpu().numpy(), kept, outcomes[:, 1], effective
 
 
 def _sacrificed(total: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:

@@ -10,6 +10,7 @@ from lightning_selective.functional.significance import below_reference_p, chang
 
 _CHECKPOINTS = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # testing all 200 points would cost power
 _HEADLINE_COVERAGE = 0.8
+_CLEARLY_MORE = 0.05  # of a group's rows that are abstained on, over the other rows' share
 FEW_ROWS = 30
 
 
@@ -31,6 +32,8 @@ class Findings(NamedTuple):
     is_large: np.ndarray
     trends: list[str]
     sacrifice: Sacrifice | None
+    referred: list[int]
+    """The groups that are abstained on clearly more often than the other rows, the most often first."""
 
 
 def _checkpoints(requested: np.ndarray) -> list[int]:
@@ -53,7 +56,7 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
     trends = _trends(total, kept, effect, alpha)
     if not points:
         nothing = np.zeros(len(total), dtype=np.int64)
-        return Findings(None, nothing + 1.0, nothing, nothing > 0, trends, None)
+        return Findings(None, nothing + 1.0, nothing, nothing > 0, trends, None, [])
 
     pooled, pooled_kept = curves.outcome_count.numpy().sum(0), curves.outcome_kept.numpy().sum(0).T[points]
     own, own_kept = deflate(total, kept, effect)
@@ -70,9 +73,40 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
     large = significant & (gaps <= -min_gap) & ~_levels(curves, points, min_gap)
     point = np.take(points, (distance - significant - large).argmin(1))
     usual = points[distance.argmin()]
+    at = int(distance.argmin())
+    referred = _referred(total[:, 0], kept[:, at], pooled, pooled_kept[at], effect[:, at], alpha / max(1, tested.sum()))
     return Findings(
-        usual, p_values.min(1), point, np.asarray(large.any(1)), trends, _sacrifice(curves, usual, alpha, min_gap)
+        usual=usual,
+        p_values=p_values.min(1),
+        point=point,
+        is_large=np.asarray(large.any(1)),
+        trends=trends,
+        sacrifice=_sacrifice(curves, usual, alpha, min_gap),
+        referred=[group for group in referred if tested[group]],
     )
+
+
+def _referred(
+    total: np.ndarray, kept: np.ndarray, pooled: np.ndarray, pooled_kept: np.ndarray, effect: np.ndarray, level: float
+) -> list[int]:
+    # The last axis is (the other rows, the group's).
+    rows = np.stack([pooled.sum() - total.sum(1), total.sum(1)], 1)
+    dropped = rows - np.stack([pooled_kept.sum() - kept.sum(1), kept.sum(1)], 1)
+    shares = dropped / np.maximum(rows, 1)
+    p_values = change_p(*deflate(rows, dropped, effect.max(1, keepdims=True)))[:, 0]
+    is_clear = (p_values <= level) & (shares[:, 1] - shares[:, 0] >= _CLEARLY_MORE)
+    return sorted(np.flatnonzero(is_clear).tolist(), key=lambda group: -shares[group, 1])
+
+
+def is_no_better_than_chance(by_class: np.ndarray) -> bool:
+    """Whether the mean accuracy over the classes is below, or within noise of, what guessing gives.
+
+    ``by_class`` is ``[K, 2]``: the wrong and the correct rows of each class that has any.
+    """
+    rows = by_class.sum(1)
+    smoothed = (by_class[:, 1] + 1) / (rows + 2)
+    error = np.sqrt((smoothed * (1 - smoothed) / rows).sum()) / len(rows)
+    return bool((by_class[:, 1] / rows).mean() <= 1 / len(rows) + min(2.5 * error, 0.1))
 
 
 def _levels(curves: SelectiveCurves, points: list[int], min_gap: float) -> np.ndarray:

@@ -3,13 +3,16 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.decisions import balancing, fingerprints
-from lightning_selective.decisions.certify import Certificate, Evidence, certify
+from lightning_selective.repair import balancing, fingerprints
+from lightning_selective.repair.cells import MIN_ROWS, Cells
+from lightning_selective.decisions.evidence import Evidence
+from lightning_selective.decisions.certify import Certificate, certify
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, predict
@@ -19,20 +22,21 @@ from lightning_selective.functional.rows import encode_rows
 from lightning_selective.functional.tensors import without_casting
 from lightning_selective.text import percent
 
-STATE_VERSION = 1
-MIN_GROUP_ROWS = 10
+STATE_VERSION = 2
 _BLENDS = [step / 10 for step in range(10, 0, -1)]
 
 
 class BalancedHead(nn.Module):
-    """A linear head on the features that enter a model's last layer, with each group given equal weight.
+    """A linear head on the features that enter a model's last layer, with each cell given equal weight.
+
+    A cell is a pair of a group and a true class. With no groups, the cells are the classes.
 
     Refitting a last layer this way is due to Kirichenko, Izmailov and Wilson (2023). The head has two uses, and
     neither needs a group at prediction time. `confidence` is a second opinion: the model's predictions stay, and those
     that the head doubts are abstained on first. Calling the head gives refitted logits in place of the model's.
 
-    It does no harm. If, out of fold, it does not lift the lowest group's accuracy above what the softmax response
-    gives, it warns, and both uses return the model's own confidence and logits.
+    It does no harm. Out of fold, its lowest cell must beat both the softmax response and abstaining at random, by a
+    standard error. Otherwise it warns, and both uses return the model's own confidence and logits.
 
     Args:
         coverage: The average coverage at which the second opinion must help.
@@ -40,12 +44,13 @@ class BalancedHead(nn.Module):
             with the model as far as that takes.
         seed: Of the folds.
         layer: For the callback: the name of the layer whose inputs are the features. By default it is found.
-        max_bytes: For the callback: the most memory that the collected features take. Beyond it, the large groups are
-            sampled.
+        max_bytes: For the callback: the most memory that the collected rows and their fit take. Beyond it, the large
+            cells are sampled.
 
     Attributes:
         helps: Whether the fitted head changes anything.
         out_of_fold: After `fit`, the rows' ``(confidence, logits)`` from fits that did not see them.
+        notes: After `fit`, sentences on the cells that were too small.
 
     Examples:
         >>> generator = torch.Generator().manual_seed(0)
@@ -62,6 +67,8 @@ class BalancedHead(nn.Module):
     fitted_rows: Tensor
     model_weights: Tensor
     layer_weights: Tensor
+    notes: tuple[str, ...] = ()
+    _takes_one_score = False
 
     def __init__(
         self,
@@ -98,7 +105,7 @@ class BalancedHead(nn.Module):
         features: Tensor,
         preds: Tensor,
         target: Tensor,
-        groups: Tensor,
+        groups: Tensor | None = None,
         *,
         clusters: Tensor | None = None,
         group_weights: Numbers | None = None,
@@ -113,7 +120,8 @@ class BalancedHead(nn.Module):
             features: ``[N, D]``: what enters the model's last layer.
             preds: The model's output for those rows.
             target: ``[N]`` class ids.
-            groups: ``[N]`` ids or boolean ``[N, G]`` membership. Each group that occurs needs 10 rows.
+            groups: ``[N]`` ids or boolean ``[N, G]`` membership. Each group that occurs needs 10 rows. Smaller
+                cells are pooled within their class.
             clusters: ``[N]`` ids. A cluster's rows stay in one fold.
             group_weights: The groups' shares in the population that ``coverage`` and ``max_cost`` are about.
             sample_weight: ``[N]``: how many rows of that population each row stands for, in their place.
@@ -126,17 +134,19 @@ class BalancedHead(nn.Module):
             inputs.check_clusters(clusters, preds)
             if len(clusters.unique()) < balancing.FOLDS:
                 raise ValueError(f"`clusters` has too few clusters to cross-validate: it takes {balancing.FOLDS}.")
-        mass = _row_mass(groups, members, group_weights, sample_weight)
+        mass = _row_mass(target, members, group_weights, sample_weight)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
-            features, target, members = features.detach().float(), target.long(), members[:, members.any(0)]
+            features, target = features.detach().float(), target.long()
+            cells = Cells.of(members, target)
+            if not cells.is_judged.any():
+                raise ValueError(f"No class has {MIN_ROWS} rows, which it takes to fit and check the head. Add rows.")
             self.input_type, self.decision_threshold = input_type, float(decision_threshold)
-            in_none = ~members.any(1, keepdim=True)
-            cover = torch.cat([members, in_none], 1) if in_none.any() else members
-            fold = balancing.deal_folds(cover, target, clusters, self.seed).to(features.device)
-            self.weight, self.bias, logits = balancing.tune(features, target, inputs.num_classes(preds), cover, fold)
+            self._takes_one_score, self.notes = inputs.is_single_score(preds), _notes_on(cells)
+            fold = balancing.deal_folds(cells, len(target), clusters, self.seed).to(features.device)
+            self.weight, self.bias, logits = balancing.tune(features, target, inputs.num_classes(preds), cells, fold)
             self.fitted_rows = fingerprints.signatures(features)
             self.model_weights = self.layer_weights = self.model_weights.new_empty(0)
-            self._choose_blends(logits, preds, target, members, mass)
+            self._choose_blends(logits, preds, target, cells, clusters, mass)
             self.out_of_fold = self._confidence(logits, preds), self._refit(logits, preds)
         return self
 
@@ -163,29 +173,27 @@ class BalancedHead(nn.Module):
     ) -> Certificate:
         """`certify_threshold` for the second opinion, or for the ``refit``. The rows that fitted the head are refused.
 
-        ``goal`` is its ``accuracy``, and any of ``delta``, ``class_accuracy``, ``min_group_coverage`` and
+        ``goal`` is its ``accuracy`` or a budget for ``review``, and any of ``delta``, ``class_accuracy``, ``min_group_coverage`` and
         ``coverages``.
         """
         rule = self.rule(refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
         if self.has_seen(fingerprints.signatures(features)):
             raise ValueError(FITTED_ROWS)
-        encoding = check_encoding(num_groups, rule.input_type, None, rule.decision_threshold)
-        ranking = rank_rows(encode_rows(encoding, scores, target, groups, confidence, clusters), encoding)
-        return certify(Evidence(ranking, rule, options.check_group_names(group_names, num_groups), target), **goal)
+        given: dict[str, Any] = {"confidence": confidence, "clusters": clusters, "group_names": group_names}
+        return certify(Evidence.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
-        return fingerprints.are_mostly_the_same(self.fitted_rows.cpu(), signatures.cpu())
+        return fingerprints.share_rows(self.fitted_rows.cpu(), signatures.cpu())
 
-    def rule(self, refit: bool) -> Rule:
+    def rule(self, refit: bool, column: int | None = None) -> Rule:
         blends = self.bias.new_tensor([self.opinion_blend, self.refit_blend])
         head = int(fingerprints.checksum(torch.cat([self.weight.flatten(), self.bias, blends])))
         if refit:
-            return Rule(classes=len(self.bias), head=head)
+            return Rule(classes=len(self.bias), column=column, head=head)
         confidence: Any = "second_opinion" if self.helps else "softmax_response"
-        return Rule(
-            len(self.bias), self.input_type, self.decision_threshold, confidence, head=head if self.helps else None
-        )
+        used = head if self.helps else None
+        return Rule(len(self.bias), self.input_type, self.decision_threshold, confidence, column, used)
 
     # From the head's own logits to its two uses
 
@@ -202,10 +210,17 @@ class BalancedHead(nn.Module):
             )
         if inputs.num_classes(preds) != classes:
             raise ValueError(f"`preds` has {inputs.num_classes(preds)} classes, but the head was fitted on {classes}.")
+        if self._takes_one_score and not inputs.is_single_score(preds):
+            warnings.warn(
+                "This BalancedHead was fitted on one score a row, and takes these two columns for the logits of two "
+                "classes. If they are two labels, the results are wrong: use SelectiveCallback(labels=..., repair=True).",
+                stacklevel=3,
+            )
+        weight, bias = self.weight.to(features.device), self.bias.to(features.device)  # the model may have moved
         if not torch.is_autocast_enabled(features.device.type):
-            return nn.functional.linear(features.float(), self.weight, self.bias)
+            return nn.functional.linear(features.float(), weight, bias)
         with torch.autocast(features.device.type, enabled=False):
-            return nn.functional.linear(features.float(), self.weight, self.bias)
+            return nn.functional.linear(features.float(), weight, bias)
 
     def _model_logits(self, preds: Tensor) -> Tensor:
         """``[N, K]``, whose argmax is the model's prediction."""
@@ -233,9 +248,13 @@ class BalancedHead(nn.Module):
         odds = logits.gather(1, chosen).squeeze(1) - logits.scatter(1, chosen, -math.inf).logsumexp(1)
         return odds.masked_fill(response.isnan(), math.nan)
 
-    def _choose_blends(self, logits: Tensor, preds: Tensor, target: Tensor, members: Tensor, mass: Tensor) -> None:
-        """For each use, the furthest blend within ``max_cost`` that is better than the model by a standard error."""
+    def _choose_blends(
+        self, logits: Tensor, preds: Tensor, target: Tensor, cells: Cells, clusters: Tensor | None, mass: Tensor
+    ) -> None:
+        """For each use, the furthest blend within ``max_cost`` that is a clear gain."""
         right = predict(preds, self.input_type, self.decision_threshold)[0] == target
+        score = partial(balancing.score, cells=cells, rows_per_observation=cells.rows_per_observation(clusters), mass=mass)
+        at_random = score(right, torch.ones_like(right))  # which leaves each cell's accuracy as it is
 
         def opinion(share: float) -> tuple[Tensor, Tensor]:
             self.opinion_blend = share
@@ -248,20 +267,21 @@ class BalancedHead(nn.Module):
             return self._blend(logits, preds, share).argmax(1) == target, torch.ones_like(right)
 
         def choose(outcome: Callable[[float], tuple[Tensor, Tensor]]) -> tuple[float, str]:
-            lowest, error, average = _score(*outcome(0.0), members, mass)
+            own = score(*outcome(0.0))
+            rival = max(own, at_random, key=lambda each: each.lowest + each.error)
             for share in _BLENDS if self.max_cost is not None else [1.0]:
-                new_lowest, _, new_average = _score(*outcome(share), members, mass)
-                if self.max_cost is None or average - new_average <= self.max_cost:
-                    found = f"{percent(new_lowest)} against {percent(lowest)}, which is no clear gain"
-                    return share if new_lowest > lowest + error else 0.0, f"the lowest group reaches {found}"
+                new = score(*outcome(share))
+                if self.max_cost is None or own.average - new.average <= self.max_cost:
+                    found = f"{percent(new.lowest)} against {percent(rival.lowest)}, which is no clear gain"
+                    return share if new.lowest > rival.lowest + rival.error else 0.0, f"the lowest cell reaches {found}"
             return 0.0, f"it costs more average accuracy than max_cost={self.max_cost:g}"
 
         self.opinion_blend, reason = choose(opinion)
         self.refit_blend = choose(refit)[0] if self.helps else 0.0
         if not self.helps:
             warnings.warn(
-                "BalancedHead cannot beat the model's own softmax response, so it changes nothing: out of fold, at "
-                f"{percent(self.coverage, 0)} coverage, {reason}.",
+                "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it changes "
+                f"nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}.",
                 stacklevel=3,
             )
 
@@ -271,16 +291,17 @@ class BalancedHead(nn.Module):
         """A tensor and not a dict, so that safetensors can store it."""
         is_probabilities = self.input_type == "probabilities"
         values = [STATE_VERSION, self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold]
-        return torch.tensor(values, dtype=torch.float64)
+        return torch.tensor([*values, self._takes_one_score], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
         version, *values = state.tolist()
-        if version != STATE_VERSION or state.dtype != torch.float64:
+        if version not in (1, STATE_VERSION) or state.dtype != torch.float64:
             raise ValueError(
-                f"The saved BalancedHead has version {version:g} in {state.dtype}, and this package reads version "
-                f"{STATE_VERSION} in float64. Upgrade the package, or save it again without casting."
+                f"The saved BalancedHead has version {version:g} in {state.dtype}, and this package reads up to "
+                f"version {STATE_VERSION} in float64. Upgrade the package, or save it again without casting."
             )
-        self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold = values
+        self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold = values[:4]
+        self._takes_one_score = any(values[4:])
         self.input_type = "probabilities" if is_probabilities else "logits"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
@@ -293,29 +314,50 @@ class BalancedHead(nn.Module):
         return super()._apply(without_casting(fn), recurse)
 
 
+ABSENT_GROUP = "The head was fitted without any row of {}, so it may make that group worse. Add rows of it."
 FITTED_ROWS = (
     "These rows fitted the head, so a certificate from them would not hold. Certify on fresh rows, such as those of "
     "`trainer.test`."
 )
 
 
-def _score(right: Tensor, kept: Tensor, members: Tensor, mass: Tensor) -> tuple[float, float, float]:
-    """The lowest group's accuracy on its kept rows, its standard error, and the average accuracy."""
-    rows = (members & kept[:, None]).sum(0).clamp_min(1)
-    lowest, group = ((members & (kept & right)[:, None]).sum(0) / rows).min(0)
-    smoothed = (lowest * rows[group] + 1) / (rows[group] + 2)  # so that 0% and 100% have an error too
-    error = (smoothed * (1 - smoothed) / (rows[group] + 2)).sqrt()
-    return float(lowest), float(error), float(mass[kept & right].sum() / mass[kept].sum())
+class LabelHeads(nn.ModuleList):
+    """With several labels, a `BalancedHead` for each, in the labels' order. It is used like one head, on ``[N, L]``."""
+
+    @property
+    def helps(self) -> bool:
+        return any(head.helps for head in heads_of(self))
+
+    def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
+        """``[N, L]``: each label's second opinion."""
+        return torch.stack([head.confidence(features, preds[:, at]) for at, head in enumerate(heads_of(self))], 1)
+
+    def forward(self, features: Tensor, preds: Tensor) -> Tensor:
+        """``[N, L]``: each label's refitted logit."""
+        return torch.stack([log_odds(head(features, preds[:, at])) for at, head in enumerate(self)], 1)
 
 
-def _row_mass(groups: Tensor, members: Tensor, group_weights: Any, sample_weight: Tensor | None) -> Tensor:
-    mass = torch.ones(len(groups), dtype=torch.float32, device=groups.device)
+def heads_of(head: BalancedHead | LabelHeads) -> list[BalancedHead]:
+    return [each for each in head.modules() if isinstance(each, BalancedHead)]
+
+
+def _notes_on(cells: Cells) -> tuple[str, ...]:
+    notes = []
+    if cells.pooled:
+        notes.append(f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class.")
+    if unjudged := int((~cells.is_judged).sum()):
+        notes.append(f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them.")
+    return tuple(notes)
+
+
+def _row_mass(target: Tensor, members: Tensor | None, group_weights: Any, sample_weight: Tensor | None) -> Tensor:
+    mass = torch.ones(len(target), dtype=torch.float32, device=target.device)
     if sample_weight is not None:
-        inputs.check_column("sample_weight", sample_weight, groups, "groups")
+        inputs.check_column("sample_weight", sample_weight, target, "target")
         mass = sample_weight.float()
     if group_weights is None:
         return mass
-    if (members.sum(1) != 1).any():
+    if members is None or (members.sum(1) != 1).any():
         raise ValueError("`group_weights` needs every row to be in exactly one group. Leave `group_weights` out.")
     weights = options.check_per_group("group_weights", group_weights, max(len(group_weights), members.shape[1]))
     group = members.byte().argmax(1)
@@ -324,25 +366,31 @@ def _row_mass(groups: Tensor, members: Tensor, group_weights: Any, sample_weight
 
 def _check_rows(
     features: Any, preds: Any, target: Any, groups: Any, names: Any, input_type: str, decision_threshold: float
-) -> Tensor:
+) -> Tensor | None:
     """Raise on rows that cannot be fitted, and return their boolean membership."""
-    for name, value in (("features", features), ("groups", groups)):
-        inputs.check_tensor(name, value)
-    if not groups.numel():
+    inputs.check_tensor("features", features)
+    inputs.check_tensor("target", target)
+    ids = torch.zeros_like(target, dtype=torch.int64) if groups is None else groups
+    inputs.check_tensor("groups", ids)
+    if not ids.numel():
         raise ValueError("There are no rows to fit the head on.")
-    size = groups.shape[1] if groups.ndim == 2 else max(int(groups.long().max()) + 1, len(names or ()), 1)
+    size = ids.shape[1] if ids.ndim == 2 else max(int(ids.long().max()) + 1, len(names or ()), 1)
     encoding = check_encoding(size, input_type, None, decision_threshold)
-    rank_rows(encode_rows(encoding, preds, target, groups), encoding)
+    rank_rows(encode_rows(encoding, preds, target, ids), encoding)
     if features.ndim != 2 or len(features) != len(preds) or not features.shape[1]:
         raise ValueError(f"`features` must have shape [{len(preds)}, D], a row each, got {list(features.shape)}.")
     inputs.check_column("features", features[:, 0], preds)
     if bad := int((~features.isfinite()).any(1).sum()):
         raise ValueError(f"`features` has {bad} row(s) with NaN or infinite values. Check the model for divergence.")
+    if groups is None:
+        return None
     members = groups if groups.ndim == 2 else nn.functional.one_hot(groups.long(), size).bool()
     for name, rows in zip(options.check_group_names(names, size), members.sum(0).tolist(), strict=True):
-        if 0 < rows < MIN_GROUP_ROWS:
+        if not rows:
+            warnings.warn(ABSENT_GROUP.format(name), stacklevel=3)
+        if 0 < rows < MIN_ROWS:
             raise ValueError(
-                f"{name} has only {rows} row(s), too few to fit and check the head: each group needs {MIN_GROUP_ROWS}. "
+                f"{name} has only {rows} row(s), too few to fit and check the head: each group needs {MIN_ROWS}. "
                 "Add rows, merge it with another group, or leave it out with Groups(min_rows=...)."
             )
     if not members.any():

@@ -1,27 +1,32 @@
 """A model that abstains."""
 
 import contextlib
+import copy
 import inspect
-import threading
+import json
 import traceback
-from dataclasses import replace
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from functools import partial
+from os import PathLike, fspath
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.decisions import fingerprints
+from lightning_selective.decisions import running, witness
 from lightning_selective.decisions.certify import Certificate
-from lightning_selective.decisions.head import BalancedHead
+from lightning_selective.decisions.gate import Gate, gate_of, read_gates
+from lightning_selective.decisions.head import BalancedHead, LabelHeads, heads_of
 from lightning_selective.decisions.rule import Rule
+from lightning_selective.decisions.triage import Triage, decide
 from lightning_selective.functional import options
-from lightning_selective.functional.confidence import predict
+from lightning_selective.functional.confidence import look_like_probabilities, predict
 from lightning_selective.functional.inputs import check_preds, check_two_classes, num_classes
 from lightning_selective.functional.options import InputType
 
-STATE_VERSION = 2
-_SETTINGS = 7
+STATE_VERSION = 3
 
 
 class _Default(str):
@@ -57,47 +62,101 @@ def _export_names_args() -> bool:
 class SelectiveModel(nn.Module):
     """Wraps a model to return ``(prediction, abstain)``, abstaining where the confidence is below ``threshold``.
 
-    It needs no groups, and takes the same arguments as the model. Rows whose output is NaN are abstained on. The rule
-    and the head are part of the ``state_dict``, which holds only tensors, and casts such as ``.half()`` leave them
-    exact. To load one, wrap a fresh model with any threshold and call ``load_state_dict``.
+    It needs no groups, and takes the same arguments as the model, which it always runs in evaluation mode. Rows whose
+    output is NaN are abstained on. Given a certificate from the callback, it runs the model on one certified batch,
+    and warns or raises unless it gets the certified scores.
+
+    The rule and the head are part of the ``state_dict``, which holds only tensors, and casts such as ``.half()`` leave
+    them exact. To load one, wrap a fresh model with any threshold and call ``load_state_dict``.
 
     Args:
         model: Returns ``[N, K]``, ``[N, 1]`` or ``[N]`` scores, or an object with such ``.logits``.
-        threshold: A `Certificate`, which brings its whole rule, or a number on the softmax response.
+        threshold: A `Certificate` or a `Triage`, which brings its whole rule, or a number on the softmax response.
+            With several labels, a dict of those for any of the labels gives ``[N, L]``, in the dict's order.
         input_type: What the model returns. By default it is what the certificate was made from.
-        head: The `BalancedHead` that the certificate was made with. With a number as the threshold, it gives the
-            confidence.
+        head: The head that the certificate was made with. With a number as the threshold, it gives the confidence.
+
+    Attributes:
+        labels: The keys of that dict, or None.
 
     Examples:
         >>> SelectiveModel(nn.Identity(), 1.0)(torch.tensor([[0.0, 4.0], [1.0, 0.0]]))
         (tensor([1, 0]), tensor([False,  True]))
     """
 
-    rule = Rule(classes=0)  # 0 for any number. This default also serves a model that version 0.1 pickled.
-    layer = ""
-
     def __init__(
         self,
         model: nn.Module,
-        threshold: float | Certificate,
+        threshold: float | Certificate | Triage | Mapping[str, Certificate | Triage],
         *,
         input_type: InputType = _LOGITS,
-        head: BalancedHead | None = None,
+        head: BalancedHead | LabelHeads | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(threshold, Certificate):
-            self.rule = _certified_rule(threshold, head) or self.rule
-            threshold = threshold.threshold or 0.0
-        elif head is not None:
-            self.rule = head.rule(refit=False)
-        self.model = model
-        self.threshold = options.check_float("threshold", threshold, "[-inf, inf]")
-        self.input_type = self.rule.input_type if input_type is _LOGITS else options.check_input_type(input_type)
-        if head is not None and self.rule.head is not None:
-            if input_type is not _LOGITS and input_type != head.input_type:
-                raise ValueError(f"The head was fitted on the model's {head.input_type}. Leave `input_type` out.")
-            self.head, self.layer = head, _find_layer(model, head)
+        given: dict[Any, Any] = dict(threshold) if isinstance(threshold, Mapping) else {None: threshold}
+        if not given:
+            raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
+        self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
+        self.labels = tuple(map(str, given)) if isinstance(threshold, Mapping) else None
+        self._gates = [gate_of(each, label, head) for label, each in given.items()]
+        self._layers: list[str] = []
+        self.input_type = self.rule.input_type
+        if head is not None and any(gate.rule.head is not None for gate in self._gates):
+            self._take_head(head)
+            if input_type is not _LOGITS and input_type != self.input_type:
+                raise ValueError(f"The head was fitted on the model's {self.input_type}. Leave `input_type` out.")
+        if input_type is not _LOGITS:
+            self.input_type = options.check_input_type(input_type)
+        witnesses = [getattr(each, "witness", None) for each in given.values()]
+        self._doubts_logits = input_type is _LOGITS and None in witnesses and bool(self.claim)
+        for gate, batch in zip(self._gates, witnesses, strict=True):
+            if batch is not None:
+                self._prove(gate, batch, may_be_other_type=input_type is _LOGITS and "head" not in self._modules)
         self._take_signature()
+
+    def _take_head(self, head: BalancedHead | LabelHeads) -> None:
+        first = heads_of(head)[0]
+        outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias), *[1] * (len(first.bias) == 2)}
+        self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
+        self.head = copy.deepcopy(head).to(self._device())
+        for each in heads_of(self.head):  # nothing of the held-out rows is shipped
+            each.fitted_rows, each.out_of_fold = each.fitted_rows.new_empty(0), None
+
+    def _device(self) -> torch.device | None:
+        return next((each.device for each in self.parameters()), None)
+
+    def _prove(self, gate: Gate, batch: witness.Witness, may_be_other_type: bool) -> None:
+        def scores(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            return self._score(gate.rule, *self._run(args, kwargs))
+
+        proof = witness.prove(batch, gate.rule, self.model, scores)
+        if not proof.holds and may_be_other_type:  # `forward` may add a sigmoid or softmax, or leave one out
+            certified_type = self.input_type
+            self.input_type = "probabilities" if certified_type == "logits" else "logits"
+            if witness.prove(batch, gate.rule, self.model, scores).holds:
+                return
+            self.input_type = certified_type
+        if not proof.holds:
+            proof.complain()
+
+    @property
+    def rule(self) -> Rule:
+        """How the model's output is read. With several labels, this and ``threshold`` are the first one's."""
+        return self._gates[0].rule
+
+    @property
+    def threshold(self) -> float:
+        return self._gates[0].threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        self._gates = [Gate(self.rule, value), *self._gates[1:]]
+
+    @property
+    def claim(self) -> str:
+        """What was certified, in words. It is saved and exported with the model."""
+        names = [f"{label}: " for label in self.labels] if self.labels else [""]
+        return "\n".join(name + gate.claim for name, gate in zip(names, self._gates, strict=True) if gate.claim)
 
     def _take_signature(self) -> None:
         """The exporters read the inputs' names and number from the signature of ``forward``."""
@@ -107,6 +166,9 @@ class SelectiveModel(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "forward"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_gates" not in state:  # an earlier version pickled it
+            gates = [Gate(state.pop("rule", Rule(classes=0)), state.pop("threshold"))]
+            state |= {"_gates": gates, "_layers": [state.pop("layer", "")], "labels": None, "_doubts_logits": False}
         super().__setstate__(state)
         self._take_signature()
 
@@ -116,71 +178,114 @@ class SelectiveModel(nn.Module):
         return replica
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The predicted classes ``[N]``, and whether to abstain on each."""
-        rule = self.rule
-        outputs, features = self._run(args, kwargs) if rule.head is not None else (self.model(*args, **kwargs), None)
-        preds = outputs if isinstance(outputs, Tensor) else getattr(outputs, "logits", outputs)
-        check_preds(preds)
+        """The predicted classes ``[N]``, and whether to abstain on each. With several labels, ``[N, L]``."""
+        prediction, abstain, _ = self.with_confidence(*args, **kwargs)
+        return prediction, abstain
+
+    def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, and the confidence: the softmax response, or the head's second opinion."""
+        preds, features = self._run(args, kwargs)
+        if self._doubts_logits and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            self._check_logits(preds)
+        decided = []
+        for gate in self._gates:
+            prediction, confidence = self._score(gate.rule, preds, features)
+            if gate.band is None:
+                decided.append((prediction.long(), ~(confidence >= gate.threshold), confidence))
+            else:
+                decided.append((*decide(prediction, confidence, *gate.band), confidence))
+        if self.labels is None:
+            return decided[0]
+        prediction, abstain, confidence = (torch.stack(columns, 1) for columns in zip(*decided, strict=True))
+        return prediction, abstain, confidence
+
+    def _check_logits(self, preds: Tensor) -> None:
+        """A certificate from arrays has no batch to prove itself on, so the first real batch is looked at."""
+        self._doubts_logits = preds.numel() < 16
+        if self.input_type == "logits" and look_like_probabilities(preds if self.rule.column is None else preds.flatten()):
+            warnings.warn(
+                'Logits were certified, but the model seems to return probabilities. Pass input_type="probabilities".',
+                stacklevel=2,
+            )
+
+    def _run(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        """The model's scores, and the features if a head needs them."""
+
+        def scores() -> Tensor:
+            outputs = self.model(*args, **kwargs)
+            preds = outputs if isinstance(outputs, Tensor) else getattr(outputs, "logits", outputs)
+            check_preds(preds)
+            return preds
+
+        is_ready = torch.compiler.is_dynamo_compiling() and not running.in_training_mode(self.model)
+        with contextlib.nullcontext() if is_ready else running.evaluation_mode(self.model):
+            if "head" not in self._modules:
+                return scores(), None
+            return running.run_with_features(self.model, self._layers, heads_of(self.head)[0].weight.shape[1], scores)
+
+    def _score(self, rule: Rule, preds: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One label's predictions and confidences."""
         preds = preds if rule.column is None else preds[:, rule.column]
         if rule.classes and num_classes(preds) != rule.classes:
             raise ValueError(f"The model returns {num_classes(preds)} classes, but {rule.classes} were certified.")
         check_two_classes(preds, rule.decision_threshold)
-        if features is not None and rule.confidence != "second_opinion":
-            prediction, confidence = predict(self.head(features, preds), "logits")
-        else:
-            prediction, confidence = predict(preds, self.input_type, rule.decision_threshold)
-            confidence = confidence if features is None else self.head.confidence(features, preds)
-        return prediction.long(), ~(confidence >= self.threshold)
+        if rule.head is None or features is None:
+            return predict(preds, self.input_type, rule.decision_threshold)
+        head = heads_of(self.head)[rule.column or 0]
+        if rule.confidence != "second_opinion":
+            return predict(head(features, preds), "logits")
+        return predict(preds, self.input_type, rule.decision_threshold)[0], head.confidence(features, preds)
 
-    def _run(self, args: Any, kwargs: Any) -> tuple[Any, Tensor]:
-        """The model's output, and what entered its last layer."""
-        seen, thread = [], threading.get_ident()
+    def to_onnx(self, path: str | PathLike[str], *example: Tensor, confidence: bool = False) -> None:
+        """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
 
-        def look(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
-            if threading.get_ident() == thread:  # a server may run the model on several threads
-                seen.append(given[0])
-
-        hook = self.model.get_submodule(self.layer).register_forward_pre_hook(look)
-        try:
-            outputs = self.model(*args, **kwargs)
-        finally:
-            hook.remove()
-        if len(seen) != 1:
-            raise ValueError(f"The head needs the model to call its layer {self.layer!r} once, not {len(seen)} times.")
-        return outputs, seen[0].flatten(1)
+        Args:
+            path: Of the file. Writing it needs the packages ``onnx`` and ``onnxscript``.
+            *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
+            confidence: Add the output ``confidence``.
+        """
+        names = ["prediction", "abstain", "confidence"][: 2 + confidence]
+        rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+        with running.evaluation_mode(outputs := _Outputs(self, len(names))):
+            program = torch.onnx.export(
+                outputs, example, output_names=names, dynamic_shapes=(rows,), dynamo=True, verbose=False
+            )
+        assert program is not None
+        program.model.metadata_props.update(claim=self.claim, labels=json.dumps(self.labels))
+        program.save(fspath(path))
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _Scriptable(self)
 
     def get_extra_state(self) -> Tensor:
-        """A tensor and not a dict, so that safetensors and `torch.export` can store it."""
-        rule = self.rule
-        use = 0 if rule.head is None else 1 if rule.confidence == "second_opinion" else 2
-        column = -1 if rule.column is None else rule.column
-        settings = [self.threshold, self.input_type == "probabilities", rule.decision_threshold, rule.classes, column]
-        return torch.tensor([STATE_VERSION, *settings, use, *self.layer.encode()], dtype=torch.float64)
+        """JSON as a tensor, so that safetensors and `torch.export` can store it."""
+        gates = [{**gate._asdict(), "rule": asdict(gate.rule)} for gate in self._gates]
+        heads = len(self.head) if isinstance(self._modules.get("head"), LabelHeads) else None  # type: ignore[arg-type]
+        state = {"gates": gates, "labels": self.labels, "layers": self._layers, "heads": heads}
+        text = json.dumps({**state, "input_type": self.input_type})
+        return torch.tensor([STATE_VERSION, *text.encode()], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        values = state.tolist()
-        if values[0] == 1 and len(values) == 3:
-            values = [STATE_VERSION, *values[1:], 0.5, 0, -1, 0]
-        if values[0] != STATE_VERSION or len(values) < _SETTINGS or state.dtype != torch.float64:
-            raise ValueError(
-                f"The saved SelectiveModel has version {float(state[0]):g} with {len(state)} values in {state.dtype}, "
-                f"which this package cannot read. Upgrade the package, or save it again without casting."
-            )
-        _, self.threshold, is_probabilities, decision_threshold, classes, column, use = values[:_SETTINGS]
-        self.input_type = "probabilities" if is_probabilities else "logits"
-        self.layer = bytes(map(int, values[_SETTINGS:])).decode()
-        self.rule = Rule(int(classes), self.input_type, decision_threshold, column=None if column < 0 else int(column))
-        if use:
-            self.head = BalancedHead()  # which is loaded next
-            self.rule = replace(self.rule, confidence="second_opinion" if use == 1 else "softmax_response", head=0)
-        else:
-            self._modules.pop("head", None)
+        saved = read_gates(state, STATE_VERSION)
+        self._gates, self._layers, self.input_type = saved["gates"], saved["layers"], saved["input_type"]
+        self.labels, self._doubts_logits = saved["labels"] and tuple(saved["labels"]), False
+        self._modules.pop("head", None)
+        if any(gate.rule.head is not None for gate in self._gates):  # its weights are loaded next
+            heads = saved["heads"]
+            head = BalancedHead() if heads is None else LabelHeads(BalancedHead() for _ in range(heads))
+            self.head = head.to(self._device())
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}"
+
+
+class _Outputs(nn.Module):
+    def __init__(self, source: SelectiveModel, count: int) -> None:
+        super().__init__()
+        self.source, self.count = source, count
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return self.source.with_confidence(*inputs)[: self.count]
 
 
 class _Scriptable(nn.Module):
@@ -190,9 +295,12 @@ class _Scriptable(nn.Module):
         super().__init__()
         parameters = inspect.signature(source.forward).parameters.values()
         required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-        if source.rule.head is not None or len(required) > 1:
-            raise ValueError("Only a SelectiveModel of one input and no head can be scripted. Use torch.jit.trace.")
-        self.model, self.threshold, self.input_type = source.model, source.threshold, source.input_type
+        if source.rule.head is not None or source.labels is not None or len(required) > 1:
+            raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
+        band = source._gates[0].band
+        self.is_triage, (self.low, self.high) = band is not None, band or (0.0, 0.0)
+        self.model = copy.deepcopy(source.model).eval() if running.in_training_mode(source.model) else source.model
+        self.threshold, self.input_type = source.threshold, source.input_type
         self.decision_threshold = source.rule.decision_threshold
         self.column = -1 if source.rule.column is None else source.rule.column
 
@@ -200,45 +308,6 @@ class _Scriptable(nn.Module):
         preds = self.model(inputs)
         preds = preds if self.column < 0 else preds[:, self.column]
         prediction, confidence = predict(preds, self.input_type, self.decision_threshold)
+        if self.is_triage:
+            return decide(prediction, confidence, self.low, self.high)
         return prediction.long(), ~(confidence >= self.threshold)
-
-
-def _certified_rule(certificate: Certificate, head: BalancedHead | None) -> Rule | None:
-    if certificate.threshold is None:
-        raise ValueError(f"`threshold` is a certificate that failed. {certificate}")
-    if certificate.own_confidence:
-        raise ValueError(
-            "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
-            "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
-        )
-    needed = None if certificate.rule is None else certificate.rule.head
-    if needed is not None and (head is None or head.rule(refit=True).head != needed):
-        raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
-    if needed is None and head is not None and head.helps:
-        raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
-    return certificate.rule
-
-
-def _find_layer(model: nn.Module, head: BalancedHead) -> str:
-    """The name, within ``model``, of the layer whose inputs the head reads."""
-    if not torch.isin(fingerprints.weights_of(model).cpu(), head.model_weights.cpu()).all() and len(head.model_weights):
-        raise ValueError(
-            "The model's weights are not those that the head was fitted on. Load those weights, or fit the head again "
-            "with `trainer.validate`."
-        )
-    owned = {name: getattr(layer, "weight", None) for name, layer in model.named_modules()}
-    weights = {name: weight for name, weight in owned.items() if isinstance(weight, Tensor) and weight.ndim >= 2}
-    classes, width = head.weight.shape
-    if len(head.layer_weights):
-        found = [name for name, weight in weights.items() if fingerprints.checksum(weight) == head.layer_weights.item()]
-    elif head.layer is not None:
-        found = [name for name in weights if name == head.layer]
-    else:
-        shapes = {(classes, width), (1 if classes == 2 else classes, width)}
-        found = [name for name, weight in weights.items() if (len(weight), weight[0].numel()) in shapes]
-    if len(found) != 1:
-        raise ValueError(
-            f"It is not clear which layer's inputs the head reads. The candidates are {found or [*weights]}. "
-            "Name it with BalancedHead(layer=...)."
-        )
-    return found[0]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from lightning_selective.text import hundredths, percent
 from lightning_selective.decisions.findings import FEW_ROWS
 
 _TELLING_ROWS = 10  # fewer kept rows than this are no evidence that a threshold might work
@@ -16,6 +17,7 @@ class Trials(NamedTuple):
     """The groups and classes that must reach a target (rows), at each candidate threshold (columns)."""
 
     names: Sequence[str]
+    is_class: np.ndarray
     target: np.ndarray
     """One column."""
     total: np.ndarray
@@ -30,12 +32,27 @@ class Trials(NamedTuple):
 
 def diagnose(trials: Trials) -> tuple[int, bool, str]:
     """The row that blocks, whether more data could help, and a sentence on why."""
-    names, accuracy, total, kept, correct, roomy, p_values, level = trials
+    passes, allowed = trials.p_values <= trials.level, trials.roomy.all(0)
+    if passes.all(0).any() or not allowed.any():
+        shares = trials.kept / np.maximum(trials.total.sum(1), 1)[:, None]
+        at = int(passes.all(0).argmax())
+        row = int(shares[:, at].argmin())
+        kept = f"{trials.kept[row, at]:,} of the {trials.total[row].sum():,} rows of {trials.names[row]}"
+        best = "the lowest threshold that reaches the target" if passes.all(0).any() else "the lowest threshold"
+        return row, False, f"`min_group_coverage` blocks: {best} keeps only {kept}."
+    suits_groups = passes[~trials.is_class].all(0) & allowed
+    if not suits_groups.any():
+        return _weakest(trials, np.flatnonzero(~trials.is_class), allowed)
+    row, could_help, reason = _weakest(trials, np.flatnonzero(trials.is_class), suits_groups)
+    return row, could_help, f"The groups alone could be certified, but `class_accuracy` is not met. {reason}"
+
+
+def _weakest(trials: Trials, rows: np.ndarray, allowed: np.ndarray) -> tuple[int, bool, str]:
+    """Which of these ``rows`` stands most in the way at the ``allowed`` thresholds."""
+    names, level = [trials.names[row] for row in rows], trials.level
+    accuracy, total, p_values = trials.target[rows], trials.total[rows], trials.p_values[rows]
+    kept, correct = trials.kept[rows], trials.correct[rows]
     sizes, observed = total.sum(1), correct / np.maximum(kept, 1)
-    allowed = roomy.all(0)
-    if not allowed.any():
-        group = int(roomy.sum(1).argmin())
-        return group, False, f"No candidate keeps `min_group_coverage` of {names[group]}."
     # A small group leaves the question open unless even its few rows are clearly below the target.
     unknown = ((sizes < FEW_ROWS) & (stats.binom.cdf(total[:, 1], sizes, accuracy[:, 0]) > 0.05))[:, None]
     hopeful = ((observed > accuracy) & (kept >= _TELLING_ROWS)) | unknown
@@ -47,16 +64,14 @@ def diagnose(trials: Trials) -> tuple[int, bool, str]:
             f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are "
             f"correct, too few to be sure (even without an error it takes {perfect:,} independent ones)."
         )
-        return group, True, reason
+        return int(rows[group]), True, reason
     best = np.where((kept >= np.minimum(_TELLING_ROWS, sizes)[:, None]) & allowed, observed, 0).max(1)
     group = int(np.lexsort((best, (hopeful & allowed).sum(1)))[0])
     if hopeful[group, allowed].any():
-        return (
-            group,
-            False,
-            f"{names[group]} blocks: it reaches the target only at thresholds where another group does not.",
-        )
+        reason = f"{names[group]} blocks: it reaches the target only at thresholds where another group does not."
+        return int(rows[group]), False, reason
     # Just short of the target is within the noise of the sample.
     close = ((stats.binom.cdf(correct, kept, accuracy) > 0.05) & (kept >= np.minimum(FEW_ROWS, sizes)[:, None])).all(0)
-    reason = f"{names[group]} blocks: no allowed threshold that keeps enough of it lifts it above {best[group]:.1%}."
-    return group, bool((close & allowed).any()), reason
+    most = hundredths(float(best[group]), float(accuracy[group, 0]))
+    reason = f"{names[group]} blocks: no allowed threshold that keeps enough of it lifts it above {most}%."
+    return int(rows[group]), bool((close & allowed).any()), reason

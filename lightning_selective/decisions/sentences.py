@@ -3,20 +3,37 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from lightning_selective.decisions.findings import FEW_ROWS, Findings
+from lightning_selective.decisions.advice import Advice
+from lightning_selective.decisions.findings import FEW_ROWS, Findings, is_no_better_than_chance
 from lightning_selective.functional import SelectiveCurves, can_match_reference
 from lightning_selective.functional.theory import histogram_moments
 from lightning_selective.text import listing, percent
 
 _MAX_SENTENCES = 5
-_FOR_GROUPS = "pass repair=True to change what is abstained on without retraining, or dro=True to train with group DRO"
-_FOR_CLASSES = "set decision_threshold near the share of positives, so that abstention starts around it"
 _VERBS = {"falls": "falls", "mixed": "is mixed", "rises": "rises", "no clear change": "shows no clear change"}
 
 
-def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: float, min_gap: float) -> list[str]:
+def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | None:
+    """``by_class`` has each class's wrong and correct rows, and ``predicted`` how often each is predicted."""
+    present = by_class[by_class.sum(1) > 0]
+    if predicted is not None and np.count_nonzero(predicted) == 1 and len(present) > 1 and present.sum() >= FEW_ROWS:
+        only = int(predicted.argmax())
+        others = int(by_class.sum() - by_class[only].sum())
+        kind = ("positives", "negatives")[only] if len(by_class) == 2 else "rows of other classes"
+        return f"The model predicts only class {only}, so it finds none of the {others:,} {kind}."
+    if len(present) > 1 and present.sum() >= FEW_ROWS and is_no_better_than_chance(present):
+        mean = percent(float((present[:, 1] / present.sum(1)).mean()))
+        guessing = percent(1 / len(present))
+        return f"The model is no better than chance: its mean accuracy over the classes is {mean}, against {guessing}."
+    return None
+
+
+def tell(
+    curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: float, min_gap: float, advice: Advice
+) -> list[str]:
     if not curves.outcome_count.any():
         return ["There are no rows to judge."]
     if found.usual is None:
@@ -55,14 +72,23 @@ def tell(curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: 
     if found.sacrifice:
         findings.insert(0, _sacrifice(curves, found.sacrifice.label, found.usual))
 
-    remedies = [_FOR_CLASSES] if found.sacrifice else []
+    if found.referred:
+        findings.insert(1, _referral(curves, names, found.referred, found.usual))
+    remedies = [advice.classes] if found.sacrifice else []
     if len(flagged) > len(levelled):
-        remedies.append(f"for the groups, {_FOR_GROUPS}" if remedies else _FOR_GROUPS)
+        remedies.append(f"for the groups, {advice.groups}" if remedies else advice.groups)
     urgent = found.sacrifice or found.is_large.any()
-    advice = [f"{'What to do' if urgent else 'If that matters'}: {'; '.join(remedies)}."] if remedies else []
+    steps = [f"{'What to do' if urgent else 'If that matters'}: {'; '.join(remedies)}."] if remedies else []
     explained = dict.fromkeys([*flagged[:1], worst])
-    explanations = [line for group in explained for line in _explanation(curves, names[group], group)]
-    return [*findings[:2], *advice, *findings[2:], *_trends(names, found.trends), *explanations]
+    explanations = [line for group in explained for line in _explanation(curves, names[group], group, found)]
+    return [*findings[:2], *steps, *findings[2:], *_trends(names, found.trends), *explanations]
+
+
+def _referral(curves: SelectiveCurves, names: Sequence[str], groups: list[int], point: int) -> str:
+    first, *others = (f"{percent(1 - float(curves.group_coverage[at, point]), 0)} of {names[at]}" for at in groups)
+    also = f" Likewise {listing(others, 4)}." if others else ""
+    overall = percent(1 - float(curves.coverage[point]), 0)
+    return f"Some are referred to people more often: {first} get no answer, against {overall} of all rows.{also}"
 
 
 def _sacrifice(curves: SelectiveCurves, label: int, point: int) -> str:
@@ -111,7 +137,7 @@ def _movement(curves: SelectiveCurves, subject: str, group: int, point: int) -> 
     return f"{opening} {change} (95% interval {low} to {high}, {rows:,} kept), {side} group-agnostic abstention."
 
 
-def _explanation(curves: SelectiveCurves, name: str, index: int) -> list[str]:
+def _explanation(curves: SelectiveCurves, name: str, index: int, found: Findings) -> list[str]:
     own = curves.margin_counts[index]
     others = curves.margin_counts.sum(0) - own
     overlap = curves.group_count.sum() != curves.outcome_count.sum()  # the other groups are then not the other rows
@@ -125,6 +151,8 @@ def _explanation(curves: SelectiveCurves, name: str, index: int) -> list[str]:
     middle = len(own) // 2
     text = f"The margins of {name} have {shape(own)}; the other groups' have {shape(others)}."
     accuracy = [float(counts[middle:].sum() / counts.sum()) for counts in (own, others)]
+    if accuracy[0] < 0.5 and found.trends[index] != "falls":
+        return [text]
     if accuracy[0] < 0.5:
         return [
             f"{text} It is wrong more often than right, and abstention makes such a group worse whenever its margins "

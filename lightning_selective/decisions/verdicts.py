@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
+from lightning_selective.decisions.advice import Advice, advise
 from lightning_selective.decisions import sentences
 from lightning_selective.decisions.findings import find
 from lightning_selective.functional import SelectiveCurves, options
@@ -34,7 +36,7 @@ class GroupVerdict:
     """Whether it is below by at least ``min_gap``, other than as the price of a larger gain for the worst group."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verdict:
     """The outcome of `verdict`. ``str()`` gives the text."""
 
@@ -45,6 +47,10 @@ class Verdict:
     """Of two classes, the one that abstention makes less accurate or mostly leaves unanswered."""
     p_value: float = 1.0
     """The least p-value among the findings that make it `serious`."""
+    useless: bool = False
+    """Whether the model predicts only one class, or its mean accuracy over the classes is no better than chance."""
+    referred: tuple[str, ...] = ()
+    """The groups that are abstained on clearly more often than the rest. That alone is not `serious`."""
 
     @property
     def alarm(self) -> bool:
@@ -53,11 +59,14 @@ class Verdict:
 
     @property
     def serious(self) -> bool:
-        """Whether a group's finding is serious, or a class is sacrificed. Only this is shown in red."""
-        return self.sacrificed_class is not None or any(group.serious for group in self.groups)
+        """Whether a group's finding is serious, a class is sacrificed, or the model is useless. It is shown in red."""
+        return self.useless or self.sacrificed_class is not None or any(group.serious for group in self.groups)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.lines))
+
+    def __repr__(self) -> str:
+        return f"<Verdict: {printable(self.lines[0])}>"
 
 
 def verdict(
@@ -84,7 +93,22 @@ def verdict(
         [(False, 'rises'), (True, 'falls')]
     """
     alpha, min_gap = options.check_float("alpha", alpha, "(0, 1)"), options.check_float("min_gap", min_gap, "[0, 1]")
-    curves = on_host(curves)
+    return judge_curves(on_host(curves), group_names, alpha, min_gap, advise())
+
+
+def judge_curves(
+    curves: SelectiveCurves,
+    group_names: Sequence[str] | None,
+    alpha: float,
+    min_gap: float,
+    advice: Advice,
+    by_class: np.ndarray | None = None,
+    predicted: np.ndarray | None = None,
+) -> Verdict:
+    """With more than two classes, ``by_class`` and ``predicted`` are as `sentences.why_useless` takes them."""
+    if by_class is None:
+        by_class = curves.outcome_count.numpy()
+        predicted = by_class[:, 1] + by_class[::-1, 0]
     names = options.check_group_names(group_names, len(curves.group_count))
     found = find(curves, alpha, min_gap)
     moments = torch.stack(histogram_moments(curves.margin_edges, curves.margin_counts), 1).tolist()
@@ -106,34 +130,40 @@ def verdict(
     p_values = [group.p_value for group in groups if group.serious]
     if found.sacrifice:
         p_values.append(found.sacrifice.p_value)
+    lines = sentences.tell(curves, names, found, alpha, min_gap, advice)
+    if useless := sentences.why_useless(by_class, predicted):
+        lines.insert(0, f"{useless} What to do: {advice.model}.")
     return Verdict(
         groups=groups,
-        lines=tuple(sentences.tell(curves, names, found, alpha, min_gap)),
+        lines=tuple(lines),
         sacrificed_class=found.sacrifice.label if found.sacrifice else None,
-        p_value=min(p_values, default=1.0),
+        p_value=0.0 if useless else min(p_values, default=1.0),
+        useless=useless is not None,
+        referred=tuple(names[group] for group in found.referred),
     )
 
 
-def leading_label(verdicts: Mapping[str, Verdict]) -> str:
-    """The label whose verdict matters most."""
-    return min(verdicts, key=lambda label: (verdicts[label].p_value, not verdicts[label].alarm))
-
-
-def over_labels(verdicts: Mapping[str, Verdict]) -> Verdict:
-    """One verdict for several labels, led by the one that matters most."""
-    label = leading_label(verdicts)
-    first, *rest = verdicts[label].lines
+def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
+    """One verdict for several labels: those for which the model is useless, then the lines of the ``leading`` one."""
+    first, *rest = verdicts[leading].lines
     serious = [name for name, each in verdicts.items() if each.serious]
     tally = f"None of the {len(verdicts)} labels has a serious finding."
     if serious:
         tally = f"{len(serious)} of the {len(verdicts)} labels have a serious finding: {listing(serious, 20)}."
+    lines = [f"{leading}: {first}", *rest[:2], tally, *rest[2:]]
+    useless = [name for name, each in verdicts.items() if each.useless]
+    if useless and useless != [leading]:
+        which = f"{len(useless)} of the {len(verdicts)} labels"
+        lines.insert(0, f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}.")
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
     sacrificed = [each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None]
     return Verdict(
         groups=tuple(groups),
-        lines=(f"{label}: {first}", *rest[:2], tally, *rest[2:]),
+        lines=tuple(lines),
         sacrificed_class=sacrificed[0] if sacrificed else None,
-        p_value=verdicts[label].p_value,
+        p_value=min(each.p_value for each in verdicts.values()),
+        useless=bool(useless),
+        referred=tuple(f"{name}: {group}" for name, each in verdicts.items() for group in each.referred),
     )
 
 

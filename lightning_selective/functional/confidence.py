@@ -56,16 +56,41 @@ def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> 
     if num_classes(preds) == 2:
         odds = log_odds(preds) if shift == 0 else log_odds(preds) - shift
         return odds > 0, odds.abs().mul_(0.5)
-    # Infinite logits become the largest finite ones, so that two of them tie, and doubling makes a gap infinite again.
-    largest = 1.7976931348623157e308 if preds.dtype == torch.float64 else 3.4028234663852886e38
-    logits = preds.clamp(-largest, largest)
+    best, gap, others = _few_classes(preds) if preds.is_cpu and preds.shape[1] <= 16 else _many_classes(preds)
+    odds = gap.sub_(others.log_().sub_(log_others)).relu_()
+    return best, odds.add_(odds).mul_(0.25)  # doubling makes the gap to an infinite logit infinite again
+
+
+def _largest(logits: Tensor) -> float:
+    """Infinite logits are clamped to the largest finite value, so that two of them tie."""
+    return 1.7976931348623157e308 if logits.dtype == torch.float64 else 3.4028234663852886e38
+
+
+def _many_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The best class, its lead over the second, and the sum of ``exp(logit − second)`` over the other classes."""
+    logits = logits.clamp(-_largest(logits), _largest(logits))
     top, best = logits.max(1, keepdim=True)
     others = logits.scatter_(1, best, -math.inf)
-    # logsumexp(others), without its checks. Terms below e^−40 cannot change the sum, and exp is slow to underflow.
     second = others.amax(1, keepdim=True)
-    spread = others.sub_(second).clamp_min_(-40).exp_().sum(1, keepdim=True).log_()
-    odds = top.sub_(second).sub_(spread.sub_(log_others)).relu_()
-    return best.squeeze(1), odds.add_(odds).mul_(0.25).squeeze(1)
+    # Terms below e^−40 cannot change the sum, and exp is slow to underflow.
+    total = others.sub_(second).clamp_min_(-40).exp_().sum(1)
+    return best.squeeze(1), top.sub_(second).squeeze(1), total
+
+
+def _few_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, a class at a time. A CPU is slow to reduce along short rows."""
+    columns = torch.stack(logits.unbind(1)).clamp_(-_largest(logits), _largest(logits))
+    each = columns.unbind(0)
+    highest, top = columns.amax(0), each[0]
+    best, second = torch.zeros_like(top), torch.full_like(top, -math.inf)
+    for column in each[1:]:
+        best.add_((highest - top).sign_())  # one more for each class before the first that is highest
+        second = torch.maximum(second, torch.minimum(top, column))
+        top = torch.maximum(top, column)
+    total = torch.full_like(top, -1.0)  # the best class adds 1, as it is clamped to the second
+    for term in columns.sub_(second).clamp_(-40, 0).exp_().unbind(0):
+        total.add_(term)
+    return best.long(), top - second, total
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 _FEW_ROWS = 2**15  # below this, a histogram has more bins than there are rows
 
 
-class Order:
+class SortedOrder:
     """Sorts the rows, without waiting for the device."""
 
     def __init__(self, confidence: Tensor) -> None:
@@ -34,7 +34,7 @@ def _select_by_sorting(confidence: Tensor, budget: Tensor, mass: Tensor | None) 
     return ascending[position.clamp(0, ascending.shape[0] - 1)]
 
 
-class HistogramOrder(Order):
+class HistogramOrder(SortedOrder):
     """Counts the rows by the top bits of their confidence, and looks closely only at the few bins that matter."""
 
     def __init__(self, confidence: Tensor) -> None:
@@ -69,7 +69,7 @@ class HistogramOrder(Order):
         table[bins.clamp(0, self._size)] = -1  # such a bin may have rows on both sides of its cut
         stretch = table.index_select(0, self._bin)
         rows = _where(stretch < 0)
-        stretch[rows] = Order(self.confidence[rows]).stretch(cuts)
+        stretch[rows] = SortedOrder(self.confidence[rows]).stretch(cuts)
         return stretch
 
 
@@ -77,5 +77,5 @@ def _where(mask: Tensor) -> Tensor:
     return torch.from_numpy(np.flatnonzero(mask.numpy()))
 
 
-def order_of(confidence: Tensor) -> Order:
-    return HistogramOrder(confidence) if confidence.is_cpu and confidence.shape[0] >= _FEW_ROWS else Order(confidence)
+def order_of(confidence: Tensor) -> SortedOrder:
+    return HistogramOrder(confidence) if confidence.is_cpu and confidence.shape[0] >= _FEW_ROWS else SortedOrder(confidence)

@@ -15,7 +15,7 @@ from lightning_selective.functional.confidence import predict
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import at_least_float32, widen
 
-_CACHED_VALUES = 2**17
+_CACHED_VALUES = 2**19
 NO_CLUSTER = -(2**63)
 """The cluster of a row that is independent of all others."""
 

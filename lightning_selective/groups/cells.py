@@ -74,12 +74,13 @@ def distinct(column: Any) -> Coded:
 def _factorize(column: Any) -> tuple[Any, np.ndarray]:
     if hasattr(column, "factorize"):  # pandas
         codes, found = column.factorize(use_na_sentinel=False)
-        return found, codes
+        return np.asarray(found) if found.dtype == np.float32 else found, codes
     if hasattr(column, "dictionary_encode"):  # Arrow
         column = column.cast(column.type.value_type) if hasattr(column.type, "index_type") else column
         column = column.combine_chunks() if hasattr(column, "chunks") else column
         encoded = column.dictionary_encode(null_encoding="encode")
-        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        found = encoded.dictionary
+        return found.to_numpy(False) if found.type == "float" else found.to_pylist(), encoded.indices.to_numpy()
     if isinstance(column, Tensor | np.ndarray):
         column = np.atleast_1d(to_numpy(column))
         column = column[:, 0] if column.shape[1:] == (1,) else column

@@ -16,7 +16,7 @@ from lightning_selective.groups.numbered import cross_members
 from lightning_selective.groups.scheme import Assigned, Key
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
-_OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluster", "min_rows")
+_OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluster", "min_rows", "searched")
 
 
 class Groups:
@@ -40,6 +40,8 @@ class Groups:
         cluster: The key of the independent unit, such as the patient. Intervals, the verdict and certificates then
             allow for rows of one cluster being alike. Given alone, the groups are the true classes.
         min_rows: A group with fewer rows is shown, but is never the worst group.
+        searched: Set by `Report.find_groups`: the number of rows that it searched, and each group's. A certificate
+            from rows with these very counts warns.
 
     Attributes:
         names: Each attribute's values, then the flags, the intersections and the rules. With ``by_label``, all of them
@@ -64,6 +66,7 @@ class Groups:
         by_label: Sequence[str] | None = None,
         cluster: str | int | None = None,
         min_rows: int = 1,
+        searched: Sequence[int] | None = None,
     ) -> None:
         if not isinstance(attributes, Mapping | None):
             raise TypeError(f'`attributes` must be a dict like {{"sex": ["F", "M"]}}, got {attributes!r}.')
@@ -72,6 +75,7 @@ class Groups:
         self.by_label = None if by_label is None else [str(label) for label in _a_list("by_label", by_label)]
         self.intersections, self.cluster = intersections, cluster
         self.min_rows = options.check_int("min_rows", min_rows, 1)
+        self.searched = None if searched is None else _a_list("searched", searched)
         self.are_classes = not (self.attributes or self.flags or self.rules)
         """Whether nothing but the true class tells the groups apart."""
         self.is_crossed = by_label is not None

@@ -1,1 +1,1 @@
-"""The rows that a `BalancedHead` is fitted on, and its fit."""
+"""What a `BalancedHead` is made of: its sample of rows, its cells, its fit, and the marks of what it has seen."""

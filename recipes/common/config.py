@@ -41,6 +41,7 @@ def _parser(recipe: Recipe) -> ArgumentParser:
         add("--skip_missing_images", action="store_true", help="Leave out the rows without an image, and count them.")
     else:
         add("--max_tokens", type=int, default=recipe.max_tokens)
+        add("--batch_by_length", action="store_true", help="Batch texts of similar length, which saves padding.")
     for name, kind in {
         "batch_size": int,
         "epochs": int,

@@ -1,6 +1,6 @@
 """From examples to batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,12 @@ class TextEncoder:
             self.tokenizer(*columns, truncation=True, max_length=self.max_tokens, padding=True, return_tensors="pt")
         )
 
+    def lengths(self, texts: Sequence[tuple[str, ...]]) -> np.ndarray:
+        """The number of tokens in each row."""
+        columns = map(list, zip(*texts, strict=True))
+        tokens = self.tokenizer(*columns, truncation=True, max_length=self.max_tokens)
+        return np.array([len(row) for row in tokens["input_ids"]])
+
 
 def stack_features(rows: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(rows))
@@ -95,10 +101,43 @@ def items_of(examples: Examples, split: int) -> list[list[int]]:
     return list(studies.values())
 
 
+class SimilarLengths(DistributedSampler[int]):
+    """Another sampler's draws, reordered so that each batch holds texts of similar length and needs little padding.
+
+    It is a `DistributedSampler` so that Lightning does not divide it among the processes a second time.
+    """
+
+    BATCHES_SORTED_TOGETHER = 25
+
+    def __init__(self, sampler: DistributedSampler[int], lengths: np.ndarray, batch_size: int) -> None:
+        self.sampler, self.lengths, self.batch_size = sampler, lengths, batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        draws = np.array(list(self.sampler))
+        in_full_batches = len(draws) - len(draws) % self.batch_size
+        draws, last_batch = draws[:in_full_batches], draws[in_full_batches:]
+        window = np.arange(len(draws)) // (self.batch_size * self.BATCHES_SORTED_TOGETHER)
+        batches = draws[np.lexsort((self.lengths[draws], window))].reshape(-1, self.batch_size)
+        np.random.default_rng([self.sampler.seed, self.sampler.epoch]).shuffle(batches)
+        return iter([*batches.ravel().tolist(), *last_batch.tolist()])
+
+
 class Data(pl.LightningDataModule):
     def __init__(self, examples: Examples, inputs: Sequence[Any], encode: Encoder, config: Any) -> None:
         super().__init__()
         self.items = [items_of(examples, split) for split in range(3)]
+        self.training_lengths = None
+        if isinstance(encode, TextEncoder) and config.batch_by_length:
+            lengths = encode.lengths(inputs)
+            self.training_lengths = lengths[examples.split == 0]
+            for items in self.items[1:]:
+                items.sort(key=lambda rows: lengths[rows[0]])
         self.training_groups = examples.group[examples.split == 0]
         self.seed, self.balanced = config.seed, config.balanced
         self.options = {
@@ -119,6 +158,8 @@ class Data(pl.LightningDataModule):
             if self.balanced
             else DistributedSampler(items, trainer.world_size, trainer.global_rank, seed=self.seed)
         )
+        if self.training_lengths is not None:
+            sampler = SimilarLengths(sampler, self.training_lengths, self.options["batch_size"])
         sampler.set_epoch(trainer.current_epoch)
         return self._loader(items, sampler)
 

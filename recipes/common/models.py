@@ -26,7 +26,10 @@ class TextNetwork(nn.Module):
         self.classes = classes
         auto = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModel
         config = transformers.AutoConfig.from_pretrained(name, **({"num_labels": classes} if classes else {}))
-        self.model = auto.from_pretrained(name, config=config) if pretrained else auto.from_config(config)
+        if pretrained:  # a last layer made for another number of classes is replaced
+            self.model = auto.from_pretrained(name, config=config, ignore_mismatched_sizes=True)
+        else:
+            self.model = auto.from_config(config)
         self.float()  # transformers keeps the stored type, and training in float16 gives NaN
         self.train()  # from_pretrained leaves dropout off, and Lightning keeps the mode it is given
 

@@ -1,0 +1,375 @@
+"""Two thresholds that clear, review or flag each row, within limits that hold for every group."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, logit, ndtri
+from torch import Tensor
+
+from lightning_selective.decisions.band import Sample, Side, read_sample
+from lightning_selective.decisions.evidence import CarriesWitness, Evidence
+from lightning_selective.decisions.rule import Rule
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.confidence import predict
+from lightning_selective.text import align, percent, printable, probability
+
+_NEARLY_ALL = 0.8
+_TRADEOFF_LIMITS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
+_PROMISES = {
+    "missed": "of the positives are cleared (missed)",
+    "false_alarms": "of the negatives are flagged (false alarms)",
+    "review": "of all rows go to review",
+}
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How many rows meet each fate."""
+
+    cleared: int
+    reviewed: int
+    flagged: int
+
+    @property
+    def total(self) -> int:
+        return self.cleared + self.reviewed + self.flagged
+
+
+@dataclass(frozen=True)
+class TriageGroup:
+    """What a triage rule does to one group's held-out rows. A share of no rows is NaN."""
+
+    name: str
+    positives: Outcomes
+    negatives: Outcomes
+
+    @property
+    def rows(self) -> Outcomes:
+        """Both classes together."""
+        one, other = self.positives, self.negatives
+        return Outcomes(one.cleared + other.cleared, one.reviewed + other.reviewed, one.flagged + other.flagged)
+
+    @property
+    def missed(self) -> float:
+        return _share(self.positives.cleared, self.positives.total)
+
+    @property
+    def false_alarms(self) -> float:
+        return _share(self.negatives.flagged, self.negatives.total)
+
+    @property
+    def review(self) -> float:
+        return _share(self.rows.reviewed, self.rows.total)
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """What the quantity without a limit comes to on the held-out rows, as one limit moves and the other stays."""
+
+    varied: str
+    """``"missed"``, or ``"false_alarms"`` if there is no limit on missed cases."""
+    limits: tuple[float, ...]
+    """Rising. The rule's own limit is among them."""
+    outcome: str
+    """``"review"``, of all rows, or ``"missed"`` or ``"false_alarms"``, of the group that has most."""
+    shares: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """A group that sets a threshold, and has so few cases that under half of its limit can be used."""
+
+    group: str
+    cases: str
+    """``"positives"`` or ``"negatives"``."""
+    rows: int
+    least: int
+    """About how many it takes to decide any row."""
+    enough: int
+    """About how many it takes to use half of the limit."""
+
+    def __str__(self) -> str:
+        verb = "cleared" if self.cases == "positives" else "flagged"
+        has = f"{self.group} has only {self.rows:,} {self.cases}" if self.rows else f"{self.group} has no {self.cases}"
+        if self.rows < self.least:
+            return (
+                f"Nothing is {verb}, because {has}: it takes about {self.least:,} before any row can be, and about "
+                f"{self.enough:,} to use half of the limit."
+            )
+        return f"Fewer rows are {verb} because {has}: it takes about {self.enough:,} to use half of the limit."
+
+
+@dataclass(frozen=True, repr=False)
+class Triage(CarriesWitness):
+    """The outcome of `Report.triage`. ``str()`` explains it, and gives each group's rows.
+
+    A row is cleared if its probability of class 1 is below ``low``, flagged if it is above ``high``, and otherwise
+    sent to review. `SelectiveModel` ships the rule.
+    """
+
+    certified: bool
+    """False if every row would go to review."""
+    low: float
+    """−inf if nothing may be cleared."""
+    high: float
+    """inf if nothing may be flagged."""
+    review: float
+    """The share of the held-out rows that go to review."""
+    limits: dict[str, float]
+    """The two of ``missed``, ``false_alarms`` and ``review`` that were given."""
+    delta: float
+    rule: Rule
+    label: str | None
+    message: str
+    groups: tuple[TriageGroup, ...]
+    """All the rows, then each group. The guarantee is about ``limits``, not about these counts."""
+    tradeoff: Tradeoff
+    cuts: tuple[float, float]
+    """``low`` and ``high`` as `decide` takes them, on a scale where no probability rounds to 0 or 1."""
+    shortages: tuple[Shortage, ...] = ()
+    exempt: tuple[str, ...] = ()
+    """The groups under ``min_rows``, for which nothing is claimed."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why the guarantee may not hold. Each was also a warning."""
+    witness: InitVar[Any] = None
+
+    @property
+    def reservations(self) -> list[str]:
+        """What someone who hears only that it is certified would not expect."""
+        found = [str(shortage) for shortage in self.shortages if shortage.rows < shortage.least]
+        name, group = _free_quantity(self.groups, self.limits)
+        if self.certified and getattr(group, name) >= (_NEARLY_ALL if name == "review" else 0.5):
+            found.append(_price(self.groups, self.limits).replace("That", "The rule", 1))
+        return found
+
+    def plot(self) -> Any:
+        """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
+        from lightning_selective.charts import triage_figure
+
+        return triage_figure(self)
+
+    def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's class, and whether it goes to review, from scores like those that were certified."""
+        inputs.check_preds(preds)
+        if self.rule.column is not None and preds.ndim == 2:
+            preds = preds[:, self.rule.column]
+        if inputs.num_classes(preds) != 2:
+            raise ValueError(f"`preds` must be scores of two classes, got the shape {list(preds.shape)}.")
+        return decide(*predict(preds, self.rule.input_type, self.rule.decision_threshold), *self.cuts)
+
+    def __str__(self) -> str:
+        header = ["group", "rows", "cleared", "reviewed", "flagged", "missed", "false alarms"]
+        table = align([header, *map(_table_row, self.groups)])
+        return f"{printable(self.message)}\n\nOn the held-out rows, with the number per thousand in brackets:\n{table}"
+
+    def __repr__(self) -> str:
+        name = "Triage" if self.label is None else f"Triage of {printable(self.label)}"
+        if not self.certified:
+            return f"<{name}: not certified>"
+        return f"<{name}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
+
+
+def decide(prediction: Tensor, response: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """Each row's class (int64), and whether it goes to review. ``low`` and ``high`` are `Triage.cuts`.
+
+    A row under review has the model's own class, and a NaN score goes to review. TorchScript and ONNX can take this.
+    """
+    is_positive = prediction.long() == 1
+    score = torch.where(is_positive, response, -response)
+    flagged = score > high
+    review = ~(flagged | (score < low))
+    return (flagged | (review & is_positive)).long(), review
+
+
+def triage(
+    evidence: Evidence,
+    *,
+    missed: float | None = None,
+    false_alarms: float | None = None,
+    review: float | None = None,
+    delta: float = 0.05,
+) -> Triage:
+    """Find the two thresholds that meet two limits with probability ``1 − delta``, and make the third quantity least.
+
+    Args:
+        evidence: The held-out rows of a binary task.
+        missed: The most that may be cleared of any group's positives, as a share.
+        false_alarms: The most that may be flagged of any group's negatives.
+        review: The most that may go to review of all the rows.
+        delta: The chance allowed that a limit is missed.
+    """
+    limits = _check_limits({"missed": missed, "false_alarms": false_alarms, "review": review})
+    delta = options.check_float("delta", delta, "(0, 1)")
+    level = delta / 2  # for each limit
+    sample, names = _checked_sample(evidence, limits), ["all rows", *evidence.group_names]
+    evidence.warn()
+
+    cuts = sample.band(limits, level)
+    groups = _count(sample, names, cuts)
+    # Scores of exactly 0 or 1 lie on an infinite threshold, where they go to review whatever the limit.
+    certified = groups[0].review < limits.get("review", 1)
+    if not certified:
+        cuts = (-math.inf, math.inf)
+        groups = _count(sample, names, cuts)
+    shift = logit(evidence.rule.decision_threshold)
+    low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
+    found = (_shortage(sample, names, name, limits[name], level) for name in limits if name != "review")
+    shortages = tuple(filter(None, found))
+
+    promise = _promise(evidence, limits)
+    if certified:
+        sentences = [f"Certified: with probability {100 * (1 - delta):.10g}%, {promise}.", _instruction(low, high)]
+        sentences.append(_price(groups, limits))
+    else:
+        sentences = [f"No triage rule can be certified: every row would go to review to be sure that {promise}."]
+    sentences += map(str, shortages)
+    if not shortages and groups[0].review >= _NEARLY_ALL:
+        sentences.append("No group lacks cases: the scores do not part the classes. Loosen a limit, or retrain.")
+    if certified:
+        sentences += _scope(sample) + evidence.small_print(limits_review="review" in limits)
+    return Triage(
+        certified=certified,
+        low=low,
+        high=high,
+        review=groups[0].review,
+        limits=limits,
+        delta=delta,
+        rule=evidence.rule,
+        label=evidence.label,
+        message=" ".join(sentences),
+        groups=groups,
+        tradeoff=_tradeoff(sample, names, limits, level),
+        cuts=cuts,
+        shortages=shortages,
+        exempt=tuple(evidence.group_names[at] for at in evidence.exempt),
+        cautions=evidence.cautions,
+        witness=evidence.witness,
+    )
+
+
+def _check_limits(given: Mapping[str, float | None]) -> dict[str, float]:
+    limits = {name: options.check_float(name, limit, "(0, 1)") for name, limit in given.items() if limit is not None}
+    if len(limits) != 2:
+        raise ValueError(
+            f"Give exactly two of `missed`, `false_alarms` and `review`, got {list(limits) or 'none'}. Two limits fix "
+            "the two thresholds, and the third quantity is made as small as they allow."
+        )
+    return limits
+
+
+def _checked_sample(evidence: Evidence, limits: Mapping[str, float]) -> Sample:
+    if evidence.rule.classes != 2:
+        raise ValueError(
+            f"Triage needs two classes, but these rows have {evidence.rule.classes}. For a limit on review with any "
+            "number of classes, use `certify(review=...)`."
+        )
+    if evidence.rule.confidence != "softmax_response":
+        raise ValueError(
+            "Triage needs each row's probability, but these rows are ranked by another confidence, such as the second "
+            "opinion or your own. Use the report of the model's own logits or probabilities, or `certify(review=...)`."
+        )
+    sample = read_sample(evidence)
+    for name, side in (("missed", sample.positives), ("false_alarms", sample.negatives)):
+        if name in limits and not side.bound:
+            raise ValueError(f"No group that `{name}` is about has `min_rows` rows. Lower `min_rows`.")
+    return sample
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else math.nan
+
+
+def _count(sample: Sample, names: list[str], cuts: tuple[float, float]) -> tuple[TriageGroup, ...]:
+    low, high = cuts
+
+    def outcomes(scores: np.ndarray) -> Outcomes:
+        cleared, flagged = int((scores < low).sum()), int((scores > high).sum())
+        return Outcomes(cleared, len(scores) - cleared - flagged, flagged)
+
+    return tuple(
+        TriageGroup(name, outcomes(positives.scores), outcomes(-negatives.scores))
+        for name, positives, negatives in zip(names, sample.positives.cases, sample.negatives.cases, strict=True)
+    )
+
+
+def _free_quantity(groups: tuple[TriageGroup, ...], limits: Mapping[str, float]) -> tuple[str, TriageGroup]:
+    """The name of the quantity that has no limit, and the rows that it is read from."""
+    (name,) = _PROMISES.keys() - limits.keys()
+    defined = [group for group in groups[1:] if name != "review" and not math.isnan(getattr(group, name))]
+    return name, max(defined, key=lambda group: getattr(group, name), default=groups[0])
+
+
+def _tradeoff(sample: Sample, names: list[str], limits: dict[str, float], level: float) -> Tradeoff:
+    varied = next(iter(limits))
+    tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
+    for limit in tried:
+        outcome, group = _free_quantity(_count(sample, names, sample.band(limits | {varied: limit}, level)), limits)
+        shares.append(getattr(group, outcome))
+    return Tradeoff(varied, tuple(tried), outcome, tuple(shares))
+
+
+def _shortage(sample: Sample, names: list[str], name: str, limit: float, level: float) -> Shortage | None:
+    side: Side = sample.positives if name == "missed" else sample.negatives
+    tightest = side.tightest(limit, level)
+    size = side.cases[tightest].size
+    rows_each = size.rows / size.effective if size.rows else 1.0
+    least = math.ceil(math.log(level) / math.log1p(-limit))
+    enough = max(2 * least, 4 * ndtri(level) ** 2 * (1 - limit) / limit)  # by the normal approximation
+    if size.effective >= enough:
+        return None
+    cases = "positives" if name == "missed" else "negatives"
+    return Shortage(names[tightest], cases, size.rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
+
+
+# The text
+
+
+def _promise(evidence: Evidence, limits: Mapping[str, float]) -> str:
+    first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
+    if "review" in limits:
+        return f"{second}, and in {evidence.every_group()} {first}"
+    return f"in {evidence.every_group()} {first} and {second}"
+
+
+def _instruction(low: float, high: float) -> str:
+    def rows(side: str, threshold: float, all_at: float) -> str:
+        if math.isfinite(threshold):
+            return f"the rows with a probability {side} {probability(threshold)}"
+        return "every row" if threshold == all_at else "no row"
+
+    steps = f"Clear {rows('below', low, math.inf)}, flag {rows('above', high, -math.inf)}"
+    return f"{steps}, and review {'none' if low == high else 'the rest'}."
+
+
+def _price(groups: tuple[TriageGroup, ...], limits: Mapping[str, float]) -> str:
+    name, group = _free_quantity(groups, limits)
+    price = f"That sends {percent(groups[0].review)} of the held-out rows to review"
+    if name == "review":
+        return f"{price}."
+    fate, cases = ("clears", "positives") if name == "missed" else ("flags", "negatives")
+    return f"{price}, and {fate} {percent(getattr(group, name))} of the {cases} of {group.name}, which has no limit."
+
+
+def _scope(sample: Sample) -> list[str]:
+    sentences = ["Each group holds one class, so only that class's limit applies to it."] if sample.is_crossed else []
+    if sample.ungrouped:
+        sentences.append(f"No group's limit covers the {sample.ungrouped:,} row(s) that are in no group.")
+    return sentences
+
+
+def _table_row(group: TriageGroup) -> list[str]:
+    def cell(part: int, whole: int, of: str = "") -> str:
+        return f"{part:,}{of} ({1000 * part / whole:.0f})" if whole else "–"
+
+    rows, positives, negatives = group.rows, group.positives, group.negatives
+    return [
+        group.name,
+        f"{rows.total:,}",
+        *(cell(part, rows.total) for part in (rows.cleared, rows.reviewed, rows.flagged)),
+        cell(positives.cleared, positives.total, f" of {positives.total:,}"),
+        cell(negatives.flagged, negatives.total, f" of {negatives.total:,}"),
+    ]

@@ -1,0 +1,105 @@
+"""What a search found, as numbers and as sentences."""
+
+import html
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+from lightning_selective.groups import Groups, Key
+from lightning_selective.text import listing, percent, printable
+
+
+@dataclass(frozen=True, repr=False)
+class FoundGroup:
+    """A true class and conditions on the table, whose answered rows are wrong more often than the class's others.
+
+    The figures are of the half of the rows that did not propose it, so the search does not bias them.
+    """
+
+    label: int
+    """The true class."""
+    conditions: dict[Key, Any]
+    """As in the ``rules`` of `Groups`."""
+    rows: int
+    """In that half."""
+    kept: int
+    accuracy: float
+    """Of the kept rows."""
+    interval: tuple[float, float]
+    """At the level that is corrected for all the groups tested."""
+    rest_accuracy: float
+    """Of the other kept rows of the class."""
+    full_accuracy: float
+    """Without abstention."""
+    p_value: float
+    """Corrected likewise."""
+
+    @property
+    def name(self) -> str:
+        return " and ".join(_in_words(key, condition) for key, condition in self.conditions.items())
+
+    def __str__(self) -> str:
+        change = self.accuracy - self.full_accuracy
+        effect = "hardly changes" if abs(change) < 0.01 else "helps" if change > 0 else "hurts"
+        return (
+            f"Class {self.label} with {self.name} is right on {percent(self.accuracy)} of {self.kept:,} answered rows "
+            f"(interval {percent(self.interval[0])} to {percent(self.interval[1])}), against "
+            f"{percent(self.rest_accuracy)} for the rest of its class. Abstaining {effect} it: on all {self.rows:,} "
+            f"rows it has {percent(self.full_accuracy)}."
+        )
+
+    def __repr__(self) -> str:
+        return f"<FoundGroup: class {self.label} with {printable(self.name)}, {percent(self.accuracy)}>"
+
+
+@dataclass(frozen=True, repr=False)
+class FoundGroups(Sequence[FoundGroup]):
+    """The outcome of `Report.find_groups`: a list of `FoundGroup`, the clearest first. ``str()`` explains it."""
+
+    findings: tuple[FoundGroup, ...]
+    groups: Groups | None
+    """Their conditions as rules, split by the true class. None without a finding, so the classes stand in."""
+    left_out: Mapping[Key, str]
+    """The columns that were not searched, each with the reason."""
+    summary: str
+    notes: tuple[str, ...]
+
+    @overload
+    def __getitem__(self, at: int) -> FoundGroup: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[FoundGroup]: ...
+    def __getitem__(self, at: int | slice) -> Any:
+        return self.findings[at]
+
+    def __len__(self) -> int:
+        return len(self.findings)
+
+    def __iter__(self) -> Iterator[FoundGroup]:
+        return iter(self.findings)
+
+    @property
+    def lines(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for key, reason in self.left_out.items():
+            by_reason.setdefault(reason, []).append(repr(key))
+        left_out = [f"Left out, as {reason}: {listing(keys, 30)}." for reason, keys in by_reason.items()]
+        return [self.summary, *map(str, self.findings), *self.notes, *left_out]
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.lines))
+
+    def __repr__(self) -> str:
+        return f"<FoundGroups: {listing([f'class {each.label} with {printable(each.name)}' for each in self], 3) or 'none'}>"
+
+    def _repr_html_(self) -> str:
+        return "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in self.lines)
+
+
+def _in_words(key: Key, condition: Any) -> str:
+    if not isinstance(condition, tuple):
+        return f"{key} missing" if condition is None else f"{key} = {condition}"
+    low, high = condition
+    below = "before" if isinstance(high, str) else "under"
+    if low is None:
+        return f"{key} {below} {high}"
+    return f"{key} from {low}" if high is None else f"{key} from {low} and {below} {high}"
