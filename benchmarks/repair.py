@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.measure import race, real_data, report, report_ratio
 from lightning_selective import BalancedHead
-from lightning_selective.decisions.balancing import FOLDS, PENALTIES
+from lightning_selective.repair.balancing import FOLDS, PENALTIES
 from lightning_selective.functional import selective_curves
 
 WEIGHTS = {"waterbirds": [3498, 184, 56, 1057], "adult": None}

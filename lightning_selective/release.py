@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_selective.decisions.triage import Triage
+from lightning_selective.decisions.triage import QUANTITIES, Triage
 from lightning_selective.decisions.certify import Certificate
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.result import Result
@@ -192,8 +192,7 @@ def _check_certificate(certificate: Certificate) -> Check:
 
 
 def _check_triage(rule: Triage) -> Check:
-    names = {"missed": "missed cases", "false_alarms": "false alarms", "review": "sent to review"}
-    limit = "at most " + " and ".join(f"{100 * share:.10g}% {names[name]}" for name, share in rule.limits.items())
+    limit = "at most " + " and ".join(f"{100 * share:.10g}% {QUANTITIES[name]}" for name, share in rule.limits.items())
     if not rule.certified:
         return Check(limit, rule.message, False)
     return Check(limit, f"A rule that sends {percent(rule.review)} of the rows to a person is certified", True)

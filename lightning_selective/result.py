@@ -13,7 +13,7 @@ from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.certify import Certificate
 from lightning_selective.decisions.rule import Rule
-from lightning_selective.functional import SelectiveCurves
+from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.ranking import ExactRows
@@ -65,6 +65,8 @@ class Result:
     is_validation: bool = False
     class_counts: Tensor | None = None
     """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
+    rates: GroupRates | None = None
+    """Those that ``criteria`` compare."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
     setting: Setting = "python"
@@ -132,7 +134,8 @@ class Result:
         """The label to open on: of those with a serious finding, the one that loses most sensitivity at 80%."""
 
         def urgency(result: Result) -> tuple[bool, bool, float]:
-            before, after = result.curves.sensitivity[[0, result.task.coverages.index(0.8)]].nan_to_num(0.0).tolist()
+            usual = int((result.curves.requested_coverage - 0.8).abs().argmin())
+            before, after = result.curves.sensitivity[[0, usual]].nan_to_num(0.0).tolist()
             return result.verdict.serious, not result.verdict.useless, before - after
 
         return max(self.labels, key=lambda label: urgency(self.labels[label]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import predict
 from lightning_selective.text import align, percent, printable, probability
 
+QUANTITIES = {"missed": "missed cases", "false_alarms": "false alarms", "review": "rows sent to review"}
 _NEARLY_ALL = 0.8
 _TRADEOFF_LIMITS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 _PROMISES = {
@@ -77,6 +78,11 @@ class Tradeoff:
     outcome: str
     """``"review"``, of all rows, or ``"missed"`` or ``"false_alarms"``, of the group that has most."""
     shares: tuple[float, ...]
+
+    @property
+    def axis_labels(self) -> tuple[str, str]:
+        whose = "" if self.outcome == "review" else ", in the group with most"
+        return f"limit on {QUANTITIES[self.varied]}", QUANTITIES[self.outcome] + whose
 
 
 @dataclass(frozen=True)
@@ -148,9 +154,17 @@ class Triage(CarriesWitness):
 
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
-        from lightning_selective.charts import triage_figure
+        from lightning_selective.charts.triage import triage_figure
 
-        return triage_figure(self)
+        title = "Triage" if self.label is None else f"Triage of {printable(self.label)}"
+        fates = {group.name: astuple(group.rows) for group in self.groups}
+        curve = dict(zip(self.tradeoff.limits, self.tradeoff.shares, strict=True))
+        return triage_figure(title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
+
+    def table(self) -> list[list[str]]:
+        """Each group's held-out rows as text, under a header. The number per thousand is in brackets."""
+        header = ["group", "rows", "cleared", "reviewed", "flagged", "missed", "false alarms"]
+        return [header, *map(_table_row, self.groups)]
 
     def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's class, and whether it goes to review, from scores like those that were certified."""
@@ -162,8 +176,7 @@ class Triage(CarriesWitness):
         return decide(*predict(preds, self.rule.input_type, self.rule.decision_threshold), *self.cuts)
 
     def __str__(self) -> str:
-        header = ["group", "rows", "cleared", "reviewed", "flagged", "missed", "false alarms"]
-        table = align([header, *map(_table_row, self.groups)])
+        table = align(self.table())
         return f"{printable(self.message)}\n\nOn the held-out rows, with the number per thousand in brackets:\n{table}"
 
     def __repr__(self) -> str:

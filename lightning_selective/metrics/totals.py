@@ -56,7 +56,7 @@ def report_of(totals: Totals, source: str, doubts: tuple[str, ...]) -> Report:
         curves = curves_from_counts(
             counts, task.coverages, task.group_weights, binary=kind.has_positives, min_rows=task.scheme.min_rows
         )
-        criteria, predicted, by_class = _classic_criteria(task, kind, counts, outcomes)
+        group_rates, predicted, by_class = _classic_rates(task, kind, counts, outcomes)
         rule = Rule(
             classes=kind.classes,
             input_type=kind.input_type,
@@ -65,14 +65,16 @@ def report_of(totals: Totals, source: str, doubts: tuple[str, ...]) -> Report:
             column=None if task.labels is None else column,
         )
         held_out = HeldOut(ranking.rows, ranking.rows.target) if isinstance(ranking, ExactRows) else None
-        reports.append(Report(task, curves, criteria, rule, predicted, held_out, reading, doubts, class_counts=by_class))
+        criteria = rates.fairness_gaps(group_rates)
+        report = Report(task, curves, criteria, rule, predicted, held_out, reading, doubts, class_counts=by_class, rates=group_rates)
+        reports.append(report)
     return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
 
-def _classic_criteria(
+def _classic_rates(
     task: Task, kind: ScoreKind, counts: Counts, outcomes: Tensor
-) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
-    """The criteria at full coverage, how often each class is predicted, and its wrong and correct rows."""
+) -> tuple[rates.GroupRates, Tensor | None, Tensor | None]:
+    """The rates at full coverage, how often each class is predicted, and its wrong and correct rows."""
     size = task.num_attributes(kind.classes)
     if kind.has_positives:
         table = rates.binary_outcomes(counts.total[:-1].view(-1, size, 2, 2).sum(0))
@@ -85,7 +87,7 @@ def _classic_criteria(
     by_class = None if predicted is None else table[:, :, :2].sum(0)
     if task.scheme.min_rows > 1:
         table = table * (table[:, :, :2].sum((1, 2), keepdim=True) >= task.scheme.min_rows)
-    return rates.fairness_gaps(rates.rates_from_table(table)), predicted, by_class
+    return rates.rates_from_table(table), predicted, by_class
 
 
 def _describe(totals: Totals, source: str, counted: list[Counts], cell_faults: list[int]) -> str:

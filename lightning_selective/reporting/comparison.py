@@ -1,6 +1,7 @@
 """A repair's gain and cost, beside the model as trained."""
 
-from typing import NamedTuple
+from lightning_selective.reporting.summary import Comparison
+from collections.abc import Sequence
 
 import torch
 
@@ -11,16 +12,8 @@ _MOST_CLASSES = 6
 _USES = {"second_opinion": "second opinion", "refit": "refit"}
 
 
-class Comparison(NamedTuple):
-    title: str
-    losses: dict[str, list[str]]
-    """For each use, a sentence on each class that it costs more than ``min_gap``. They are said first."""
-    table: list[list[str]]
-    notes: list[str]
-
-
-def compare(result: Result) -> Comparison | None:
-    """Of one label. None without a repair."""
+def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | None:
+    """Of one label, with the losses of these ``uses``. None without a repair."""
     if result.second_opinion is None or result.refit is None or result.second_opinion.problem or result.problem:
         return None
     models = {"as trained": result, "second opinion": result.second_opinion, "refit": result.refit}
@@ -60,7 +53,12 @@ def compare(result: Result) -> Comparison | None:
     notes += result.repair.notes
     notes += [f"In doubt: {doubt}." for doubt in result.second_opinion.doubts if doubt not in result.doubts]
     rows = "out of fold" if result.second_opinion.refusal and result.is_validation else "on the test rows"
-    return Comparison(f"Repair at {coverage} coverage, {rows}", losses, table, list(filter(None, notes)))
+    return Comparison(
+        title=f"Repair at {coverage} coverage, {rows}",
+        losses=[sentence for use in uses for sentence in losses[use]],
+        table=table,
+        notes=list(filter(None, notes)),
+    )
 
 
 def _fewer_answers(name: str, before: Result, after: Result, at: int) -> str:
@@ -78,7 +76,7 @@ def repair_table(result: Result) -> str:
     blocks = []
     for label, each in (result.labels or {"": result}).items():
         if (found := compare(each)) is not None:
-            title = f"{label}: {found.title}:" if label else f"{found.title}:"
-            losses = [sentence for sentences in found.losses.values() for sentence in sentences]
-            blocks.append("\n".join([printable(title), *losses, align(found.table), *map(printable, found.notes)]))
+            title = f"{label}: {found['title']}:" if label else f"{found['title']}:"
+            lines = [printable(title), *found["losses"], align(found["table"]), *map(printable, found["notes"])]
+            blocks.append("\n".join(lines))
     return "\n\n".join(blocks)

@@ -1,5 +1,6 @@
 """Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot."""
 
+from lightning_selective.charts.style import COLOURS, PLAIN_TEXT, add_legend, label, new_figure, style_axes
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,38 +15,8 @@ from PIL import Image
 from lightning_selective.reporting.summary import GroupSummary, Summary, by_label, nearest_point
 from lightning_selective.text import printable
 
-# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness. Its yellow is too faint.
-COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
 _MUTED = "#C4C4C4"
 _TICKS = (0, 0.25, 0.5, 0.75, 1)
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-
-
-def new_figure(width: float, height: float, **options: Any) -> Figure:
-    figure = Figure(figsize=(width, height), dpi=100, facecolor="white", **options)
-    FigureCanvasAgg(figure)
-    return figure
-
-
-def label(name: str, limit: int = 32) -> str:
-    name = printable(name)
-    return name if len(name) <= limit else f"{name[: limit // 2]}…{name[-limit // 2 + 1 :]}"
-
-
-def add_legend(where: Axes | Figure, entries: Sequence[tuple[str, dict[str, Any]]], **options: Any) -> None:
-    """A legend whose labels stay text: matplotlib would drop ``_name`` and typeset ``$name$``."""
-    handles = [Line2D([], [], **style) for _, style in entries]
-    legend = where.legend(handles, ["-"] * len(entries), **{"frameon": False, "fontsize": 9, **options})
-    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=name, **_PLAIN)
-
-
-def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
-    axes.set_title(title, loc="left", fontsize=11, y=1.0, **_PLAIN)
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(color="#EBEBEB")
-    axes.set_axisbelow(True)
 
 
 def _rate_axes(axes: Axes, title: str, y_label: str) -> None:
@@ -163,7 +134,7 @@ def draw_labels(axes: Axes, summary: Summary) -> None:
     style_axes(axes, "Sensitivity by label", "coverage 100% (grey) and 80% (black)", "")
     axes.set(xlim=(-0.04, 1.04))
     axes.set_xticks(_TICKS, [f"{tick:.0%}" for tick in _TICKS])
-    axes.set_yticks(range(len(names)), [label(name, 12) for name in names], fontsize=7.5, **_PLAIN)
+    axes.set_yticks(range(len(names)), [label(name, 12) for name in names], fontsize=7.5, **PLAIN_TEXT)
     axes.tick_params(axis="y", length=0, pad=1)
 
 
@@ -196,7 +167,7 @@ def overview(summary: Summary) -> Figure:
     about = "" if summary["label"] is None else f": {label(summary['label'], 60)}"
     epoch = "" if summary["epoch"] is None else f", epoch {summary['epoch']}"
     figure.suptitle(
-        f"What abstention does to each group{about}{epoch}", x=0.06, y=0.985, ha="left", fontsize=14, **_PLAIN
+        f"What abstention does to each group{about}{epoch}", x=0.06, y=0.985, ha="left", fontsize=14, **PLAIN_TEXT
     )
     entries = _legend_entries(summary)
     add_legend(figure, entries, loc="lower center", ncols=4 if len(entries) > 5 else 5, fontsize=10)

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
+DATA_TAG = '<script type="application/json" id="report">'
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
 
 
@@ -38,13 +39,13 @@ def standalone_page(title: str, content: dict[str, Any]) -> str:
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>Selective audit of {html.escape(title)}</title>
+<title>{html.escape(title)}</title>
 <style>{files["style.css"]}</style>
 <script type="importmap">{_script_json({"imports": imports})}</script>
 </head>
 <body>
 <noscript>This report needs JavaScript.</noscript>
-<script type="application/json" id="report">{report}</script>
+{DATA_TAG}{report}</script>
 <script type="module">import {{ showReport }} from "selective/report.js"; showReport();</script>
 </body>
 </html>

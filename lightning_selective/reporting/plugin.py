@@ -59,7 +59,7 @@ class SelectivePlugin(base_plugin.TBPlugin):
             for tag, series in sorted(tags.items())
         ]
 
-    def _read(self, request: wrappers.Request) -> dict[str, list[history.Entry]]:
+    def _read(self, request: wrappers.Request) -> dict[str, history.History]:
         """Every run's history at the stage that the request names."""
         stage, scope = request.args.get("tag", ""), self._scope(request)
         tags = {
@@ -70,16 +70,19 @@ class SelectivePlugin(base_plugin.TBPlugin):
             self._data.read_tensors(**scope, downsample=_MAX_STEPS, run_tag_filter=only) if tags else {}
         )
 
+    def _entries(self, request: wrappers.Request) -> list[history.Entry]:
+        return self._read(request).get(request.args.get("run", ""), history.History([])).entries
+
     def _history(self, request: wrappers.Request) -> list[dict[str, Any]]:
-        entries = self._read(request).get(request.args.get("run", ""), [])
+        entries = self._entries(request)
         return [history.describe(entry, request.args.get("label")) for entry in entries]
 
     def _newest(self, request: wrappers.Request) -> list[dict[str, Any]]:
         label = request.args.get("label")
-        return [{**history.describe(entries[-1], label), "run": run} for run, entries in self._read(request).items()]
+        return [history.describe_newest(run, each, label) for run, each in self._read(request).items()]
 
     def _summary(self, request: wrappers.Request) -> dict[str, Any]:
-        entries = self._read(request).get(request.args.get("run", ""), [])
+        entries = self._entries(request)
         found = [entry for entry in entries if entry.key == request.args.get("key")]
         if not found:
             return {"error": "TensorBoard has dropped this step. Keep more with --samples_per_plugin selective=1000."}

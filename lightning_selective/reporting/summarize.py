@@ -1,5 +1,6 @@
 """From a result to its summary."""
 
+from lightning_selective.reporting.comparison import compare
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +17,10 @@ from lightning_selective.reporting.summary import (
     MAX_GROUPS,
     VERSION,
     GroupSummary,
+    Lowest,
     Series,
     Summary,
+    by_label,
     by_urgency,
 )
 from lightning_selective.result import Result
@@ -71,7 +74,9 @@ def summarize(
     accuracy = [right / size if size else None for right, size in zip(correct, sizes, strict=True)]
     severity = [group.below_reference + group.serious for group in verdict.groups]
     urgency = by_urgency(int(curves.worst_group), accuracy, severity)[:MAX_GROUPS]
-    rates = BINARY_RATES if not (curves.sensitivity.isnan() & curves.specificity.isnan()).all() else ()
+    rates: tuple[str, ...] = BINARY_RATES if not (curves.sensitivity.isnan() & curves.specificity.isnan()).all() else ()
+    rates = tuple(rate for rate in rates if getattr(curves, rate).numel())  # curves of version 0.2 have no intervals
+    has_counts = "sensitivity_low" in rates
 
     def group(index: int) -> GroupSummary:
         return GroupSummary(
@@ -94,6 +99,7 @@ def summarize(
             small=bool(curves.group_is_small[index]),
             urgency=urgency.index(index),
             rates={rate: _series(getattr(curves, f"group_{rate}")[index], points) for rate in rates},
+            positives=curves.group_positives_kept[index].numpy()[points].tolist() if has_counts else None,
         )
 
     thresholds = curves.thresholds.numpy()[points]
@@ -124,7 +130,24 @@ def summarize(
         look=None,
         run=None,
         parent=None,
+        positives=curves.outcome_kept[1].sum(0).numpy()[points].tolist() if rates else None,
+        lowest=_lowest(curves, [each.name for each in verdict.groups], points),
+        repair=None,
+        remedies=[],
     )
+
+
+def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -> list[Lowest]:
+    kept, accuracy = curves.group_kept.numpy()[:, points], curves.group_accuracy.numpy()[:, points]
+    is_judged = ((curves.group_count > 0) & ~curves.group_is_small).numpy()[:, None]
+    is_answered = is_judged & (kept > 0)
+    groups, unanswered = np.where(is_answered, accuracy, 2).argmin(0), (is_judged & ~is_answered).sum(0).tolist()
+    return [
+        Lowest(name=names[group], accuracy=round(float(accuracy[group, at]), 6), kept=int(kept[group, at]), unanswered=unanswered[at])
+        if is_answered[group, at]
+        else Lowest(name=None, accuracy=None, kept=None, unanswered=unanswered[at])
+        for at, group in enumerate(groups.tolist())
+    ]
 
 
 def summarize_report(result: Result, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
@@ -141,7 +164,7 @@ def summarize_report(result: Result, position: RunPosition | None = None, covera
     for label, each in result.labels.items():
         labels[label] = _dated(summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only), each, position)
         labels[label]["label"] = label
-    leading = verdicts.leading_label({label: each.verdict for label, each in result.labels.items()})
+    leading = result.leading_label
     summary = labels[leading]
     summary["verdict"] = list(result.verdict.lines)
     summary["labels"] = {label: None if label == leading else each for label, each in labels.items()}
@@ -154,6 +177,7 @@ def _dated(summary: Summary, result: Result, position: RunPosition) -> Summary:
     summary["epoch"], summary["run"], summary["parent"] = position.epoch, position.run, position.parent
     summary["look"] = None if position.epoch is None else position.look
     summary["firm"] = verdicts.is_firm(result.verdict, position.look, labels) if is_live else None
+    summary["remedies"] = [remedy for remedy in result.in_use if remedy in ("repair", "dro")]
     summary["weighted"] = result.task.group_weights is not None
     summary["notes"] = [result.reading, *(f"In doubt: {doubt.splitlines()[0]}" for doubt in result.doubts)]
     return summary
@@ -164,4 +188,8 @@ def summarize_repair(
 ) -> dict[str, Summary]:
     """A summary for each use of the result's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
     uses = {"second_opinion": result.second_opinion, "refit": result.refit}
-    return {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
+    summaries = {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
+    for use, summary in summaries.items():
+        for label, each in (by_label(summary) or {"": summary}).items():
+            each["repair"] = compare(result.labels.get(label, result), [use])
+    return summaries

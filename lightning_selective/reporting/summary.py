@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-VERSION = 2
+VERSION = 3
 PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
-BINARY_RATES = ("sensitivity", "specificity", "positive_coverage")
+BINARY_RATES = ("sensitivity", "specificity", "positive_coverage", "sensitivity_low", "sensitivity_high")
 _MAX_BYTES = 256 * 2**20
 
 Series = list[float | None]
@@ -37,6 +37,28 @@ class GroupSummary(TypedDict):
     """0 for the group that needs attention most."""
     rates: dict[str, Series]
     """The `BINARY_RATES`, or nothing."""
+    positives: list[int] | None
+    """How many are kept."""
+
+
+class Lowest(TypedDict):
+    """The group with the lowest accuracy at one coverage, of those that are judged and have a row kept."""
+
+    name: str | None
+    accuracy: float | None
+    kept: int | None
+    unanswered: int
+    """How many groups that are judged have no row kept."""
+
+
+class Comparison(TypedDict):
+    """A repair's gain and cost, as text."""
+
+    title: str
+    losses: list[str]
+    """A sentence on each class that it costs more than ``min_gap``. They are said first."""
+    table: list[list[str]]
+    notes: list[str]
 
 
 class Summary(TypedDict):
@@ -69,6 +91,12 @@ class Summary(TypedDict):
     run: str | None
     parent: str | None
     """The run whose checkpoint this one resumed."""
+    positives: list[int] | None
+    lowest: list[Lowest]
+    """Of all the groups, also those that are not stored."""
+    repair: Comparison | None
+    remedies: list[str]
+    """Which of ``"repair"`` and ``"dro"`` the callback had on."""
 
 
 class SummaryError(ValueError):
@@ -98,9 +126,11 @@ def upgraded(stored: Any) -> Summary:
     """A stored summary of any version in today's form."""
     try:
         version = stored["version"]
-        if version in (1, VERSION):
+        if version in (1, 2, VERSION):
             summary = _from_version_1(stored) if version == 1 else stored
             for each in (summary, *filter(None, summary["labels"].values())):
+                if version < 3:
+                    _add_version_3(each)
                 _check_shape(each)
             return summary
         is_newer = version > VERSION
@@ -129,7 +159,19 @@ def _from_version_1(old: Any) -> Any:
     unknown = dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
     serious = any(group["serious"] for group in groups)
     added = {"rates": {}, "serious": serious, "weighted": False, "notes": [], "labels": {}}
-    return {**old, **unknown, **added, "groups": groups, "version": VERSION}
+    return {**old, **unknown, **added, "groups": groups}
+
+
+def _add_version_3(old: Any) -> None:
+    old.update(version=VERSION, positives=None, repair=None, remedies=[])
+    for group in old["groups"]:
+        group["positives"] = None
+    judged = [group for group in old["groups"] if group["count"] and not group["small"]]
+    old["lowest"] = []
+    for at in range(len(old["requested"])):
+        answered = [(group["accuracy"][at], group["name"], group["kept"][at]) for group in judged if group["kept"][at]]
+        accuracy, name, kept = min(answered, default=(None, None, None))
+        old["lowest"].append(Lowest(name=name, accuracy=accuracy, kept=kept, unanswered=len(judged) - len(answered)))
 
 
 def _refuse_constant(name: str) -> None:
@@ -145,7 +187,7 @@ def _check_shape(summary: Any) -> None:
     bins = len(summary["margin_edges"]) - 1
     if not (
         summary.keys() >= Summary.__annotations__.keys()
-        and points == len(summary["thresholds"]) > 0
+        and points == len(summary["thresholds"]) == len(summary["lowest"]) > 0
         and summary["worst"] in range(len(groups))
         and isinstance(summary["verdict"], list)
         and all(numbers(summary[key], points) for key in ("requested", "coverage", "accuracy"))

@@ -1,12 +1,14 @@
 """Per-group tables, for terminals and for Markdown."""
 
+from lightning_selective.reporting.labels import Sensitivity, cost_at, sensitivity_of
 import string
 from collections.abc import Sequence
 
-from lightning_selective.reporting.summary import Summary, by_label, full_accuracy, nearest_point
+from lightning_selective.reporting.summary import GroupSummary, Summary, by_label, full_accuracy, nearest_point
 from lightning_selective.text import align, percent, printable
 
 Table = list[list[str]]
+_SENSITIVITY_HEADER = ("sensitivity at 100%", "sensitivity", "change", "95% interval", "positives kept")
 NOT_FIRM = "Not firm yet: over many validations, chance alone can give a finding like this."
 
 
@@ -75,48 +77,29 @@ def class_table(summary: Summary, at: int) -> Table:
     """Sensitivity and specificity, before abstention and with it. Empty with more than two classes."""
     if not summary["rates"]:
         return []
-    rows = [["group", "sensitivity at 100%", "sensitivity", "specificity at 100%", "specificity", "positives kept"]]
-    for name, rates in [
-        ("all rows", summary["rates"]),
-        *((group["name"], group["rates"]) for group in summary["groups"]),
-    ]:
-        values = [rates[rate][point] for rate in ("sensitivity", "specificity") for point in (0, at)]
-        rows.append([name, *map(percent, [*values, rates["positive_coverage"][at]])])
+    rows = [["group", *_SENSITIVITY_HEADER, "specificity at 100%", "specificity"]]
+    named: list[tuple[str, Summary | GroupSummary]] = [(group["name"], group) for group in summary["groups"]]
+    for name, each in [("all rows", summary), *named]:
+        specificity = each["rates"]["specificity"]
+        rows.append([name, *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])])
     return rows
 
 
+def _cells(found: Sensitivity) -> list[str]:
+    interval = "–" if found["low"] is None else f"{percent(found['low'])[:-1]}–{percent(found['high'])}"
+    kept = "–" if found["kept"] is None else f"{found['kept']:,} of {found['positives']:,}"
+    return [percent(found["before"]), percent(found["after"]), points(found["after"], found["before"]), interval, kept]
+
+
 def label_table(summary: Summary, coverage: float) -> Table:
-    """A row for each of several labels."""
-    rows = [
-        [
-            "label",
-            "accuracy",
-            "worst group",
-            "its accuracy",
-            "vs agnostic",
-            "sensitivity at 100%",
-            "sensitivity",
-            "positives kept",
-        ]
-    ]
-    for label, each in by_label(summary).items():
-        at, worst = nearest_point(each, coverage), each["groups"][each["worst"]]
-        rates = [
-            each["rates"][rate][point] if each["rates"] else None
-            for rate, point in (("sensitivity", 0), ("sensitivity", at), ("positive_coverage", at))
-        ]
-        gap = points(worst["accuracy"][at], worst["agnostic"][at])
-        rows.append(
-            [
-                label,
-                percent(each["accuracy"][at]),
-                worst["name"],
-                percent(worst["accuracy"][at]),
-                gap,
-                *map(percent, rates),
-            ]
-        )
-    return rows if summary["labels"] else []
+    """A row for each of several labels, from the one that loses most sensitivity."""
+    rows = [["label", *_SENSITIVITY_HEADER, "group that loses most", "its sensitivity"]]
+    costs = {label: cost_at(each, nearest_point(each, coverage)) for label, each in by_label(summary).items()}
+    for label, cost in sorted(costs.items(), key=lambda pair: -(pair[1]["overall"]["loss"] or 0)):
+        own = cost["of_group"]
+        change = "–" if own is None else f"{percent(own['before'])} to {percent(own['after'])}"
+        rows.append([label, *_cells(cost["overall"]), cost["group"] or "–", change])
+    return rows if costs else []
 
 
 def text_table(summary: Summary, coverage: float) -> str:
@@ -148,4 +131,8 @@ def markdown_tables(summary: Summary, coverages: Sequence[float]) -> str:
 
 def markdown_verdict(summary: Summary) -> str:
     early = [NOT_FIRM] if summary["serious"] and summary["firm"] is False else []
-    return "\n\n".join(map(escape_markdown, [*early, *summary["verdict"], *summary["notes"]]))
+    blocks = [escape_markdown(line) for line in [*early, *summary["verdict"], *summary["notes"]]]
+    if repair := summary["repair"]:
+        losses, notes = ([escape_markdown(line) for line in lines] for lines in (repair["losses"], repair["notes"]))
+        blocks = [*losses, *blocks, escape_markdown(repair["title"]), _markdown(repair["table"]), *notes]
+    return "\n\n".join(blocks)

@@ -47,13 +47,13 @@ function historyChart({ runs, coverage, onPlace }, runKey) {
   const at = (entry, key, wanted) => (entry.error || entry.problem ? null : entry[key][nearest(entry.requested, wanted)]);
   const kinds = [
     { name: `at ${percent(coverage)} coverage`, colour: "var(--worst)", width: 2.6, value: (entry) => at(entry, "accuracy", coverage) },
-    { name: "its agnostic reference", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
+    { name: "if treated alike", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
     { name: "at full coverage", colour: "var(--muted)", width: 2, value: (entry) => at(entry, "accuracy", 1) },
   ];
   const lines = runs.flatMap(({ title, history }, order) => kinds.map((kind) => ({
     ...kind, name: runs.length > 1 ? `${kind.name} (${title})` : kind.name, dash: runDash(order), dots: history.length <= 30,
     x: history.map((entry) => entry.place), y: history.map(kind.value),
-    notes: history.map((entry) => (entry.error || entry.problem ? "no results" : shorten(entry.name, 36))),
+    notes: history.map((entry) => (entry.error || entry.problem ? "no results" : `${shorten(entry.name, 36)}${entry.source ? `, in ${shorten(entry.source, 36)}` : ""}`)),
   })));
   const own = runs[0].history.map((entry) => entry.place);
   return chart({
@@ -80,9 +80,9 @@ export function charts(view) {
     x: run.summary.coverage, y: run.summary.accuracy, colour: INK, width: 1.2, dash: runDash(order) }));
   const references = [
     { name: "real", field: "accuracy", colour: colours.get(worst.name) ?? "var(--c1)", width: 2.6 },
-    { name: "group-agnostic", field: "agnostic", colour: INK },
-    { name: "Robin Hood", field: "robin_hood", colour: "var(--muted)", width: 2 },
-  ];
+    { name: "if treated alike (group-agnostic)", field: "agnostic", colour: INK },
+    { name: "if levelled (Robin Hood)", field: "robin_hood", colour: "var(--muted)", width: 2 },
+  ].filter((line) => worst[line.field].some((value) => value != null));
   const against = runs.flatMap((run, order) => {
     const group = run.summary.groups.find(({ name }) => name === worst.name);
     return group ? references.map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.title})` : line.name,

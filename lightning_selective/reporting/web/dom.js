@@ -7,7 +7,7 @@ function fill(element, attributes, children) {
     else if (name === "style") Object.assign(element.style, value);
     else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
   }
-  element.append(...children.flat().filter((child) => child != null && child !== false));
+  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return element;
 }
 
@@ -19,7 +19,7 @@ export const svg = (tag, attributes = {}, ...children) =>
 /** Replace an element's content without losing the keyboard's place: controls are matched by `data-key`. */
 export function refill(element, ...children) {
   const key = element.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
-  element.replaceChildren(...children.flat().filter(Boolean));
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
   if (key === undefined) return;
   [...element.querySelectorAll("[data-key]")].find((control) => control.dataset.key === key)?.focus({ preventScroll: true });
 }
@@ -29,3 +29,14 @@ export function select(title, key, values, chosen, onChoose, describe = String) 
   return html("label", {}, title, html("select", { id: key, "data-key": key, onchange: (event) => onChoose(event.target.value) },
     values.map((value) => html("option", { value, title: value, selected: value === chosen }, names.get(describe(value))))));
 }
+
+/** A table of text, whose first row is its header. `extra(at)` may add a cell to each other row. */
+export function textTable([header, ...rows], extra) {
+  return html("div", { class: "scrolls" }, html("table", { class: "text" },
+    html("thead", {}, html("tr", {}, header.map((title) => html("th", { scope: "col" }, title)), extra && html("td"))),
+    html("tbody", {}, rows.map(([name, ...cells], at) =>
+      html("tr", {}, html("th", { scope: "row" }, name), cells.map((text) => html("td", {}, text)), extra?.(at))))));
+}
+
+/** A part of the view. The style goes by its class, as a printed copy has no ids. */
+export const part = (tag, name, attributes = {}, ...children) => html(tag, { id: name, class: name, ...attributes }, ...children);

@@ -26,11 +26,20 @@ export function shorten(name, limit = 44) {
   return letters.length <= limit ? name : `${letters.slice(0, head).join("")}…${letters.slice(head - limit + 1).join("")}`;
 }
 
-/** Each name's short form. Names that would become alike keep their whole length. */
+/** Each name's short form. Names that would become alike show the stretch where they part, or else stay whole. */
 export function shortNames(names, limit) {
-  const distinct = [...new Set(names)], short = distinct.map((name) => shorten(name, limit));
+  const distinct = [...new Set(names)], usual = distinct.map((name) => shorten(name, limit));
+  const short = distinct.map((name, at) => {
+    const twins = distinct.filter((_, other) => usual[other] === usual[at]).map((twin) => [...twin]), letters = [...name];
+    if (twins.length === 1) return usual[at];
+    const parting = letters.findIndex((letter, place) => twins.some((twin) => twin[place] !== letter));
+    const start = Math.max(0, parting - Math.floor(limit / 3));
+    return `…${letters.slice(start, start + limit - 2).join("")}…`;
+  });
   return new Map(distinct.map((name, at) => [name, short.indexOf(short[at]) === short.lastIndexOf(short[at]) ? short[at] : name]));
 }
+
+export const interval = (low, high) => (low == null ? "–" : `${percent(low).slice(0, -1)}–${percent(high)}`);
 
 /** For sorting: missing values go last in either direction. */
 export function compare(a, b, direction) {

@@ -1,65 +1,79 @@
 // The entry point of the self-contained report, which is for a reviewer who has never seen the tool.
-import { html, refill, select } from "./dom.js";
+import { html, part, refill, select, textTable } from "./dom.js";
+import { triageSection } from "./triage.js";
 import { createView } from "./view.js";
 
 const TERMS = {
-  "Abstention": "The model gives no answer on the rows that it is least sure of.",
+  "Row": "One case that the model was tested on, such as an image. A positive is a row that truly has the finding.",
+  "Abstention": "The model gives no answer on the rows that it is least sure of, and a person decides them. The others are “kept”.",
   "Coverage": "The share of rows that get an answer. One threshold serves all groups, so each group has its own coverage.",
   "Accuracy": "The share of the answered rows that are right. “At 100%” is without abstention.",
   "Worst group": "The group with the lowest accuracy at 100% coverage.",
-  "Agnostic": "A group’s accuracy if abstention treated its right and wrong answers like everyone’s. A negative gap means that abstention serves it worse.",
-  "Robin Hood": "A group’s accuracy if the same abstentions were spent on levelling the groups. It needs groups that do not overlap.",
+  "If treated alike": "The group-agnostic reference: a group’s accuracy if abstention treated its right and wrong answers like everyone’s. A negative gap means that abstention serves it worse.",
+  "If levelled": "The Robin Hood reference: a group’s accuracy if the same abstentions were spent on levelling the groups. It needs groups that do not overlap.",
   "Right kept, wrong kept": "The share of a group’s right predictions, and of its wrong ones, that are still answered.",
   "Sensitivity, specificity": "The share of answered positives that are found, and of answered negatives that are cleared.",
   "Softmax response": "The confidence, on a scale from 0 up. It is not a probability; the probability is given beside it.",
   "Margin": "The confidence, with a minus sign where the prediction is wrong.",
+  "Cluster": "Rows that belong together, such as one patient’s images. They count as one piece of evidence.",
   "Certified": "With the stated probability, the target also holds on new rows that are drawn like these.",
 };
-const CRITERIA = {
-  demographic_parity_difference: "in how often a class is predicted",
-  demographic_parity_ratio: "the lowest of those rates over the highest; 1 is parity",
-  accuracy_difference: "in accuracy",
-  equal_opportunity_difference: "in the share of positives found",
-  false_positive_difference: "in the share of negatives wrongly flagged",
-  equalized_odds_difference: "the larger of the two above",
-  ppv_difference: "in how often a positive prediction is right",
-  npv_difference: "in how often a negative prediction is right",
+const OUTCOMES = {
+  "passed": ["Passed", "passed"],
+  "passed with reservations": ["Passed with reservations", "caution"],
+  "failed": ["Failed", "failed"],
+  "not checked": ["No release check was set", ""],
 };
+const ABSTENTION = "The model can leave the rows that it is least sure of to a person, and answer the rest. The share that it answers is its coverage. "
+  + "That raises accuracy on average, but not always for every group.";
 
-function outcome({ checks, details, summary }) {
-  const failed = summary.problem || checks.some((check) => !check.passed), all = Object.entries(details);
-  const caution = all.some(([, each]) => each.caution);
-  const word = failed ? "Failed" : !checks.length ? "No release check was set" : caution ? "Passed, with a warning" : "Passed";
-  return html("section", { id: "outcome", class: failed ? "failed" : caution ? "caution" : checks.length ? "passed" : "" },
-    html("h2", {}, word), summary.problem && html("p", {}, summary.verdict[0]),
+function outcome(report) {
+  const [word, kind] = OUTCOMES[report.outcome], { checks, reservations } = report;
+  return html("section", { id: "outcome", class: kind || (reservations.length ? "caution" : "") }, html("h2", {}, word),
     checks.length > 0 && html("table", {}, html("tbody", {}, checks.map(({ limit, found, passed }) =>
       html("tr", {}, html("th", { scope: "row", class: passed ? "met" : "missed" }, passed ? "Met" : "Missed"), html("td", {}, `Limit: ${limit}`), html("td", {}, found))))),
-    all.filter(([, each]) => each.certificate).map(([label, each]) => html("p", { class: "certificate" }, label && html("b", {}, `${label}: `), each.certificate,
-      each.on_validation_rows && html("b", {}, " These are validation rows. If they helped to pick the model, the guarantee does not hold."))));
+    reservations.length > 0 && [html("h3", {}, report.strict ? "Reservations, which fail this strict check" : "Reservations"),
+      html("ul", { id: "reservations" }, reservations.map((text) => html("li", {}, text)))],
+    Object.entries(report.details).filter(([, each]) => each.certificate).map(([label, each]) =>
+      html("p", { class: "certificate" }, label && html("b", {}, `${label}: `), each.certificate)));
 }
 
-function criteria(values) {
-  return [html("h2", {}, "Classic criteria, without abstention"),
-    html("p", {}, "Each is the largest difference between two groups. They do not by themselves show that a system is fair."),
-    html("table", {}, html("tbody", {}, Object.entries(values).map(([name, value]) => html("tr", {},
-      html("th", { scope: "row" }, name.replaceAll("_", " ")), html("td", {}, value == null ? "–" : value.toFixed(3)), html("td", {}, CRITERIA[name])))))];
-}
+const criteria = (rows) => rows.length > 0 && [html("h3", {}, "Classic fairness criteria, without abstention"),
+  html("p", {}, "Each compares the two groups that differ most. They do not by themselves show that a system is fair."), textTable(rows)];
+
+const search = ([summary, ...lines]) => html("section", { class: "found" }, html("h2", {}, "Failing groups that nobody named"),
+  html("p", {}, summary), html("ul", {}, lines.map((text) => html("li", {}, text))));
 
 export function showReport() {
-  const report = JSON.parse(document.getElementById("report").textContent), { title, summary, details } = report;
-  const labels = Object.keys(summary.labels), classic = html("section", { id: "criteria" }), view = createView();
-  const show = (label) => {
-    const { certified, criteria: values } = details[label];
-    view.show([{ name: title, summary: summary.labels[label] ?? summary }], { certified, coverage: certified ?? report.coverage, explained: true });
-    refill(classic, criteria(values));
-  };
-  document.body.append(html("main", { class: "review" },
-    html("h1", {}, `What abstention does to each group: ${title}`), outcome(report),
-    html("section", { id: "about" }, html("p", {}, summary.notes[0], ` Made on ${report.date} by lightning-selective ${report.version}.`),
-      report.weights && html("p", {}, `Averages and overall coverages are weighted, to describe a population of ${report.weights}. Only a certificate’s share of the rows is not.`)),
-    labels.length > 0 && html("div", { class: "choices" }, select("Label", "label", labels, summary.label, show)),
-    !summary.problem && [view.element, classic],
+  const report = JSON.parse(document.getElementById("report").textContent), { title, summary, details, costs } = report;
+  const labels = Object.keys(summary.labels), classic = part("section", "criteria"), choices = html("div", { class: "choices" });
+  const view = createView({ onLabel: show });
+
+  function show(label, coverage = view.coverage()) {
+    const { certified } = details[label];
+    view.show([{ name: title, summary: summary.labels[label] ?? summary }], { certified, coverage: certified ?? coverage, explained: true, costs });
+    refill(classic, criteria(details[label].criteria));
+    refill(choices, labels.length > 0 && select("Label", "label", labels, label, (chosen) => show(chosen)));
+  }
+
+  /** The screen shows one label at a time, and paper shows them all. */
+  function printedCopy(label) {
+    show(label, report.coverage);
+    const copy = html("section", { class: "printed-label" }, html("h2", {}, label), view.element.querySelector(".one-label").cloneNode(true), classic.cloneNode(true));
+    copy.querySelectorAll("[id]").forEach((each) => each.removeAttribute("id"));
+    copy.querySelectorAll("figure:nth-child(n + 4)").forEach((each) => each.remove());
+    return copy;
+  }
+
+  const copies = summary.problem ? [] : labels.map(printedCopy);
+  const isBeside = report.rules.length > 0 && Object.values(details).every((each) => !each.certificate);
+  document.body.append(html("main", { class: labels.length ? "review several" : "review" }, html("h1", {}, title), outcome(report),
+    html("section", { id: "about" }, html("p", {}, summary.notes[0], ` Made on ${report.date} by lightning-selective ${report.version}. The terms are explained at the end.`),
+      report.weights && html("p", {}, `Averages and overall coverages are weighted, to describe a population of ${report.weights}. Only a certificate’s share of the rows is not.`) || null),
+    report.rules.map(triageSection), report.searches.map(search),
+    !summary.problem && [html("h2", { class: "chapter" }, isBeside ? "For comparison: abstaining without a triage rule" : "What abstention does to each group"),
+      html("p", {}, ABSTENTION, isBeside && " The figures below are not those of the triage rule."), choices, view.element, classic, copies],
     html("section", { id: "terms" }, html("h2", {}, "Terms"),
       html("dl", {}, Object.entries(TERMS).flatMap(([term, meaning]) => [html("dt", {}, term), html("dd", {}, meaning)])))));
-  if (!summary.problem) show(summary.label ?? "");
+  if (!summary.problem) show(summary.label ?? "", report.coverage);
 }

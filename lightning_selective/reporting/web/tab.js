@@ -9,7 +9,9 @@ const POLL_MS = 3000;
 const STAGES = { val: "validation during fit", validate: "validate", test: "test" };
 const SNIPPET = `from lightning_selective import SelectiveCallback
 
-# for batches of (x, y, group), with 4 groups
+trainer = Trainer(callbacks=[SelectiveCallback()])
+
+# or, for batches of (x, y, group) with 4 groups
 trainer = Trainer(callbacks=[SelectiveCallback(4, group_key=2)])`;
 
 async function get(route, parameters = {}) {
@@ -46,10 +48,25 @@ function describeEntry(entry, total) {
   return entry.error ? `step ${entry.step}` : `${entry.place} of ${total}, ${new Date(1000 * entry.time).toLocaleTimeString("en-GB")}`;
 }
 
-function sampledNote({ name, history }) {
-  const looks = history.map((entry) => entry.look).filter(Boolean), all = Math.max(...looks);
-  return looks.length > 0 && all > history.length && html("p", {},
-    `${name}: ${history.length} of its ${all} validations are here. TensorBoard samples the rest away, unless it runs with --samples_per_plugin selective=1000.`);
+const isEmpty = (entry) => entry.error || entry.problem;
+const where = (entry) => (entry.epoch == null ? `step ${entry.step}` : `epoch ${entry.epoch}`);
+
+/** All that the reader might mistake about what is shown of a run. */
+function runNotes({ name, history, entry, summary, error, missing }, first, { place, label }) {
+  const alarm = (text) => html("p", { class: "alarm" }, text), note = (text) => html("p", {}, text);
+  if (missing) return alarm(`${name} ${missing}.`);
+  const broken = isEmpty(entry) ? entry : place === null && isEmpty(history.at(-1)) && history.at(-1);
+  const looks = history.map((each) => each.look).filter(Boolean), all = Math.max(...looks), isVariant = Boolean(summary?.repair);
+  const wanted = name === first.name ? label : first.summary?.label;
+  return [
+    broken ? alarm(`${name}, ${where(broken)}: ${broken.error ?? `there are no results. ${broken.problem}`}`) : error && alarm(`${name}: ${error}`),
+    broken && broken !== entry && note(`Shown is its last result, of ${where(entry)}.`),
+    !broken && entry.epoch !== first.entry.epoch && note(`${name} has no ${where(first.entry)}, and is shown at its ${where(entry)}.`),
+    entry.source && note(`This is ${where(entry)} of ${entry.source}, from whose checkpoint ${name} went on.`),
+    wanted && summary && !summary.problem && summary.label !== wanted && alarm(`${name} has no label ${wanted}${summary.label ? `, and is shown for ${summary.label}` : ""}.`),
+    !isVariant && all > history.length && note(`${name}: ${history.length} of its ${all} validations are here. The others are in a run that is not in this folder, `
+      + "or TensorBoard sampled them away, as it does unless it runs with --samples_per_plugin selective=1000."),
+  ];
 }
 
 export function render() {
@@ -59,10 +76,10 @@ export function render() {
   const link = readLink();
   // `place` is null while the slider follows the newest epoch. `other` is null until it has been chosen.
   const state = { run: link.run ?? null, other: link.other ?? null, tag: link.tag ?? null, label: link.label ?? "",
-    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "run:1" };
-  let series = [], newest = [], places = [], turn = 0;
+    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "worst:-1", notice: null };
+  let series = [], newest = [], places = [], turn = 0, shownLabel = "";
   const cache = new Map();
-  const choose = (update) => { Object.assign(state, update); refresh(); };
+  const choose = (update) => { Object.assign(state, { notice: null }, update); refresh(); };
   const onPlace = (place) => choose({ place: place === places.at(-1) ? null : place });
 
   const slider = html("input", { type: "range", id: "epoch-slider", min: 0, step: 1, oninput: () => onPlace(places[slider.valueAsNumber]) });
@@ -70,7 +87,7 @@ export function render() {
   const choices = html("div", { class: "choices" }), notes = html("div", { id: "notes", role: "status" });
   const [heading, allRuns] = [html("summary"), html("div", { id: "all-runs", role: "region", "aria-label": "All runs", tabindex: 0 })];
   const sweep = html("details", { id: "sweep", open: true }, heading, allRuns);
-  const view = createView({ onPlace, link, onChange: (values) => { writeLink(values); drawRuns(); },
+  const view = createView({ onPlace, onLabel: (label) => choose({ label }), link, onChange: (values) => { writeLink(values); drawRuns(); },
     controls: [html("div", { class: "slider" }, caption, slider, position)], before: [notes, sweep] });
   const empty = html("section", { id: "empty", hidden: true }, html("h1", {}, "No selective results yet"),
     html("p", {}, "Add the callback to your Trainer. This tab fills in after the first validation epoch."), html("pre", {}, SNIPPET));
@@ -81,19 +98,21 @@ export function render() {
     const [key, direction] = state.order.split(":"), sort = { key, direction: Number(direction) };
     sweep.hidden = newest.length < 2;
     heading.textContent = `All ${newest.length} runs at their newest, at ${percent(view.coverage())} coverage`;
-    refill(allRuns, runsTable({ runs: newest, coverage: view.coverage(), sort, shown: [state.run, state.other], onPick: (run) => choose({ run }),
+    refill(allRuns, runsTable({ runs: newest, coverage: view.coverage(), label: shownLabel, sort, shown: [state.run, state.other], onPick: (run) => choose({ run }),
       onSort: (picked, first) => choose({ order: `${picked}:${picked === key ? -sort.direction : first}` }) }));
   }
 
   function drawChoices(tags, labels) {
-    const runs = newest.map(({ run }) => run), others = runs.filter((run) => run !== state.run);
+    const runs = [...new Set([...newest.map(({ run }) => run), state.run, state.other].filter(Boolean))].sort(naturally);
+    const others = runs.filter((run) => run !== state.run);
     // Rebuilding an open menu would close it, so do that only when its content changes.
     const content = JSON.stringify([runs, tags, labels, state.run, state.tag, state.other, state.label]);
     if (content === choices.dataset.content) return;
     choices.dataset.content = content;
     const menu = (title, key, values, describe) => select(title, key, values, state[key], (value) => choose({ [key]: value }), describe);
     refill(choices, menu("Run", "run", runs), menu("Compare with", "other", ["", ...others], (run) => run || "nothing"),
-      menu("Stage", "tag", tags, describeTag), labels.length > 0 && menu("Label", "label", ["", ...labels], (label) => label || "the most urgent"));
+      menu("Stage", "tag", tags, describeTag), labels.length > 0 && menu("Label", "label", ["", ...labels], (label) => label || "the most urgent"),
+      html("button", { type: "button", id: "print", onclick: () => window.print() }, "Print"));
   }
 
   function cached(route, parameters) {
@@ -102,43 +121,60 @@ export function render() {
     return cache.get(key);
   }
 
-  /** A run at the entry nearest to `place`, or at its newest. */
-  async function load(name, place, label) {
+  const listed = (name) => newest.find(({ run }) => run === name);
+
+  /** A run at the entry that `pick` chooses from its history. */
+  async function load(name, label, pick) {
     const parameters = { run: name, tag: state.tag, label };
-    const history = withPlaces(await cached("history", parameters));
-    const entry = place === null ? history.at(-1) : history[nearest(history.map((each) => each.place), place)];
+    const history = withPlaces(await cached("history", parameters)), entry = pick(history);
+    if (!entry) return { name, history, missing: history.length ? "has no result for this evaluation" : `has no results for the stage “${describeTag(state.tag)}”` };
     return { name, history, entry, ...(await get("summary", { ...parameters, key: entry.key })) };
   }
 
+  /** The entry nearest to `place`. Without one, the newest that has results, so that a diverged run is not a blank. */
+  const near = (place) => (history) => (place === null ? history.findLast((entry) => !isEmpty(entry)) ?? history.at(-1)
+    : history[nearest(history.map((each) => each.place), place)]);
+
+  /** A repair is shown only beside the very evaluation that it repaired. */
+  function beside({ name, entry }) {
+    const isPair = [name, state.other].some((run) => listed(run)?.repairs) && (listed(name).repairs ?? name) === (listed(state.other)?.repairs ?? state.other);
+    if (entry.epoch != null) return near(entry.place);
+    return isPair ? (history) => history.find((each) => each.id === entry.id && each.step === entry.step) : near(state.place);
+  }
+
+  /** A run is chosen for the reader only once. After that, it gives way only to the run that resumes it. */
   function settleRuns() {
-    const runs = newest.map(({ run }) => run), latest = [...newest].filter(({ run }) => !run.includes(" + ")).sort((a, b) => b.time - a.time);
-    if (!runs.includes(state.run)) {
-      // A repaired model opens beside itself as trained. Otherwise the run that wrote last opens.
-      const repaired = runs.find((run) => runs.includes(`${run} + second opinion`));
-      state.run = repaired ?? latest[0]?.run ?? runs[0];
-      if (repaired && state.other === null) state.other = `${repaired} + second opinion`;
+    if (state.run === null && newest.length) {
+      const trained = newest.filter((run) => !run.repairs).sort((a, b) => Boolean(isEmpty(a)) - Boolean(isEmpty(b)) || b.time - a.time);
+      state.run = (trained[0] ?? newest[0]).run;
+      state.other ??= newest.find(({ run, repairs }) => repairs === state.run && run.includes("second opinion", repairs.length))?.run ?? null;
     }
-    if (state.other && (state.other === state.run || !runs.includes(state.other))) state.other = "";
+    for (const key of ["run", "other"]) {
+      const heir = newest.find(({ resumes }) => resumes.includes(state[key]));
+      if (heir) [state.notice, state[key]] = [`${state[key]} was resumed as ${heir.run}, which is shown with all its epochs.`, heir.run];
+    }
+    if (state.other === state.run) state.other = "";
   }
 
   async function refresh() {
     const mine = ++turn, hasData = series.length > 0;
     [empty.hidden, choices.hidden, view.element.hidden] = [hasData, !hasData, !hasData];
     if (!hasData) return;
-    const tags = [...new Set(series.map(({ tag }) => tag))];
-    if (!tags.includes(state.tag)) state.tag = tags.find((tag) => tag.startsWith("val_")) ?? tags[0];
+    const tags = [...new Set(series.map(({ tag }) => tag))], own = series.filter(({ run }) => run === state.run).map(({ tag }) => tag);
+    state.tag ??= [...own, ...tags].find((tag, at) => tag.startsWith("val_") && (at < own.length || !own.length)) ?? own[0] ?? tags[0];
+    const listRuns = async (label) => (await cached("newest", { tag: state.tag, label })).sort((a, b) => naturally(a.run, b.run));
     try {
-      const listed = await cached("newest", { tag: state.tag, label: state.label });
+      const found = await listRuns(state.label);
       if (mine !== turn) return;
-      newest = listed.sort((a, b) => naturally(a.run, b.run));
+      newest = found;
       settleRuns();
-      let first = await load(state.run, state.place, state.label);
-      const label = first.summary?.label ?? "";  // the history and the other run follow the label that is shown
-      if (label !== state.label) first = { ...first, history: withPlaces(await cached("history", { run: state.run, tag: state.tag, label })) };
-      const isTest = first.entry.epoch == null;
-      const runs = state.other ? [first, await load(state.other, isTest ? state.place : first.entry.place, label)] : [first];
+      let first = await load(state.run ?? "", state.label, near(state.place));
+      const label = first.summary?.label ?? "";  // the history and the other runs follow the label that is shown
+      if (label !== state.label && first.entry) first = await load(state.run, label, (history) => history.find(({ key }) => key === first.entry.key));
+      const runs = state.other && first.entry ? [first, await load(state.other, label, beside(first))] : [first], ofLabel = await listRuns(label);
       if (mine !== turn) return;
-      show(runs, tags);
+      [newest, shownLabel] = [ofLabel, label];
+      show(runs, [...new Set([...tags, state.tag])]);
     } catch (error) {
       if (mine !== turn) return;
       view.show([]);
@@ -146,20 +182,20 @@ export function render() {
     }
   }
 
-  function show(runs, tags) {
-    const [{ history, entry, summary }] = runs;
+  function showPosition({ history, entry }) {
     places = history.map((each) => each.place);
-    Object.assign(slider, { max: history.length - 1, value: places.indexOf(entry.place), disabled: history.length < 2 });
-    caption.textContent = entry.epoch == null ? "Result" : "Epoch";
-    position.textContent = `${describeEntry(entry, history.length)}${entry.place === places.at(-1) ? " (newest)" : ""}`;
+    Object.assign(slider, { max: history.length - 1, value: places.indexOf(entry?.place), disabled: history.length < 2 });
+    caption.textContent = entry?.epoch == null ? "Result" : "Epoch";
+    position.textContent = entry ? `${describeEntry(entry, history.length)}${entry.place === places.at(-1) ? " (newest)" : ""}` : "–";
     slider.setAttribute("aria-valuetext", position.textContent);
-    const trouble = (run) => run.error ?? (run.summary.problem && `there are no results. ${run.summary.problem}`);
-    const where = (run) => (run.entry.epoch == null ? `step ${run.entry.step}` : `epoch ${run.entry.epoch}`);
-    refill(notes, runs.filter(trouble).map((run) => html("p", { class: "alarm" }, `${run.name}, ${where(run)}: ${trouble(run)}`)),
-      runs.filter((run) => !trouble(run) && run.entry.epoch !== entry.epoch).map((run) => html("p", {}, `${run.name} has no ${where(runs[0])}, and is shown at its ${where(run)}.`)),
-      runs.filter((run) => !run.name.includes(" + ")).map(sampledNote));
-    drawChoices(tags, summary?.labels ?? []);
-    view.show(runs.filter((run) => !trouble(run)));
+  }
+
+  function show(runs, tags) {
+    const [first] = runs, sound = runs.filter((run) => run.entry && !isEmpty(run.entry) && !run.error), costs = first.summary?.labels ?? [];
+    showPosition(first);
+    refill(notes, state.notice && html("p", {}, state.notice), runs.map((run) => runNotes(run, first, state)));
+    drawChoices(tags, costs.map(({ label }) => label));
+    view.show(sound, { costs: sound[0] === first ? costs : [] });
     drawRuns();
     writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
   }

@@ -2,13 +2,11 @@
 import { swatch } from "./chart.js";
 import { runDash } from "./charts.js";
 import { html } from "./dom.js";
-import { compare, count, difference, fullAccuracy, nearest, percent, points } from "./format.js";
+import { compare, count, difference, fullAccuracy, interval, nearest, percent, points } from "./format.js";
 
 const series = (key) => ({ group, at }) => group[key][at];
-const rate = (key) => ({ group, at }) => group.rates[key]?.[at];
 const gap = (key) => ({ group, at }) => difference(group.accuracy[at], group[key][at]);
 
-const BINARY = ["sensitivity", "specificity", "positive_coverage"];
 const COLUMNS = [
   { key: "name", title: "Group", value: ({ group }) => group.name },
   { key: "run", title: "Run", value: ({ run }) => run.title, format: String },
@@ -18,16 +16,13 @@ const COLUMNS = [
   { key: "coverage", title: "Coverage", value: series("coverage") },
   { key: "accuracy", title: "Accuracy", help: "Of the kept rows", value: series("accuracy") },
   { key: "interval", title: "95% interval", value: series("low"),
-    format: (low, { group, at }) => (low == null ? "–" : `${percent(low).slice(0, -1)}–${percent(group.high[at])}`) },
-  { key: "agnostic", title: "Agnostic", help: "Accuracy if abstention ignored the group", value: series("agnostic") },
+    format: (low, { group, at }) => interval(low, group.high[at]) },
+  { key: "agnostic", title: "If treated alike", help: "Group-agnostic reference: accuracy if abstention ignored the group", value: series("agnostic") },
   { key: "agnostic_gap", title: "Gap", help: "Real minus group-agnostic, in points", value: gap("agnostic"), format: points },
-  { key: "robin_hood", title: "Robin Hood", help: "Accuracy if abstention levelled the groups", value: series("robin_hood") },
+  { key: "robin_hood", title: "If levelled", help: "Robin Hood reference: accuracy if abstention levelled the groups", value: series("robin_hood") },
   { key: "robin_hood_gap", title: "Gap", help: "Real minus Robin Hood, in points", value: gap("robin_hood"), format: points },
   { key: "tpr", title: "Right kept", help: "Share of right predictions kept", value: series("tpr") },
   { key: "fpr", title: "Wrong kept", help: "Share of wrong predictions kept", value: series("fpr") },
-  { key: "sensitivity", title: "Sensitivity", help: "Share of kept positives predicted positive", value: rate("sensitivity") },
-  { key: "specificity", title: "Specificity", help: "Share of kept negatives predicted negative", value: rate("specificity") },
-  { key: "positive_coverage", title: "Positives kept", value: rate("positive_coverage") },
 ];
 
 export const sortButton = ({ key, kind = key, title, help }, sort, onclick, ...extras) =>
@@ -37,10 +32,9 @@ export const sortButton = ({ key, kind = key, title, help }, sort, onclick, ...e
 export function table({ runs, names, colours, hidden, coverage, sort, onSort, onToggle }) {
   const rows = runs.flatMap((run, order) =>
     run.summary.groups.map((group) => ({ run, order, group, at: nearest(run.summary.requested, coverage) })));
-  // Columns that cannot apply are left out: Robin Hood for overlapping groups, sensitivity for many classes.
+  // Overlapping groups have no Robin Hood.
   const applies = ({ key }) => (key === "run" ? runs.length > 1
-    : key.startsWith("robin_hood") ? rows.some(({ group }) => group.robin_hood[0] != null)
-      : !BINARY.includes(key) || rows.some(({ group }) => group.rates[key]));
+    : !key.startsWith("robin_hood") || rows.some(({ group }) => group.robin_hood[0] != null));
   const columns = COLUMNS.filter(applies), { value } = columns.find((column) => column.key === sort.key) ?? COLUMNS[0];
   rows.sort((a, b) => compare(value(a), value(b), sort.direction));
 

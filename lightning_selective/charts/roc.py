@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from lightning_selective.reporting.figure import COLOURS, add_legend, label, new_figure, style_axes
+from lightning_selective.charts.style import COLOURS, add_legend, label, new_figure, style_axes
 
 Points = Sequence[Sequence[float]]
 """False positive rates, then true positive rates."""
