@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmarks.measure import race, real_data, report, report_ratio
 from lightning_selective import BalancedHead
-from lightning_selective.repair.balancing import FOLDS, PENALTIES
 from lightning_selective.functional import selective_curves
+from lightning_selective.repair.balancing import FOLDS, PENALTIES
 
 WEIGHTS = {"waterbirds": [3498, 184, 56, 1057], "adult": None}
 SEEDS = range(3)

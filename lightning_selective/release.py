@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from lightning_selective.decisions.triage import QUANTITIES, Triage
 from lightning_selective.decisions.certify import Certificate
+from lightning_selective.decisions.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.result import Result
 from lightning_selective.text import hundredths, listing, percent
@@ -58,7 +58,9 @@ class Judgement(NamedTuple):
         return "passed with reservations" if self.reservations else "passed"
 
 
-def judge(result: Result, limits: Limits | None = None, *, rules: Sequence[Triage] = (), strict: bool = False) -> Judgement:
+def judge(
+    result: Result, limits: Limits | None = None, *, rules: Sequence[Triage] = (), strict: bool = False
+) -> Judgement:
     """Hold ``result`` to ``limits``, to the certificates that it carries, and to triage ``rules`` made from it."""
     if result.problem is not None:
         return Judgement((Check("that there are results", result.problem, False),), (), strict)
@@ -80,7 +82,9 @@ def judge(result: Result, limits: Limits | None = None, *, rules: Sequence[Triag
         for claim in filter(None, [each.certificate, *own_rules]):
             reservations += [caution for caution in claim.cautions if not caution.startswith("In doubt")]
     if checks and unchecked:
-        reservations.append(f"{len(unchecked)} of the {len(result.labels)} labels were not checked: {listing(unchecked, 20)}.")
+        reservations.append(
+            f"{len(unchecked)} of the {len(result.labels)} labels were not checked: {listing(unchecked, 20)}."
+        )
     if result.labels and not checks and result.verdict.serious:
         reservations.append(result.verdict.lines[0])
     reservations += [f"In doubt: {doubt}" for doubt in result.doubts]

@@ -1,23 +1,22 @@
 """The record of one evaluation."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.release import judge
-from lightning_selective.search.found import FoundGroups
-from lightning_selective.search.search import find_groups
 from lightning_selective.decisions.certify import Certificate, certify
 from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.triage import Triage, triage
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.release import judge
 from lightning_selective.reporting.columns import group_columns
 from lightning_selective.reporting.scalars import scalars_of, with_prefix
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.result import Result
+from lightning_selective.search.found import FoundGroups
+from lightning_selective.search.search import find_groups
 from lightning_selective.text import printable
 
 _SEEN_ROWS = (

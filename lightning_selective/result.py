@@ -3,19 +3,18 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.curves import row_mass
-from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions import verdicts
+from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions.certify import Certificate
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.counting import Counts, count
-from lightning_selective.functional.curves import curves_from_counts
+from lightning_selective.functional.curves import curves_from_counts, row_mass
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, first_slot, no_rows
@@ -123,7 +122,9 @@ class Result:
             by_class = self.class_counts.numpy()
             predicted = None if self.predicted is None else self.predicted.numpy()
         min_gap = self.task.min_gap
-        return verdicts.judge_curves(self.curves, self.group_names, verdicts.ALPHA, min_gap, advice, by_class, predicted)
+        return verdicts.judge_curves(
+            self.curves, self.group_names, verdicts.ALPHA, min_gap, advice, by_class, predicted
+        )
 
     @property
     def has_positives(self) -> bool:
@@ -149,7 +150,9 @@ class Result:
         label = (cell >> 1) & 1 if self.held_out.target is None else self.held_out.target.cpu()[counted].long()
         weights = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
         mass = torch.cat([weights, weights.new_ones(1)])[cell >> 2]
-        total, kept, correct = (label.bincount(mass * part, classes) for part in (1, is_kept, is_kept & (cell % 2 == 1)))
+        total, kept, correct = (
+            label.bincount(mass * part, classes) for part in (1, is_kept, is_kept & (cell % 2 == 1))
+        )
         return correct / kept, kept / total
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:

@@ -86,7 +86,7 @@ class Task(NamedTuple):
         options.check_table_size(options.check_num_groups(classes), len(self.coverages), "coverages")
         if not self.exact:
             check_binned_groups(classes)
-        return self._replace(scheme=ClassGroups(classes, self.scheme.min_rows))
+        return self._replace(scheme=ClassGroups(range(classes), self.scheme.min_rows))
 
     def check_clusters(self, clusters: Any) -> None:
         if clusters is not None and (self.cluster is not None or not self.exact):

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from toys import Model, assert_close, assert_monitored, loader, quiet, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import BalancedHead, SelectiveModel, certify_threshold
-from lightning_selective.repair import balancing
 from lightning_selective.functional import selective_curves, softmax_response
+from lightning_selective.repair import balancing
 
 VAL, TEST = shortcut_rows(1500, 1), shortcut_rows(3000, 2)
 

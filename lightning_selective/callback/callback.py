@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_selective.decisions.head import LabelHeads
-from lightning_selective.repair import fingerprints
 from lightning_selective.callback import internals, legacy, settings
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
 from lightning_selective.callback.run import Run, ValidationLoader
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
+from lightning_selective.decisions.head import LabelHeads
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
+from lightning_selective.repair import fingerprints
 from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix

@@ -16,20 +16,20 @@ from lightning_selective.callback.arrivals import Arrivals, Delivery
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import loaders, losses
+from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.capture.features import FeatureFinder
 from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.reading import Found, Padding, StepReader
 from lightning_selective.capture.step import Arrival, Step
 from lightning_selective.capture.watcher import Watcher, unwatched
-from lightning_selective.repair import fingerprints
-from lightning_selective.decisions.witness import Witness
-from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.decisions.head import FITTED_ROWS
+from lightning_selective.decisions.witness import Witness
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import Predictions
 from lightning_selective.processes import Processes
+from lightning_selective.repair import fingerprints
 from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
 
@@ -141,9 +141,7 @@ class Evaluation:
         if passes := self._settings.mc_passes:
             seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
             with internals.muted_logging(self._trainer.lightning_module):
-                found = state.reader.with_dropout(
-                    found, partial(self._repeat, spare), passes, seed, not state.is_wired
-                )
+                found = state.reader.with_dropout(found, partial(self._repeat, spare), passes, seed, not state.is_wired)
         padding = None
         if self._padded is not None and self._padded.number == number:
             padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
@@ -216,9 +214,7 @@ class Evaluation:
 
     def _may_lack_groups(self) -> bool:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
-        return self._stage not in self._settings.tables and (
-            bool(self._settings.tables) or self._state.follows_groups
-        )
+        return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._state.follows_groups)
 
     def _doubt(self, text: str) -> None:
         self._doubts[text] = None

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.result import Repair
 from lightning_selective.decisions.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
 from lightning_selective.decisions.witness import Witness
 from lightning_selective.functional.confidence import log_odds
@@ -21,6 +20,7 @@ from lightning_selective.repair import fingerprints
 from lightning_selective.repair.cells import MIN_ROWS
 from lightning_selective.repair.sample import Sample, SampledRows, members_of
 from lightning_selective.report import Report
+from lightning_selective.result import Repair
 from lightning_selective.task import Task
 
 Head = BalancedHead | LabelHeads
@@ -51,7 +51,9 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
     else:
         head, scores = heads[0], (confidences[0], logits[0])
 
-    absent = [name for name, rows in zip(report.group_names, report.curves.group_count.tolist(), strict=True) if not rows]
+    absent = [
+        name for name, rows in zip(report.group_names, report.curves.group_count.tolist(), strict=True) if not rows
+    ]
     doubts = [ABSENT_GROUP.format(name).rstrip(".") for name in absent[:5] if not report.labels]
     for doubt in doubts:
         warnings.warn(f"{doubt}.", stacklevel=2)
@@ -87,7 +89,9 @@ def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> 
         decision_threshold=report.rule.decision_threshold,
     )
     assert head.out_of_fold is not None
-    confidence, logits = (each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold)
+    confidence, logits = (
+        each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold
+    )
     head.out_of_fold = None
     return head, confidence, logits
 
@@ -161,7 +165,9 @@ class Variants:
             variant = monitor.finish(source, doubts, refusal=refusal, witness=witness, in_use=in_use, **shared)
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
-        repair = Repair(heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes)))
+        repair = Repair(
+            heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes))
+        )
         labels = {
             label: replace(each, repair=repair, **{name: variant.labels[label] for name, variant in variants.items()})
             for label, each in report.with_fields(in_use=in_use).labels.items()

@@ -18,7 +18,6 @@ from lightning_selective.callback.switch import DroSwitch
 from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
-from lightning_selective.decisions import BalancedHead
 from lightning_selective.report import Report
 from lightning_selective.training import GroupBalancedSampler
 
@@ -130,7 +129,9 @@ class Run:
                 wants_features = head is not None or (stage == "val" and index == 0)
                 self._states[index] = LoaderState.start(trainer, stage, self._settings, wants_features)
                 self._states[index].follows_groups = stage == "test" and has_seen_groups
-            return [self._evaluation(stage_loaders, at, self._states[at], head, on_rows) for at in range(len(stage_loaders))]
+            return [
+                self._evaluation(stage_loaders, at, self._states[at], head, on_rows) for at in range(len(stage_loaders))
+            ]
 
         self._evaluations, self._start_evaluations = [], start
 
@@ -158,7 +159,9 @@ class Run:
         if "dataloader_iter" in self._parameters("val"):
             return None
         limit = None if batches == torch.inf else int(batches)
-        return ValidationLoader(internals.loaders(trainer, "val"), limit, type(trainer.lightning_module), trainer.world_size)
+        return ValidationLoader(
+            internals.loaders(trainer, "val"), limit, type(trainer.lightning_module), trainer.world_size
+        )
 
     def validate_again(self, known: ValidationLoader | None) -> SampledValidation | None:
         """Inside a test, run the validation step on the remembered loader, and leave no trace of it on the module."""
@@ -173,7 +176,9 @@ class Run:
         ):
             evaluation = self._evaluation(known.loaders, 0, LoaderState.start(trainer, "val", self._settings, True))
             self._evaluations = [evaluation]
-            for number, batch in enumerate(islice(trainer.strategy.process_dataloader(known.loaders[0]), known.batches)):
+            for number, batch in enumerate(
+                islice(trainer.strategy.process_dataloader(known.loaders[0]), known.batches)
+            ):
                 for owner, name in internals.transfer_hooks(trainer):
                     batch = getattr(owner, name)(batch)
                 args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]

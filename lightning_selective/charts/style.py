@@ -40,5 +40,3 @@ def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#EBEBEB")
     axes.set_axisbelow(True)
-
-

@@ -1,9 +1,11 @@
 """``lightning-selective audit``: the table, the verdict and release checks for saved predictions."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -11,101 +13,101 @@ from typing import Any
 import torch
 
 from lightning_selective.cli.membership import note
-from lightning_selective.cli.predictions import load
+from lightning_selective.cli.predictions import Loaded, load
 from lightning_selective.cli.scores import score_columns
-from lightning_selective.decisions import limits
-from lightning_selective.decisions.limits import Check
+from lightning_selective.decisions.triage import Triage
 from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.release import Judgement, Limits, judge
 from lightning_selective.report import Report
 from lightning_selective.reporting.review import review_page
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.tables import text_table
+from lightning_selective.search.found import FoundGroups
 from lightning_selective.tables import DataError
+from lightning_selective.tables.files import as_file
 from lightning_selective.task import Task
-from lightning_selective.text import listing, printable
+from lightning_selective.text import listing, percent, printable
 
 JSON_VERSION = 1
+_FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 
 
 def audit_file(arguments: Namespace) -> bool:
-    """Print the report, and return whether every limit is met."""
-    page, file = arguments.html, arguments.file
-    if page and page.exists() and file.exists() and page.samefile(file):
-        raise DataError(f"--html would overwrite the predictions in {file}. Choose another name.")
+    """Print the report, and return whether the release checks are met."""
+    page = arguments.html
+    for file in filter(None, [arguments.file, arguments.truth]):
+        if page and page.exists() and file.exists() and page.samefile(file):
+            raise DataError(f"--html would overwrite the rows in {file}. Choose another name.")
     report = _evaluate(arguments)
-    by_label = {f"{label}: ": each for label, each in report.labels.items()} or {"": report}
-    checks, messages = [], []
-    for prefix, each in by_label.items():
-        _note_one_sided(prefix, each)
-        checks += [check._replace(found=prefix + check.found) for check in _check(each, arguments)]
-        messages += [prefix + each.certificate.message] if each.certificate else []
-    missed = [str(check) for check in checks if not check.passed]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # each is a reservation or a note below
+        rules, searches = _decide(report, arguments)
+    limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap)
+    judgement = judge(report, limits, rules=rules, strict=arguments.strict)
 
     if page:
+        title = arguments.title or f"Audit of {arguments.file.name}"
         page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(review_page(report, file.name, checks, arguments.coverage), encoding="utf-8")
+        page.write_text(review_page(report, title, judgement, rules, searches, arguments.coverage), encoding="utf-8")
     if arguments.json:
-        extras: dict[str, Any] = {
-            "verdict": [*report.verdict.lines, *messages],
-            "missed_limits": missed,
-            "reading": report.reading,
-        }
-        extras["labels"] = {label: _numbers(each) for label, each in report.labels.items()}
-        print(
-            json.dumps(
-                _plain({"version": JSON_VERSION, "group_names": report.group_names, **_numbers(report), **extras}),
-                allow_nan=False,
-            )
-        )
+        _print_json(report, judgement, rules, searches)
     else:
-        rows = int(report.curves.outcome_count.sum())
-        table = text_table(summarize_report(report, coverages=[arguments.coverage]), arguments.coverage)
-        print(f"{rows:,} rows in {len(report.group_names):,} group(s). {table}\n\n{report}")
-        for message in messages:
-            print(f"\n{printable(message)}")
-    for line in missed:
-        print(f"Missed: {printable(line)}", file=sys.stderr)
-    return not missed
+        _print_text(report, judgement, rules, searches, arguments.coverage)
+    for check in judgement.checks:
+        if not check.passed:
+            print(f"Missed: {printable(str(check))}", file=sys.stderr)
+    for reservation in judgement.reservations if judgement.checks or arguments.strict else ():
+        print(f"Reservation: {printable(reservation)}", file=sys.stderr)
+    return judgement.outcome != "failed"
 
 
 def _evaluate(arguments: Namespace) -> Report:
-    rows, scheme, blank_rows = load(arguments)
+    with contextlib.ExitStack() as stack:
+        files = {
+            name: stack.enter_context(as_file(path)) for name in ("file", "truth") if (path := getattr(arguments, name))
+        }
+        loaded = load(Namespace(**vars(arguments) | files))
     cuts = [0.5] if arguments.score else arguments.decision_threshold or [0.5]  # a score comes with its cut taken off
     task = Task.checked(
-        scheme,
+        loaded.scheme,
         [arguments.coverage],
-        group_weights=_weights(arguments.group_weights, scheme.names),
-        labels=arguments.labels,
+        group_weights=_weights(arguments.group_weights, loaded.scheme.names),
+        labels=loaded.labels,
         decision_threshold=cuts[0] if len(cuts) == 1 else cuts,
         min_gap=arguments.min_gap,
     )
     input_type: Any = "probabilities" if arguments.probabilities else "logits"
     reduced_from = input_type, bool(arguments.confidence or arguments.score)
     monitor = StepMonitor(task)
-    monitor.update(rows._replace(cluster_name=arguments.cluster, reduced_from=reduced_from))
-    report = monitor.finish(_describe(arguments, blank_rows), setting="audit")
+    monitor.update(loaded.predictions._replace(cluster_name=arguments.cluster, reduced_from=reduced_from))
+    report = monitor.finish(_describe(arguments, loaded), loaded.doubts, setting="audit", table=loaded.table)
     if report.problem:
         raise DataError(report.problem)
-    if blank_rows:
-        note(f"{blank_rows:,} row(s) with a blank group are left out.")
+    for reason, rows in loaded.skipped.items():
+        note(f"{rows:,} row(s) with {reason} are left out.")
+    for doubt in loaded.doubts:
+        note(printable(doubt))
+    for label, each in (report.labels or {"": report}).items():
+        _note_misreading(f"{label}: " if label else "", each)
     return report
 
 
-def _describe(arguments: Namespace, blank_rows: int) -> str:
+def _describe(arguments: Namespace, loaded: Loaded) -> str:
     kind = "logits" if arguments.logits else "probabilities" if arguments.probabilities else "scores"
     roles = {
         kind: score_columns(arguments),
         "prediction": [arguments.prediction],
         "confidence": [arguments.confidence],
-        "target": arguments.labels or [arguments.target],
+        "target": arguments.labels or arguments.target,
         "groups": arguments.group + arguments.attribute + arguments.flag,
+        "joined on": arguments.on,
     }
     parts = [f"{role} {listing(list(map(repr, names)))}" for role, names in roles.items() if any(names)]
     if arguments.decision_threshold:
         parts.append(f"decision threshold {listing([f'{cut:g}' for cut in arguments.decision_threshold], 20)}")
-    if blank_rows:
-        parts.append(f"{blank_rows:,} row(s) skipped for a blank group")
-    return f"{arguments.file.name}: {'; '.join(parts)}"
+    parts += [f"{rows:,} row(s) skipped for {reason}" for reason, rows in loaded.skipped.items()]
+    files = " and ".join(file.name for file in (arguments.file, arguments.truth) if file)
+    return f"{files}: {'; '.join(parts)}"
 
 
 def _weights(given: list[str] | None, names: Sequence[str]) -> list[float] | None:
@@ -123,32 +125,83 @@ def _weights(given: list[str] | None, names: Sequence[str]) -> list[float] | Non
     return [by_name[name] for name in names]
 
 
-def _note_one_sided(prefix: str, report: Report) -> None:
-    if report.predicted is None:
-        return
-    if never := (report.predicted == 0).nonzero()[:, 0].tolist():
+def _note_misreading(prefix: str, report: Report) -> None:
+    """Results that wrong columns explain better than a bad model does."""
+    check = "Check that the columns are what the flags say"
+    if report.predicted is not None and (never := (report.predicted == 0).nonzero()[:, 0].tolist()):
         note(
-            f"{printable(prefix)}class {listing(list(map(str, never)))} is never predicted. Check that the columns are "
-            "what the flags say. A score with a cut takes --score and --decision-threshold."
+            f"{printable(prefix)}class {listing(list(map(str, never)))} is never predicted. {check}. A score with a "
+            "cut takes --score and --decision-threshold."
+        )
+    accuracy = report.class_rates(0)[0]
+    if (mean := float(accuracy.nanmean())) < _FAR_BELOW_CHANCE / len(accuracy):
+        note(
+            f"{printable(prefix)}the mean accuracy over the classes is {percent(mean)}, far below chance "
+            f"({percent(1 / len(accuracy))}). {check}, and in the order of the classes."
         )
 
 
-def _check(report: Report, arguments: Namespace) -> list[Check]:
-    checks, at = [], report.task.coverages.index(arguments.coverage)
-    if arguments.min_worst_accuracy is not None:
-        checks.append(limits.check_accuracy(report.curves, report.group_names, at, arguments.min_worst_accuracy))
-    if arguments.max_gap is not None:
-        checks.append(limits.check_gap(report.curves, report.group_names, at, arguments.max_gap))
-    if arguments.certify is not None:
-        by_class = arguments.class_accuracy or [0.0]
-        certificate = report.certify(
-            accuracy=arguments.certify,
-            delta=arguments.delta,
-            min_group_coverage=arguments.min_group_coverage,
-            class_accuracy=by_class[0] if len(by_class) == 1 else by_class,
-        )
-        checks.append(limits.check_certificate(certificate))
-    return checks
+def _decide(report: Report, arguments: Namespace) -> tuple[list[Triage], list[FoundGroups]]:
+    """The triage rules and the searches that were asked for. Certificates stay on the report."""
+    rules, searches = [], []
+    limits = {name: getattr(arguments, name) for name in ("missed", "false_alarms", "review")}
+    is_triage = arguments.missed is not None or arguments.false_alarms is not None
+    by_class = arguments.class_accuracy or [0.0]
+    labels: list[str | None] = [*report.labels] or [None]
+    for label in labels:
+        if is_triage:
+            rules.append(report.triage(**limits, delta=arguments.delta, label=label))
+        if arguments.certify is not None or (arguments.review is not None and not is_triage):
+            report.certify(
+                accuracy=arguments.certify,
+                review=None if is_triage else arguments.review,
+                delta=arguments.delta,
+                min_group_coverage=arguments.min_group_coverage,
+                class_accuracy=by_class[0] if len(by_class) == 1 else by_class,
+                label=label,
+            )
+        if arguments.find is not None:
+            delta, columns = arguments.delta / len(labels), arguments.find or None
+            searches.append(report.find_groups(coverage=arguments.coverage, delta=delta, columns=columns, label=label))
+    return rules, searches
+
+
+def _certificates(report: Report) -> list[str]:
+    by_label = {f"{label}: ": each for label, each in report.labels.items()} or {"": report}
+    return [prefix + each.certificate.message for prefix, each in by_label.items() if each.certificate]
+
+
+def _print_text(
+    report: Report, judgement: Judgement, rules: list[Triage], searches: list[FoundGroups], coverage: float
+) -> None:
+    rows = int(report.curves.outcome_count.sum())
+    table = text_table(summarize_report(report, coverages=[coverage]), coverage)
+    blocks = [printable(report.verdict.lines[0])] if report.verdict.useless else []
+    blocks += [f"{rows:,} rows in {len(report.group_names):,} group(s). {table}", str(report)]
+    blocks += map(printable, _certificates(report))
+    blocks += [str(rule) if rule.label is None else f"{printable(rule.label)}: {rule}" for rule in rules]
+    blocks += map(str, searches)
+    if judgement.outcome != "not checked":
+        blocks.append(f"Release checks: {judgement.outcome}.")
+    print("\n\n".join(blocks))
+
+
+def _print_json(report: Report, judgement: Judgement, rules: list[Triage], searches: list[FoundGroups]) -> None:
+    found = [{"text": search.lines, "groups": list(map(dataclasses.asdict, search))} for search in searches]
+    content = {
+        "version": JSON_VERSION,
+        "group_names": report.group_names,
+        **_numbers(next((each for each in report.labels.values() if each.curves is report.curves), report)),
+        "verdict": [*report.verdict.lines, *_certificates(report)],
+        "missed_limits": [str(check) for check in judgement.checks if not check.passed],
+        "outcome": judgement.outcome,
+        "reservations": judgement.reservations,
+        "triage": list(map(dataclasses.asdict, rules)),
+        "found": found,
+        "reading": report.reading,
+        "labels": {label: _numbers(each) for label, each in report.labels.items()},
+    }
+    print(json.dumps(_plain(content), allow_nan=False))
 
 
 def _numbers(report: Report) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_selective import __version__
+from lightning_selective.cli.stale import withdraw_page
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
 
@@ -27,7 +28,11 @@ def _fraction(low_open: bool = False, high_open: bool = False) -> Callable[[str]
 
 def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     audit.add_argument(
-        "file", type=Path, metavar="FILE", help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction"
+        "file",
+        type=Path,
+        nargs="?",
+        metavar="FILE",
+        help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction; - reads a pipe",
     )
     columns: dict[str, Any] = {"nargs": "+", "metavar": "COL"}
     lists: dict[str, Any] = {**columns, "action": "extend", "default": []}
@@ -51,11 +56,25 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
 
     section = audit.add_argument_group("the truth", "Give one of the first two.")
     add = section.add_mutually_exclusive_group(required=True).add_argument
-    add("--target", metavar="COL", help="the true class")
+    add(
+        "--target", **columns, help="the true class: one column, a 0 or 1 column for each class, or one column of lists"
+    )
     add("--labels", **columns, help="for a multi-label task, a 0 or 1 column for each score column; blank is unknown")
-    section.add_argument("--classes", nargs="+", metavar="LABEL", help="text labels, in the order of the classes")
+    add = section.add_argument
+    add("--classes", nargs="+", metavar="LABEL", help="text labels, in the order of the classes")
+    add(
+        "--skip-unlabelled",
+        nargs="*",
+        metavar="MARK",
+        help="leave out and count the rows whose truth is blank or a MARK (default: -1, -100, ?, NA, unknown and such)",
+    )
+    add("--truth", type=Path, metavar="FILE", help="another file that holds the truth, and perhaps the groups")
+    add("--on", **lists, help="the key that joins the two files; give two if they name it differently")
+    add("--skip-unmatched", action="store_true", help="leave out and count the rows whose key the other file lacks")
 
-    add = audit.add_argument_group("the groups", "Give --group, or any of --attribute and --flag.").add_argument
+    add = audit.add_argument_group(
+        "the groups", "Give --group, or any of --attribute and --flag. With none, the true classes are the groups."
+    ).add_argument
     add("--group", **lists, help="each combination of these columns' values is a group")
     add("--attribute", **lists, help="each value of each of these columns is a group; blank is in none")
     add("--flag", **lists, help="each of these columns is a group: the rows where it is true, or from 0.5")
@@ -65,10 +84,12 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     add("--min-rows", type=int, default=1, metavar="N", help="a smaller group is shown but not judged")
     add("--skip-blank-groups", action="store_true", help="leave out the rows whose --group is blank, and count them")
     add("--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for the averages")
+    add("--find", nargs="*", metavar="COL", help="search these columns, or all the others, for groups that fail")
 
     add = audit.add_argument_group("reading and writing").add_argument
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
     add("--encoding", help="of a text file, such as shift_jis (default: Unicode or Windows-1252)")
+    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, or are ordinary text")
     add("--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)")
     add(
         "--min-gap",
@@ -79,6 +100,7 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the numbers as JSON")
     add("--html", type=Path, metavar="FILE", help="write a report for a reviewer, as one file")
+    add("--title", help="of that report")
 
     add = audit.add_argument_group(
         "release checks", f"If one is missed, the exit code is {EXIT_LIMIT_MISSED}."
@@ -98,7 +120,21 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         metavar="A",
         help="that threshold must also give each class A; one, or one for each class",
     )
-    add("--delta", type=inner, default=0.05, help="the chance that the certificate is wrong (default: 0.05)")
+    add("--missed", type=inner, metavar="M", help="triage: at most M of any group's positives may be cleared")
+    add("--false-alarms", type=inner, metavar="F", help="triage: at most F of any group's negatives may be flagged")
+    add(
+        "--review",
+        type=inner,
+        metavar="R",
+        help="at most R of the rows may go to a person; with one of the two above for triage, or alone for the best accuracy that can be certified",
+    )
+    add("--strict", action="store_true", help="a reservation fails too")
+    add(
+        "--delta",
+        type=inner,
+        default=0.05,
+        help="the chance that a certificate, a triage rule or a found group is wrong (default: 0.05)",
+    )
     add(
         "--min-group-coverage", type=fraction, default=0.0, metavar="C", help="that threshold must keep C of each group"
     )
@@ -106,24 +142,47 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
 
 def _conflict(arguments: argparse.Namespace) -> str | None:
     separate = arguments.attribute or arguments.flag
+    errors = [limit for limit in (arguments.missed, arguments.false_alarms) if limit is not None]
+    has_review = arguments.review is not None
     conflicts = {
-        "give --group, or any of --attribute and --flag, but not both": bool(arguments.group) == bool(separate),
+        "the following arguments are required: FILE": arguments.file is None,
+        "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2)),
+        "triage takes exactly two of --missed, --false-alarms and --review": errors and len(errors) + has_review != 2,
+        "triage needs --logits or --probabilities, and no --confidence": errors
+        and (arguments.score or arguments.confidence),
+        "give --certify or --review, but not both": has_review and not errors and arguments.certify is not None,
+        "give --group, or any of --attribute and --flag, but not both": arguments.group and separate,
         "--prediction needs --confidence": arguments.prediction and not arguments.confidence,
         "--prediction takes no --labels or --decision-threshold": arguments.prediction
         and (arguments.labels or arguments.decision_threshold),
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
-        "--decision-threshold takes one number, or one for each of --labels": len(arguments.decision_threshold or [0])
-        not in (1, len(arguments.labels or [])),
+        "--decision-threshold takes one number, or one for each of --labels": len(arguments.labels or []) > 1
+        and len(arguments.decision_threshold or [0]) not in (1, len(arguments.labels)),
         "--intersections needs --attribute or --flag": arguments.intersections and not separate,
         "with --labels, --cross-with-label needs --attribute or --flag": arguments.labels
         and arguments.cross_with_label
         and not separate,
-        "--class-accuracy needs --certify": arguments.class_accuracy and arguments.certify is None,
+        "--class-accuracy needs --certify, or --review alone": arguments.class_accuracy
+        and arguments.certify is None
+        and (errors or not has_review),
     }
     return next((message for message, applies in conflicts.items() if applies), None)
 
 
 def main(argv: list[str] | None = None) -> int:
+    code: Any = EXIT_BAD_INPUT
+    try:
+        code = _run(_parse(argv))
+    except SystemExit as stop:
+        code = stop.code
+        raise
+    finally:
+        if code == EXIT_BAD_INPUT:
+            withdraw_page(argv)
+    return code
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="lightning-selective", description="See what abstention does to each group.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -135,8 +194,15 @@ def main(argv: list[str] | None = None) -> int:
     audit = commands.add_parser("audit", help="judge saved predictions")
     _add_audit_options(audit)
     arguments = parser.parse_args(argv)
-    if arguments.command == "audit" and (conflict := _conflict(arguments)):
-        audit.error(conflict)
+    if arguments.command == "audit":
+        if arguments.file is None and len(arguments.target or ()) > 1:  # as in `--target y FILE`
+            arguments.file = Path(arguments.target.pop())
+        if conflict := _conflict(arguments):
+            audit.error(conflict)
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_selective.cli.names import check_class_order, check_pairs, own_parts
 from lightning_selective.tables import DataError
 from lightning_selective.tables.formats import fold
 from lightning_selective.tables.table import PRINTED
 
 TRUTH_VALUES = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
+UNLABELLED = ("-1", "-1.0", "-100", "?", "-", "na", "n/a", "nan", "null", "unknown", "unlabelled", "unlabeled")
 
 
 def canonical(text: str) -> str:
@@ -48,25 +50,32 @@ class Categories:
 
     def finish(self) -> tuple[list[str], np.ndarray]:
         """The distinct values in natural order, and each row's position among them."""
-        names = sorted(self._ids, key=_natural_order)
-        position = np.argsort([self._ids[name] for name in names]).astype(np.int32)
-        return names, position[np.concatenate(self._chunks)]
+        values = sorted(self._ids, key=_natural_order)
+        position = np.argsort([self._ids[value] for value in values]).astype(np.int32)
+        return values, position[np.concatenate(self._chunks)]
 
 
 def _columns_by_name(columns: Sequence[str]) -> dict[str, int]:
-    """The position of the column that has a name, or else of the only one that ends in it, as ``logit_cat`` does."""
-    names = list(map(fold, columns)) if len(columns) > 1 else []
+    """The position of the column that has a name, or else of the only one that ends in it, as ``logit_cat`` does.
+
+    What is left of a name without the words that all columns share counts too, such as ``cat`` of ``catScore``.
+    """
+    folded = list(map(fold, columns)) if len(columns) > 1 else []
     found: dict[str, int] = {}
-    for position, name in enumerate(names):
+    for position, name in enumerate(folded):
         for separator in re.finditer("[ .:-]", name):
             ending = name[separator.end() :]
             found[ending] = -1 if ending in found else position
-    return found | {name: position for position, name in enumerate(names)}
+    parts = [part for part in own_parts(columns) if not part.isdecimal()] if folded else []
+    own = {part: position for position, part in enumerate(parts)} if len(set(parts)) == len(folded) else {}
+    return own | found | {name: position for position, name in enumerate(folded)}
 
 
 def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Sequence[str], count: int) -> np.ndarray:
     """The class of each label, or −1. Which text means which score is never guessed from the alphabet."""
     by_name = _columns_by_name(columns)
+    if count <= 1000:  # so that "1.000" cannot be a thousand
+        labels = [re.sub(r"^(\d+)[.,]000$", r"\1", label) for label in labels]
 
     def column_of(label: str) -> int:
         return by_name.get(fold(label), -1)
@@ -76,12 +85,8 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
             raise DataError(
                 f"--classes must list {count} different labels, one per class, but it lists {list(classes)}."
             )
-        named = list(map(column_of, classes))
-        if min(named) >= 0 and named != list(range(count)) and not all(map(str.isdecimal, classes)):
-            raise DataError(
-                f"--classes {' '.join(classes[:10])} contradicts the names of the score columns {list(columns[:10])}. "
-                "List both in the same order, or leave --classes out."
-            )
+        if not all(map(str.isdecimal, classes)):
+            check_pairs(columns, classes, f"--classes {' '.join(classes[:10])}")
         known = {fold(canonical(name)): index for index, name in enumerate(classes)}
         return np.array([known.get(fold(label), -1) for label in labels])
 
@@ -93,7 +98,10 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
             "endings of their names. List the labels in the columns' order with --classes."
         )
     by_truth = [[words.get(label.casefold(), -1) for label in labels] for words in TRUTH_VALUES if count == 2]
-    return np.array(max([by_number, by_column, *by_truth], key=lambda ids: sum(index >= 0 for index in ids)))
+    best = max([by_column, by_number, *by_truth], key=lambda ids: sum(index >= 0 for index in ids))
+    if best is not by_column:
+        check_class_order(columns)
+    return np.array(best)
 
 
 def intersect(columns: Mapping[str, tuple[list[str], np.ndarray]]) -> tuple[list[str], np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_selective.cli.labels import intersect
 from lightning_selective.groups import Groups, Key, NumberedGroups, Scheme
+from lightning_selective.groups.classes import ClassGroups
 from lightning_selective.tables import DataError
 
 MAX_GROUPS = 10_000
@@ -19,6 +20,13 @@ class Membership(NamedTuple):
     scheme: Scheme
     columns: dict[Key, np.ndarray]
     clusters: np.ndarray | None
+
+
+def of_rows(column: Coded, rows: np.ndarray) -> Coded:
+    """The column of these rows, without the values that none of them has."""
+    values, ids = column[0], column[1][rows]
+    is_used = np.bincount(ids, minlength=len(values)) > 0
+    return [values[at] for at in np.flatnonzero(is_used)], (is_used.cumsum(dtype=np.int32) - 1)[ids]
 
 
 def note(text: str) -> None:
@@ -39,12 +47,15 @@ def find_membership(
         note_twins(name, coded[name][0])
     clusters = coded[arguments.cluster][1] if arguments.cluster else None
     if arguments.group:
-        keys = list(dict.fromkeys([arguments.target] * arguments.cross_with_label + arguments.group))
+        keys = list(dict.fromkeys(arguments.target[:1] * arguments.cross_with_label + arguments.group))
         names, ids = intersect({name: coded[name] for name in keys})
         if len(names) > MAX_GROUPS:
             raise DataError(f"The columns {keys} intersect in {len(names):,} groups, and the limit is {MAX_GROUPS:,}.")
         scheme = NumberedGroups(len(names), names, min_rows=arguments.min_rows)
         return Membership(scheme, {"group": ids}, clusters)
+
+    if not arguments.attribute and not flags:
+        return Membership(ClassGroups(classes, arguments.min_rows), {}, clusters)
 
     attributes: dict[str, list[str]] = {}
     columns: dict[Key, np.ndarray] = dict(flags.items())

@@ -1,173 +1,123 @@
-"""A file of predictions as `Predictions`."""
+"""A file of predictions, and perhaps another of the truth, as `Predictions`."""
 
 from argparse import Namespace
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
-from lightning_selective.cli.labels import TRUTH_VALUES, Categories, class_ids
-from lightning_selective.cli.membership import MAX_GROUPS, Coded, find_membership, note, note_twins
-from lightning_selective.cli.scores import Scores, read_scores, score_columns
+from lightning_selective.cli.joining import matching_rows
+from lightning_selective.cli.labels import UNLABELLED
+from lightning_selective.cli.membership import find_membership, of_rows
+from lightning_selective.cli.outcomes import read_outcomes
+from lightning_selective.cli.reading import Columns, Wanted, read_columns
+from lightning_selective.cli.scores import score_columns
 from lightning_selective.groups import Scheme
 from lightning_selective.predictions import Predictions
-from lightning_selective.tables import Chunk, DataError, Table
-
-MAX_KEPT_BYTES = 2**30
-_MAX_VALUES = 2_000_000  # distinct ones, in a column of labels or clusters
+from lightning_selective.tables import DataError, Table
 
 
 class Loaded(NamedTuple):
     predictions: Predictions
     scheme: Scheme
-    blank_rows: int
-    """Those that were left out for having no group."""
+    labels: list[str] | None
+    table: dict[str, np.ndarray]
+    """The columns that ``--find`` searches."""
+    skipped: dict[str, int]
+    """How many rows were left out, for each reason."""
+    doubts: list[str]
 
 
 def load(arguments: Namespace) -> Loaded:
-    names, labels = score_columns(arguments), arguments.labels or []
-    if len({*names, *labels, arguments.target}) < len(names) + len(labels) + 1:
-        raise DataError(f"The score and target columns {[*names, *(labels or [arguments.target])]} name one twice.")
-    texts = [arguments.target, arguments.prediction, arguments.cluster, *arguments.group, *arguments.attribute]
-    categories = {name: Categories() for name in texts if name}
-    wanted = [*names, *labels, *categories, *arguments.flag, *filter(None, [arguments.confidence])]
-    table = Table(arguments.file, wanted, decimal=arguments.decimal, encoding=arguments.encoding)
-    scores: list[Scores] = []
-    numbers: dict[str, list[np.ndarray]] = {name: [] for name in [*labels, *arguments.flag]}
-    confidences, kept_bytes = [], 0
-    for chunk in table.chunks(wanted):
-        _add_texts(chunk, arguments, categories)
-        for name, parts in numbers.items():
-            parts.append(_yes_or_no(chunk, name))
-        if names:
-            scores.append(read_scores(chunk, arguments))
-            is_alike = scores[-1].classes == scores[0].classes
-            chunk.require(np.array([is_alike]), names[0], "has another number of classes than earlier rows")
-        if arguments.confidence:
-            confidences.append(chunk.numbers(arguments.confidence))
-            chunk.require(np.array([confidences[-1].ndim == 1]), arguments.confidence, "is not a single number")
-        kept_bytes += len(chunk) * (4 * (len(categories) + len(numbers)) + 20 * max(1, len(labels)))
-        if kept_bytes > MAX_KEPT_BYTES:
-            raise DataError(f"{table.path} needs over {MAX_KEPT_BYTES:,} bytes for its rows. Use fewer rows or labels.")
+    truth_names = arguments.labels or arguments.target
+    names = [*score_columns(arguments), *filter(None, [arguments.prediction, arguments.confidence])]
+    distinct = [*score_columns(arguments), *([] if arguments.truth else truth_names)]
+    if len(set(distinct)) < len(distinct) or len(set(truth_names)) < len(truth_names):
+        raise DataError(f"The score and target columns {[*score_columns(arguments), *truth_names]} name one twice.")
+    about = [*arguments.group, *arguments.attribute, *arguments.flag, *filter(None, [arguments.cluster])]
+    options = {"decimal": arguments.decimal, "encoding": arguments.encoding, "quoting": arguments.quotes}
+    paths = [arguments.file, *filter(None, [arguments.truth])]
+    tables = [Table(path, [*names, *truth_names, *about, *arguments.on], **options) for path in paths]
 
-    coded = {name: each.finish() for name, each in categories.items()}
-    rows, classes = _outcomes(table, arguments, coded, scores, [np.concatenate(numbers[name]) for name in labels])
-    if confidences:
-        rows = rows._replace(confidence=torch.from_numpy(np.concatenate(confidences)))
-    blank = np.zeros(len(rows.target), dtype=bool)
-    for name in arguments.group:
-        blank |= np.array([not value for value in coded[name][0]])[coded[name][1]]
-    flags = {name: np.concatenate(numbers[name]) for name in arguments.flag}
-    if blank.any():
-        if blank.all():
-            raise DataError(f"Every row of {table.path} has a blank in {arguments.group}.")
-        rows = rows.take(torch.from_numpy(~blank))
-        coded = {name: _without(column, blank) for name, column in coded.items()}
+    labels, is_numeric = _form_of_truth(tables[-1], arguments)
+    arguments = Namespace(**vars(arguments) | {"labels": labels, "target": truth_names})
+    files = [read_columns(table, _wanted(table, tables, arguments, is_numeric), arguments) for table in tables]
+    own, truth = files[0], files[-1]
+    rows, skipped = [np.arange(own.size, dtype=np.int32)], {}
+    if own is not truth:
+        *rows, skipped["no match in the other file"] = matching_rows(own, truth, arguments.skip_unmatched)
+    for reason, is_left_out in (("no label", _is_unlabelled), ("a blank group", _has_blank_group)):
+        left_out = is_left_out(files, rows, arguments)
+        if left_out.all():
+            raise DataError(f"Every row of {own.table.path} has {reason}.")
+        rows, skipped[reason] = [each[~left_out] for each in rows], int(left_out.sum())
+
+    predictions, classes, doubts = read_outcomes(own, rows[0], truth, rows[-1], arguments)
+    pairs = list(zip(files, rows, strict=True))
+    coded = {name: of_rows(column, kept) for file, kept in pairs for name, column in file.coded.items()}
+    if arguments.cross_with_label and is_numeric and not labels:
+        coded[truth_names[0]] = classes, predictions.target.numpy()
+    flags = {name: file.numbers[name][kept] for file, kept in pairs for name in arguments.flag if name in file.numbers}
     scheme, columns, clusters = find_membership(arguments, coded, flags, classes)
-    groups = {key: torch.from_numpy(column) for key, column in columns.items()}
-    rows = rows._replace(groups=groups, clusters=None if clusters is None else torch.from_numpy(clusters))
-    return Loaded(rows, scheme, int(blank.sum()))
-
-
-def _add_texts(chunk: Chunk, arguments: Namespace, categories: dict[str, Categories]) -> None:
-    for name, each in categories.items():
-        is_group = name in arguments.group and name != arguments.target
-        cells = chunk.text(name, allow_blank=is_group or name in arguments.attribute)
-        if is_group and not arguments.skip_blank_groups:
-            problem = "is a missing value. Fill it in, or leave such rows out with --skip-blank-groups"
-            chunk.require(pc.not_equal(cells, "").to_numpy(zero_copy_only=False), name, problem)
-        each.add(cells)
-        limit = MAX_GROUPS if name in arguments.group + arguments.attribute else _MAX_VALUES
-        if len(each) > limit:
-            raise DataError(f"{chunk.table.path}, column {name!r}: over {limit:,} different values are too many.")
-
-
-def _yes_or_no(chunk: Chunk, name: str) -> np.ndarray:
-    """1 for true or for a share from ½, else 0, and NaN where it is blank."""
-    words = {word: value for each in TRUTH_VALUES for word, value in each.items()}
-    if set(pc.unique(pc.utf8_lower(chunk.text(name, allow_blank=True))).to_pylist()) <= {"", *words}:
-        return np.array([*words.values(), np.nan], dtype=np.float32)[chunk.categories(name, [*words, ""])]
-    values = chunk.numbers(name, blank=np.nan)
-    chunk.require(np.array([values.ndim == 1]), name, "is not a single number")
-    chunk.require(~((values < 0) | (values > 1)), name, "is not from 0 to 1. Leave a cell blank where it is unknown")
-    return np.where(np.isnan(values), np.nan, values >= 0.5).astype(np.float32)
-
-
-def _without(column: Coded, dropped: np.ndarray) -> Coded:
-    used, ids = np.unique(column[1][~dropped], return_inverse=True)
-    return [column[0][at] for at in used], ids.astype(np.int32)
-
-
-def _outcomes(
-    table: Table, arguments: Namespace, coded: dict[str, Coded], scores: list[Scores], labels: list[np.ndarray]
-) -> tuple[Predictions, list[str]]:
-    """The predictions without their groups, and the classes' names."""
-    if not scores:
-        return _of_predicted_labels(table, arguments, coded[arguments.target], coded[arguments.prediction])
-    first, preds = scores[0], np.concatenate([each.preds for each in scores])
-    if all(each.looks_like_probabilities for each in scores) and ((preds != 0) & (preds != 1)).any():
-        problem = (
-            "the --logits lie between 0 and 1 in every row, as probabilities do. If they are, use --probabilities."
-        )
-        if len(preds) >= 20 and len(score_columns(arguments)) == max(1, len(labels)) and first.classes == 2:
-            raise DataError(f"In {table.path}, {problem} If not, use --score with --decision-threshold 0.")
-        note(problem)
-    confidence = (
-        None if first.confidence is None else torch.from_numpy(np.concatenate([each.confidence for each in scores]))
-    )  # type: ignore[misc]
-    classes = [str(number) for number in range(first.classes)]
-    if labels:
-        target = np.column_stack(labels)
-    else:
-        values, ids = coded[arguments.target]
-        known = class_ids(values, arguments.classes, score_columns(arguments), first.classes)
-        if (unknown := known[ids] < 0).any():
-            problem = (
-                f"is not a class from 0 to {first.classes - 1}. List the labels in the classes' order with --classes"
-            )
-            problem = "is not one of --classes" if arguments.classes else problem
-            _fail_at(table, unknown, arguments.target, values[ids[unknown.argmax()]], problem)
-        for value, number in zip(values, known.tolist(), strict=True):
-            classes[number] = value
-        target = known.astype(np.int32)[ids]
-    decided = first.classes if first.classes > 2 else None
-    rows = Predictions(
-        torch.from_numpy(preds), torch.from_numpy(target), {}, first.input_type, None, confidence, classes=decided
+    predictions = predictions._replace(
+        groups={key: torch.from_numpy(column) for key, column in columns.items()},
+        clusters=None if clusters is None else torch.from_numpy(clusters),
     )
-    return rows, classes
+    table = {name: column[kept] for file, kept in pairs for name, column in file.metadata.items()}
+    return Loaded(
+        predictions, scheme, labels, table, {reason: size for reason, size in skipped.items() if size}, doubts
+    )
 
 
-def _of_predicted_labels(
-    table: Table, arguments: Namespace, target: Coded, predicted: Coded
-) -> tuple[Predictions, list[str]]:
-    (labels, label_ids), (names, ids) = target, predicted
-    note_twins(arguments.target, labels)
-    position = {label: index for index, label in enumerate(labels)}
-    folded = {label.casefold(): label for label in labels}
-    for index, name in enumerate(names):
-        if name not in position and (twin := folded.get(name.casefold())):
-            _fail_at(table, ids == index, arguments.prediction, name, f"differs only in case from the label {twin!r}")
-    # Each side having a value that the other lacks means two codings, such as 0/1 against −1/1, unless most agree.
-    strays, unpredicted = [name for name in names if name not in position], position.keys() - set(names)
-    if strays and unpredicted and 2 * len(strays) >= len(names):
-        problem = (
-            f"is never a label in {arguments.target!r}, whose {min(unpredicted)!r} is never predicted. Code both alike"
-        )
-        _fail_at(table, ids == names.index(strays[0]), arguments.prediction, strays[0], problem)
-    classes = [*labels, *strays]
-    position |= {name: index for index, name in enumerate(strays, len(labels))}
-    preds = torch.from_numpy(np.array([position[name] for name in names], dtype=np.int32)[ids])
-    rows = Predictions(preds, torch.from_numpy(label_ids), {}, ignore_index=None, classes=max(2, len(classes)))
-    # Which of two classes is the positive one is known from --classes, from 0 and 1, or from true and false.
-    known = class_ids(classes, arguments.classes, [], 2) if len(classes) == 2 else np.array([-1])
-    if sorted(known) != [0, 1]:
-        return rows, classes
-    number = torch.from_numpy(known)
-    rows = rows._replace(preds=number[rows.preds] - 0.5, target=number[rows.target], classes=None)
-    return rows, [classes[at] for at in known.argsort()]
+def _form_of_truth(table: Table, arguments: Namespace) -> tuple[list[str] | None, bool]:
+    """The labels of a multi-label task, and whether the truth is zeros and ones in place of a class."""
+    names = arguments.labels or arguments.target
+    chunk = next(table.chunks(names[:1]))
+    lists = chunk.numbers(names[0]) if len(names) == 1 and chunk.holds_lists(names[0]) else np.empty(0)
+    if lists.ndim == 1:
+        return arguments.labels, bool(arguments.labels) or len(names) > 1
+    if not arguments.labels and ((lists >= 0.5).sum(1) == 1).all():
+        return None, True
+    return arguments.classes or [f"{names[0]} {at}" for at in range(lists.shape[1])], True
 
 
-def _fail_at(table: Table, bad: np.ndarray, column: str, value: str, problem: str) -> NoReturn:
-    (place,) = table.places([int(bad.argmax())])
-    raise DataError(f"{table.path}, {place}, column {column!r}: {value!r} {problem}.")
+def _wanted(table: Table, tables: list[Table], arguments: Namespace, is_numeric: bool) -> Wanted:
+    """The model's output comes from the first file and the truth from the last, as do the other columns that it has."""
+    is_first, is_last = table is tables[0], table is tables[-1]
+
+    def here(names: list[str | None]) -> list[str]:
+        return [name for name in filter(None, names) if (is_last if tables[-1].has(name) else is_first)]
+
+    truth = arguments.target * is_last
+    output = [*score_columns(arguments), arguments.prediction, arguments.confidence]
+    used = [*output, *arguments.target, *arguments.on, arguments.cluster]
+    others = [name for name in table.header if name and name not in used and table.header.count(name) == 1]
+    texts = here([arguments.cluster, *arguments.group, *arguments.attribute])
+    return Wanted(
+        scores=score_columns(arguments) * is_first,
+        numbers=[arguments.confidence] * bool(arguments.confidence and is_first),
+        texts=[*truth * (not is_numeric), *[arguments.prediction] * bool(arguments.prediction and is_first), *texts],
+        yes_or_no=[*truth * is_numeric, *here(arguments.flag)],
+        metadata=[] if arguments.find is None else here(arguments.find or others),
+        key=arguments.on[:1] if is_first else arguments.on[-1:],
+    )
+
+
+def _is_unlabelled(files: list[Columns], rows: list[np.ndarray], arguments: Namespace) -> np.ndarray:
+    truth, name = files[-1], arguments.target[0]
+    if arguments.skip_unlabelled is None or arguments.labels:  # with several labels, each leaves out its own
+        return np.zeros(len(rows[-1]), dtype=bool)
+    if name in truth.numbers:
+        return ~(np.column_stack([truth.numbers[each] for each in arguments.target]) == 1).any(1)[rows[-1]]
+    marks = {"", *(mark.casefold() for mark in arguments.skip_unlabelled or UNLABELLED)}
+    values, ids = truth.coded[name]
+    return np.array([value.casefold() in marks for value in values])[ids[rows[-1]]]
+
+
+def _has_blank_group(files: list[Columns], rows: list[np.ndarray], arguments: Namespace) -> np.ndarray:
+    blank = np.zeros(len(rows[0]), dtype=bool)
+    for file, kept in zip(files, rows, strict=True):
+        for name in file.coded.keys() & set(arguments.group):
+            values, ids = file.coded[name]
+            blank |= np.array([not value for value in values])[ids[kept]]
+    return blank

@@ -40,6 +40,8 @@ def read_scores(chunk: Chunk, arguments: Namespace) -> Scores:
     width = values.shape[1]
     if arguments.labels and width != len(arguments.labels):
         raise DataError(f"--labels names {len(arguments.labels)} columns, but there are {width} scores a row.")
+    if len(cuts) not in (1, len(arguments.labels or [0])):
+        raise DataError(f"--decision-threshold takes one number, or one for each label, but it has {len(cuts)}.")
     if arguments.labels or width == 1:
         values = values if arguments.labels else values[:, 0]
         if arguments.score:

@@ -6,24 +6,16 @@ from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from scipy.special import betainc, betaincinv
 from torch import Tensor
 
 from lightning_selective.decisions.candidates import Candidates, find_candidates
-from lightning_selective.decisions.cuts import NOISE, Size, cuts_above
 from lightning_selective.decisions.evidence import CarriesWitness, Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
-from lightning_selective.decisions.obstacles import Trials, diagnose
+from lightning_selective.decisions.obstacles import diagnose
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
-from lightning_selective.functional.clusters import Moments, cluster_moments
-from lightning_selective.functional.counting import find_thresholds
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rows import Rows, first_slot
 from lightning_selective.text import listing, percent
-
 
 _ANY_ACCURACY = 1e-4  # with a budget for review, a promise below this is none
 

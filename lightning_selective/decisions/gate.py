@@ -71,7 +71,12 @@ def _from_numbers(values: list[float]) -> dict[str, Any]:
     input_type: options.InputType = "probabilities" if is_probabilities else "logits"
     confidence: Confidence = "second_opinion" if use == 1 else "softmax_response"
     rule = Rule(
-        int(classes), input_type, decision_threshold, confidence, None if column < 0 else int(column), 0 if use else None
+        int(classes),
+        input_type,
+        decision_threshold,
+        confidence,
+        None if column < 0 else int(column),
+        0 if use else None,
     )
     layers = [bytes(map(int, layer)).decode()]
     return {"gates": [Gate(rule, threshold)], "labels": None, "layers": layers, "heads": None, "input_type": input_type}

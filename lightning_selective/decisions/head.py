@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.repair import balancing, fingerprints
-from lightning_selective.repair.cells import MIN_ROWS, Cells
-from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.certify import Certificate, certify
+from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, predict
@@ -20,6 +18,8 @@ from lightning_selective.functional.curves import check_encoding, rank_rows
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.rows import encode_rows
 from lightning_selective.functional.tensors import without_casting
+from lightning_selective.repair import balancing, fingerprints
+from lightning_selective.repair.cells import MIN_ROWS, Cells
 from lightning_selective.text import percent
 
 STATE_VERSION = 2
@@ -253,7 +253,9 @@ class BalancedHead(nn.Module):
     ) -> None:
         """For each use, the furthest blend within ``max_cost`` that is a clear gain."""
         right = predict(preds, self.input_type, self.decision_threshold)[0] == target
-        score = partial(balancing.score, cells=cells, rows_per_observation=cells.rows_per_observation(clusters), mass=mass)
+        score = partial(
+            balancing.score, cells=cells, rows_per_observation=cells.rows_per_observation(clusters), mass=mass
+        )
         at_random = score(right, torch.ones_like(right))  # which leaves each cell's accuracy as it is
 
         def opinion(share: float) -> tuple[Tensor, Tensor]:
@@ -344,9 +346,13 @@ def heads_of(head: BalancedHead | LabelHeads) -> list[BalancedHead]:
 def _notes_on(cells: Cells) -> tuple[str, ...]:
     notes = []
     if cells.pooled:
-        notes.append(f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class.")
+        notes.append(
+            f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class."
+        )
     if unjudged := int((~cells.is_judged).sum()):
-        notes.append(f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them.")
+        notes.append(
+            f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them."
+        )
     return tuple(notes)
 
 

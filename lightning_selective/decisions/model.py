@@ -7,7 +7,7 @@ import json
 import traceback
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from os import PathLike, fspath
 from typing import Any
@@ -202,7 +202,9 @@ class SelectiveModel(nn.Module):
     def _check_logits(self, preds: Tensor) -> None:
         """A certificate from arrays has no batch to prove itself on, so the first real batch is looked at."""
         self._doubts_logits = preds.numel() < 16
-        if self.input_type == "logits" and look_like_probabilities(preds if self.rule.column is None else preds.flatten()):
+        if self.input_type == "logits" and look_like_probabilities(
+            preds if self.rule.column is None else preds.flatten()
+        ):
             warnings.warn(
                 'Logits were certified, but the model seems to return probabilities. Pass input_type="probabilities".',
                 stacklevel=2,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from lightning_selective.text import hundredths, percent
 from lightning_selective.decisions.findings import FEW_ROWS
+from lightning_selective.text import hundredths
 
 _TELLING_ROWS = 10  # fewer kept rows than this are no evidence that a threshold might work
 

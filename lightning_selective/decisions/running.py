@@ -57,7 +57,9 @@ def find_layers(model: nn.Module, head: BalancedHead, outputs: set[int]) -> list
     }
     sizes = {head.weight.shape[1] * each for each in outputs}
     fitting = {name: weight for name, weight in weights.items() if weight.ndim > 1 and weight.numel() in sizes}
-    marked = [name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights.tolist()]
+    marked = [
+        name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights.tolist()
+    ]
     return marked or [name for name in fitting if name == head.layer] or list(fitting)
 
 

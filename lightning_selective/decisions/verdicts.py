@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lightning_selective.decisions.advice import Advice, advise
 from lightning_selective.decisions import sentences
+from lightning_selective.decisions.advice import Advice, advise
 from lightning_selective.decisions.findings import find
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.functional.result import on_host
@@ -154,7 +154,9 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     useless = [name for name, each in verdicts.items() if each.useless]
     if useless and useless != [leading]:
         which = f"{len(useless)} of the {len(verdicts)} labels"
-        lines.insert(0, f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}.")
+        lines.insert(
+            0, f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}."
+        )
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
     sacrificed = [each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None]
     return Verdict(

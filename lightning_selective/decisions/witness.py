@@ -54,7 +54,9 @@ class Proof(NamedTuple):
     def complain(self) -> None:
         """Raise where the model is certainly not the certified one, and warn where it may not be."""
         if self.distance is None:
-            problem = f"could not be run on a certified batch ({self.error}), so nothing shows that it is what was certified"
+            problem = (
+                f"could not be run on a certified batch ({self.error}), so nothing shows that it is what was certified"
+            )
         elif self.distance <= _ROUNDED:
             problem = (
                 f"gives confidences up to {self.distance:.2%} of their range away from the certified ones, as another "
@@ -101,7 +103,8 @@ def _copy_for(values: Tensor, like: Tensor | None) -> Tensor:
 def _distance(certified: tuple[Tensor, Tensor], shipped: tuple[Tensor, Tensor]) -> float:
     """The step may have reordered or dropped rows, so each certified row is held against the nearest shipped one."""
     (wanted_class, wanted), (found_class, found) = (
-        (prediction.cpu().long(), confidence.cpu().double().clamp(-1e6, 1e6)) for prediction, confidence in (certified, shipped)
+        (prediction.cpu().long(), confidence.cpu().double().clamp(-1e6, 1e6))
+        for prediction, confidence in (certified, shipped)
     )
     rows = wanted.isfinite().nonzero()[:_COMPARED_ROWS, 0]
     if not len(rows):

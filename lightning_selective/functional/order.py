@@ -78,4 +78,8 @@ def _where(mask: Tensor) -> Tensor:
 
 
 def order_of(confidence: Tensor) -> SortedOrder:
-    return HistogramOrder(confidence) if confidence.is_cpu and confidence.shape[0] >= _FEW_ROWS else SortedOrder(confidence)
+    return (
+        HistogramOrder(confidence)
+        if confidence.is_cpu and confidence.shape[0] >= _FEW_ROWS
+        else SortedOrder(confidence)
+    )

@@ -1,6 +1,6 @@
 """The true classes, which stand in when no groups are given."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +15,8 @@ class ClassGroups:
     keys: tuple[Key, ...] = ()
     is_crossed = True
 
-    def __init__(self, classes: int = 0, min_rows: int = 1) -> None:
-        self.names = tuple(f"class {label}" for label in range(classes))
+    def __init__(self, classes: Iterable[int | str] = (), min_rows: int = 1) -> None:
+        self.names = tuple(f"class {label}" for label in classes)
         self.min_rows = options.check_int("min_rows", min_rows, 1)
 
     def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:

@@ -66,7 +66,9 @@ def report_of(totals: Totals, source: str, doubts: tuple[str, ...]) -> Report:
         )
         held_out = HeldOut(ranking.rows, ranking.rows.target) if isinstance(ranking, ExactRows) else None
         criteria = rates.fairness_gaps(group_rates)
-        report = Report(task, curves, criteria, rule, predicted, held_out, reading, doubts, class_counts=by_class, rates=group_rates)
+        report = Report(
+            task, curves, criteria, rule, predicted, held_out, reading, doubts, class_counts=by_class, rates=group_rates
+        )
         reports.append(report)
     return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 

@@ -1,10 +1,10 @@
 """A repair's gain and cost, beside the model as trained."""
 
-from lightning_selective.reporting.summary import Comparison
 from collections.abc import Sequence
 
 import torch
 
+from lightning_selective.reporting.summary import Comparison
 from lightning_selective.result import Result
 from lightning_selective.text import align, percent, printable
 
@@ -41,7 +41,9 @@ def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     table = [["", *models]]
     shown = sorted(largest.argsort(descending=True, stable=True)[:_MOST_CLASSES].tolist())
     for point, rates, where in ((at, answered, coverage), (0, whole, "100%")):
-        table.append(row(f"lowest group at {where}", [each.curves.min_group_accuracy[point] for each in models.values()]))
+        table.append(
+            row(f"lowest group at {where}", [each.curves.min_group_accuracy[point] for each in models.values()])
+        )
         table.append(row(f"average at {where}", [each.curves.accuracy[point] for each in models.values()]))
         table += [row(f"{names[label]} at {where}", [each[label] for each in rates.values()]) for label in shown]
 

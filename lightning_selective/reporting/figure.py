@@ -1,6 +1,5 @@
 """Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot."""
 
-from lightning_selective.charts.style import COLOURS, PLAIN_TEXT, add_legend, label, new_figure, style_axes
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from PIL import Image
 
+from lightning_selective.charts.style import COLOURS, PLAIN_TEXT, add_legend, label, new_figure, style_axes
 from lightning_selective.reporting.summary import GroupSummary, Summary, by_label, nearest_point
 from lightning_selective.text import printable
 

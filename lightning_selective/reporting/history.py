@@ -1,12 +1,12 @@
 """From TensorBoard's runs and tags to the histories that the tab shows. It imports neither torch nor Lightning."""
 
-from pathlib import PurePath
-from lightning_selective.reporting.labels import label_costs
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from lightning_selective.reporting.labels import label_costs
 from lightning_selective.reporting.summary import Summary, SummaryError, by_label, decode
 
 _TAG = re.compile(r"(?P<stage>.*?)(/(?P<variant>second_opinion|refit))?/summary(/\w+)?")
@@ -108,7 +108,8 @@ def _digest(blob: bytes, label: str | None) -> dict[str, Any]:
     summary = by_label(whole).get(label or "", whole)
     worst = summary["groups"][summary["worst"]]
     shared = {
-        key: summary[key] for key in ("epoch", "look", "parent", "problem", "requested", "serious", "firm", "label", "lowest", "remedies")
+        key: summary[key]
+        for key in ("epoch", "look", "parent", "problem", "requested", "serious", "firm", "label", "lowest", "remedies")
     }
     return {
         **shared,

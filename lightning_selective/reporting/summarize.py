@@ -1,6 +1,5 @@
 """From a result to its summary."""
 
-from lightning_selective.reporting.comparison import compare
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.result import on_host
+from lightning_selective.reporting.comparison import compare
 from lightning_selective.reporting.summary import (
     BINARY_RATES,
     MAX_GROUPS,
@@ -143,7 +143,12 @@ def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -
     is_answered = is_judged & (kept > 0)
     groups, unanswered = np.where(is_answered, accuracy, 2).argmin(0), (is_judged & ~is_answered).sum(0).tolist()
     return [
-        Lowest(name=names[group], accuracy=round(float(accuracy[group, at]), 6), kept=int(kept[group, at]), unanswered=unanswered[at])
+        Lowest(
+            name=names[group],
+            accuracy=round(float(accuracy[group, at]), 6),
+            kept=int(kept[group, at]),
+            unanswered=unanswered[at],
+        )
         if is_answered[group, at]
         else Lowest(name=None, accuracy=None, kept=None, unanswered=unanswered[at])
         for at, group in enumerate(groups.tolist())

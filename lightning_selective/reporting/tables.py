@@ -1,9 +1,9 @@
 """Per-group tables, for terminals and for Markdown."""
 
-from lightning_selective.reporting.labels import Sensitivity, cost_at, sensitivity_of
 import string
 from collections.abc import Sequence
 
+from lightning_selective.reporting.labels import Sensitivity, cost_at, sensitivity_of
 from lightning_selective.reporting.summary import GroupSummary, Summary, by_label, full_accuracy, nearest_point
 from lightning_selective.text import align, percent, printable
 

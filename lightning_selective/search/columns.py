@@ -69,7 +69,9 @@ def _read(key: Key, cells: Any, is_asked_for: bool) -> Column:
     if numbers is not None and numbers.ndim > 1:
         raise TypeError
     if numbers is not None and len(numbers[:: 1 + len(numbers) // _SAMPLE].nan_to_num().unique()) > _FEW_NUMBERS:
-        return _of_numbers(key, (numbers if numbers.element_size() >= 4 else numbers.float()).cpu().numpy(), is_asked_for)
+        return _of_numbers(
+            key, (numbers if numbers.element_size() >= 4 else numbers.float()).cpu().numpy(), is_asked_for
+        )
 
     values, codes = distinct(cells)
     present = [value for value in values if value is not None]
@@ -89,7 +91,9 @@ def _of_values(key: Key, values: list[Any], codes: np.ndarray, sizes: np.ndarray
     common = [at for at in common if values[at] is not None]
     is_ordered = len(common) > 3 and all(type(value) in (int, float) for value in values if value is not None)
     if is_ordered:
-        common = sorted((at for at in range(len(values)) if values[at] is not None), key=values.__getitem__)[:_MOST_VALUES]
+        common = sorted((at for at in range(len(values)) if values[at] is not None), key=values.__getitem__)[
+            :_MOST_VALUES
+        ]
     bins = np.array([_MISSING if value is None else _OTHER for value in values], dtype=np.uint8)
     bins[common] = _FIRST + np.arange(len(common))
     conditions = [_tidy(storable(values[at])) for at in common]

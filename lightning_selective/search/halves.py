@@ -57,7 +57,9 @@ class Outcome(NamedTuple):
 def in_first_half(ids: np.ndarray, seed: int) -> np.ndarray:
     """A coin for each id, which no order of arrival can change."""
     with np.errstate(over="ignore"):  # SplitMix64
-        mixed = (ids.astype(np.uint64) + np.random.default_rng(seed).integers(2**63, dtype=np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (ids.astype(np.uint64) + np.random.default_rng(seed).integers(2**63, dtype=np.uint64)) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
         mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed >> np.uint64(63) == 0
@@ -123,7 +125,9 @@ def without_repeats(ranked: Sequence[Proposal], columns: Sequence[Column], error
     for proposal in ranked:
         inside, keys = proposal.members(columns, errors), {at for at, _ in proposal.places}
         related = (own for better, own in chosen.items() if keys & {at for at, _ in better.places})
-        if 2 * (inside & covered).sum() < inside.sum() and all(2 * (own & inside).sum() <= own.sum() for own in related):
+        if 2 * (inside & covered).sum() < inside.sum() and all(
+            2 * (own & inside).sum() <= own.sum() for own in related
+        ):
             chosen[proposal] = inside
             covered |= inside
         if len(chosen) == most:

@@ -48,7 +48,9 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
             if outcome.p_value <= delta * share:
                 finding = _describe(proposal, outcome, columns, tested, delta, share)
                 confirmed.setdefault(_scored_on(all_kept, proposal, columns), finding)
-    best = halves.without_repeats(sorted(confirmed, reverse=True), columns, all_kept.take(all_kept.wrong), len(confirmed))
+    best = halves.without_repeats(
+        sorted(confirmed, reverse=True), columns, all_kept.take(all_kept.wrong), len(confirmed)
+    )
     findings = tuple(confirmed[proposal] for proposal in best)
 
     cautions += [f"In doubt: {doubt}" for doubt in result.doubts]
@@ -56,7 +58,9 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
         warnings.warn(caution, stacklevel=3)
     where = f"in {len(columns):,} column(s), when {percent(coverage, 0)} of the rows are answered"
     if findings:
-        summary = f"Found {len(findings)} failing group(s) {where}. The chance that any is false is at most {100 * delta:g}%."
+        summary = (
+            f"Found {len(findings)} failing group(s) {where}. The chance that any is false is at most {100 * delta:g}%."
+        )
         notes = ["Each figure is of the half of the rows that did not suggest the group."]
     else:
         summary, notes = f"No failing group was found {where}.", _could_have_missed(all_kept, columns)
@@ -186,7 +190,11 @@ def _could_have_missed(kept: Rows, columns: Sequence[Column]) -> list[str]:
         residuals = own.wrong - error
         effect = max(1.0, (np.bincount(own.unit, residuals) ** 2).sum() / max((residuals**2).sum(), 1e-12))
         angle = math.asin(math.sqrt(error)) + needed / math.sqrt(4 * 0.09 * len(residuals) / 2 / effect)
-        size = "however bad it is" if angle >= math.pi / 2 else f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
+        size = (
+            "however bad it is"
+            if angle >= math.pi / 2
+            else f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
+        )
         sentences.append(
             f"Class {label} has accuracy {percent(1 - error)} on {len(residuals):,} answered rows. A failing group "
             f"of a tenth of them could have been missed {size}, and a smaller one more easily."

@@ -1,10 +1,13 @@
 """A text file, perhaps gzipped, within the limits that keep memory bounded."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import json
 import math
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +24,23 @@ class DataError(ValueError):
 def open_bytes(path: Path) -> Any:
     with path.open("rb") as file:
         return gzip.open(path) if file.read(2) == b"\x1f\x8b" else path.open("rb")
+
+
+@contextlib.contextmanager
+def as_file(path: Path) -> Iterator[Path]:
+    """A file that can be read more than once: ``path`` itself, or a copy of a pipe. "-" is the standard input."""
+    if str(path) != "-" and (path.is_file() or path.is_dir() or not path.exists()):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy, open(0 if str(path) == "-" else path, "rb") as pipe:
+        while block := pipe.read(2**22):
+            copy.write(block)
+            check_size(path, 0, copy.tell())
+        copy.flush()
+        try:
+            yield Path(copy.name)
+        except DataError as error:
+            raise DataError(str(error).replace(copy.name, str(path))) from None
 
 
 def check_size(path: Path, rows: int, size: int = 0, line: int = 0) -> None:

@@ -16,6 +16,10 @@ import pyarrow.parquet
 
 from lightning_selective.tables.files import MAX_LINE, DataError, TextFile, check_size, open_bytes
 
+MAX_ARRAY_BYTES = 2**30  # those of an .npz are read whole
+_PLAIN_QUOTES = "If quotes are ordinary text in this file, pass --no-quotes"
+_NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d*)?(e[+-]?\d+)?\s*")
+
 
 def fold(name: str) -> str:
     """A header as it is compared: without regard to case, stray spaces, or spaces written as underscores."""
@@ -44,7 +48,7 @@ class Text:
 
 
 class Delimited(Text):
-    def __init__(self, file: TextFile, expected: Sequence[str], quoting: bool) -> None:
+    def __init__(self, file: TextFile, expected: Sequence[str], quoting: bool | None) -> None:
         self.file, self._quoting, wanted = file, quoting, set(map(fold, expected))
         csv.field_size_limit(MAX_LINE)
         with file.open() as text:
@@ -68,7 +72,7 @@ class Delimited(Text):
         self._width = max(position for position, name in enumerate(self.header, 1) if name.strip())
 
     def _reader(self, lines: Any, mark: str) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self._quoting else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_NONE if self._quoting is False else csv.QUOTE_MINIMAL
         return csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=mark != "\t")
 
     def records(self) -> Iterator[tuple[int, tuple[str, ...]]]:
@@ -76,10 +80,15 @@ class Delimited(Text):
             with self.file.open() as text:
                 yield from islice(text, self._skip, None)
             if reader.line_num + self._skip >= line:  # the reader wants more, in the middle of a row
-                raise DataError(f"{self.file.path}, line {line}: a quote is opened and never closed.")
+                raise DataError(f"{self.file.path}, line {line}: a quote is opened and never closed. {_PLAIN_QUOTES}.")
 
         reader, line, usual = self._reader(lines(), self._mark), self._skip + 1, 0
         for cells in reader:
+            if self._quoting is None and self._skip + reader.line_num > line and self._swallows_a_row(cells):
+                raise DataError(
+                    f"{self.file.path}, line {line}: a quote opens a cell that holds what look like further rows. "
+                    f"{_PLAIN_QUOTES}. If the cell does span lines, pass --quotes."
+                )
             if "".join(cells).strip():
                 usual = usual or len(cells)
                 # Blank cells past the header are fine if the first row has them too. Otherwise a cell was split.
@@ -93,6 +102,14 @@ class Delimited(Text):
                     )
                 yield line, tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
             line = self._skip + reader.line_num + 1
+
+    def _swallows_a_row(self, cells: list[str]) -> bool:
+        """Whether a later line of this record is as wide as the table, and has numbers where the record has them."""
+        numbers = [position for position, cell in enumerate(cells[: self._width]) if _NUMBER.fullmatch(cell)]
+        later = (line.split(self._mark) for line in self._mark.join(cells).splitlines()[1:])
+        return bool(numbers) and any(
+            len(row) >= self._width and all(_NUMBER.fullmatch(row[position]) for position in numbers) for row in later
+        )
 
     def column(self, rows: Sequence[Any], position: int) -> pa.Array:
         return pa.array([row[position] for row in rows], pa.large_string())
@@ -163,7 +180,10 @@ class Npz(Parquet):
 
     def chunks(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
         names = [self.header[position] for position in positions]
-        check_size(self._path, 0, 8 * sum(self._sizes[name] for name in names))  # arrays are read whole, so an eighth
+        if sum(self._sizes[name] for name in names) > MAX_ARRAY_BYTES:
+            raise DataError(
+                f"{self._path} has more than the limit of {MAX_ARRAY_BYTES:,} bytes of arrays. Use Parquet."
+            )
         with np.load(self._path, allow_pickle=False) as archive:
             arrays = [np.atleast_1d(archive[name]) for name in names]
         if len({len(array) for array in arrays}) > 1 or max(array.ndim for array in arrays) > 2:
@@ -178,7 +198,7 @@ def _from_numpy(array: np.ndarray) -> pa.Array:
     return flat if len(flat) == len(array) else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
 
 
-def open_format(path: Path, expected: Sequence[str], quoting: bool, encoding: str | None) -> Text | Parquet:
+def open_format(path: Path, expected: Sequence[str], quoting: bool | None, encoding: str | None) -> Text | Parquet:
     """The format is told from the content, as extensions often lie."""
     with open_bytes(path) as file:
         magic = file.read(4)

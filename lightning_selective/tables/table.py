@@ -35,7 +35,8 @@ class Table:
     Args:
         path: The file.
         expected: Column names that help to find the header below a title.
-        quoting: False for a file in which quotes are ordinary characters.
+        quoting: False if quotes are ordinary characters, and True if they enclose cells. By default they enclose
+            cells, and it is an error if one seems to swallow rows.
         decimal: "." or ",", if a column's own numbers leave it open.
         encoding: Of a text file. By default Unicode or Windows-1252.
     """
@@ -45,7 +46,7 @@ class Table:
         path: Path,
         expected: Sequence[str],
         *,
-        quoting: bool = True,
+        quoting: bool | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> None:
@@ -146,6 +147,15 @@ class Chunk:
         if not allow_blank:
             self.require(_mask(pc.not_equal(cells, "")), name, "is a missing value. Fill it in or remove the row")
         return cells
+
+    def holds_lists(self, name: str) -> bool:
+        return pa.types.is_nested(self._unprinted(self._cells[name][:1]).type)
+
+    def blanked(self, name: str, marks: Sequence[str]) -> "Chunk":
+        """That column alone, with the cells that hold one of these marks emptied."""
+        cells = self.text(name, allow_blank=True)
+        is_mark = pc.is_in(pc.utf8_lower(cells), pa.array([mark.lower() for mark in marks], pa.large_string()))
+        return Chunk(self.table, self.start, {name: pc.if_else(is_mark, "", cells)})
 
     def numbers(self, name: str, *, blank: float | None = None) -> np.ndarray:
         """``[N]`` in float64, or ``[N, K]`` for a column of lists. Empty cells become ``blank``, if that is given."""

@@ -1,0 +1,63 @@
+"""What the columns' names say. Columns are paired by position, so names that say otherwise are refused."""
+
+import re
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from lightning_selective.tables import DataError
+
+_SIDES = dict.fromkeys(("0", "neg", "negative", "false", "no"), 0) | dict.fromkeys(
+    ("1", "pos", "positive", "true", "yes"), 1
+)
+
+
+def words(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
+
+
+def own_parts(names: Sequence[str]) -> list[str]:
+    """Each name without the words that all of them begin or end with.
+
+    Examples:
+        >>> own_parts(["prob_Mass", "prob_Pleural_Effusion"]), own_parts(["p0_mean", "p1_mean"])
+        (['mass', 'pleural effusion'], ['0', '1'])
+    """
+    split = list(map(words, names))
+    start = len(commonprefix(split))  # type: ignore[arg-type]
+    end = len(commonprefix([each[start:][::-1] for each in split]))  # type: ignore[misc]
+    return [" ".join(each[start : len(each) - end]) for each in split]
+
+
+def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None:
+    """Raise if a score column is named after another truth column, or class, than the one in its place."""
+    if len(scores) != len(truths) or len(scores) < 2:
+        return
+    parts = own_parts(scores)
+    for at, (truth, own) in enumerate(zip(truths, own_parts(truths), strict=True)):
+        named = [place for place, part in enumerate(parts) if part == own]
+        named = named or [place for place, part in enumerate(parts) if f" {own} " in f" {part} "]
+        if own and named and at not in named and not (own.isdecimal() and sorted(parts) != sorted(own_parts(truths))):
+            raise DataError(
+                f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {scores[at]!r}, "
+                f"and not with {scores[named[0]]!r}. List both in the same order."
+            )
+
+
+def check_class_order(scores: Sequence[str]) -> None:
+    """Raise if the columns are numbered, or called negative and positive, in another order than they were given."""
+    parts = own_parts(scores) if len(scores) > 1 else []
+    numbers = [int(part) if part.isdecimal() else _SIDES.get(part, -1) for part in parts]
+    if numbers and min(numbers) >= 0 and numbers != sorted(numbers):
+        ordered = [name for _, name in sorted(zip(numbers, scores, strict=True))]
+        raise DataError(
+            f"The first score column is class 0, the next class 1, and so on, but their names give the order "
+            f"{' '.join(ordered[:12])}. List them so, or list the labels in the columns' order with --classes."
+        )
+
+
+def names_class_zero(column: str, class_zero: str, class_one: str) -> bool:
+    """Whether a lone score column is named after the class that it is not taken for."""
+    name = f" {' '.join(words(column))} "
+    if f" {' '.join(words(class_one))} " in name:
+        return False
+    return f" {' '.join(words(class_zero))} " in name or any(_SIDES.get(word) == 0 for word in words(column))
