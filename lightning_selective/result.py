@@ -70,7 +70,7 @@ class Result:
     """Why nothing may be certified on these rows."""
     setting: Setting = "python"
     """Where it is read, which decides what advice fits."""
-    repair: Repair = Repair()
+    repair: Repair = field(default_factory=Repair)
     in_use: tuple[str, ...] = ()
     """The remedies that the callback applies already, as `advice.advise` takes them."""
     table: Any = None

@@ -219,7 +219,7 @@ class SelectiveCallback(internals.Callback):
             self.dro.load_state_dict(state_dict["dro"])
             self._restored = True
         if self._settings.repair is not None and state_dict.get("head") is not None:
-            heads = [copy.deepcopy(self._settings.repair) for _ in self.labels or [0]]
+            heads = [copy.deepcopy(self._settings.repair) for _ in self.labels or [""]]
             self.head = heads[0] if self.labels is None else LabelHeads(heads)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]

@@ -120,7 +120,8 @@ class Evaluation:
         module = self._trainer.lightning_module
         if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
             self._model_weights = fingerprints.weights_of(module)
-        with recorded_calls(module, args[0]) if self._witness is None else contextlib.nullcontext([]) as calls:
+        recording: Any = recorded_calls(module, args[0]) if self._witness is None else contextlib.nullcontext([])
+        with recording as calls:
             outputs, watcher = self._state.reader.watch(delivery.step, run, *args)
         with self._guarded():
             if (predictions := self._read(delivery, watcher, outputs, number, (spare, *args[1:]))) is not None:

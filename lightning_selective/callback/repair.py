@@ -159,7 +159,7 @@ class Variants:
         """The report with its two variants."""
         in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
         shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
-        variants = {}
+        variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
             witness = self._witness(report.witness, is_refit=name == "refit")
             variant = monitor.finish(source, doubts, refusal=refusal, witness=witness, in_use=in_use, **shared)
@@ -168,11 +168,11 @@ class Variants:
         repair = Repair(
             heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes))
         )
-        labels = {
+        labels: dict[str, Any] = {
             label: replace(each, repair=repair, **{name: variant.labels[label] for name, variant in variants.items()})
             for label, each in report.with_fields(in_use=in_use).labels.items()
         }
-        return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)  # type: ignore[arg-type]
+        return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)
 
     def _witness(self, plain: Witness | None, is_refit: bool) -> Witness | None:
         if plain is None or self._first is None:

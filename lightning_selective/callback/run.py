@@ -176,9 +176,8 @@ class Run:
         ):
             evaluation = self._evaluation(known.loaders, 0, LoaderState.start(trainer, "val", self._settings, True))
             self._evaluations = [evaluation]
-            for number, batch in enumerate(
-                islice(trainer.strategy.process_dataloader(known.loaders[0]), known.batches)
-            ):
+            loader: Any = trainer.strategy.process_dataloader(known.loaders[0])
+            for number, batch in enumerate(islice(loader, known.batches)):
                 for owner, name in internals.transfer_hooks(trainer):
                     batch = getattr(owner, name)(batch)
                 args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]

@@ -80,7 +80,8 @@ class FeatureFinder:
                 f"but it saw {calls} such calls."
             )
         return WiringError(
-            f"`repair` cannot tell which layer makes the logits. The candidates are {names or list(self._layers)[-8:]}. "
+            "`repair` cannot tell which layer makes the logits. The candidates are "
+            f"{names or list(self._layers)[-8:]}. "
             'Name the one whose inputs are the features, as in repair="net.fc".'
         )
 

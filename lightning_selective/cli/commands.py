@@ -126,7 +126,8 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         "--review",
         type=inner,
         metavar="R",
-        help="at most R of the rows may go to a person; with one of the two above for triage, or alone for the best accuracy that can be certified",
+        help="at most R of the rows may go to a person; with one of the two above for triage, or alone for the best "
+        "accuracy that can be certified",
     )
     add("--strict", action="store_true", help="a reservation fails too")
     add(

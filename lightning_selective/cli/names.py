@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from lightning_selective.tables import DataError
 
@@ -15,6 +15,10 @@ def words(name: str) -> list[str]:
     return [word.casefold() for word in re.findall(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
 
 
+def _shared_start(lists: Sequence[list[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))))
+
+
 def own_parts(names: Sequence[str]) -> list[str]:
     """Each name without the words that all of them begin or end with.
 
@@ -23,8 +27,8 @@ def own_parts(names: Sequence[str]) -> list[str]:
         (['mass', 'pleural effusion'], ['0', '1'])
     """
     split = list(map(words, names))
-    start = len(commonprefix(split))  # type: ignore[arg-type]
-    end = len(commonprefix([each[start:][::-1] for each in split]))  # type: ignore[misc]
+    start = _shared_start(split)
+    end = _shared_start([each[start:][::-1] for each in split])
     return [" ".join(each[start : len(each) - end]) for each in split]
 
 

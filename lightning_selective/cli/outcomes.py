@@ -125,7 +125,8 @@ def _of_predicted_labels(
         problem = f"is never a label in {column!r}, whose {min(unpredicted)!r} is never predicted. Code both alike"
         own.fail_at(int(rows[(ids == predicted.index(strays[0])).argmax()]), arguments.prediction, problem)
     doubts = [
-        f"{int((label_ids == position[label]).sum()):,} row(s) with the label {label!r}, which is never predicted, count "
+        f"{int((label_ids == position[label]).sum()):,} row(s) with the label {label!r}, which is never predicted, "
+        "count "
         "as wrong. If they have no label, leave them out with --skip-unlabelled."
         for label in sorted(unpredicted)
         if label.casefold() in UNLABELLED

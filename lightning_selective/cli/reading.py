@@ -40,7 +40,7 @@ class Columns(NamedTuple):
     coded: dict[str, Coded]
     numbers: dict[str, np.ndarray]
     metadata: dict[str, np.ndarray]
-    key: pa.ChunkedArray | None
+    key: pa.ChunkedArray
 
     def fail_at(self, row: int, column: str, problem: str) -> NoReturn:
         values, ids = self.coded[column]
@@ -87,7 +87,7 @@ def read_columns(table: Table, wanted: Wanted, arguments: Namespace) -> Columns:
         coded={name: each.finish() for name, each in categories.items()},
         numbers={name: np.concatenate(parts) for name, parts in numbers.items()},
         metadata={name: _typed(table, name, pa.concat_arrays(metadata.pop(name))) for name in list(metadata)},
-        key=pa.chunked_array(keys) if keys else None,
+        key=pa.chunked_array(keys, pa.large_string()),
     )
 
 
@@ -126,7 +126,9 @@ def _yes_or_no(chunk: Chunk, name: str, arguments: Namespace) -> np.ndarray:
         values = np.where(values < 0, np.nan, values)
     is_outside = ((values < 0) | (values > 1)).reshape(len(values), -1).any(1)
     way_on = ", or pass --skip-unlabelled" * is_truth
-    chunk.require(~is_outside, name, f"is not from 0 to 1. Leave a cell blank where it is unknown{way_on}")
+    chunk.require(
+        np.logical_not(is_outside), name, f"is not from 0 to 1. Leave a cell blank where it is unknown{way_on}"
+    )
     return np.where(np.isnan(values), np.nan, values >= 0.5).astype(np.float32)
 
 

@@ -211,7 +211,8 @@ def _granted(blank: Certificate, evidence: Evidence, candidates: Candidates, at:
     least = bound[shares[bound].argmin()]
     sentences = [
         f"Certified: with probability {100 * (1 - blank.delta):g}%, keeping {what} gives {blank.goal}. That is "
-        f"{percent(shares[size])} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept.",
+        f"{percent(shares[size])} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least "
+        "kept.",
         *evidence.small_print(limits_review=blank.review is not None),
     ]
     classes = slice(size + 1, None)

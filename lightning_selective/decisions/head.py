@@ -173,8 +173,8 @@ class BalancedHead(nn.Module):
     ) -> Certificate:
         """`certify_threshold` for the second opinion, or for the ``refit``. The rows that fitted the head are refused.
 
-        ``goal`` is its ``accuracy`` or a budget for ``review``, and any of ``delta``, ``class_accuracy``, ``min_group_coverage`` and
-        ``coverages``.
+        ``goal`` is its ``accuracy`` or a budget for ``review``, and any of ``delta``, ``class_accuracy``,
+        ``min_group_coverage`` and ``coverages``.
         """
         rule = self.rule(refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
@@ -213,7 +213,8 @@ class BalancedHead(nn.Module):
         if self._takes_one_score and not inputs.is_single_score(preds):
             warnings.warn(
                 "This BalancedHead was fitted on one score a row, and takes these two columns for the logits of two "
-                "classes. If they are two labels, the results are wrong: use SelectiveCallback(labels=..., repair=True).",
+                "classes. If they are two labels, the results are wrong: use SelectiveCallback(labels=..., "
+                "repair=True).",
                 stacklevel=3,
             )
         weight, bias = self.weight.to(features.device), self.bias.to(features.device)  # the model may have moved
@@ -282,7 +283,8 @@ class BalancedHead(nn.Module):
         self.refit_blend = choose(refit)[0] if self.helps else 0.0
         if not self.helps:
             warnings.warn(
-                "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it changes "
+                "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it "
+                "changes "
                 f"nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}.",
                 stacklevel=3,
             )

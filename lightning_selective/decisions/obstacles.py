@@ -32,7 +32,7 @@ class Trials(NamedTuple):
 
 def diagnose(trials: Trials) -> tuple[int, bool, str]:
     """The row that blocks, whether more data could help, and a sentence on why."""
-    passes, allowed = trials.p_values <= trials.level, trials.roomy.all(0)
+    passes, allowed = trials.p_values <= trials.level, np.asarray(trials.roomy.all(0))
     if passes.all(0).any() or not allowed.any():
         shares = trials.kept / np.maximum(trials.total.sum(1), 1)[:, None]
         at = int(passes.all(0).argmax())

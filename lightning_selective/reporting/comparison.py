@@ -30,7 +30,8 @@ def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
         loss = (before - after).nan_to_num(0.0)
         largest = largest.maximum(loss)
         losses[use] = [
-            f"The {name} costs {names[label]}: {percent(float(before[label]))} falls to {percent(float(after[label]))} {where}."
+            f"The {name} costs {names[label]}: {percent(float(before[label]))} falls to "
+            f"{percent(float(after[label]))} {where}."
             for label in loss.argsort(descending=True)[:3].tolist()
             if loss[label] > result.task.min_gap
         ]

@@ -1,5 +1,6 @@
 """A table's columns as the conditions that a search may try."""
 
+from functools import partial
 import math
 import re
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def _read(key: Key, cells: Any, is_asked_for: bool) -> Column:
     values, codes = distinct(cells)
     present = [value for value in values if value is not None]
     if len(present) > _FEW_NUMBERS:
-        for measure, read in ((as_seconds, _of_dates), (as_number, lambda *given: _of_numbers(*given, is_asked_for))):
+        for measure, read in ((as_seconds, _of_dates), (as_number, partial(_of_numbers, is_asked_for=is_asked_for))):
             if all(measure(value) is not None for value in present):
                 measured = [np.nan if value is None else measure(value) for value in values]
                 return read(key, np.array(measured, dtype=np.float64)[codes])  # type: ignore[operator]

@@ -89,7 +89,8 @@ class FoundGroups(Sequence[FoundGroup]):
         return "\n".join(map(printable, self.lines))
 
     def __repr__(self) -> str:
-        return f"<FoundGroups: {listing([f'class {each.label} with {printable(each.name)}' for each in self], 3) or 'none'}>"
+        names = [f"class {each.label} with {printable(each.name)}" for each in self]
+        return f"<FoundGroups: {listing(names, 3) or 'none'}>"
 
     def _repr_html_(self) -> str:
         return "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in self.lines)
