@@ -70,7 +70,7 @@ class Result:
     """Why nothing may be certified on these rows."""
     setting: Setting = "python"
     """Where it is read, which decides what advice fits."""
-    repair: Repair = field(default_factory=Repair)
+    repair: Repair = Repair()  # noqa: RUF009  (a tuple, and the default of reports that version 0.2 pickled)
     in_use: tuple[str, ...] = ()
     """The remedies that the callback applies already, as `advice.advise` takes them."""
     table: Any = None

@@ -39,7 +39,7 @@ def test_callback_state():
 def test_summary():
     summary = decode((FIXTURES / "summary_v1.bin").read_bytes())
     assert summary["groups"][summary["worst"]]["accuracy"] == [0.5, 0.5, 0] and to_png(overview(summary))
-    for change, message in [({"version": 3}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
+    for change, message in [({"version": 4}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
         with pytest.raises(SummaryError, match=message):
             decode(encode({**summary, **change}))
 
@@ -100,8 +100,8 @@ def test_a_head_a_repaired_model_and_a_metric_with_overlap():
     model.load_state_dict(state["model"])
     assert_close(head.confidence(features, model.model(features)), state["confidence"], 1e-5)
     assert torch.stack(model(features)).equal(torch.stack(state["decisions"]))
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
-        head.load_state_dict({**state["head"], "_extra_state": state["head"]["_extra_state"] + 1})
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
+        head.load_state_dict({**state["head"], "_extra_state": state["head"]["_extra_state"] + 2})
 
     metric = SelectiveCurve(2, coverages=[1.0, 0.5], decision_threshold=0.25)
     metric.persistent(True)

@@ -16,6 +16,7 @@ from toys import Model, assert_close, assert_monitored, loader, quiet, shortcut_
 from lightning_selective import BalancedHead, SelectiveModel, certify_threshold
 from lightning_selective.functional import selective_curves, softmax_response
 from lightning_selective.repair import balancing
+from lightning_selective.repair.cells import Cells
 
 VAL, TEST = shortcut_rows(1500, 1), shortcut_rows(3000, 2)
 
@@ -75,7 +76,7 @@ def test_many_classes_overlap_and_clusters():
         > 0.85
         > (preds.argmax(1) == y)[hint != y].float().mean()
     )
-    folds = balancing.deal_folds(members | True, y, clusters, 0).view(-1, 6)
+    folds = balancing.deal_folds(Cells.of(members, y), len(y), clusters, 0).view(-1, 6)
     assert (folds == folds[:, :1]).all() and len(folds.unique()) == balancing.FOLDS
 
 
@@ -138,7 +139,8 @@ def test_validate_fits_once_and_test_reports_all_three(capsys):
     out_of_fold = selective_curves(
         model(VAL[0]).detach(), *VAL[1:], 4, coverages=[0.8], confidence=by_hand.out_of_fold[0]
     )
-    assert f"second opinion {float(out_of_fold.min_group_accuracy):.1%}" in " ".join(table.split())
+    lowest = next(line for line in table.splitlines() if line.startswith("lowest group at 80%"))
+    assert lowest.split()[-2] == f"{float(out_of_fold.min_group_accuracy):.1%}"
     with pytest.raises(ValueError, match="These rows fitted the head"):
         callback.report.second_opinion.certify(accuracy=0.7)
 
@@ -173,11 +175,12 @@ def test_a_head_is_never_used_with_other_weights():
     fitter.fit(model, loader(*shortcut_rows(32, 3, agreement=1)), loader(*VAL, batch_size=256))
     assert heads == [None, None] and callback.head.helps
     fitter.save_checkpoint("final.ckpt")
-    with pytest.warns(UserWarning, match="weights have changed"):
+    last = callback.head
+    with quiet():
         fitter.test(model, loader(*TEST, batch_size=256), ckpt_path="ckpt/epoch=0.ckpt", verbose=False)
-    assert callback.report.second_opinion is None
+    assert callback.head is not last and callback.report.second_opinion is not None
     with pytest.raises(ValueError, match="not those that the head was fitted on"):
-        SelectiveModel(model.net, 0.0, head=callback.head)
+        SelectiveModel(model.net, 0.0, head=last)
     fresh = watch(repair=True)
     arguments = {"dataloaders": loader(*TEST, batch_size=256), "ckpt_path": "final.ckpt", "verbose": False}
     if not RequirementCache("pytorch-lightning>=2.5"):  # it restores callbacks only in `fit`
@@ -198,7 +201,8 @@ def test_features_follow_rows_that_move_after_the_layer():
 
 
 def test_memory_is_capped_by_thinning_the_large_groups():
-    _, callback, _ = repaired(repair=BalancedHead(max_bytes=600 * 32))
+    fixed, per_row = balancing.bytes_needed(6, 2)
+    _, callback, _ = repaired(repair=BalancedHead(max_bytes=fixed + 600 * per_row))
     sizes = callback.report.second_opinion.curves.group_count
     assert sizes.sum() <= 600 and sizes[1:3].equal(callback.curves.group_count[1:3])
     assert_close(callback.report.second_opinion.curves.accuracy[0], callback.curves.accuracy[0], 0.02)

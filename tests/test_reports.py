@@ -59,7 +59,7 @@ def test_each_epoch_reaches_tensorboard_and_other_loggers():
     assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
 
     page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
-    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == ([8] * 4 + [6] * 5) * 3
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == [8] * (4 + 5) * 3
     assert not re.search("<(img|a|strong|em|h1)", page)
 
 

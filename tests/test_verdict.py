@@ -51,7 +51,7 @@ def test_a_significant_gap_under_the_minimum_is_called_small():
     assert small.alarm and not small.serious and "but it is small: under 2 points" in small.lines[0]
     assert strict.serious and "small" not in strict.lines[0]
     assert strict.lines[0].startswith("At 80% coverage group 1")
-    assert "repair=True" in strict.lines[2] and "dro=True" in strict.lines[2] and "skew" not in str(strict.lines[:3])
+    assert "BalancedHead" in strict.lines[2] and "GroupDRO" in strict.lines[2] and "skew" not in str(strict.lines[:3])
 
 
 def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst_group():
@@ -133,4 +133,4 @@ def test_a_gap_on_most_of_a_group_comes_before_a_wider_one_on_a_few_of_its_rows(
     most = torch.cat([-torch.linspace(1, 3, 500), torch.linspace(1, 5, 1500)])
     result = verdict(from_margins(worst, few, most), ["worst", "few", "most"])
     assert [group.serious for group in result.groups] == [False, True, True]
-    assert "coverage most " in result.lines[0] and "coverage few " in result.lines[1]
+    assert "coverage most " in result.lines[0] and "coverage few " in str(result.lines[1:])

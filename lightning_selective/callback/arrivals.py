@@ -90,7 +90,8 @@ class Arrivals:
         return self._follow(convert, batch)
 
     def _new_arrival(self, batch: Any) -> Arrival:
-        return Arrival.of(batch, hold_layers=self._settings.repair is not None and not self._trainer.training)
+        is_evaluation = not self._trainer.training
+        return Arrival.of(batch, is_evaluation and self._settings.repair is not None, is_evaluation)
 
     def _follow(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._waiting is None:
@@ -122,11 +123,8 @@ class Arrivals:
             columns = {key: column[rows] for key, column in table.items()}
             if table.metadata is not None and stage != "train":
                 columns[TABLE_ROW] = rows
-            arrival = arrival._replace(table=columns)
-        step = Step(batch, self._settings.task.scheme, self._settings.group_fn, arrival)
-        if arrival.table and not is_certain:
-            step.doubts.append(_REWRAPPED)
-        return Delivery(step, note)
+            arrival = arrival._replace(table=columns, doubts=(_REWRAPPED,) if columns and not is_certain else ())
+        return Delivery(Step(batch, self._settings.task.scheme, self._settings.group_fn, arrival), note)
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
         tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'

@@ -66,7 +66,8 @@ class SelectiveCallback(internals.Callback):
         cross_with_label: What is found is an attribute, and the group is ``label * num_attributes + attribute``.
             ``group_names`` may then list just the attribute's values.
         predict_fn: ``predict_fn(module, batch, outputs)`` gives ``(logits, target)``, or ``(logits, target,
-            confidence)``. Without it, these come from the step's returned dict, or else from its one loss call.
+            confidence)``. Without it, these come from the step's returned dict, or else from its loss or its metric.
+            If the step has several candidates, the error lists them, and a number here chooses one.
         confidence: ``"softmax_response"``, or ``"mc_dropout"`` to repeat each step with dropout on.
         mc_passes: How many times.
         exact: If False, use fixed memory for any number of rows, as in `SelectiveCurve`.
@@ -104,7 +105,7 @@ class SelectiveCallback(internals.Callback):
         decision_threshold: float | Sequence[float] = 0.5,
         group_fn: Callable[[Any], Any] | None = None,
         cross_with_label: bool = False,
-        predict_fn: Callable[[Any, Any, Any], Any] | None = None,
+        predict_fn: Callable[[Any, Any, Any], Any] | int | None = None,
         confidence: Literal["softmax_response", "mc_dropout"] = "softmax_response",
         mc_passes: int = 10,
         exact: bool = True,
@@ -137,7 +138,7 @@ class SelectiveCallback(internals.Callback):
             task=task,
             tables=read_tables(scheme, dataset_groups),
             group_fn=settings.check_function("group_fn", group_fn, "the batch"),
-            predict_fn=settings.check_function("predict_fn", predict_fn, "(module, batch, outputs)"),
+            predict_fn=settings.check_predict_fn(predict_fn),
             mc_passes=mc_passes if confidence == "mc_dropout" else None,
             repair=template,
             in_use=tuple(name for name, option in (("repair", repair), ("dro", dro)) if option is not False),

@@ -13,6 +13,7 @@ from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import NoGroupsError, WiringError
 from lightning_selective.functional.inputs import bad_groups_message, outside
+from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.groups import Key
 from lightning_selective.training import GroupBalancedSampler
 
@@ -81,7 +82,7 @@ def _count(settings: Settings, columns: Mapping[Key, Tensor]) -> Tensor:
     columns = {key: column.flatten(0, len(scheme.row_shape(column)) - 1) for key, column in columns.items()}
     groups = scheme.assign(columns, torch.empty(0), 0).groups
     if groups.ndim == 2:
-        return torch.cat([groups, ~groups.any(1, keepdim=True)], 1).sum(0)
+        return with_ungrouped(groups).sum(0)
     if bad := int(outside(groups, size).sum()):
         raise WiringError(f"In the training set, {bad_groups_message(bad, size)}")
     return torch.bincount(groups, minlength=size)

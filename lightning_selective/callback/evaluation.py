@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from lightning_selective.callback import internals
 from lightning_selective.callback.arrivals import Arrivals, Delivery
@@ -19,10 +20,12 @@ from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.capture.features import FeatureFinder
+from lightning_selective.capture.finding import Found
 from lightning_selective.capture.graph import Graph
-from lightning_selective.capture.reading import Found, Padding, StepReader
+from lightning_selective.capture.hiding import NetworkWatcher
+from lightning_selective.capture.reading import Padding, StepReader
 from lightning_selective.capture.step import Arrival, Step
-from lightning_selective.capture.watcher import Watcher, unwatched
+from lightning_selective.capture.watcher import unwatched
 from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.decisions.witness import Witness
 from lightning_selective.functional.inputs import BadValuesError
@@ -36,7 +39,7 @@ from lightning_selective.report import Report
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-_SKIPPED = "they leave out batches for which the step computed no loss"
+_SKIPPED = "they leave out batches for which the step computed no loss or metric"
 _UNCHECKED_ORDER = (
     "nothing in the batches showed that the loader's collate_fn keeps its rows in order, which `dataset_groups` needs"
 )
@@ -68,7 +71,8 @@ class LoaderState:
             predict_fn=settings.predict_fn,
             labels=settings.num_labels,
             features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
-            hidden=internals.hidden_methods(module),
+            wraps=internals.wraps_for(module),
+            is_compiled=internals.is_compiled(module),
             context=partial(internals.step_context, trainer, stage),
         )
         return cls(reader)
@@ -100,6 +104,8 @@ class Evaluation:
         self._model_weights = self._layer_weights
         self._witness: Witness | None = None
         self._doubts: dict[str, None] = {}
+        self._suspicions: dict[str, Tensor | bool] = {}
+        """Doubts, with whether they apply to any batch so far."""
         self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
         self._padded, doubt = (None, None) if trainer.world_size == 1 else loaders.find_padding(self._loaders[index])
@@ -131,12 +137,12 @@ class Evaluation:
         return outputs
 
     def _read(
-        self, delivery: Delivery, watcher: Watcher, outputs: Any, number: int, spare: tuple[Any, ...]
+        self, delivery: Delivery, watcher: NetworkWatcher, outputs: Any, number: int, spare: tuple[Any, ...]
     ) -> Predictions | None:
         (step, note), state = delivery, self._state
         if (found := state.reader.find(step, watcher, outputs)) is None:
             if not state.is_wired and _computes_a_score(step.graph):
-                raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
+                raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
             self._doubts[_SKIPPED] = None
             return None
         if passes := self._settings.mc_passes:
@@ -146,7 +152,9 @@ class Evaluation:
         padding = None
         if self._padded is not None and self._padded.number == number:
             padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
-        predictions, route, weight = state.reader.read(step, watcher, found, padding)
+        predictions, route, weight, doubts = state.reader.read(step, watcher, found, padding)
+        for doubt, applies in doubts.items():
+            self._suspicions[doubt] = self._suspicions.get(doubt, False) | applies
         # FSDP frees a gathered weight after its use.
         if weight is not None and not len(self._layer_weights) and internals.holds_values(weight):
             self._layer_weights = fingerprints.checksum(weight)[None]
@@ -157,7 +165,12 @@ class Evaluation:
 
     def _repeat(self, args: tuple[Any, ...]) -> Found | None:
         reader, module = self._state.reader, self._trainer.lightning_module
-        step = Step(copy.deepcopy(args[0]), self._settings.task.scheme, self._settings.group_fn, Arrival.of(None))
+        step = Step(
+            copy.deepcopy(args[0]),
+            self._settings.task.scheme,
+            self._settings.group_fn,
+            Arrival.of(None, finds_meetings=True),
+        )
         with internals.step_context(self._trainer, self._stage):
             outputs, watcher = reader.watch(
                 step, getattr(module, internals.STEP_NAMES[self._stage]), step.batch, *args[1:]
@@ -176,8 +189,7 @@ class Evaluation:
         if not self._state.is_wired:
             self._check_first_batch()
             self._state.is_wired = True
-        for doubt in step.doubts:
-            self._doubt(doubt)
+        self._settle_suspicions(may_wait=False)
         if self._sample is not None:
             self._sample.add(predictions)
         if self._variants is not None:
@@ -217,6 +229,11 @@ class Evaluation:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
         return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._state.follows_groups)
 
+    def _settle_suspicions(self, may_wait: bool) -> None:
+        for doubt, applies in self._suspicions.items():
+            if (may_wait or not isinstance(applies, Tensor) or applies.is_cpu) and applies:
+                self._doubt(doubt)
+
     def _doubt(self, text: str) -> None:
         self._doubts[text] = None
         if text not in self._state.warned:
@@ -230,9 +247,13 @@ class Evaluation:
         if any(self._processes.exchange(state.has_no_groups)):
             return None
         if _SKIPPED in self._doubts and not state.is_wired and self._processes.size == 1:
-            raise no_logits(internals.STEP_NAMES[self._stage], losses.NOTHING_SEEN)
+            raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
         if self._stage in self._settings.tables and self._shown_orders == {None}:
             self._doubt(_UNCHECKED_ORDER)
+        self._settle_suspicions(may_wait=True)
+        stacks_rows = getattr(self._loaders[self._index], "collate_fn", None) is default_collate
+        if doubt := state.reader.doubt_on_layout(stacks_rows):
+            self._doubt(doubt)
         if self._was_resumed():
             self._doubt(_PARTIAL)
         state.has_been_evaluated = True

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_selective.capture import hiding
 from lightning_selective.capture.patches import Patches
-from lightning_selective.capture.watcher import Method, fast_path_modules
 from lightning_selective.processes import Processes
 
 if TYPE_CHECKING:
@@ -120,10 +120,13 @@ def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
     ]
 
 
-def hidden_methods(module: Any) -> list[Method]:
-    """What a watcher is not to see. The bookkeeping of `self.log` would outnumber a small model's operations."""
-    is_compiled = getattr(module, "_compiler_ctx", None) is not None
-    return [(each, "forward") for each in fast_path_modules(module)] + [(module, "log")] * (not is_compiled)
+def is_compiled(module: Any) -> bool:
+    return getattr(module, "_compiler_ctx", None) is not None
+
+
+def wraps_for(module: Any) -> list[hiding.Wrap]:
+    """What no watcher of a LightningModule is to see."""
+    return hiding.attention_wraps(module) + [hiding.logging_wrap(module)] * (not is_compiled(module))
 
 
 def allows_empty_ranks(trainer: "Trainer") -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lightning_selective.capture.reading import PredictFn
+from lightning_selective.capture.finding import PredictFn
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import Table
@@ -16,7 +16,7 @@ class Settings(NamedTuple):
     tables: dict[str, list[Table]]
     """``dataset_groups``: for each stage, a table for each loader."""
     group_fn: Callable[[Any], Any] | None = None
-    predict_fn: PredictFn | None = None
+    predict_fn: PredictFn | int | None = None
     mc_passes: int | None = None
     """None without MC dropout."""
     repair: BalancedHead | None = None
@@ -33,6 +33,12 @@ def check_function(name: str, function: Any, of: str) -> Any:
     if function is not None and not callable(function):
         raise TypeError(f"`{name}` must be a function of {of}, got {function!r}.")
     return function
+
+
+def check_predict_fn(predict_fn: Any) -> PredictFn | int | None:
+    if type(predict_fn) is int and predict_fn >= 0:
+        return predict_fn
+    return check_function("predict_fn", predict_fn, "(module, batch, outputs)")
 
 
 def check_repair(repair: Any, exact: bool) -> BalancedHead | None:

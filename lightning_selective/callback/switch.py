@@ -14,8 +14,8 @@ from lightning_selective.callback.arrivals import Arrivals
 from lightning_selective.callback.census import count_training_rows
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture.errors import no_takeover
+from lightning_selective.capture.hiding import watch
 from lightning_selective.capture.takeover import NOT_TRAINED_ON, Takeover, Training, raise_on_faults
-from lightning_selective.capture.watcher import watch
 from lightning_selective.processes import Processes
 from lightning_selective.training.dro import GroupDRO, add_group, set_counts
 
@@ -33,7 +33,7 @@ class DroSwitch:
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
         self._training = Training(dro, settings.num_labels, processes.group, faults, deque(maxlen=1))
-        self._hidden = internals.hidden_methods(trainer.lightning_module)
+        self._wraps = internals.wraps_for(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
         self._warned: set[str] = set()
 
@@ -64,7 +64,7 @@ class DroSwitch:
         takeover = Takeover(step, self._training, update=number != self._batch_number, time_major=self._time_major)
 
         steps_before = trainer.global_step
-        outputs = watch(takeover, self._hidden, run, *args)
+        outputs = watch(takeover, self._wraps, run, *args)
 
         is_automatic = trainer.lightning_module.automatic_optimization
         has_moved = trainer.global_step > steps_before
@@ -77,7 +77,7 @@ class DroSwitch:
                 raise no_takeover(NOT_TRAINED_ON)
             self._training.gradients.clear()
         self._batch_number, self._time_major = number, takeover.time_major
-        for doubt in set(step.doubts) - self._warned:
+        for doubt in set(takeover.doubts) - self._warned:
             self._warned.add(doubt)
             warnings.warn(f"The groups that SelectiveCallback trains on are in doubt: {doubt}", stacklevel=2)
         if is_first or self._training.faults.is_cpu:

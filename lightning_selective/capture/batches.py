@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.capture.graph import Graph, Node, ancestors, data_operands
+from lightning_selective.capture.graph import Graph
+from lightning_selective.capture.nodes import Node, ancestors, data_operands
 from lightning_selective.capture.trail import IN_ORDER, Numbers, Trail
 from lightning_selective.groups import Key
 
@@ -74,7 +75,7 @@ class Origin:
         places: dict[int, int] = {}
         for tensor, siblings in tensors_in(batch):
             node = graph.node_of(tensor)
-            self.tensors[node] = tensor
+            self.tensors[node], node.from_batch = tensor, True
             if siblings is not None:
                 places[id(siblings)] = places.get(id(siblings), 0) + 1
                 self._lists[node] = places[id(siblings)], siblings

@@ -18,7 +18,7 @@ _SUMMED = 4096  # larger tensors are described by their first value alone
 _DEPTH = 4
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
     is_kept: bool | None
     """None if the batch gives no evidence."""
     last_item: int | None
@@ -31,16 +31,16 @@ def describe_items(items: list[Any]) -> list[np.ndarray]:
     return [np.array(column) for column in zip(*described, strict=False)]
 
 
-def judge(of_items: list[np.ndarray], batch: Any, size: int) -> Order:
+def judge(of_items: list[np.ndarray], batch: Any, size: int) -> RowOrder:
     of_rows = list(_columns(batch, size, 0))
-    best, order = (1, False), Order(True if size == 1 else None, size)
+    best, order = (1, False), RowOrder(True if size == 1 else None, size)
     for wanted in of_items:
         matches = [found for found in of_rows if _close(np.sort(found), np.sort(wanted))]
         is_kept = any(_close(found, wanted) for found in matches)
         strength = len(np.unique(wanted)), not is_kept
         if matches and strength > best and strength[0] > 1:
             places = np.flatnonzero(np.isclose(matches[0], wanted[-1], rtol=1e-4)) + 1
-            best, order = strength, Order(is_kept, size if is_kept else int(places[0]) if len(places) == 1 else None)
+            best, order = strength, RowOrder(is_kept, size if is_kept else int(places[0]) if len(places) == 1 else None)
     return order
 
 

@@ -35,7 +35,10 @@ class NoGroupsError(WiringError):
 
 
 def no_logits(step: str, seen: str) -> WiringError:
-    return WiringError(f"SelectiveCallback cannot tell the logits and targets of `{step}`: {seen}.\n{EXPLICIT_LOGITS}")
+    sentence = seen if seen.endswith("\n") else f"{seen}."
+    return WiringError(
+        f"SelectiveCallback cannot tell the logits and targets of `{step}`: {sentence}\n{EXPLICIT_LOGITS}"
+    )
 
 
 def no_takeover(seen: str) -> WiringError:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lightning_selective.capture import ops, scores
 from lightning_selective.capture.errors import WiringError
-from lightning_selective.capture.graph import Graph, Node
+from lightning_selective.capture.graph import Graph
+from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.trail import IN_ORDER, Numbers, Trail, in_order
 from lightning_selective.capture.watcher import Watcher
 
@@ -28,7 +29,7 @@ class FeatureFinder:
     def __init__(self, module: nn.Module, layer: str | None) -> None:
         self._layers = {name: each for name, each in module.named_modules() if _is_layer(each)}
         self._name = layer
-        self._outputs: list[Node] = []
+        self.named_outputs: list[Node] = []
         if layer is not None and layer not in self._layers:
             raise WiringError(
                 f"`repair` names {layer!r}, which is no linear or convolutional layer of the module. Its last ones are "
@@ -41,9 +42,9 @@ class FeatureFinder:
 
         def note(*_: Any) -> None:
             if not torch.compiler.is_compiling() and graph.layers:
-                self._outputs.append(graph.layers[-1][0])
+                self.named_outputs.append(graph.layers[-1][0])
 
-        self._outputs = []
+        self.named_outputs = []
         with contextlib.nullcontext() if self._name is None else self._layers[self._name].register_forward_hook(note):
             yield
 
@@ -51,7 +52,7 @@ class FeatureFinder:
         held = {node: (given, weight) for node, given, weight in watcher.graph.layers}
         found = [node for node in scores.tail_of(logits) if scores.is_layer(node)]
         if self._name is not None:
-            found = [node for node in found if node in self._outputs] or self._outputs
+            found = [node for node in found if node in self.named_outputs] or self.named_outputs
         if not found and watcher.compiled_layer is not None:
             given, weight = watcher.compiled_layer
             if given.shape[:-1].numel() == size and (self._name is None or weight is self._layers[self._name].weight):

@@ -1,103 +1,37 @@
 """A record of a step's operations. It holds shapes, and only the few values that tracing needs."""
 
-import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
 from typing import Any
 
-from torch import Size, Tensor, nn
+import torch
+from torch import Tensor, nn
 
-from lightning_selective.capture import ops
+from lightning_selective.capture import decisions, ops
+from lightning_selective.capture.nodes import Meeting, Node, calling_line, running_forwards
 
-_NO_SHAPE, _LAZY = Size([0]), (nn.UninitializedParameter, nn.UninitializedBuffer)
 _HELD_LAYERS = 8  # the layer that makes the logits is among the last few
-
-
-class Node:
-    """A tensor at one moment. ``args`` and ``kwargs`` are those of the call that made it, with nodes for tensors."""
-
-    name = ""
-    """Of the function, as in `ops`. Empty for a tensor that was not seen being made."""
-    func: Any = None
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = {}  # noqa: RUF012  (never written to)
-    operands: tuple["Node", ...] = ()
-    output: int | None = None
-    """Its position, if the call returned several tensors."""
-    value: Tensor | None = None
-    order: Tensor | None = None
-    """For sorted values: where each came from."""
-    learned = False
-    """Whether it depends on a parameter."""
-    after_loss = False
-    """Whether it is a float that depends on an unreduced loss."""
-    forward: CodeType | None = None
-    """For a sum: the ``forward`` method that it was made in."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape = _NO_SHAPE if tensor.is_nested or type(tensor) in _LAZY else tensor.shape
-        self.dtype, self.device, self.trains = tensor.dtype, tensor.device, tensor.requires_grad
-
-    def argument(self, position: int, *names: str) -> Any:
-        if position < len(self.args):
-            return self.args[position]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), None)
-
-    def replay(self, stand_in: Callable[["Node"], Any]) -> Any:
-        """Repeat the call, with ``stand_in(node)`` for each operand."""
-        kwargs = {name: swap(value, stand_in) for name, value in self.kwargs.items() if name != "out"}
-        result = self.func(*swap(self.args, stand_in), **kwargs)
-        return result if self.output is None else result[self.output]
-
-
-def swap(value: Any, stand_in: Callable[[Node], Any]) -> Any:
-    if isinstance(value, Node):
-        return stand_in(value)
-    return type(value)(swap(item, stand_in) for item in value) if type(value) in (tuple, list) else value
-
-
-def data_operands(node: Node) -> tuple[Node, ...]:
-    """The operands whose values reach the result, as opposed to those that give an index or a shape."""
-    if node.name in ops.SHAPE_ONLY:
-        return ()
-    if node.name == "embedding":
-        return node.operands[1:2]
-    return node.operands[:1] if node.name in ops.KEEP_ORDER or node.name in ops.MOVES else node.operands
-
-
-def ancestors(start: Node, parents: Callable[[Node], Iterable[Node]] = data_operands) -> Iterator[Node]:
-    """``start`` and what it was made from, the nearest first."""
-    seen, pending = {start}, deque([start])
-    while pending:
-        node = pending.popleft()
-        yield node
-        for parent in parents(node):
-            if parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-
-
-def running_forwards() -> Iterator[CodeType]:
-    """The ``forward`` methods that are running now, the innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "forward":
-            yield frame.f_code
-        frame = frame.f_back
+_HELD_SCORES = 16  # likewise the scores, among all that a network normalises
 
 
 class Graph:
     """Lives for one batch."""
 
-    def __init__(self, hold_layers: bool = False) -> None:
+    def __init__(self, hold_layers: bool = False, finds_meetings: bool = False) -> None:
         self.nodes: list[Node] = []
         """Those made by a call, in order."""
         self._latest: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._held: list[Node] = []
         self.layers: deque[tuple[Node, Tensor, Tensor]] = deque(maxlen=_HELD_LAYERS if hold_layers else 0)
         """The last layers' results, with their inputs and weights."""
+        self.finds_meetings = finds_meetings
+        self.meetings: list[Meeting] = []
+        self._unmet: deque[Node] = deque()
+        """Scores that are held in case their prediction meets the target."""
+
+    def knows(self, tensor: Tensor) -> bool:
+        entry = self._latest.get(id(tensor))
+        return entry is not None and entry[0]() is tensor
 
     def node_of(self, tensor: Tensor) -> Node:
         entry = self._latest.get(id(tensor))
@@ -133,7 +67,9 @@ class Graph:
         result = func(*args, **kwargs)
         node = self._add(written, call)
         node.learned |= isinstance(written, nn.Parameter)
-        if not node.learned and (name in ops.WRITES or not writes):
+        if node.after_loss:
+            self._after_write_to_loss(written, node)
+        elif not node.learned and (name in ops.WRITES or not writes):
             self._after_move(written, node)
         return result
 
@@ -142,9 +78,9 @@ class Graph:
             if not (args and result is args[0]):
                 node = self._add(result, self._describe(name, func, args, kwargs))
                 if self.layers.maxlen and name in ops.LAYERS:
-                    pair = [*args, kwargs.get("weight")][name == "addmm" :][:2]
+                    pair: list[Any] = [*args, kwargs.get("weight")][name == "addmm" :][:2]
                     if name.startswith("conv") or getattr(pair[-1], "ndim", 3) <= 2:
-                        self.layers.append((node, *pair))
+                        self.layers.append((node, pair[0], pair[1]))
         elif result and isinstance(result[0], Tensor):
             call = self._describe(name, func, args, kwargs)
             for output, tensor in enumerate(result):
@@ -162,17 +98,28 @@ class Graph:
         call["operands"] = operands = tuple([node for _, node in seen])
         if name in ops.SHAPE_ONLY:
             return call
-        learned, after_loss = 0, False
+        learned, after_loss, from_batch, is_followed = 0, False, False, False
+        is_masked = name in ops.PICKS and len(operands) == 2 and operands[1].dtype == torch.bool
         for node in operands[:1] if name in ops.KEEP_ORDER else operands:
             learned += node.learned
             after_loss |= node.after_loss
+            from_batch |= node.from_batch
+            is_followed |= node.after_meeting or node.decision is not None
         call["learned"], call["after_loss"] = learned > 0, after_loss
-        if after_loss or name in ops.NEED_VALUES:
+        call["from_batch"] = operands[0].from_batch if is_masked else from_batch
+        is_followed = is_followed and not (name in ops.PRODUCTS and learned > 1)
+        is_label = self.finds_meetings and from_batch and not learned and name in decisions.RELABELS
+        if after_loss or is_followed or is_label or name in ops.NEED_VALUES:
             for position, (tensor, node) in enumerate(seen):
-                is_index = name != "mul" and position > 0 and not node.dtype.is_floating_point
-                is_factor = name == "mul" and not node.learned and node.shape.numel() <= 2**20
-                if is_index or is_factor or after_loss:
+                is_scaling = name in ("mul", "div")
+                is_index = not is_scaling and position > 0 and not node.dtype.is_floating_point
+                is_factor = is_scaling and node.shape.numel() <= 2**20
+                if is_index or (not node.learned and (is_factor or after_loss or is_followed or is_label)):
                     self.hold(tensor)
+        if self.finds_meetings and name in decisions.NAMES and seen and decisions.may_be_scores(operands[0]):
+            self._hold_scores(seen[0][0])
+        call["after_meeting"] = is_followed and any(node.after_meeting for node in operands)
+        call["is_followed"] = is_followed
         if learned < 2 and name in ("add", "sub"):
             call["forward"] = next(running_forwards(), None)
         return call
@@ -192,8 +139,44 @@ class Graph:
         node.__dict__.update(call)
         if node.after_loss and not node.dtype.is_floating_point:
             node.after_loss, node.learned = False, True
+        if self.finds_meetings and node.name in decisions.NAMES and decisions.is_decision(node):
+            node.decision = node
+        elif call.get("is_followed"):
+            self._follow_prediction(node)
         self.nodes.append(node)
         return self.bind(tensor, node)
+
+    def _hold_scores(self, scores: Tensor) -> None:
+        if self.node_of(scores).value is None:
+            self._unmet.append(self.hold(scores))
+        if len(self._unmet) > _HELD_SCORES:
+            node = self._unmet.popleft()
+            node.value = None
+            self._held.remove(node)
+
+    def _follow_prediction(self, node: Node) -> None:
+        if (pair := decisions.who_meets(node)) is not None:
+            self.meetings.append(Meeting(node, *pair, calling_line()))
+            self._unmet.clear()
+            node.after_meeting = True
+        node.decision = decisions.passed_on(node)
+
+    def _after_write_to_loss(self, written: Tensor, node: Node) -> None:
+        """An unreduced loss may be masked through a view of it."""
+        for reference, before in list(self._latest.values()):
+            other = reference()
+            if other is None or other is written or not before.after_loss or not _share_memory(other, written):
+                continue
+            call: dict[str, Any] = {
+                "name": "overwritten",
+                "operands": (before, node),
+                "learned": True,
+                "after_loss": True,
+            }
+            if other.is_contiguous() and other.numel() * other.element_size() == other.untyped_storage().size():
+                args = (before, node, written.shape, written.stride(), written.storage_offset())
+                call |= {"name": "as_strided_scatter", "func": torch.as_strided_scatter, "args": args}
+            self._add(other, {**call, "is_echo": True})
 
     def _before_write(self, written: Tensor) -> None:
         """Copy the held values that are about to be overwritten."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_selective.capture import private
 from lightning_selective.training import GroupDRO
 
 
@@ -34,8 +35,8 @@ def forked_randomness(device: torch.device, seed: int | None = None) -> Iterator
 
 def _learns_in_training_mode(module: nn.Module) -> bool:
     return (
-        isinstance(module, GroupDRO | nn.modules.batchnorm._NormBase)
-        or any(name in module._buffers for name in ("running_mean", "weight_u", "_u"))  # the last two: spectral norm
+        isinstance(module, GroupDRO | private.NormalisationLayer)
+        or any(hasattr(module, name) for name in ("running_mean", "weight_u", "_u"))  # the last two: spectral norm
     )
 
 
@@ -75,7 +76,7 @@ def _disposable(value: Any, modules: list[nn.Module], depth: int = 3) -> Any:
     return value
 
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - set(private.MODULE_REGISTRIES)
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ def scratch_state(root: nn.Module, weights: bool = True) -> Iterator[None]:
                 saved[id(owner)] = owner, attributes
                 tensors += [(each, each.data, each.clone()) for each in owner.buffers(recurse=False)]
                 for name in attributes.keys() - _MODULE_INTERNALS:
-                    is_registry = name in ("_buffers", "_parameters")
+                    is_registry = name in private.MODULE_REGISTRIES
                     vars(owner)[name] = (
                         copy.copy(attributes[name]) if is_registry else _disposable(attributes[name], owners)
                     )

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.lineup import Lineup
+from lightning_selective.capture.nodes import Node
+from lightning_selective.capture.scores import core_of
 from lightning_selective.capture.step import Step
 from lightning_selective.functional import inputs
 from lightning_selective.predictions import Predictions
@@ -33,9 +35,10 @@ def flatten(scores: Tensor, target: Tensor, labels: int | None, class_dim: int |
     if class_dim is None and scores.numel() == target.numel():
         if labels is None or scores.ndim < 2:
             return Flat(scores.reshape(-1), target.reshape(-1))
-        if scores.shape[-1] != labels or scores.shape != target.shape:
+        dim = scores.ndim - 1 if scores.shape[-1] == labels else 1
+        if scores.shape[dim] != labels or scores.shape != target.shape:
             raise WiringError(f"`labels` names {labels} labels, but the scores have shape {list(scores.shape)}.")
-        return Flat(scores.reshape(-1, labels), target.reshape(-1, labels), scores.ndim - 1, scores.ndim - 1)
+        return Flat(scores.movedim(dim, -1).reshape(-1, labels), target.movedim(dim, -1).reshape(-1, labels), dim, dim)
     if labels is not None:
         raise WiringError(
             f"`labels` needs one score and one target for each label, but the scores have shape {list(scores.shape)} "
@@ -49,12 +52,23 @@ def flatten(scores: Tensor, target: Tensor, labels: int | None, class_dim: int |
     return Flat(flat[:, 0] if flat.shape[1] == 1 else flat, target.reshape(-1), None, class_dim)
 
 
-def has_unnamed_labels(step: Step, scores: Tensor, target: Tensor) -> bool:
-    """Whether there are several yes-or-no scores a row, and the groups do not say that they are tokens."""
+def has_unnamed_labels(step: Step, scores: Tensor, target: Tensor, node: Node | None) -> bool:
+    """Whether there are several yes-or-no scores a row, and nothing says that they are tokens or pixels."""
     if scores.shape != target.shape or scores.ndim < 2 or scores.shape[-1] == 1:
         return False
+    for shape in (scores.shape, *([] if node is None else [core_of(node).shape])):
+        if (len(shape) > 3 and shape[1] == 1) or (len(shape) == 3 and shape[2] == 1):  # the model has one output
+            return False
     shapes = (step.scheme.row_shape(column.values) for column in step.columns.values())
     return not any(shape == scores.shape for shape in shapes)
+
+
+def like_target(values: Tensor, flat: Flat) -> Tensor:
+    """Values that are shaped like the original target, in the layout of the flat one."""
+    if flat.class_dim is None or values.numel() == len(flat.target):
+        return values.reshape(flat.target.shape)
+    rows = values.movedim(flat.class_dim, -1).reshape(len(flat.target), -1)
+    return rows if flat.target.ndim == 2 else rows.any(1)
 
 
 class Cells(NamedTuple):

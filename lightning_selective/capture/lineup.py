@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightning_selective.capture.batches import Origin
 from lightning_selective.capture.errors import EXPLICIT_GROUPS, WiringError
-from lightning_selective.capture.graph import Node
+from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.step import Column, Step
 from lightning_selective.capture.trail import IN_ORDER, Numbers, in_order
 from lightning_selective.functional.tensors import to_device
@@ -33,7 +33,11 @@ class Lineup:
         self.sources = step.origin.sources_of(target)
         self.time_major = time_major
         """Whether the target's rows lie along its second dimension. It settles a later batch that is square."""
+        self.is_square = self.is_batch_major = False
+        """What this batch shows of that: nothing, or the opposite."""
         self.untraced: Tensor | None = None
+        self.doubts: list[str] = []
+        """Reasons why the groups may be wrong."""
         self._rows_shape = tuple(self.sources[0].shape[:1]) if self.sources else ()
         self._known: dict[tuple[int, tuple[int, ...]], Numbers] = {}
 
@@ -71,12 +75,14 @@ class Lineup:
     def _note_rows(self, rows: int) -> None:
         source = list(self.sources[0].shape if self.sources else [])
         self.time_major |= source[1:2] == [rows] and source[0] != rows
+        if self._class_dim is None and len(source) > 1 and source[0] == rows > 1:
+            self.is_square, self.is_batch_major = source[1] == rows, source[1] != rows
         self._rows_shape = (rows,)
 
     def _of_table(self, shape: tuple[int, ...]) -> Numbers:
         numbers = self.numbers(self._step.loaded, shape)
         if numbers is None and (numbers := self.numbers(self._step.origin, shape)) is not None:
-            self._step.doubts.append(_HOOKS)
+            self.doubts.append(_HOOKS)
         return numbers
 
     def _pick(self, values: Tensor, numbers: Numbers) -> Tensor:
@@ -102,7 +108,7 @@ class Lineup:
         if numbers is not None and len(values) != self._size:
             return self._pick(values, numbers)
         if isinstance(numbers, Tensor) and column.source == "group_fn":
-            self._step.doubts.append(_AMBIGUOUS)
+            self.doubts.append(_AMBIGUOUS)
         return self._by_position(values, shape, is_lined_up=bool(self.sources) or column.source != "group_fn")
 
     def _match(self, values: Tensor, own: Numbers, numbers: Numbers, rows: int) -> Tensor:
@@ -127,5 +133,5 @@ class Lineup:
                 f"{EXPLICIT_GROUPS}"
             )
         if not is_lined_up and self._size > 1:
-            self._step.doubts.append(LOST)
+            self.doubts.append(LOST)
         return values

@@ -1,6 +1,5 @@
 """What a data loader knows and a batch does not: which rows it holds, and which of them are padding."""
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -9,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from lightning_selective.capture import collating
+from lightning_selective.capture import collating, private
 
 
 class Note(NamedTuple):
     rows: np.ndarray
     """The batch's indices in the dataset."""
-    order: collating.Order
+    order: collating.RowOrder
 
 
 class _Noted(NamedTuple):
@@ -30,17 +29,21 @@ class _NotingCollate:
         self.collate_fn = collate_fn
 
     def __call__(self, items: Any) -> _Noted:
-        # The caller is torch's fetcher. Reading its argument leaves the dataset and the sampler as they are.
-        rows = np.asarray(sys._getframe(1).f_locals["possibly_batched_index"])
+        rows = np.asarray(private.indices_being_fetched())  # which leaves the dataset and the sampler as they are
         if self.collate_fn is default_collate:
-            return _Noted(self.collate_fn(items), Note(rows, collating.Order(True, len(rows))))
+            return _Noted(self.collate_fn(items), Note(rows, collating.RowOrder(True, len(rows))))
         described = collating.describe_items(items) if isinstance(items, list) else []
         batch = self.collate_fn(items)
         return _Noted(batch, Note(rows, collating.judge(described, batch, len(rows))))
 
 
+def _take_note(iterator: Any, noted: _Noted) -> Any:
+    iterator.tracker.latest.append(noted)
+    return noted.batch
+
+
 class Tracker:
-    """Stands in for a loader's ``_get_iterator``, and knows the notes of its latest batches."""
+    """Makes a loader's iterators in its place, and knows the notes of its latest batches."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = weakref.ref(loader)
@@ -50,18 +53,10 @@ class Tracker:
         loader: Any = self._loader()
         collate_fn, loader.collate_fn = loader.collate_fn, _NotingCollate(loader.collate_fn)
         try:
-            iterator = type(loader)._get_iterator(loader)
+            iterator = private.make_iterator(loader, _take_note)
         finally:
             loader.collate_fn = collate_fn
-        reference, next_data = weakref.ref(iterator), type(iterator)._next_data  # a cycle would keep workers alive
-
-        def unwrapped() -> Any:
-            alive: Any = reference()
-            noted = next_data(alive)
-            alive.tracker.latest.append(noted)
-            return noted.batch
-
-        iterator.tracker, iterator._next_data = self, unwrapped
+        iterator.tracker = self
         return iterator
 
     def __reduce__(self) -> Any:
@@ -89,20 +84,20 @@ def why_untrackable(loader: Any) -> str | None:
 def track(loader: Any) -> None:
     if why_untrackable(loader) or tracker_of(loader):
         return
-    vars(loader)["_get_iterator"] = tracker = Tracker(loader)
-    if hasattr(loader._iterator, "tracker"):  # persistent workers of an earlier run
-        loader._iterator.tracker = tracker
+    vars(loader)[private.ITERATOR_FACTORY] = tracker = Tracker(loader)
+    if hasattr(iterator := private.persistent_iterator(loader), "tracker"):  # persistent workers of an earlier run
+        iterator.tracker = tracker
     elif loader.persistent_workers:
-        loader._iterator = None
+        private.forget_iterator(loader)
 
 
 def untrack(loader: Any) -> None:
-    if tracker := vars(loader).pop("_get_iterator", None):
+    if tracker := vars(loader).pop(private.ITERATOR_FACTORY, None):
         tracker.latest.clear()
 
 
 def tracker_of(loader: Any) -> Tracker | None:
-    tracker = getattr(loader, "__dict__", {}).get("_get_iterator")
+    tracker = getattr(loader, "__dict__", {}).get(private.ITERATOR_FACTORY)
     return tracker if isinstance(tracker, Tracker) else None
 
 

@@ -1,27 +1,29 @@
 """One call of a loss function."""
 
 import inspect
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_selective.capture import ops
-from lightning_selective.capture.graph import Node
+from lightning_selective.capture.nodes import Node
 
 FUNCTIONS = tuple(getattr(F, name) for name in sorted(ops.LOSSES))
 PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in FUNCTIONS}
-NOTHING_SEEN = (
-    "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits). Losses written by hand, timm's "
-    "smoothing and soft-target losses and TorchScript losses are invisible"
+NO_PREDICTION = (
+    "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits), and no softmax, sigmoid or "
+    "argmax of its scores met classes from the batch. A regression or a contrastive step has none. What happens in "
+    "NumPy, TorchScript or compiled code is invisible"
 )
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+NOTHING_SEEN = (
+    "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits). It cannot take over a loss "
+    "written "
+    "by hand, timm's smoothing and soft-target losses, or a TorchScript loss"
+)
 
 
 @dataclass(eq=False)
@@ -67,14 +69,6 @@ class LossCall:
     def __str__(self) -> str:
         shapes = f"input {list(self.scores.shape)}, target {list(self.target.shape)}"
         return f"{self.name}({shapes}, reduction={self.reduction!r}) at {self.place}"
-
-
-def calling_line() -> str:
-    """The file and line of the nearest caller outside torch and this package."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def too_many(calls: Sequence[LossCall]) -> str:

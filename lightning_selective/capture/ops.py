@@ -18,32 +18,45 @@ KEEP_ORDER = CASTS | _names("view view_as reshape reshape_as flatten ravel unfla
 """The elements stay in their order."""
 PICKS = _names("getitem index_select gather take take_along_dim masked_select repeat_interleave embedding")
 """The first operand holds the data, and the others say which of it to take."""
-MOVES = PICKS | _names(
-    "t T mT transpose swapaxes permute movedim flip flipud fliplr roll repeat tile expand expand_as broadcast_to "
-    "narrow select chunk split split_with_sizes tensor_split unbind unfold diagonal"
+PACKS = _names("pack_padded_sequence pad_packed_sequence")
+MOVES = (
+    PICKS
+    | PACKS
+    | _names(
+        "t T mT transpose swapaxes permute movedim flip flipud fliplr roll repeat tile expand expand_as broadcast_to "
+        "narrow select chunk split split_with_sizes tensor_split unbind unfold diagonal"
+    )
 )
 JOINS = _names("cat concat concatenate stack hstack vstack column_stack pad_sequence")
 SORTS = _names("sort topk")
 WRITES = _names("setitem copy set index_copy index_put scatter scatter_add masked_scatter index_add")
 """They put one operand into another."""
-NEED_VALUES = PICKS | WRITES | {"mul"}
+NEED_VALUES = PICKS | PACKS | WRITES | {"mul", "div"}
 """Repeating them takes an index or a mask."""
 REDUCTIONS = _names("argmax argmin max min amax amin sum nansum mean nanmean any all logsumexp count_nonzero prod mode")
 NORMALISERS = _names("softmax log_softmax sigmoid")
+SOFT_DECISIONS = NORMALISERS | {"log_sigmoid", "logsigmoid"}
+HARD_DECISIONS = _names("argmax max topk gt ge round")
+"""With the soft ones, the operations that make a prediction of scores."""
+RESIZES = _names("interpolate max_pool2d max_pool3d avg_pool2d avg_pool3d adaptive_max_pool2d adaptive_avg_pool2d")
+NETWORK = "network"
+"""The name of what a module returned, if its inside was not watched."""
 LAYERS = _names("linear conv1d conv2d conv3d matmul mm addmm")
-PRODUCTS = LAYERS | _names("bmm einsum bilinear cdist cosine_similarity embedding embedding_bag")
+PRODUCTS = LAYERS | _names("bmm einsum bilinear cdist cosine_similarity embedding embedding_bag") | {NETWORK}
 LOSSES = _names("cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits")
 SHAPE_ONLY = _names(
-    "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full"
+    "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full "
+    "new_tensor"
 )
 """Their result owes nothing to their operand's values."""
 
 _ELEMENTWISE = _names(
     "masked_fill index_fill where bucketize isin softmax log_softmax dropout floor_divide and or xor invert mod rsub "
-    "fill zero"
+    "fill zero log_sigmoid logsigmoid softplus"
 )
 _SPELLINGS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _SPELLINGS |= {"floordiv": "floor_divide", "special_expit": "sigmoid", "rdiv": "reciprocal"}
+_SPELLINGS |= {"logical_and": "and", "bitwise_and": "and", "greater": "gt", "greater_equal": "ge"}
 _OPERATORS = _names("add sub mul truediv div floordiv mod pow and or xor matmul")
 
 

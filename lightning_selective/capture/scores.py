@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_selective.capture import ops
-from lightning_selective.capture.graph import Graph, Node, ancestors, data_operands
+from lightning_selective.capture.graph import Graph
+from lightning_selective.capture.nodes import Node, ancestors, data_operands
 
 USES_TARGET = "the scores depend on the target, as with the margin of ArcFace"
 ADDED_PRIOR = "something is added to the model's output on its way to the loss, as with a class prior"
@@ -26,7 +27,7 @@ def tail_of(scores: Node) -> list[Node]:
     return list(ancestors(scores, lambda node: () if is_layer(node) else data_operands(node)))
 
 
-def _unmoved(node: Node) -> Node:
+def unmoved(node: Node) -> Node:
     while node.operands and node.name != "embedding" and (node.name in ops.KEEP_ORDER or node.name in ops.MOVES):
         node = node.operands[0]
     return node
@@ -34,13 +35,13 @@ def _unmoved(node: Node) -> Node:
 
 def core_of(scores: Node) -> Node:
     """What ``scores`` were before the steps that change no prediction, such as a softmax or a temperature."""
-    node = _unmoved(scores)
+    node = unmoved(scores)
     while (
         node.name in ops.NORMALISERS
         or node.name in ("log", "div", "clamp")
         or (node.name == "mul" and len(node.operands) == 1)
     ):
-        node = _unmoved(node.operands[0])
+        node = unmoved(node.operands[0])
     return node
 
 
@@ -78,7 +79,7 @@ def _is_small_or_seen(operand: Node, node: Node) -> bool:
 
 
 def ends_in_probabilities(scores: Node) -> bool:
-    return _unmoved(scores).name in ("sigmoid", "softmax")
+    return unmoved(scores).name in ("sigmoid", "softmax")
 
 
 def look_like_probabilities(tail: list[Node], values: Tensor, is_single_score: bool) -> bool:
@@ -95,7 +96,7 @@ def is_reweighted(tail: list[Node]) -> bool:
     products = (node for node in tail if node.name == "mul" and len(node.operands) == 2)
     return any(
         all(each.shape == node.shape for each in node.operands)
-        and any(_unmoved(each).name == "log_softmax" for each in node.operands)
+        and any(unmoved(each).name == "log_softmax" for each in node.operands)
         for node in products
     )
 

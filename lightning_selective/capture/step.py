@@ -9,7 +9,8 @@ from torch import Tensor
 from lightning_selective.capture import ops
 from lightning_selective.capture.batches import Origin, describe_batch, look_up
 from lightning_selective.capture.errors import NoGroupsError
-from lightning_selective.capture.graph import Graph, Node
+from lightning_selective.capture.graph import Graph
+from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.groups import Key, Scheme
 
@@ -30,11 +31,12 @@ class Arrival(NamedTuple):
     origin: Origin
     table: Mapping[Key, Tensor] = {}
     """Its rows of ``dataset_groups``."""
+    doubts: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, batch: Any, hold_layers: bool = False) -> "Arrival":
+    def of(cls, batch: Any, hold_layers: bool = False, finds_meetings: bool = False) -> "Arrival":
         """``batch`` is None if its way to the step is not followed."""
-        graph = Graph(hold_layers)
+        graph = Graph(hold_layers, finds_meetings)
         return cls(graph, Origin(graph, batch))
 
 
@@ -44,8 +46,8 @@ class Step:
     def __init__(self, batch: Any, scheme: Scheme, group_fn: Callable[[Any], Any] | None, arrival: Arrival) -> None:
         self.batch, self.scheme, self.graph, self.loaded = batch, scheme, arrival.graph, arrival.origin
         self.origin = Origin(self.graph, batch)
-        self.doubts: list[str] = []
-        """Reasons why the numbers may be wrong."""
+        self.doubts = arrival.doubts
+        """Reasons why the columns may be wrong."""
         self._has_function = group_fn is not None
         self.columns = {key: Column(values, "dataset_groups") for key, values in arrival.table.items()}
         wanted = [key for key in scheme.keys if key not in self.columns]
@@ -66,7 +68,7 @@ class Step:
                 with Watcher(self.graph):
                     return group_fn(apply_to_collection(batch, Tensor, self._uncast))
             except RuntimeError:  # it needs the cast, as it does if it runs a network
-                self.doubts.append("`group_fn` had to read the batch after Lightning rounded it to half precision")
+                self.doubts += ("`group_fn` had to read the batch after Lightning rounded it to half precision",)
         with Watcher(self.graph):
             return group_fn(batch)
 

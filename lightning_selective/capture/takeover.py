@@ -14,6 +14,7 @@ from lightning_selective.capture.lineup import LOST, Lineup
 from lightning_selective.capture.losses import LossCall
 from lightning_selective.capture.step import Step
 from lightning_selective.capture.watcher import Watcher
+from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Scheme
 from lightning_selective.predictions import LEFT_OUT, Predictions
@@ -51,6 +52,7 @@ class Takeover(Watcher):
         self.step, self.training, self.update, self.time_major = step, training, update, time_major
         self.result: Tensor | None = None
         self.problem: str | None = None
+        self.doubts = list(step.doubts)
         self._unreduced: Tensor | None = None
 
     def on_loss(self, call: LossCall, func: Callable[..., Tensor]) -> Tensor:
@@ -81,7 +83,7 @@ class Takeover(Watcher):
         if not masks.is_full_sum(node):
             return result
         elements, self._unreduced = self._unreduced, None
-        found = masks.coefficients(call, [node.operands[0]])
+        found = masks.coefficients(self.graph, call, node.operands[0])
         if not found.is_linear or node.name.startswith("nan"):
             return result
         self.problem = None
@@ -130,7 +132,11 @@ class Takeover(Watcher):
 
     def _rows(self, call: LossCall) -> tuple[Predictions, layouts.Cells | None]:
         step, labels = self.step, self.training.labels
-        if call.is_binary and labels is None and layouts.has_unnamed_labels(step, call.scores, call.target):
+        if (
+            call.is_binary
+            and labels is None
+            and layouts.has_unnamed_labels(step, call.scores, call.target, call.nodes.get("input"))
+        ):
             raise no_takeover(f"its call {call} {layouts.SEVERAL_LABELS}")
         flat = layouts.flatten(
             call.scores.detach(), call.target.detach(), labels, None if call.is_binary else call.class_dim
@@ -144,6 +150,7 @@ class Takeover(Watcher):
             raise no_takeover(f"its call {call} has soft targets, as mixup makes")
         columns = lineup.columns()
         self.time_major = lineup.time_major
+        self.doubts += lineup.doubts
         is_flat = labels is not None and flat.target.ndim == 1
         cells = layouts.find_cells(step, lineup, labels or 0) if is_flat else None
         return Predictions(
@@ -154,7 +161,7 @@ class Takeover(Watcher):
         """In compiled code, which has no trail. A target that is the batch's own has its rows in order."""
         source, columns = self.unmoved_source(call.target), {}
         if source is None:
-            self.step.doubts.append(LOST)
+            self.doubts.append(LOST)
         for key, column in self.step.columns.items():
             values = to_device(column.values, call.target.device)
             values = values.flatten(0, len(self.step.scheme.row_shape(values)) - 1)
@@ -174,7 +181,7 @@ class Takeover(Watcher):
             known = known & ~rows.untraced
         if assigned.groups.ndim == 1:
             return assigned.groups, known
-        return torch.cat([assigned.groups, ~assigned.groups.any(1, keepdim=True)], 1), known
+        return with_ungrouped(assigned.groups), known
 
     def check(self, loss: Tensor | None) -> None:
         """Raise unless the step's one loss call was taken over, and is the only head that it trains."""

@@ -15,19 +15,24 @@ import torch
 from torch import Tensor
 
 from lightning_selective.capture import ops
-from lightning_selective.capture.graph import Node, data_operands, swap
+from lightning_selective.capture.nodes import Node, data_operands, swap
 
 MIXED = -1
+_DEEPEST = 50  # operations that are followed by recursion
 
 
-class Order(Enum):
+class Unmoved(Enum):
     IN_ORDER = 0
     """Read flat, the tensor holds all of row 1, then all of row 2, and so on. Knowing that costs no operation."""
 
 
-IN_ORDER = Order.IN_ORDER
-Numbers = Tensor | Order | None
+IN_ORDER = Unmoved.IN_ORDER
+Numbers = Tensor | Unmoved | None
 """None if the trail is lost."""
+
+
+class _TooDeepError(Exception):
+    """Its argument is the node to go on from."""
 
 
 class Trail:
@@ -36,13 +41,31 @@ class Trail:
     def __init__(self, rows: int, seed: Callable[[Node], Numbers]) -> None:
         self.rows, self._seed = rows, seed
         self._known: dict[Node, Numbers] = {}
+        self._depth = 0
 
     def follow(self, node: Node) -> Numbers:
+        if self._depth:
+            return self._follow(node)
+        pending = [node]
+        while pending:
+            try:
+                self._follow(pending[-1])
+                pending.pop()
+            except _TooDeepError as error:
+                pending.append(error.args[0])
+        return self._known[node]
+
+    def _follow(self, node: Node) -> Numbers:
         if node not in self._known:
+            if self._depth > _DEEPEST:
+                raise _TooDeepError(node)
+            self._depth += 1
             try:
                 self._known[node] = self._seed(node)
             except KeyError:
                 self._known[node] = self._derive_or_lose(node)
+            finally:
+                self._depth -= 1
         return self._known[node]
 
     def per_prediction(self, node: Node, class_dim: int | None) -> Numbers:
@@ -54,7 +77,7 @@ class Trail:
             return numbers if numbers is IN_ORDER else self.spelled_out(node).reshape(-1)
         if numbers is IN_ORDER and math.prod(node.shape[:class_dim]) % self.rows == 0:
             return IN_ORDER
-        return _agreed(self.spelled_out(node), [class_dim]).reshape(-1)
+        return agreed(self.spelled_out(node), [class_dim]).reshape(-1)
 
     def spelled_out(self, node: Node) -> Tensor:
         numbers = self.follow(node)
@@ -82,6 +105,8 @@ class Trail:
             return self._write(node)
         if name in ops.REDUCTIONS and len(node.operands) == 1:
             return self._reduce(node)
+        if name in ops.RESIZES:
+            return self._resize(node)
         if name == "one_hot":
             return self._widened(first, node)
         if name in ops.SORTS and node.order is not None and self.follow(first) is not None:
@@ -145,6 +170,16 @@ class Trail:
         is_first = iter([True])
         return node.replay(lambda operand: spelled if operand is data and next(is_first, False) else _held(operand))
 
+    def _resize(self, node: Node) -> Numbers:
+        """Each pixel belongs to the row of the nearest one."""
+        first = node.operands[0]
+        if self.follow(first) is None or (self.follow(first) is IN_ORDER and self._same_rows(first, node)):
+            return self.follow(first)
+        numbers = self.spelled_out(first)
+        for dim, (before, after) in enumerate(zip(first.shape, node.shape, strict=True)):
+            numbers = numbers.index_select(dim, torch.arange(after, device=numbers.device) * before // after)
+        return numbers
+
     def _join(self, node: Node) -> Tensor:
         if node.name != "pad_sequence":
             return node.replay(self.spelled_out)
@@ -165,7 +200,7 @@ class Trail:
         dims = [each % len(first.shape) for each in (dim if isinstance(dim, tuple | list) else [dim])]
         if self.follow(first) is IN_ORDER and math.prod(first.shape[: min(dims)]) % self.rows == 0:
             return IN_ORDER
-        return _agreed(self.spelled_out(first), dims).reshape(node.shape)
+        return agreed(self.spelled_out(first), dims).reshape(node.shape)
 
     def _write(self, node: Node) -> Numbers:
         into, value = node.operands[0], node.operands[-1]
@@ -175,7 +210,7 @@ class Trail:
             index = node.argument(2, "index")  # as in a one-hot encoding
             if self.follow(index) is None:
                 return self.follow(into)
-            return _either(_agreed(self.spelled_out(index), [node.argument(1, "dim")]), self.spelled_out(into))
+            return _either(agreed(self.spelled_out(index), [node.argument(1, "dim")]), self.spelled_out(into))
         if node.name == "setitem":
             return self._assign(node)
         if node.name not in ("index_copy", "index_put", "scatter", "masked_scatter"):
@@ -191,6 +226,16 @@ class Trail:
             return numbers
         if isinstance(value, Node) and value.shape.numel() > 1:
             return None  # rows of unknown origin
+        key = index[-1] if isinstance(index, tuple) and len(index) == len(node.shape) > 1 else None
+        if (
+            isinstance(key, Node)
+            and key.dtype != torch.bool
+            and self.follow(into) is not IN_ORDER
+            and self.follow(key) is not None
+        ):
+            numbers = self.spelled_out(into).clone()  # as in `one_hot[row, label] = 1`
+            numbers[swap(index, _held)] = self.spelled_out(key)
+            return numbers
         # A constant leaves the rows where they are. In `new[labels == 3] = 1`, they are those of the mask.
         is_mask = isinstance(index, Node) and index.dtype == torch.bool and index.shape == node.shape
         return self._merge(node, (into, index) if is_mask else (into,))
@@ -222,7 +267,7 @@ def _either(first: Tensor, second: Tensor) -> Tensor:
     return torch.where(first == 0, second, first).masked_fill(differ, MIXED)
 
 
-def _agreed(numbers: Tensor, dims: list[int]) -> Tensor:
+def agreed(numbers: Tensor, dims: list[int]) -> Tensor:
     """The row that the elements along ``dims`` share. Those from no row have no say."""
     highest = numbers.amax(dims, keepdim=True)
     agree = ((numbers == highest) | (numbers == 0)).all(dims, keepdim=True)  # type: ignore[call-overload]

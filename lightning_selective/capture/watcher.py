@@ -1,18 +1,17 @@
 """Seeing every torch call of a step."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, overrides
 from torch.nn import functional as F
 
-from lightning_selective.capture import losses, ops
-from lightning_selective.capture.graph import Graph, Node, running_forwards
+from lightning_selective.capture import losses, ops, private
+from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.losses import LossCall
+from lightning_selective.capture.nodes import Node, calling_line, running_forwards
 
-Method = tuple[nn.Module, str]
 _ORDER_KEEPERS = tuple(
     getattr(owner, name)
     for name in sorted(ops.KEEP_ORDER - {"data"})
@@ -37,6 +36,7 @@ class Watcher(overrides.TorchFunctionMode):
         """Pairs of a tensor and the batch's tensor that it is a cast or reshape of."""
         self.overwritten: list[Tensor] = []
         self.compiled_layer: tuple[Tensor, Tensor] | None = None
+        self.logged: dict[str, Node] = {}
         self.wants_layers = bool(graph.layers.maxlen)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +53,7 @@ class Watcher(overrides.TorchFunctionMode):
         if torch.compiler.is_compiling():
             return self.on_loss(call, func)
         call.nodes = {name: self.graph.node_of(value) for name, value in arguments.items() if isinstance(value, Tensor)}
-        call.place = losses.calling_line()
+        call.place = calling_line()
         call.forwards = tuple(running_forwards()) if any(node.forward for node in self.graph.nodes) else ()
         if "weight" in call.nodes:
             self.graph.hold(arguments["weight"])
@@ -100,50 +100,14 @@ class Watcher(overrides.TorchFunctionMode):
                 self.graph.record("reshape", torch.reshape, (source, tensor.shape), {}, tensor)
 
 
-def fast_path_modules(module: nn.Module) -> list[nn.Module]:
-    """The outermost of torch's own attention modules, which compute differently under any torch function mode."""
-    fast = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
-    if type(module).forward in fast:
-        return [module]
-    return [found for child in module.children() for found in fast_path_modules(child)]
-
-
-def _hidden(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return forward(*args, **kwargs)
-    with torch._C.DisableTorchFunction():
-        return forward(*args, **kwargs)
-
-
-def watch(watcher: Watcher, hidden: Sequence[Method], run: Callable[..., Any], *args: Any) -> Any:
-    """Call ``run`` under ``watcher``. A hidden ``forward`` then gives what it would give without one."""
-    replaced = [
-        (vars(owner), name, vars(owner).get(name), getattr(owner, name))
-        for owner, name in hidden
-        if name != "forward" or not owner.training
-    ]
-    for attributes, name, _, method in replaced:
-        attributes[name] = partial(_hidden, method)
-    try:
-        with watcher:
-            result = run(*args)
-    finally:
-        for attributes, name, own, _ in replaced:
-            attributes[name] = own
-            if own is None:
-                del attributes[name]
-    watcher.catch_up()
-    return result
-
-
 class unwatched:
     """A context that hides work from every watcher, also from that of another instance of the callback."""
 
     def __enter__(self) -> None:
         self._hidden = []
-        while isinstance(overrides._get_current_function_mode(), Watcher):
-            self._hidden.append(overrides._pop_mode())
+        while isinstance(private.current_mode(), Watcher):
+            self._hidden.append(private.pop_mode())
 
     def __exit__(self, *_: object) -> None:
         while self._hidden:
-            overrides._push_mode(self._hidden.pop())
+            private.push_mode(self._hidden.pop())

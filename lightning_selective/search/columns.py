@@ -1,10 +1,10 @@
 """A table's columns as the conditions that a search may try."""
 
-from functools import partial
 import math
 import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
