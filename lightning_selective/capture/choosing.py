@@ -112,7 +112,7 @@ def _strength(use: Use) -> int:
 
 
 def _heads(step: Step, uses: Sequence[Use]) -> list[list[int]]:
-    """The uses of each head. Of the tensors that meet the same scores, those with weaker claims are masks or weights."""
+    """The uses of each head. Of the tensors that meet the same scores, the weaker claims are masks or weights."""
     inner = {node for use in uses for node in ancestors(nodes_of(step, use)[0])}  # gates and attention are in here
     by_core: dict[Node, dict[frozenset[Node], list[int]]] = {}
     for at, use in enumerate(uses):

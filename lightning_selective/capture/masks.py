@@ -28,7 +28,7 @@ _PLAIN_LOSS = re.compile(
     r"(?i)((val|valid|validation|test|eval|total|step|epoch)?[\W_]*)*loss([\W_]*(val|test|step|epoch))*"
 )
 _DISAGREE = "the step uses its rows' losses in ways that leave out different rows. Counted are {}"
-_NOT_FOLLOWED = "a row's loss meets a tensor of the batch in `{}`, which cannot be followed. If that is a mask, its rows were counted all the same"
+_NOT_FOLLOWED = "a row's loss goes into `{}`, which cannot be followed. If that masks rows, they were counted anyway"
 _WEIGHTLESS = (
     "the loss's `weight` is 0 for a whole batch, which was left out. If that weight is no mask, the rows should count"
 )
@@ -186,7 +186,7 @@ def _fixed_factor(node: Node, no_mask: NoMask) -> Tensor | None:
 
 
 def _carried(graph: Graph, start: Node) -> dict[Node, None]:
-    """``start`` and what was made from it, in order. A comparison of losses, as in hard example mining, ends the way."""
+    """``start`` and what was made from it, in order. A comparison, as in hard example mining, ends the way."""
     carried = {start: None}
     for node in graph.nodes:
         if node.after_loss or node.after_meeting:

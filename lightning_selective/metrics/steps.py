@@ -17,6 +17,12 @@ from lightning_selective.task import Task
 
 _WAITING_VALUES, _WAITING_BATCHES = 2**18, 512
 _PIECE = 2**18  # rows; encoding more at once would only take more memory
+MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
+_SAMPLED = (
+    "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
+    "estimates "
+    "from that sample, and counts are of the sample"
+)
 
 
 class StepMonitor(SelectiveMonitor):
@@ -29,15 +35,39 @@ class StepMonitor(SelectiveMonitor):
         processes = processes or Processes()
         self._start(task, "logits", LEFT_OUT, sync_on_compute=processes.size > 1, process_group=processes.group)
         self.to(processes.device)
-        self._waiting = _Waiting()
+        self._waiting, self._processes = _Waiting(), processes
+        self._held, self._halvings = 0, 0
+        self._generator = torch.Generator().manual_seed(processes.rank)
 
     def update(self, batch: Predictions) -> None:  # type: ignore[override]
         batch = batch._replace(features=None)
+        if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
+            batch = self._within_budget(batch)
         size = len(batch.target)
         pieces = [batch] if size <= _PIECE else [batch.take(slice(at, at + _PIECE)) for at in range(0, size, _PIECE)]
         for piece in pieces:
             for due in self._waiting.add(piece):
                 self._add(due)
+
+    def _within_budget(self, batch: Predictions) -> Predictions:
+        """For batch rows with many predictions each. Every prediction so far has the same chance of being kept."""
+        while self._held + (batch.target.numel() >> self._halvings) > MAX_PREDICTIONS:
+            self._halve()
+        if self._halvings:
+            batch = batch.take(self._draw(len(batch.target), self._halvings).to(batch.target.device))
+        self._held += batch.target.numel()
+        return batch
+
+    def _draw(self, size: int, halvings: int) -> Tensor:
+        return (torch.rand(size, generator=self._generator, dtype=torch.float32) < 0.5**halvings).nonzero()[:, 0]
+
+    def _halve(self) -> None:
+        self._flush()
+        for at, cells in enumerate(self.cells):
+            stays = self._draw(len(cells), 1).to(cells.device)
+            for column in (getattr(self, name) for name in self._columns):
+                column[at] = column[at][stays] if len(column[at]) else column[at]
+        self._held, self._halvings = self._held // 2, self._halvings + 1
 
     def _flush(self) -> None:
         for due in self._waiting.take():
@@ -63,7 +93,10 @@ class StepMonitor(SelectiveMonitor):
             self._flush()
         except (ValueError, TypeError) as error:
             self.fail(str(error))
-        self._note(source=source, doubts=list(doubts))
+        for _ in range(max(self._processes.exchange(self._halvings)) - self._halvings):
+            self._halve()
+        sampled = [_SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)] if self._halvings else []
+        self._note(source=source, doubts=[*doubts, *sampled])
         self._update_count += 1  # a process without rows has something to say too
         return self.compute().with_fields(**fields)
 
