@@ -10,7 +10,21 @@ import torch
 
 from benchmarks.measure import NoDataError
 
-NAMES = "curves overhead labels memory growth training derived audit guarantees clusters repair".split()  # noqa: SIM905
+NAMES = [
+    "curves",
+    "overhead",
+    "watching",
+    "labels",
+    "memory",
+    "growth",
+    "training",
+    "derived",
+    "audit",
+    "guarantees",
+    "clusters",
+    "repair",
+    "finding",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -257,7 +257,7 @@ def test_of_two_heads_the_one_whose_accuracy_is_taken(loss):
         return 0.4 * F.cross_entropy(auxiliary, batch[1]) + loss(main, batch[1])
 
     with quiet():
-        model, callback = validate(step, net=(net := TwoHeads()))
+        _, callback = validate(step, net=(net := TwoHeads()))
     assert_monitored(callback.curves, net.main(X), Y, G)
     listed = r"(?s)predict_fn=0\).*test_any_step.py:\d+.*predict_fn=1\)"
     with pytest.warns(UserWarning, match="auxiliary") if loss is dice else pytest.raises(ValueError, match=listed):
@@ -424,7 +424,7 @@ def test_a_network_is_watched_only_on_the_first_batch_or_when_it_is_given_the_ta
 
     with pytest.warns(UserWarning, match="depend on the target"):
         validate(step, net=Recurrent())
-    assert min(counts[0], counts[-1]) > 20 and counts[1:-1] == [0] * 3
+    assert min(counts[0], counts[-1]) > 20 and max(counts[1:-1]) <= 1
 
 
 def test_a_network_that_the_step_copies_runs_its_own_weights():

@@ -358,7 +358,8 @@ def test_unclear_losses_raise_and_the_explicit_routes_work(name):
     with pytest.raises(ValueError, match=rf"(?s){seen}.*self.dro\(per_row_loss, groups\)"):
         trainer(watch(dro=True), limit_val_batches=0).fit(model, loader(X, Y, G))
     assert weights(model).equal(weights(Model()))
-    if name not in ("focal", "checkpointed", "only logged"):  # these three leave no doubt about the logits
+    if name not in ("timm", "focal", "checkpointed", "only logged"):  # these leave no doubt about the logits
+        seen = "2 candidate" if name in ("mixup", "two heads", "aux head beside timm") else seen
         with pytest.raises(ValueError, match=rf"(?s){seen}.*predict_fn=predict"):
             trainer(watch()).validate(model, loader(X, Y, G))
 

@@ -1,6 +1,7 @@
 """The scores and the target of a step: from the user's function, the step's dict, or what the step does with them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -158,11 +159,11 @@ class Finder:
                 untraced = layouts.like_target(untraced.view(met.target.shape), flat).any(1)
             if picked is not None and flat.target.ndim == 2:
                 picked = layouts.like_target(picked.view(met.target.shape), flat)[:, 0] // self._labels
-        mask = masks.of_meeting(step.graph, main.meeting.result, met.target if (classes or 2) == 2 else None, outputs)
+        label = met.target if (classes or 2) == 2 else None
+        mask = masks.of_meeting(step.graph, main.meeting.result, label, outputs, partial(_per_label, met=met))
         counted = met.counted
         if mask.counted is not None:
-            live = _per_label(mask.counted, met)
-            counted = live if counted is None else live & counted.reshape(live.shape)
+            counted = mask.counted if counted is None else mask.counted & counted.reshape(mask.counted.shape)
         size = main.scores.shape.numel() // (classes or self._labels or 1)
         mask = Mask(counted, mask.doubts)
         return Found(

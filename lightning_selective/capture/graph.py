@@ -67,7 +67,7 @@ class Graph:
         result = func(*args, **kwargs)
         node = self._add(written, call)
         node.learned |= isinstance(written, nn.Parameter)
-        if node.after_loss:
+        if node.after_loss or node.after_meeting:
             self._after_write_to_loss(written, node)
         elif not node.learned and (name in ops.WRITES or not writes):
             self._after_move(written, node)
@@ -100,7 +100,7 @@ class Graph:
             return call
         learned, after_loss, from_batch, is_followed = 0, False, False, False
         is_masked = name in ops.PICKS and len(operands) == 2 and operands[1].dtype == torch.bool
-        for node in operands[:1] if name in ops.KEEP_ORDER else operands:
+        for node in operands[:1] if name in ops.KEEP_ORDER or name == "expand_as" else operands:
             learned += node.learned
             after_loss |= node.after_loss
             from_batch |= node.from_batch
@@ -165,17 +165,23 @@ class Graph:
         """An unreduced loss may be masked through a view of it."""
         for reference, before in list(self._latest.values()):
             other = reference()
-            if other is None or other is written or not before.after_loss or not _share_memory(other, written):
+            if (
+                other is None
+                or other is written
+                or not (before.after_loss or before.after_meeting)
+                or not _share_memory(other, written)
+            ):
                 continue
             call: dict[str, Any] = {
                 "name": "overwritten",
                 "operands": (before, node),
                 "learned": True,
-                "after_loss": True,
+                "after_loss": before.after_loss,
+                "after_meeting": before.after_meeting,
             }
             if other.is_contiguous() and other.numel() * other.element_size() == other.untyped_storage().size():
                 args = (before, node, written.shape, written.stride(), written.storage_offset())
-                call |= {"name": "as_strided_scatter", "func": torch.as_strided_scatter, "args": args}
+                call |= {"name": "write_to_view", "func": _write_to_view, "args": args}
             self._add(other, {**call, "is_echo": True})
 
     def _before_write(self, written: Tensor) -> None:
@@ -195,6 +201,12 @@ class Graph:
                     written.stride(),
                 )
                 self.bind(other, node if is_twin else Node(other))
+
+
+def _write_to_view(whole: Tensor, values: Tensor, *view: Any) -> Tensor:
+    """`torch.as_strided_scatter`, whose own gradient is wrong."""
+    places = torch.arange(whole.numel(), device=whole.device).as_strided(*view).flatten()
+    return whole.flatten().index_copy(0, places, values.flatten()).view(whole.shape)
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

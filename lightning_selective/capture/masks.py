@@ -92,7 +92,9 @@ def of_calls(graph: Graph, calls: Sequence[LossCall], outputs: Outputs) -> Mask:
     return _settle(uses, outputs, doubts)
 
 
-def of_meeting(graph: Graph, result: Node, label: Node | None, outputs: Outputs) -> Mask:
+def of_meeting(
+    graph: Graph, result: Node, label: Node | None, outputs: Outputs, per_label: Callable[[Tensor], Tensor]
+) -> Mask:
     """``label`` is a yes-or-no target, whose own values pick a class's rows and mask none."""
 
     def no_mask(node: Node) -> bool:
@@ -104,7 +106,8 @@ def of_meeting(graph: Graph, result: Node, label: Node | None, outputs: Outputs)
         return inner is label or node.learned or node.after_meeting or node.decision is not None or _is_share(node)
 
     doubts: dict[str, Tensor | bool] = {}
-    return _settle(list(_uses(graph, result, no_mask, outputs, doubts)), outputs, doubts)
+    uses = _uses(graph, result, no_mask, outputs, doubts)
+    return _settle([(end, per_label(live)) for end, live in uses], outputs, doubts)
 
 
 def _uses(
@@ -234,8 +237,8 @@ class _Replay:
             return carried[0].reshape(node.shape).to(node.device)
         if name in ("zero", "fill"):
             return self.ones.new_zeros(node.shape)
-        if name == "as_strided_scatter" and not fixed:
-            return node.replay(lambda operand: self.values[operand].contiguous())
+        if name == "write_to_view" and not fixed:
+            return node.replay(lambda operand: self.values[operand])
         if name in ("mul", "and") and fixed:
             factor = _fixed_factor(fixed[0], self._no_mask)
             self.is_linear &= factor is not None and not self._no_mask(fixed[0])

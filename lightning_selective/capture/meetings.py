@@ -153,7 +153,9 @@ def read(sighting: Sighting, others: Sequence[Sighting], labels: int | None) -> 
         if mask is not None:
             counted = mask.expand(prediction.shape) != 0
     if axis is not None:
-        label, counted = label.view(prediction.shape).argmax(axis), label.view(prediction.shape).sum(axis) > 0
+        shares = label.view(prediction.shape)
+        shares = shares.abs() if shares.is_floating_point() else shares.byte()  # the loss's minus sign may be on them
+        label, counted = shares.argmax(axis), shares.amax(axis) > 0
         axis += len(target.shape) - len(prediction.shape)
 
     numbers = _numbers(sighting, result if result.name in ops.PICKS else prediction, len(rows), target)
@@ -219,7 +221,7 @@ def holds_classes(sighting: Sighting, met: Met, sources: Sequence[Tensor]) -> bo
     if met.untraced is not None and bool(met.untraced.any()):
         return False
     if sighting.axis is not None:
-        sums = sighting.meeting.target.value.float().view(sighting.meeting.prediction.shape).sum(sighting.axis)  # type: ignore[union-attr]
+        sums = sighting.meeting.target.value.float().abs().view(sighting.meeting.prediction.shape).sum(sighting.axis)  # type: ignore[union-attr]
         return bool((((sums - 1).abs() < 0.2) | (sums == 0)).all())
     is_normalised = sighting.input_type != "logits" or sighting.scores is not sighting.decision.operands[0]
     is_classifier = is_normalised or not decisions.is_hard(sighting.decision) or met.flat.scores_dim is not None

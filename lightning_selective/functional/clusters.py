@@ -11,7 +11,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rows import NO_CLUSTER, in_group
+from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot, in_group
 
 
 class Moments(NamedTuple):
@@ -63,8 +63,52 @@ def _add_rows(table: Tensor, group: Tensor, cluster: Tensor, stretch: Tensor, co
         sums.view(-1).index_add_(0, place, values)
 
 
+def all_moments(ranking: ExactRows, thresholds: Tensor) -> tuple[Tensor, Tensor]:
+    """The stacked `Moments` of all the rows, and of the positives, which are empty without any."""
+    has_positives = bool(ranking.total[-1, 1].any())
+    if (sizes := _large_runs(ranking, len(thresholds))) is not None:
+        moments, of_positives = _of_large_clusters(ranking, thresholds, sizes)
+        return moments, of_positives if has_positives else moments.new_zeros(0)
+    moments = _of_small_clusters(ranking, thresholds)
+    return moments, _of_small_clusters(ranking.positives(), thresholds) if has_positives else moments.new_zeros(0)
+
+
 def cluster_moments(ranking: ExactRows, thresholds: Tensor) -> Tensor:
     """The `Moments`, stacked. This waits for the device."""
+    sizes = _large_runs(ranking, len(thresholds))
+    return (
+        _of_small_clusters(ranking, thresholds) if sizes is None else _of_large_clusters(ranking, thresholds, sizes)[0]
+    )
+
+
+def _large_runs(ranking: ExactRows, points: int) -> list[int] | None:
+    """The clusters' sizes, if each has its rows together, as an image's pixels are, and a table for each pays."""
+    clusters = ranking.rows.clusters
+    assert clusters is not None
+    starts = torch.cat([clusters.new_zeros(1), (clusters[1:] != clusters[:-1]).nonzero()[:, 0] + 1])
+    if len(clusters) < len(starts) * max(2048, first_slot(ranking.num_groups) * points // 8):
+        return None
+    names = clusters[starts]
+    if len(names.unique()) < len(names) or bool((names == NO_CLUSTER).any()):
+        return None
+    return starts.diff(append=starts.new_full((1,), len(clusters))).tolist()
+
+
+def _of_large_clusters(ranking: ExactRows, thresholds: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """One cluster at a time, which takes no memory to speak of."""
+    size = ranking.num_groups
+    columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in ranking.rows[:3]]
+    sums = torch.zeros(2, len(Moments._fields), size + 1, len(thresholds) + 1, dtype=torch.int64)
+    for piece in zip(*columns, strict=True):
+        own = ExactRows(Rows(*piece), size)  # type: ignore[arg-type]
+        kept = torch.cat([own.kept(thresholds), own.total[..., None]], 3).cpu()
+        w, c = torch.stack([kept.sum(1), kept[:, 1]]).unbind(2)
+        all_w, all_c = w[..., -1:], c[..., -1:]
+        sums += torch.stack([w + c > 0, w * w, w * c, c * c, w * all_w, w * all_c, c * all_w, c * all_c], 1)
+    return sums[0].to(thresholds.device), sums[1].to(thresholds.device)
+
+
+def _of_small_clusters(ranking: ExactRows, thresholds: Tensor) -> Tensor:
     rows, size = ranking.rows, ranking.num_groups
     assert rows.clusters is not None
     work = torch.device("cpu") if rows.cell.device.type == "mps" else rows.cell.device  # which cannot add int64

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.clusters import cluster_moments
+from lightning_selective.functional.clusters import all_moments
 from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking
 from lightning_selective.functional.tensors import constant
 
@@ -93,9 +93,7 @@ def count(ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, 
     if isinstance(ranking, BinnedRows):
         rows_in_bin = ranking.rows_in_bin(cuts)
     if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
-        moments = cluster_moments(ranking, cuts)
-        if ranking.total[-1, 1].any():
-            positive_moments = cluster_moments(ranking.positives(), cuts)
+        moments, positive_moments = all_moments(ranking, cuts)
     return Counts(
         thresholds=thresholds,
         kept=kept,

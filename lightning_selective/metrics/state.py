@@ -41,7 +41,7 @@ class SelectiveMetric(RowStore):
         self.exact, self.decision_threshold = options.check_bool("exact", exact), encoding.decision_threshold
         super().__init__(encoding, options.check_bool("validate_args", validate_args), **kwargs)
         self.group_weights = options.check_group_weights(group_weights, self.num_groups)
-        for name in ("not_binary", *self._columns, "waiting") if exact else ("not_binary",):
+        for name in ("not_binary", *self._columns, "waiting") if exact else ("not_binary", "waiting"):
             self.add_state(name, [], dist_reduce_fx="cat")
         if not exact:
             ranking.check_binned_groups(self.num_groups)
@@ -67,14 +67,15 @@ class SelectiveMetric(RowStore):
         inputs.check_batch(preds, target, groups, self.num_groups, self.decision_threshold)
         if inputs.num_classes(preds) != 2 and not self.not_binary:
             self.not_binary.append(torch.ones(1, dtype=torch.bool))
-        if not self.exact:
-            self._add_to_bins(encode_rows(self._encoding, preds, target, groups, confidence, clusters))
-        elif confidence is None and clusters is None and 4 * preds.numel() <= _WAITING_VALUES:
+        keep = self._store if self.exact else self._add_to_bins
+        is_plain = confidence is None and clusters is None
+        is_binnable = self.exact or (groups.ndim == 1 and preds.device == self.bins.device)
+        if is_plain and is_binnable and 4 * preds.numel() <= _WAITING_VALUES:
             self.waiting.extend((preds.detach().clone(), target.clone(), groups.clone()))
             if len(self.waiting) // 3 >= min(_WAITING_BATCHES, _WAITING_VALUES // max(preds.numel(), 1)):
                 self._flush()
         else:
-            self._store(encode_rows(self._encoding, preds, target, groups, confidence, clusters))
+            keep(encode_rows(self._encoding, preds, target, groups, confidence, clusters))
 
     def forward(
         self,
@@ -101,6 +102,7 @@ class SelectiveMetric(RowStore):
         """The metric on all the rows so far. Bad values raise here."""
         if self.exact:
             return self._checked_value(ranking.ExactRows(self._rows(), self.num_groups))
+        self._flush()
         return self._checked_value(ranking.BinnedRows(self.bins, self.edge_bits.view(torch.float32)))
 
     def _checked_value(self, ranked: ranking.Ranking) -> Any:
@@ -125,12 +127,11 @@ class SelectiveMetric(RowStore):
         ranking.add_to_bins(self.bins, rows, self.edge_bits.view(torch.float32))
 
     def _flush(self) -> None:
-        if not self.exact:
-            return
+        keep = self._store if self.exact else self._add_to_bins
         batches = [self.waiting[start : start + 3] for start in range(0, len(self.waiting), 3)]
         self.waiting.clear()
         for _, alike in groupby(batches, lambda batch: [(part.shape[1:], part.dtype, part.device) for part in batch]):
-            self._store(encode_rows(self._encoding, *map(torch.cat, zip(*alike, strict=True))))
+            keep(encode_rows(self._encoding, *map(torch.cat, zip(*alike, strict=True))))
 
     def _from_version_1(self, state: dict[str, Any]) -> dict[str, Any]:
         """Its cells were ``2 * group + correct``, followed by the slots."""

@@ -47,6 +47,10 @@ class RowStore(GroupMetric):
         self._flush()
         if not self.cells:
             return no_rows(self.device)
+        columns = [getattr(self, name) for name in self._columns]
+        if all(len({(piece.dtype, len(piece) > 0) for piece in column}) == 1 for column in columns):
+            for column in columns:  # one at a time, which lowers the peak
+                column[:] = column if len(column) == 1 else [torch.cat(column)]
         rows = join_rows(self._pieces())
         self._replace_pieces(0, rows)
         return rows
