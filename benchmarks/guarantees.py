@@ -1,12 +1,14 @@
-"""The verdict's false alarms and the certificate's errors, by simulation. Both should stay at or under 5%."""
+"""The verdict's false alarms, and the errors of certificates and of triage, by simulation. All should stay at or under 5%."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas
 import torch
+from scipy.special import ndtr
 
-from benchmarks.measure import report
-from lightning_selective import certify_threshold, verdict
+from benchmarks.measure import real_data, report
+from lightning_selective import certify_threshold, evaluate, verdict
 from lightning_selective.decisions.verdicts import is_firm
 from lightning_selective.functional import selective_curves
 
@@ -90,6 +92,56 @@ def certification(population: str, rows: int, trials: int) -> Certification:
     return Certification(len(lowest_kept) / trials, (~valid[lowest_kept]).sum() / trials, float(coverage), float(best))
 
 
+TRIAGE_LIMITS: list[dict[str, Any]] = [{"missed": 0.2, "false_alarms": 0.1}, {"missed": 0.1, "review": 0.3}]
+
+
+def triage_error_rate(limits: dict[str, Any], rows: int, trials: int) -> float:
+    """Two groups with normal scores, whose true rates at any threshold are known."""
+    random, wrong, means = np.random.default_rng(0), 0, np.array([[-1.0, 1.5], [-0.7, 1.0]])
+    for _ in range(trials):
+        groups, target = random.choice(2, rows, p=SHARES), (random.random(rows) < 0.3).astype(int)
+        rule = evaluate(random.normal(means[groups, target]), target, groups).triage(**limits)
+        below_low, below_high = (ndtr(2 * cut - means) for cut in rule.cuts)
+        true = {
+            "missed": below_low[:, 1].max(),
+            "false_alarms": 1 - below_high[:, 0].min(),
+            "review": SHARES @ (below_high - below_low) @ [0.7, 0.3],
+        }
+        wrong += rule.certified and any(true[name] > limit for name, limit in limits.items())
+    return wrong / trials
+
+
+def review_budget_error_rate(trials: int, rows: int = 4000, budget: float = 0.3) -> float:
+    chance, random, wrong = POPULATIONS["rising"], np.random.default_rng(0), 0
+    for _ in range(trials):
+        groups, level = random.choice(2, rows, p=SHARES), random.integers(1000, size=rows)
+        report = evaluate(np.full(rows, 2.0), random.random(rows) < chance[groups, level], groups, confidence=level)
+        if (certificate := report.certify(review=budget)).threshold is not None:
+            lowest = int(np.ceil(max(certificate.threshold, 0)))
+            wrong += lowest / 1000 > budget or chance[:, lowest:].mean(1).min() < certificate.accuracy
+    return wrong / trials
+
+
+def nih_triage(frame: Any, finding: str, clusters: Any) -> Any:
+    columns = frame[f"prob_{finding}"], frame[f"y_{finding}"], frame[["sex", "view"]]
+    return evaluate(*columns, clusters=clusters, input_type="probabilities").triage(**TRIAGE_LIMITS[0])
+
+
+def nih_error_rate(frame: Any, finding: str, trials: int) -> float:
+    """The file is the population, and each trial draws as many patients from it, with replacement."""
+    random, patients, wrong = np.random.default_rng(0), list(frame.groupby("patient").indices.values()), 0
+    chance, is_positive = frame[f"prob_{finding}"], frame[f"y_{finding}"] == 1
+    for _ in range(trials):
+        drawn = [patients[at] for at in random.integers(len(patients), size=len(patients))]
+        rule = nih_triage(
+            frame.iloc[np.concatenate(drawn)], finding, np.repeat(range(len(drawn)), list(map(len, drawn)))
+        )
+        missed = max((chance < rule.low)[is_positive].groupby(frame[key]).mean().max() for key in ("sex", "view"))
+        alarms = max((chance > rule.high)[~is_positive].groupby(frame[key]).mean().max() for key in ("sex", "view"))
+        wrong += missed > 0.2 or alarms > 0.1
+    return wrong / trials
+
+
 def run(device: str) -> None:
     for design in NULL_DESIGNS:
         report(f"false alarms in 2,000 data sets: {design}", f"{false_alarm_rate(design, 2000):.1%}")
@@ -103,3 +155,10 @@ def run(device: str) -> None:
                 f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, "
                 f"coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
             )
+    for limits in TRIAGE_LIMITS:
+        report(f"1,000 triage rules of 4,000 rows: {limits}", f"wrong {triage_error_rate(limits, 4000, 1000):.1%}")
+    report("1,000 certifications of 4,000 rows with review=0.3", f"wrong {review_budget_error_rate(1000):.1%}")
+    frame = pandas.read_csv(real_data() / "nih/predictions.csv")
+    for finding in ("Effusion", "Cardiomegaly", "Pneumothorax", "Hernia"):
+        review, wrong = nih_triage(frame, finding, frame.patient).review, nih_error_rate(frame, finding, 200)
+        report(f"triage of NIH's {finding}", f"{review:.1%} to review; wrong in {wrong:.1%} of 200 draws of patients")

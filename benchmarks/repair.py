@@ -56,10 +56,14 @@ def mean(runs: list[dict[str, float]]) -> dict[str, float]:
 def outcomes(name: str) -> dict[str, dict[str, float]]:
     held_out, test = load(name)
     heads = [BalancedHead(seed=seed).fit(*held_out) for seed in SEEDS]
+    blind = [BalancedHead(seed=seed).fit(*held_out[:3]) for seed in SEEDS]
     return {
         "as trained": measure(name, test, test.preds),
         "second opinion": mean([measure(name, test, test.preds, head.confidence(*test[:2])) for head in heads]),
         "refit": mean([measure(name, test, head(*test[:2])) for head in heads]),
+        "second opinion with no groups": mean(
+            [measure(name, test, test.preds, head.confidence(*test[:2])) for head in blind]
+        ),
     }
 
 

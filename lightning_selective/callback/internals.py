@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_selective.capture import hiding
 from lightning_selective.capture.patches import Patches
 from lightning_selective.processes import Processes
+from lightning_selective.reporting import events
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
@@ -195,7 +196,10 @@ def log_evaluation(
 
     def write(original: Callable[[Any], None], logged: dict[str, Tensor]) -> None:
         patches.undo()
-        original(logged)
+        with contextlib.ExitStack() as stack:
+            for logger in trainer.loggers:
+                stack.enter_context(events.scalars_together(getattr(logger, "_experiment", None)))
+            original(logged)
         then(int(logged.get("step", step)))
 
     trainer.callback_metrics.update(scalars)

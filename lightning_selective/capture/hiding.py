@@ -18,6 +18,7 @@ from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.nodes import Node, ancestors
 from lightning_selective.capture.watcher import Watcher, unwatched
 
+_NETWORK_METHODS = ("forward", "generate")
 _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
 
 
@@ -30,7 +31,7 @@ class Wrap(NamedTuple):
 
 
 class ModuleCall(NamedTuple):
-    module: nn.Module
+    method: tuple[nn.Module, str]
     depth: int
     nodes: range
     """The places in the graph of those that it made."""
@@ -145,10 +146,11 @@ def _soft(node: Node) -> list[Node]:
 def noting_wraps(module: nn.Module) -> list[Wrap]:
     """For the first batch."""
     modules = dict.fromkeys(each for each in _watchable(module) if not isinstance(each, Metric))
-    return [Wrap(each, "forward", _note_call) for each in modules]
+    methods = [(each, name) for each in modules for name in _NETWORK_METHODS if hasattr(type(each), name)]
+    return [Wrap(module, name, partial(_note_call, name)) for module, name in methods]
 
 
-def _note_call(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _note_call(name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or not isinstance(watcher := private.current_mode(), NetworkWatcher):
         return forward(*args, **kwargs)
     graph, start, losses = watcher.graph, len(watcher.graph.nodes), len(watcher.calls)
@@ -160,7 +162,7 @@ def _note_call(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
     with unwatched():
         outputs = [graph.node_of(tensor) for tensor, _ in tensors_in(result)]
     is_plain = len(watcher.calls) == losses and bool(outputs) and all(node.learned for node in outputs)
-    watcher.module_calls.append(ModuleCall(module, watcher.depth, range(start, len(graph.nodes)), is_plain))
+    watcher.module_calls.append(ModuleCall((module, name), watcher.depth, range(start, len(graph.nodes)), is_plain))
     return result
 
 
@@ -174,15 +176,15 @@ def skipping_wraps(watcher: NetworkWatcher, targets: Collection[Node], needed: C
         touched.append(touched[-1] + (touches or node.after_loss or node.after_meeting or node in needed))
     calls = watcher.module_calls
     watched = {
-        each.module for each in calls if not each.is_plain or touched[each.nodes.stop] > touched[each.nodes.start]
+        each.method for each in calls if not each.is_plain or touched[each.nodes.stop] > touched[each.nodes.start]
     }
-    skipped: dict[nn.Module, None] = {}
+    skipped: dict[tuple[nn.Module, str], None] = {}
     inside = None
     for call in reversed(calls):  # a call then comes before those that it made
         if inside is None or call.depth <= inside:
-            inside = None if call.module in watched else call.depth
-            skipped |= {} if inside is None else {call.module: None}
-    return [Wrap(module, "forward", _skip) for module in skipped]
+            inside = None if call.method in watched else call.depth
+            skipped |= {} if inside is None else {call.method: None}
+    return [Wrap(module, name, _skip) for module, name in skipped]
 
 
 def _skip(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,6 @@ from lightning_selective.functional import inputs, options, ranking
 from lightning_selective.functional.curves import SelectiveCurves, check_encoding, curves_from_ranking
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows, first_slot
-from lightning_selective.metrics.base import writable
 from lightning_selective.metrics.store import RowStore, to_bits
 
 _WAITING_BATCHES, _WAITING_VALUES = 64, 2**17
@@ -123,8 +122,9 @@ class SelectiveMetric(RowStore):
                 f"`preds` is on {rows.cell.device} but the metric is on {self.device}. "
                 "Call metric.to(preds.device) first."
             )
-        self.bins = writable(self.bins)
-        ranking.add_to_bins(self.bins, rows, self.edge_bits.view(torch.float32))
+        # In place whatever the mode, as the members of a MetricCollection share the bins.
+        with torch.inference_mode(self.bins.is_inference()):
+            ranking.add_to_bins(self.bins, rows, self.edge_bits.view(torch.float32))
 
     def _flush(self) -> None:
         keep = self._store if self.exact else self._add_to_bins
@@ -132,6 +132,14 @@ class SelectiveMetric(RowStore):
         self.waiting.clear()
         for _, alike in groupby(batches, lambda batch: [(part.shape[1:], part.dtype, part.device) for part in batch]):
             keep(encode_rows(self._encoding, *map(torch.cat, zip(*alike, strict=True))))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "waiting" not in self._defaults:  # version 0.2 binned each batch at once
+            self.add_state("waiting", [], "cat")
+
+    def _adopted(self, state: dict[str, Any]) -> dict[str, Any]:
+        return super()._adopted({"waiting": [], **state})
 
     def _from_version_1(self, state: dict[str, Any]) -> dict[str, Any]:
         """Its cells were ``2 * group + correct``, followed by the slots."""

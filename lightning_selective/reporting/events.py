@@ -1,7 +1,7 @@
 """Writing a result to TensorBoard's event files: its summary for the tab, its tables and its figure."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
@@ -24,6 +24,28 @@ def is_writer(candidate: Any) -> bool:
 def _write(writer: Any, step: int, **value: Any) -> None:
     # SummaryWriter has no public way to write a plugin's data, nor a PNG without decoding and encoding it again.
     writer._get_file_writer().add_summary(summary_pb2.Summary(value=[summary_pb2.Summary.Value(**value)]), step)
+
+
+@contextlib.contextmanager
+def scalars_together(writer: Any) -> Iterator[None]:
+    """Inside it, the scalars of a step become one event. An event for each takes longer than a short validation."""
+    by_step: dict[Any, list[Any]] = {}
+
+    def add_scalar(tag: str, value: Any, step: Any = None, *args: Any, **kwargs: Any) -> None:
+        if args or kwargs or not isinstance(value, float):
+            return type(writer).add_scalar(writer, tag, value, step, *args, **kwargs)
+        return by_step.setdefault(step, []).append(summary_pb2.Summary.Value(tag=tag, simple_value=value))
+
+    is_plain = type(writer) is SummaryWriter and "add_scalar" not in vars(writer)
+    if is_plain:
+        writer.add_scalar = add_scalar
+    try:
+        yield
+    finally:
+        if is_plain:
+            del writer.add_scalar
+        for step, values in by_step.items():
+            writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
 
 
 def _write_encoded(writer: Any, tag: str, encoded: bytes, step: int) -> None:
