@@ -1,4 +1,4 @@
-"""The verdict's false alarms, and the errors of certificates and of triage, by simulation. All should stay at or under 5%."""
+"""How often the verdict, a certificate or a triage rule is wrong. Each should stay at or under 5%."""
 
 from typing import Any, NamedTuple
 

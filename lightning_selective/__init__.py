@@ -4,6 +4,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_selective.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lightning_selective import functional
     from lightning_selective.callback import SelectiveCallback
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
     from lightning_selective.report import Report
     from lightning_selective.reporting.verdicts import fairness_report
     from lightning_selective.training import GroupBalancedSampler, GroupDRO
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BalancedHead",

@@ -11,6 +11,7 @@ def percent(value: float | None, digits: int = 1) -> str:
 
 def hundredths(value: float, limit: float) -> str:
     """``100 * value``, with enough decimals to show on which side of ``limit`` it lies."""
+    value, limit = float(value), float(limit)
     side = (value > limit) - (value < limit)
     for digits in range(1, 13):
         shown = round(100 * value, digits) - round(100 * limit, 12)

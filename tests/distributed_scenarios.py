@@ -18,6 +18,8 @@ from toys import (
     data,
     identity_loss,
     loader,
+    shortcut_model,
+    shortcut_rows,
     trainer,
     watch,
     weights,
@@ -251,11 +253,36 @@ def tensor_parallel_peers_count_once(data_parallel):
     Path(f"peers-{dist.get_rank()}").touch()
 
 
+class Sharded(Model):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def the_repair_under_fsdp2():
+    from pytorch_lightning.strategies import ModelParallelStrategy
+
+    def build(kind):
+        return kind(net=torch.nn.Sequential(shortcut_model().net))
+
+    val, test = (loader(*shortcut_rows(1000, seed), batch_size=250) for seed in (1, 2))
+    model, callback = build(Sharded), watch(repair=True)
+    fitter = trainer(callback, strategy=ModelParallelStrategy(2, 1), devices=2, inference_mode=False)
+    fitter.fit(model, loader(*shortcut_rows(32, 3, agreement=1)), val)
+    head = callback.head
+    fitter.test(model, test, verbose=False)
+    assert callback.head is head and len(head.fitted_rows) == 1000
+    assert callback.report.second_opinion.curves.min_group_accuracy[40] > callback.curves.min_group_accuracy[40] + 0.2
+    Path(f"sharded-{dist.get_rank()}").touch()
+
+
 if __name__ == "__main__":
     strategy, world = sys.argv[1], int(sys.argv[2])
     options = {"strategy": strategy, "devices": world}
     if strategy == "tensor":
-        sys.exit(tensor_parallel_peers_count_once(world // 2))
+        tensor_parallel_peers_count_once(world // 2)
+        sys.exit(the_repair_under_fsdp2())
     dro_matches_one_process(options, world)
     if strategy == "ddp":
         evaluation_edge_cases(options, world)

@@ -12,6 +12,7 @@ import time
 import zlib
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import pytorch_lightning as pl
@@ -20,9 +21,11 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
+from test_triage import clinic
 from torch.utils.tensorboard import SummaryWriter
 from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
+from lightning_selective import evaluate
 from lightning_selective.cli import main
 from lightning_selective.functional import selective_curves
 
@@ -98,11 +101,12 @@ def check_numbers(page, view, curves, at):
         "agnostic_gap": curves.agnostic_gap,
         "tpr": curves.group_tpr,
         "fpr": curves.group_fpr,
-        "sensitivity": curves.group_sensitivity,
         "interval": curves.group_accuracy_low,
     }
     order = [NAMES.index(name) for name in view.locator("#groups tbody label span").all_text_contents()]
     assert view.locator("td.kept").all_text_contents() == [str(int(curves.group_kept[group, at])) for group in order]
+    found = [float(text[:-1]) for text in view.locator("#classes td.sensitivity").all_text_contents()[1:]]
+    assert sorted(found) == pytest.approx(sorted((100 * curves.group_sensitivity[:, at]).tolist()), abs=0.051)
     for column, values in fields.items():
         shown = [
             float(re.split("[%–]", text.replace("−", "-"))[0])
@@ -212,16 +216,17 @@ def test_a_sweep_a_link_and_comparing_by_epoch(page):
             rows=loader(*data(400), batch_size=40 * number),
             max_epochs=2 if number == 10 else 4,
         )
-        accuracy[f"sweep{number}/version_0"] = float(callback.curves.worst_group_accuracy[100])
+        accuracy[f"sweep{number}/version_0"] = float(callback.curves.min_group_accuracy[100])
     expect = page.expect
     with tensorboard("logs") as url:
         page.goto(f"{url}#selective")
         tab = page.frame_locator("iframe")
         names = tab.locator("#all-runs tbody button")
+        tab.get_by_role("button", name="Run", exact=True).click()
         expect(names).to_have_text(list(accuracy))
         place = tab.locator("#coverage-slider").bounding_box()
         tab.locator("#coverage-slider").fill("99")
-        tab.get_by_role("button", name="Its accuracy").click()
+        tab.get_by_role("button", name="Lowest accuracy").click()
         expect(names).to_have_text(sorted(accuracy, key=accuracy.get, reverse=True))
         expect(tab.locator("td.run-worst.best")).to_have_text(f"{max(accuracy.values()):.1%}")
         shown = tab.locator("#groups tbody label span").all_text_contents()
@@ -274,7 +279,7 @@ def test_nothing_stale_looks_current(page):
         expect(tab.locator("#epoch-slider")).to_have_attribute("max", "3")
         tab.locator("#run").select_option("diverged/version_0")
         expect(tab.locator("#notes")).to_contain_text("epoch 2: there are no results. `preds` has 400 row(s) with NaN")
-        expect(tab.locator("#groups")).to_be_hidden()
+        expect(tab.locator("#notes")).to_contain_text("Shown is its last result, of epoch 1")
         tab.locator("#run").select_option("version 0.1")
         expect(tab.locator("#facts")).to_contain_text("a confidence of at least")
         tab.locator("#run").select_option("long/version_0")
@@ -288,14 +293,14 @@ def test_nothing_stale_looks_current(page):
 
 
 def test_a_repair_opens_beside_its_model_and_labels_can_be_chosen(page):
-    trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", "")).validate(
-        shortcut_model(), loader(*shortcut_rows(1500, 1), batch_size=500), verbose=False
-    )
     x, _, g = data(400)
     model = Model(lambda m, b: torch.nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
     callback = watch(labels=["<b>Mass", "Edema"], name="findings")
     trainer(callback, logger=TensorBoardLogger("logs", "xray", "")).test(
         model, loader(x, (x[:, :2] > 0.5).float(), g), verbose=False
+    )
+    trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", "")).validate(
+        shortcut_model(), loader(*shortcut_rows(1500, 1), batch_size=500), verbose=False
     )
     expect = page.expect
     with tensorboard("logs") as url:
@@ -303,8 +308,13 @@ def test_a_repair_opens_beside_its_model_and_labels_can_be_chosen(page):
         tab = page.frame_locator("iframe")
         expect(tab.locator("#other")).to_have_value("erm + second opinion")
         expect(tab.locator("article")).to_have_count(2)
+        expect(tab.locator("#repair")).to_contain_text("class 1 (sensitivity) at 80%")
         expect(tab.locator("article").first).to_have_class("alarm")
         tab.locator("#tag").select_option("test_findings/summary")
+        expect(tab.locator("#notes")).to_contain_text("erm has no results for the stage")
+        tab.locator("#other").select_option("")
+        tab.locator("#run").select_option("xray")
+        expect(tab.locator("#labels tbody tr")).to_have_count(2)
         for label, curves in callback.curves_by_label.items():
             tab.locator("#label").select_option(label)
             expect(tab.locator("#facts")).to_contain_text(f"{label}: Keeping")
@@ -359,3 +369,88 @@ def test_a_notebook_shows_the_report(page):
     trainer(callback := watch(group_names=NAMES)).test(Model(), ROWS, verbose=False)
     page.set_content(callback.report._repr_html_())
     check_numbers(page, page.frame_locator("iframe"), callback.curves, 40)
+
+
+def test_the_table_of_runs_and_runs_that_go_on(page):
+    def scores(wrong_when_sure):
+        """Group 0 is worst at 100%, but group 1 may be wrong on all that it keeps."""
+        rows = torch.arange(400)
+        group, sure = rows % 2, 1 + rows / 100
+        is_wrong = torch.where(group == 0, rows < 180, (rows >= 240) & wrong_when_sure | (rows == 399))
+        return evaluate(sure, (~is_wrong).long(), group, group_names=["low", "other"])
+
+    middle = "x" * 70
+    for number in range(18):
+        scores(number == 0).to_tensorboard(f"logs/{middle} {number} {middle}", figure=False)
+    fit("a + b", extra=[ModelCheckpoint("ckpt", "last")], max_epochs=2)
+    fit("dro", watch(dro=True), resume="ckpt/last.ckpt", max_epochs=3)
+    expect = page.expect
+    with tensorboard("logs") as url:
+        page.goto(f"{url}?selective.run=a+%2B+b/version_0&selective.coverage=0.3#selective")
+        tab = page.frame_locator("iframe")
+        rows = tab.locator("#all-runs tbody tr")
+        expect(rows).to_have_count(20)
+        expect(rows.last.locator("td")).to_have_text(["–", "0.0%", "other", "60", "50.0%"])
+        expect(tab.locator("#moved")).to_be_visible()
+        names = rows.locator("button").all_text_contents()
+        assert len(set(names)) == 20 and max(map(len, names)) <= 56
+        assert tab.locator("#all-runs").evaluate(
+            "it => it.scrollHeight <= it.clientHeight && it.scrollWidth <= it.clientWidth"
+        )
+
+        trainer(watch(repair=True), logger=TensorBoardLogger("logs", "repaired")).fit(Model(), ROWS, ROWS)
+        fit("a + b", resume="ckpt/last.ckpt", max_epochs=4)
+        expect(tab.locator("#run")).to_have_value("a + b/version_1")
+        expect(tab.locator("#notes")).to_contain_text("a + b/version_0 was resumed as a + b/version_1")
+        expect(tab.locator("#epoch-slider")).to_have_attribute("max", "3")
+        tab.locator("#run").select_option("dro/version_0")
+        expect(tab.locator("#epoch-slider")).to_have_attribute("max", "2")
+        tab.locator("#epoch-slider").fill("0")
+        expect(tab.locator("#notes")).to_contain_text("This is epoch 0 of a + b/version_0")
+
+
+def test_a_repair_is_never_shown_beside_another_test(page):
+    model, fitter = shortcut_model(), trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", ""))
+    with pytest.warns(UserWarning, match="without a repair head"):
+        fitter.test(model, loader(*shortcut_rows(400, 5), batch_size=500), verbose=False)
+    fitter.validate(model, loader(*shortcut_rows(1000, 1), batch_size=500), verbose=False)
+    fitter.test(model, loader(*shortcut_rows(600, 2), batch_size=500), verbose=False)
+    with tensorboard("logs") as url:
+        page.goto(f"{url}?selective.tag=test_selective/summary#selective")
+        tab = page.frame_locator("iframe")
+        page.expect(tab.locator("article")).to_have_count(2)
+        tab.locator("#epoch-slider").fill("0")
+        page.expect(tab.locator("#notes")).to_contain_text("erm + second opinion has no result for this evaluation")
+        page.expect(tab.locator("article")).to_have_count(1)
+
+
+def test_a_page_with_labels_triage_and_found_groups_on_a_phone_and_on_paper(page):
+    (z, y, table), (other, other_y, _) = clinic(), clinic(seed=1)
+    table["site"] = np.where(np.arange(3000) % 5, "north", NAMES[0])
+    z = z - 2.5 * ((table.site != "north") & (y == 1)).to_numpy()
+    labels = ["Edema", "<b>Mass"]
+    report = evaluate(
+        np.stack([other, z], 1), np.stack([other_y, y], 1), table[["sex", "old"]], table=table, labels=labels
+    )
+    rule, found = report.triage(missed=0.2, false_alarms=0.1, label=labels[1]), report.find_groups(label=labels[1])
+    report.to_html("page.html", title="Chest <i>", triage=rule, found=found)
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(Path("page.html").resolve().as_uri())
+    expect = page.expect
+    expect(page.locator("h1")).to_have_text("Chest <i>")
+    expect(page.locator("#outcome h2")).to_have_text("Passed with reservations")
+    expect(page.locator("#reservations")).to_contain_text("were not checked: Edema")
+    expect(page.locator(".triage tbody tr").first.locator("td").nth(2)).to_contain_text(
+        f"{rule.groups[0].rows.reviewed:,}"
+    )
+    expect(page.locator(".found")).to_contain_text(f"site = {NAMES[0]}")
+    losses = {
+        label: float(each.curves.sensitivity[0] - each.curves.sensitivity[40]) for label, each in report.labels.items()
+    }
+    expect(page.locator("#labels tbody button")).to_have_text(sorted(losses, key=losses.get, reverse=True))
+    expect(page.locator("#criteria tbody tr").first).to_contain_text("old=True")
+    assert "Robin Hood" not in page.locator("#worst").text_content() and not page.locator("img").count()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    page.emulate_media(media="print")
+    expect(page.locator(".printed-label > h2:visible")).to_have_text(labels)
+    expect(page.locator(".groups:visible")).to_have_count(2)

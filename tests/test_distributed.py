@@ -39,8 +39,8 @@ def test_several_processes(strategy, world):
     assert len(EventAccumulator("logs").Reload().Images("val_selective/curves")) == 2
 
 
-def test_tensor_parallel_peers_count_once():
+def test_tensor_parallel_peers_count_once_and_fsdp2_is_repaired():
     if not hasattr(pytest.importorskip("pytorch_lightning.strategies"), "ModelParallelStrategy"):
         pytest.skip("this Lightning has no ModelParallelStrategy")
     run_processes(TESTS / "distributed_scenarios.py", "tensor", 2)
-    assert len(list(Path().glob("peers-*"))) == 2
+    assert len(list(Path().glob("peers-*"))) == len(list(Path().glob("sharded-*"))) == 2

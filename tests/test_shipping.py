@@ -43,7 +43,7 @@ def test_a_rare_class_is_not_given_up():
     x = torch.randn(6000, 4, generator=generator) + y[:, None] * torch.tensor([1.5, 0, 0, 0])
     preds = x[:, 0] + x[:, 1] - 0.2
     refit = BalancedHead().fit(x, preds, y, g)(x, preds).argmax(1)
-    assert refit[y == 1].float().mean() > 0.7 and refit[y == 0].float().mean() > 0.7
+    assert refit[y == 1].float().mean() > 0.7 and refit[y == 0].float().mean() < 0.3
 
 
 @pytest.mark.filterwarnings("ignore:BalancedHead cannot")
@@ -58,9 +58,9 @@ def test_noise_is_no_gain_even_where_abstention_harms():
 
 
 def test_a_gain_within_one_standard_error_is_none():
-    x, y, g = shortcut_rows(600, 4, agreement=0.5)
+    x, y, g = shortcut_rows(600, 5, agreement=0.5)
     with pytest.warns(UserWarning, match="no clear gain") as caught:
-        head = BalancedHead().fit(x[:, :1], x[:, 0] + 0.15 * x[:, 1], y, g)
+        head = BalancedHead().fit(x[:, :1], x[:, 0] + 0.2 * x[:, 3], y, g)
     ours, theirs = (float(text.split()[-1]) for text in str(caught[0].message).split("%")[-3:-1])
     assert ours > theirs and not head.helps
 
@@ -175,7 +175,7 @@ def test_with_no_groups_and_with_several_labels():
     model = shortcut_model(lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[1]))
     model.net.weight.data[0] = -model.net.weight.data[1]
     rows = [(x, F.one_hot(y).float(), g % 2) for x, y, g in (shortcut_rows(1500, seed, 0.5) for seed in (1, 2))]
-    callback = tested(model, rows, labels=["no", "yes"])
+    callback = tested(model, rows, num_groups=2, labels=["no", "yes"])
     rules = {label: callback.report.second_opinion.certify(accuracy=0.85, label=label) for label in ("no", "yes")}
     with quiet():
         abstain = SelectiveModel(model, rules, head=callback.head)(rows[1][0])[1]
@@ -212,7 +212,8 @@ def test_a_head_on_the_token_that_gpt_picks():
 
     model = Model(lambda m, b: m.net(b[0], labels=b[1]).loss, net=transformers.GPT2ForSequenceClassification(config))
     callback = tested(model, (sentences(0), sentences(1)), num_groups=2)
-    certificate = callback.report.refit.certify(accuracy=0.6)
+    certificate = callback.report.refit.certify(review=0.3)
+    assert callback.head.helps
     with quiet():
         prediction, abstain = SelectiveModel(model.net, certificate, head=callback.head)(sentences(1)[0])
     _, y, g = sentences(1)

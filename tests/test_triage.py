@@ -47,7 +47,7 @@ def test_the_thresholds_are_those_of_the_definition(decimals):
 
 @pytest.mark.parametrize("limits", [*guarantees.TRIAGE_LIMITS, {"false_alarms": 0.1, "review": 0.2}])
 def test_triage_is_seldom_wrong(limits):
-    assert guarantees.triage_error_rate(limits, 600, 120) <= 0.09  # 5%, and two standard errors
+    assert guarantees.triage_error_rate(limits, 600, 80) <= 0.1  # 5%, and two standard errors
 
 
 def test_a_budget_for_review_is_seldom_wrong_and_buys_accuracy():

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils import data
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.arrivals import Arrivals
 from lightning_selective.callback.settings import Settings
+from lightning_selective.callback.transfer import BatchFollower
 from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import NoGroupsError, WiringError
 from lightning_selective.functional.inputs import bad_groups_message, outside
@@ -30,7 +30,7 @@ _KNOWN_SAMPLERS = (
 )
 
 
-def count_training_rows(trainer: "Trainer", settings: Settings, arrivals: Arrivals) -> Tensor:
+def count_training_rows(trainer: "Trainer", settings: Settings, follower: BatchFollower) -> Tensor:
     """The rows of each group, however the sampler weights them. With membership, the last are the rows in none."""
     stage_loaders, scheme = internals.loaders(trainer, "train"), settings.task.scheme
     loader, sampler = stage_loaders[0], loaders.sampler_of(stage_loaders[0])
@@ -50,14 +50,14 @@ def count_training_rows(trainer: "Trainer", settings: Settings, arrivals: Arriva
             isolation.scratch_state(module),
             internals.muted_logging(module),
         ):
-            return torch.stack([_count(settings, columns) for columns in _read(trainer, arrivals, loader, rows)]).sum(0)
-    table = arrivals.table("train", stage_loaders, 0)
+            return torch.stack([_count(settings, columns) for columns in _read(trainer, follower, loader, rows)]).sum(0)
+    table = follower.table("train", stage_loaders, 0)
     if len(table) < len(scheme.keys):
         raise _cannot_count("some of their columns are in `dataset_groups` and some are not")
     return _count(settings, {key: column[rows] for key, column in table.items()})
 
 
-def _read(trainer: "Trainer", arrivals: Arrivals, loader: Any, rows: list[int]) -> Iterator[Mapping[Key, Tensor]]:
+def _read(trainer: "Trainer", follower: BatchFollower, loader: Any, rows: list[int]) -> Iterator[Mapping[Key, Tensor]]:
     reader = data.DataLoader(
         loader.dataset,
         batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", 64),
@@ -69,7 +69,7 @@ def _read(trainer: "Trainer", arrivals: Arrivals, loader: Any, rows: list[int]) 
     for batch in reader:
         for owner, name in internals.transfer_hooks(trainer):  # they may be what makes the groups
             batch = getattr(owner, name)(batch)
-        step = arrivals.deliver("train", [loader], 0, batch).step
+        step = follower.start_step("train", [loader], 0, batch).step
         try:
             step.require_columns("train")
         except NoGroupsError:

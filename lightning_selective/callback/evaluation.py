@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.arrivals import Arrivals, Delivery
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
 from lightning_selective.callback.settings import Settings
+from lightning_selective.callback.transfer import BatchFollower, StartedStep
 from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
@@ -24,7 +24,7 @@ from lightning_selective.capture.finding import Found
 from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.hiding import NetworkWatcher
 from lightning_selective.capture.reading import Padding, StepReader
-from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import unwatched
 from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.decisions.witness import Witness
@@ -87,13 +87,13 @@ class Evaluation:
         index: int,
         *,
         state: LoaderState,
-        arrivals: Arrivals,
+        follower: BatchFollower,
         processes: Processes,
         head: Head | None,
         on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
     ) -> None:
         self._trainer, self._settings, self._index, self._stage = trainer, settings, index, internals.stage_of(trainer)
-        self._state, self._arrivals, self._processes, self._on_rows = state, arrivals, processes, on_rows
+        self._state, self._follower, self._processes, self._on_rows = state, follower, processes, on_rows
         self._loaders = stage_loaders
         self._monitor = StepMonitor(settings.task, processes)
         self._variants = None if head is None else Variants(head, settings.task, processes)
@@ -117,29 +117,29 @@ class Evaluation:
         number, self._batches = self._batches, self._batches + 1
         if self._state.has_no_groups:
             return run(*args)
-        delivery = None
+        started = None
         with self._guarded():
             spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
-            delivery = self._arrivals.deliver(self._stage, self._loaders, self._index, args[0])
-        if delivery is None:
+            started = self._follower.start_step(self._stage, self._loaders, self._index, args[0])
+        if started is None:
             return run(*args)
         module = self._trainer.lightning_module
         if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
             self._model_weights = fingerprints.weights_of(module)
         recording: Any = recorded_calls(module, args[0]) if self._witness is None else contextlib.nullcontext([])
         with recording as calls:
-            outputs, watcher = self._state.reader.watch(delivery.step, run, *args)
+            outputs, watcher = self._state.reader.watch(started.step, run, *args)
         with self._guarded():
-            if (predictions := self._read(delivery, watcher, outputs, number, (spare, *args[1:]))) is not None:
-                self._count(predictions, delivery.step, number)
+            if (predictions := self._read(started, watcher, outputs, number, (spare, *args[1:]))) is not None:
+                self._count(predictions, started.step, number)
                 if calls and len(predictions.preds):
                     self._witness = Witness(calls, predictions.preds)
         return outputs
 
     def _read(
-        self, delivery: Delivery, watcher: NetworkWatcher, outputs: Any, number: int, spare: tuple[Any, ...]
+        self, started: StartedStep, watcher: NetworkWatcher, outputs: Any, number: int, spare: tuple[Any, ...]
     ) -> Predictions | None:
-        (step, note), state = delivery, self._state
+        (step, note), state = started, self._state
         if (found := state.reader.find(step, watcher, outputs)) is None:
             if not state.is_wired and _computes_a_score(step.graph):
                 raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
@@ -169,7 +169,7 @@ class Evaluation:
             copy.deepcopy(args[0]),
             self._settings.task.scheme,
             self._settings.group_fn,
-            Arrival.of(None, finds_meetings=True),
+            LoadedBatch.of(None, finds_meetings=True),
         )
         with internals.step_context(self._trainer, self._stage):
             outputs, watcher = reader.watch(

@@ -3,28 +3,33 @@
 import inspect
 from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.arrivals import Arrivals
 from lightning_selective.callback.evaluation import Evaluation, LoaderState
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head, SampledValidation
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.switch import DroSwitch
+from lightning_selective.callback.transfer import BatchFollower
 from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
 from lightning_selective.report import Report
-from lightning_selective.training import GroupBalancedSampler
+from lightning_selective.training import GroupBalancedSampler, GroupDRO
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-    from lightning_selective.callback.callback import SelectiveCallback
+
+class Owner(Protocol):
+    """What a run needs of its callback."""
+
+    dro: GroupDRO | None
+    dro_start_epoch: int
 
 
 class ValidationLoader(NamedTuple):
@@ -40,16 +45,16 @@ class ValidationLoader(NamedTuple):
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
-    def __init__(self, owner: "SelectiveCallback", trainer: "Trainer", settings: Settings, trains: bool) -> None:
+    def __init__(self, owner: Owner, trainer: "Trainer", settings: Settings, trains: bool) -> None:
         internals.require_known_internals(trainer)
         self.trainer, self._owner, self._settings = trainer, owner, settings
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
         self.publisher: Publisher | None = None
         self.patches, self.logging_patches = Patches(), Patches()
         stages = ("train", "val") if trains else ("val", "test")
-        self._arrivals = Arrivals(trainer, settings, stages, is_shared=self.processes.size > 1)
+        self._follower = BatchFollower(trainer, settings, stages, is_shared=self.processes.size > 1)
         self.switch = (
-            DroSwitch(trainer, settings, owner.dro, self._arrivals, self.processes) if trains and owner.dro else None
+            DroSwitch(trainer, settings, owner.dro, self._follower, self.processes) if trains and owner.dro else None
         )
         self._evaluations: list[Evaluation] = []
         self._states: dict[int, LoaderState] = {}
@@ -59,7 +64,7 @@ class Run:
 
     def _attach(self) -> None:
         trainer, patches = self.trainer, self.patches
-        self._arrivals.attach(patches)
+        self._follower.attach(patches)
         patches.wrap(trainer.strategy, "process_dataloader", self._prepare_sampler)
         # Lightning looks only at `loader.sampler`, and would replace a balanced sampler inside a batch sampler.
         internals.keep_loaders(
@@ -77,7 +82,7 @@ class Run:
     def close(self) -> None:
         self.logging_patches.undo()
         self.patches.undo()
-        self._arrivals.close()
+        self._follower.close()
         if self.publisher is not None:
             self.publisher.close()
 
@@ -138,7 +143,7 @@ class Run:
     def _evaluation(
         self, stage_loaders: list[Any], index: int, state: LoaderState, head: Head | None = None, on_rows: Any = None
     ) -> Evaluation:
-        shared: dict[str, Any] = {"arrivals": self._arrivals, "processes": self.processes, "on_rows": on_rows}
+        shared: dict[str, Any] = {"follower": self._follower, "processes": self.processes, "on_rows": on_rows}
         return Evaluation(self.trainer, self._settings, stage_loaders, index, state=state, head=head, **shared)
 
     def _parameters(self, stage: str) -> list[str]:
@@ -170,7 +175,7 @@ class Run:
             raise ValueError("No head belongs to the weights under test, and no validation loader is known.")
         with (
             internals.as_validation(trainer),
-            self._arrivals.aside(),
+            self._follower.aside(),
             isolation.forked_randomness(module.device),
             isolation.scratch_state(module, weights=False),
         ):

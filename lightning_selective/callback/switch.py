@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.arrivals import Arrivals
 from lightning_selective.callback.census import count_training_rows
 from lightning_selective.callback.settings import Settings
+from lightning_selective.callback.transfer import BatchFollower
 from lightning_selective.capture.errors import no_takeover
 from lightning_selective.capture.hiding import watch
 from lightning_selective.capture.takeover import NOT_TRAINED_ON, Takeover, Training, raise_on_faults
@@ -27,9 +27,9 @@ NO_GROUP = "no group"
 
 class DroSwitch:
     def __init__(
-        self, trainer: "Trainer", settings: Settings, dro: GroupDRO, arrivals: Arrivals, processes: Processes
+        self, trainer: "Trainer", settings: Settings, dro: GroupDRO, follower: BatchFollower, processes: Processes
     ) -> None:
-        self._trainer, self._settings, self._dro, self._arrivals = trainer, settings, dro, arrivals
+        self._trainer, self._settings, self._dro, self._follower = trainer, settings, dro, follower
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
         self._training = Training(dro, settings.num_labels, processes.group, faults, deque(maxlen=1))
@@ -41,7 +41,7 @@ class DroSwitch:
         """Call this before the first batch is fetched, if possible: counting may overwrite a buffer that it shares."""
         self._dro.to(self._trainer.strategy.root_device)
         if self._dro.adjustment and not self._dro.has_counts:
-            counts = count_training_rows(self._trainer, self._settings, self._arrivals)
+            counts = count_training_rows(self._trainer, self._settings, self._follower)
             if len(counts) > self._dro.num_groups:
                 add_group(self._dro, dormant=True)
             set_counts(self._dro, counts)
@@ -50,7 +50,7 @@ class DroSwitch:
     def step(self, run: Callable[..., Any], args: tuple[Any, ...], trial: bool) -> Any:
         """Run the training step with the DRO loss. A ``trial`` of `Tuner` trains a throwaway copy of the weights."""
         trainer, is_first = self._trainer, self._batch_number < 0
-        step, _ = self._arrivals.deliver("train", internals.loaders(trainer, "train"), 0, args[0])
+        step, _ = self._follower.start_step("train", internals.loaders(trainer, "train"), 0, args[0])
         step.require_columns("train")
         if not self._is_prepared:
             self.prepare()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.capture.errors import WiringError
-from lightning_selective.capture.lineup import Lineup
+from lightning_selective.capture.matching import RowMatcher
 from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.scores import core_of
 from lightning_selective.capture.step import Step
@@ -101,13 +101,13 @@ class Cells(NamedTuple):
         )
 
 
-def find_cells(step: Step, lineup: Lineup, labels: int) -> Cells:
-    source = next((each for each in lineup.sources if each.shape[1:] == (labels,)), None)
-    numbers = None if source is None else lineup.numbers(step.origin, tuple(source.shape))
+def find_cells(step: Step, matcher: RowMatcher, labels: int) -> Cells:
+    source = next((each for each in matcher.sources if each.shape[1:] == (labels,)), None)
+    numbers = None if source is None else matcher.numbers(step.origin, tuple(source.shape))
     if source is None or numbers is None:
         raise WiringError(
             f"The scores are flat, and cannot be followed back to a table of {labels} labels in the batch. Keep them "
             "as [N, L], and mask the unknown labels with NaN targets or with the loss's `weight`."
         )
-    place = lineup.spelled_out(numbers, source.shape.numel()) - 1
+    place = matcher.spelled_out(numbers, source.shape.numel()) - 1
     return Cells(place.clamp_min(0), (source.shape[0], labels))

@@ -12,7 +12,7 @@ from lightning_selective.capture.errors import EXPLICIT_GROUPS, WiringError, no_
 from lightning_selective.capture.features import FeatureFinder
 from lightning_selective.capture.finding import Finder, Found, PredictFn
 from lightning_selective.capture.hiding import NetworkWatcher, Wrap
-from lightning_selective.capture.lineup import Lineup
+from lightning_selective.capture.matching import RowMatcher
 from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.step import Step
 from lightning_selective.functional import inputs, mc_dropout_confidence
@@ -91,11 +91,11 @@ class StepReader:
         inputs.check_preds(flat.scores)
         if flat.target.shape[0] != flat.scores.shape[0]:
             inputs.check_column("target", flat.target, flat.scores)
-        lineup = Lineup(step, found.target, flat.class_dim, len(flat.target), self._time_major)
-        columns = lineup.columns()
-        self._took_rows_first |= lineup.is_square and not lineup.time_major
-        self._time_major, self._is_batch_major = lineup.time_major, self._is_batch_major or lineup.is_batch_major
-        about_scores = self._finder.doubts_on(step, found, lineup.sources)
+        matcher = RowMatcher(step, found.target, flat.class_dim, len(flat.target), self._time_major)
+        columns = matcher.columns()
+        self._took_rows_first |= matcher.is_square and not matcher.time_major
+        self._time_major, self._is_batch_major = matcher.time_major, self._is_batch_major or matcher.is_batch_major
+        about_scores = self._finder.doubts_on(step, found, matcher.sources)
         result = Predictions(
             preds=flat.scores,
             target=flat.target,
@@ -103,9 +103,9 @@ class StepReader:
             input_type=found.input_type,
             ignore_index=found.ignore_index,
             confidence=found.confidence,
-            clusters=lineup.shared_rows(),
+            clusters=matcher.shared_rows(),
             counted=None if found.mask.counted is None else layouts.like_target(found.mask.counted, flat),
-            untraced=_either(lineup.untraced, found.untraced),
+            untraced=_either(matcher.untraced, found.untraced),
         )
         weight = None
         if self._features is not None:
@@ -116,13 +116,13 @@ class StepReader:
             result = result._replace(features=values, untraced=_either(result.untraced, untraced))
         is_real, about_padding = None, None
         if padding is not None:
-            is_real, about_padding = _real_rows(step, lineup, padding, len(flat.target))
+            is_real, about_padding = _real_rows(step, matcher, padding, len(flat.target))
         if self._labels is not None and flat.target.ndim == 1 and len(flat.target):
-            cells = layouts.find_cells(step, lineup, self._labels)
+            cells = layouts.find_cells(step, matcher, self._labels)
             result, is_real = cells.as_rows(result), None if is_real is None else cells.by_row(is_real)
         if self._target_places is None and not about_scores:
-            self._learn(step, watcher, found, lineup.sources)
-        texts = filter(None, [*step.doubts, *lineup.doubts, *about_scores, about_padding])
+            self._learn(step, watcher, found, matcher.sources)
+        texts = filter(None, [*step.doubts, *matcher.doubts, *about_scores, about_padding])
         doubts = {**dict.fromkeys(texts, True), **found.mask.doubts}
         return Read(result if is_real is None else result.take(is_real), found.route, weight, doubts)
 
@@ -172,12 +172,12 @@ def _either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first | second
 
 
-def _real_rows(step: Step, lineup: Lineup, padding: Padding, size: int) -> tuple[Tensor | None, str | None]:
+def _real_rows(step: Step, matcher: RowMatcher, padding: Padding, size: int) -> tuple[Tensor | None, str | None]:
     """Which predictions are not of the padding, and any doubt about that."""
-    numbers = lineup.numbers(step.loaded, (padding.items,))
+    numbers = matcher.numbers(step.loaded, (padding.items,))
     if padding.items == 1:
-        return lineup.spelled_out(None, 1) == 0, None
+        return matcher.spelled_out(None, 1) == 0, None
     if padding.place is None or (numbers is None and size != padding.items):
         return None, _KEPT_PADDING
     doubt = "the item that pads this process was removed by its position, as its trail was lost"
-    return lineup.spelled_out(numbers, padding.items) != padding.place, doubt if numbers is None else None
+    return matcher.spelled_out(numbers, padding.items) != padding.place, doubt if numbers is None else None

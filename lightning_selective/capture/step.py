@@ -24,7 +24,7 @@ class Column(NamedTuple):
     """Of the tensor that the user's code gave, if it gave one."""
 
 
-class Arrival(NamedTuple):
+class LoadedBatch(NamedTuple):
     """A batch as the loader gave it, before any cast or transfer hook."""
 
     graph: Graph
@@ -34,7 +34,7 @@ class Arrival(NamedTuple):
     doubts: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, batch: Any, hold_layers: bool = False, finds_meetings: bool = False) -> "Arrival":
+    def of(cls, batch: Any, hold_layers: bool = False, finds_meetings: bool = False) -> "LoadedBatch":
         """``batch`` is None if its way to the step is not followed."""
         graph = Graph(hold_layers, finds_meetings)
         return cls(graph, Origin(graph, batch))
@@ -43,13 +43,13 @@ class Arrival(NamedTuple):
 class Step:
     """Create it before the step runs, since the step may change its batch."""
 
-    def __init__(self, batch: Any, scheme: Scheme, group_fn: Callable[[Any], Any] | None, arrival: Arrival) -> None:
-        self.batch, self.scheme, self.graph, self.loaded = batch, scheme, arrival.graph, arrival.origin
+    def __init__(self, batch: Any, scheme: Scheme, group_fn: Callable[[Any], Any] | None, loaded: LoadedBatch) -> None:
+        self.batch, self.scheme, self.graph, self.loaded = batch, scheme, loaded.graph, loaded.origin
         self.origin = Origin(self.graph, batch)
-        self.doubts = arrival.doubts
+        self.doubts = loaded.doubts
         """Reasons why the columns may be wrong."""
         self._has_function = group_fn is not None
-        self.columns = {key: Column(values, "dataset_groups") for key, values in arrival.table.items()}
+        self.columns = {key: Column(values, "dataset_groups") for key, values in loaded.table.items()}
         wanted = [key for key in scheme.keys if key not in self.columns]
         if group_fn is not None and wanted:
             given = self._call(group_fn)

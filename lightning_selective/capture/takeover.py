@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lightning_selective.capture import layouts, losses, masks, scores
 from lightning_selective.capture.errors import UNTRACED, WiringError, no_takeover
-from lightning_selective.capture.lineup import LOST, Lineup
 from lightning_selective.capture.losses import LossCall
+from lightning_selective.capture.matching import LOST, RowMatcher
 from lightning_selective.capture.step import Step
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.functional.rows import with_ungrouped
@@ -145,16 +145,16 @@ class Takeover(Watcher):
         if not call.nodes:
             columns = self._by_position(call, len(flat.target))
             return Predictions(flat.scores, flat.target, columns, ignore_index=ignore_index), None
-        lineup = Lineup(step, call.nodes["target"], flat.class_dim, len(flat.target), self.time_major)
-        if call.is_soft and (not lineup.sources or any(each.dtype.is_floating_point for each in lineup.sources)):
+        matcher = RowMatcher(step, call.nodes["target"], flat.class_dim, len(flat.target), self.time_major)
+        if call.is_soft and (not matcher.sources or any(each.dtype.is_floating_point for each in matcher.sources)):
             raise no_takeover(f"its call {call} has soft targets, as mixup makes")
-        columns = lineup.columns()
-        self.time_major = lineup.time_major
-        self.doubts += lineup.doubts
+        columns = matcher.columns()
+        self.time_major = matcher.time_major
+        self.doubts += matcher.doubts
         is_flat = labels is not None and flat.target.ndim == 1
-        cells = layouts.find_cells(step, lineup, labels or 0) if is_flat else None
+        cells = layouts.find_cells(step, matcher, labels or 0) if is_flat else None
         return Predictions(
-            flat.scores, flat.target, columns, ignore_index=ignore_index, untraced=lineup.untraced
+            flat.scores, flat.target, columns, ignore_index=ignore_index, untraced=matcher.untraced
         ), cells
 
     def _by_position(self, call: LossCall, size: int) -> dict[Any, Tensor]:

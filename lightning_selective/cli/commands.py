@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_selective import __version__
 from lightning_selective.cli.stale import withdraw_page
+from lightning_selective.version import __version__
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
 

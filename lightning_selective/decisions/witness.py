@@ -111,6 +111,8 @@ def _distance(certified: tuple[Tensor, Tensor], shipped: tuple[Tensor, Tensor]) 
         raise ValueError("the batch has no scores")
     scale = max(1.0, float(wanted[rows].abs().max()))
     farthest = 0.0
+    if len(found) == len(wanted):  # among many rows, a wrong score has a near neighbour too
+        farthest = float((found.sort().values - wanted.sort().values).abs().nan_to_num(0.0).max())
     for label, confidence in zip(wanted_class[rows].tolist(), wanted[rows].tolist(), strict=True):
         # A confidence passes through 0 on the way to another class.
         gaps = torch.where(found_class == label, (found - confidence).abs(), found.abs() + abs(confidence))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
-from lightning_selective import __version__
 from lightning_selective.decisions.triage import Triage
 from lightning_selective.release import Judgement, certified_coverage
 from lightning_selective.reporting.comparison import compare
@@ -18,6 +17,7 @@ from lightning_selective.reporting.summary import Summary, by_label, nearest_poi
 from lightning_selective.result import Result
 from lightning_selective.search.found import FoundGroups
 from lightning_selective.text import listing, percent
+from lightning_selective.version import __version__
 
 
 def review_page(

@@ -13,7 +13,7 @@ from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
-from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.groups.tables import Table
 from lightning_selective.predictions import TABLE_ROW
@@ -27,12 +27,14 @@ _REWRAPPED = (
 )
 
 
-class Delivery(NamedTuple):
+class StartedStep(NamedTuple):
+    """The record of a step that is about to run, and the loader's note on its batch."""
+
     step: Step
     note: loaders.Note | None
 
 
-class Arrivals:
+class BatchFollower:
     """Lightning passes nothing but the batch from hook to hook, so its record waits here until the step takes it."""
 
     def __init__(self, trainer: "Trainer", settings: Settings, stages: Collection[str], is_shared: bool) -> None:
@@ -44,7 +46,7 @@ class Arrivals:
         self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._hooks = Patches()
         """Only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
-        self._waiting: tuple[Arrival, dict[int, tuple[loaders.Note | None, bool]]] | None = None
+        self._waiting: tuple[LoadedBatch, dict[int, tuple[loaders.Note | None, bool]]] | None = None
 
     def attach(self, patches: Patches) -> None:
         if self._followed:
@@ -83,15 +85,15 @@ class Arrivals:
         if internals.stage_of(self._trainer) in self._followed:
             trackers = {id(loader): loaders.tracker_of(loader) for loader in self._tracked}
             notes = {key: tracker.note_for(batch) for key, tracker in trackers.items() if tracker}
-            self._waiting = self._new_arrival(batch), notes
+            self._waiting = self._new_record(batch), notes
             _, before, transfer = internals.transfer_hooks(self._trainer)
             self._hooks.wrap(*before, self._follow)
             self._hooks.wrap(*transfer, self._follow_last)
         return self._follow(convert, batch)
 
-    def _new_arrival(self, batch: Any) -> Arrival:
+    def _new_record(self, batch: Any) -> LoadedBatch:
         is_evaluation = not self._trainer.training
-        return Arrival.of(batch, is_evaluation and self._settings.repair is not None, is_evaluation)
+        return LoadedBatch.of(batch, is_evaluation and self._settings.repair is not None, is_evaluation)
 
     def _follow(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._waiting is None:
@@ -103,9 +105,9 @@ class Arrivals:
         self._hooks.undo()
         return self._follow(hook, *args, **kwargs)
 
-    def deliver(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Delivery:
+    def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> StartedStep:
         """The record of the step that is about to run on ``batch``."""
-        arrival, notes = self._waiting or (self._new_arrival(None), {})
+        loaded, notes = self._waiting or (self._new_record(None), {})
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._waiting = None
         note, is_certain = notes.get(id(stage_loaders[index]), (None, False))
@@ -123,8 +125,8 @@ class Arrivals:
             columns = {key: column[rows] for key, column in table.items()}
             if table.metadata is not None and stage != "train":
                 columns[TABLE_ROW] = rows
-            arrival = arrival._replace(table=columns, doubts=(_REWRAPPED,) if columns and not is_certain else ())
-        return Delivery(Step(batch, self._settings.task.scheme, self._settings.group_fn, arrival), note)
+            loaded = loaded._replace(table=columns, doubts=(_REWRAPPED,) if columns and not is_certain else ())
+        return StartedStep(Step(batch, self._settings.task.scheme, self._settings.group_fn, loaded), note)
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
         tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'

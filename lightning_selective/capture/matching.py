@@ -25,8 +25,11 @@ _HOOKS = (
 )
 
 
-class Lineup:
-    """For the ``size`` predictions of ``target``, whose elements along ``class_dim`` belong to one prediction."""
+class RowMatcher:
+    """Matches predictions with batch rows.
+
+    It is for the ``size`` predictions of ``target``, whose elements along ``class_dim`` belong to one prediction.
+    """
 
     def __init__(self, step: Step, target: Node, class_dim: int | None, size: int, time_major: bool = False) -> None:
         self._step, self._target, self._class_dim, self._size = step, target, class_dim, size
