@@ -27,7 +27,7 @@ import lightning_selective as ls
 from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
 from lightning_selective.capture.reading import StepReader
-from lightning_selective.capture.step import Arrival, Step
+from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.functional.counting import count
 from lightning_selective.functional.ranking import BinnedRows, ExactRows
 from lightning_selective.functional.tensors import add_counts
@@ -104,7 +104,7 @@ def test_tracing_and_tallying_never_read_a_value():
         losses = torch.nn.functional.cross_entropy(model(x)[order].repeat(2, 1), y[order].repeat(2), reduction="none")
         return (losses * (g[order].repeat(2) > 0)).mean()
 
-    reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, Arrival.of(None))
+    reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, LoadedBatch.of(None))
     outputs, watcher = reader.watch(step, run)
     predictions = reader.read(step, watcher, reader.find(step, watcher, outputs), None).predictions
     monitor = StepMonitor(Task.checked(groups), Processes(torch.device("meta")))
