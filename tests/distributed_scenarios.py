@@ -255,9 +255,10 @@ def tensor_parallel_peers_count_once(data_parallel):
 
 class Sharded(Model):
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FSDPModule, fully_shard
 
-        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        if not isinstance(self.net, FSDPModule):  # the hook runs again for the test
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
 def the_repair_under_fsdp2():

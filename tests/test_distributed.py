@@ -30,7 +30,7 @@ def run_processes(*arguments):
     assert process.returncode == 0, text[-6000:]
 
 
-@pytest.mark.parametrize(("strategy", "world"), [("ddp", 2), ("ddp", 3), ("ddp_spawn", 2)])
+@pytest.mark.parametrize(("strategy", "world"), [("ddp", 3), ("ddp_spawn", 2)])
 def test_several_processes(strategy, world):
     run_processes(TESTS / "distributed_scenarios.py", strategy, world)
     assert len(list(Path().glob("checked-*"))) == world

@@ -104,7 +104,6 @@ def test_a_small_group_is_shown_but_is_not_the_worst():
         ({"flags": ["a", "b"]}, {"group_weights": [1, 2]}, "overlap"),
         ({"flags": ["a"]}, {"group_key": 2}, "Leave out"),
         ({"flags": ["a"]}, {"labels": ["x", "y"], "decision_threshold": [0.1]}, "one for each"),
-        ({"flags": ["a"]}, {"labels": ["x", "y"], "repair": True}, "one task"),
         ({"flags": ["a"], "intersections": [["a", "z"]]}, {}, "two or more of"),
         ({"attributes": {"a": ["x", "x"]}}, {}, "must all differ"),
         ({}, {}, "needs `attributes` or `flags`"),

@@ -85,6 +85,7 @@ def test_it_keeps_the_torchmetrics_contract(options):
         SelectiveMonitor(3).merge_state(monitor)
 
 
+@pytest.mark.filterwarnings("error:SelectiveCallback")
 def test_in_a_module_it_logs_what_the_callback_logs():
     class Monitored(Model):
         def validation_step(self, batch, batch_idx):

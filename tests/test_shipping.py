@@ -211,6 +211,8 @@ def test_a_head_on_the_token_that_gpt_picks():
         return tokens * (torch.arange(6) < lengths[:, None]), last % 2, lengths % 2
 
     model = Model(lambda m, b: m.net(b[0], labels=b[1]).loss, net=transformers.GPT2ForSequenceClassification(config))
+    model.net.transformer.wte.weight.data[:, 0] = (torch.arange(12) % 2 - 0.5) / 10  # this feature tells the class
+    model.net.score.weight.data[:, 0] = torch.tensor([-0.02, 0.02])  # and the model makes too little of it
     callback = tested(model, (sentences(0), sentences(1)), num_groups=2)
     certificate = callback.report.refit.certify(review=0.3)
     assert callback.head.helps

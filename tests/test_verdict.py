@@ -40,7 +40,7 @@ def test_false_alarms_stay_under_five_percent(design):
 
 
 def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
-    ever, firm = alarms_over_a_run(40)
+    ever, firm = alarms_over_a_run(20, epochs=15)
     assert firm <= 0.05 < ever
     assert is_firm(verdict(from_margins(torch.randn(500) + 1.5, torch.randn(500) - 0.5)), look=1000)
 

@@ -32,7 +32,8 @@ def recorded_calls(module: nn.Module, batch: Any) -> Iterator[list[Call]]:
             return apply_to_collection(value, Tensor, copy, allow_frozen=True)
 
     def record(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_wrapped_step = called is module and "forward" in vars(module)  # as under DDP
+        # DDP calls the module itself, with another function in the place of `forward`, to run the step.
+        is_wrapped_step = called is module and getattr(module.forward, "__name__", "forward") != "forward"
         if not torch.compiler.is_compiling() and len(calls) < _MOST_CALLS and not is_wrapped_step:
             calls.append(Call(copied(args), copied(kwargs), weakref.ref(called)))
 

@@ -84,7 +84,12 @@ def choose(step: Step, uses: Sequence[Use], wanted: int | None) -> Choice | None
         core = scores.core_of(nodes_of(step, uses[choice.main])[0])
         has_own_loss = has(choice, LossCall) or has(choice, Sighting, hard=False)
         feeds_loss = all(core in ancestors(nodes_of(step, uses[each.main])[0]) for each in with_loss)
-        return choice._replace(is_shown=True, doubt=None if has_own_loss or feeds_loss else _NO_LOSS)
+        if has_own_loss or feeds_loss:
+            return choice._replace(is_shown=True)
+        for each in with_loss:  # the step may have run the network twice
+            if _same_scores(uses[each.main], uses[choice.main]):
+                return each._replace(is_shown=True)
+        return choice._replace(is_shown=True, doubt=_NO_LOSS)
     if wanted is None and 1 in (len(candidates), len(with_loss)):
         is_hand_written = len(rivals) > 1 and any(_is_log_likelihood(uses[each.main]) for each in rivals)
         if not is_hand_written:
@@ -97,6 +102,10 @@ def choose(step: Step, uses: Sequence[Use], wanted: int | None) -> Choice | None
         f"it has {len(candidates)} candidate(s), and does not show which is the prediction. Choose one:\n\n"
         + "\n".join(lines)
     )
+
+
+def _same_scores(first: Use, second: Use) -> bool:
+    return _marks(first, with_labels=True).equal(_marks(second, with_labels=True))
 
 
 def _is_log_likelihood(use: Use) -> bool:

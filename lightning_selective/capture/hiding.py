@@ -19,6 +19,7 @@ from lightning_selective.capture.nodes import Node, ancestors
 from lightning_selective.capture.watcher import Watcher, unwatched
 
 _NETWORK_METHODS = ("forward", "generate")
+_METRIC_PACKAGES = ("torchmetrics.classification", "lightning_selective.metrics")
 _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
 
 
@@ -115,8 +116,8 @@ def _log(module: nn.Module, log: Callable[..., Any], /, name: str, value: Any, *
 
 
 def metric_wraps(module: nn.Module) -> list[Wrap]:
-    """Torchmetrics' own classification metrics, some of which only store their rows."""
-    metrics = [each for each in _watchable(module) if type(each).__module__.startswith("torchmetrics.classification")]
+    """The classification metrics of torchmetrics and of this package, some of which only store their rows."""
+    metrics = [each for each in _watchable(module) if type(each).__module__.startswith(_METRIC_PACKAGES)]
     return [Wrap(metric, method, _metric) for metric in metrics for method in ("forward", "update")]
 
 
@@ -128,7 +129,7 @@ def _metric(metric: Metric, method: Callable[..., Any], /, *args: Any, **kwargs:
     with unwatched():
         result = method(*args, **kwargs)
     preds, target = given["preds"], given["target"]
-    if preds.is_floating_point() and preds.ndim > target.ndim:
+    if preds.is_floating_point() and preds.ndim > target.ndim and preds.shape[1] > 1:
         preds = preds.argmax(1)
     elif preds.is_floating_point() and (node := watcher.graph.node_of(preds)).decision in (None, *_soft(node)):
         preds = preds > 0.5 * scores.ends_in_probabilities(node)

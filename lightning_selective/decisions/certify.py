@@ -100,6 +100,7 @@ def certify_threshold(
             none. With two classes these are (specificity, sensitivity).
 
     Examples:
+        >>> import torch
         >>> logits, groups = torch.linspace(0.01, 5, 2000), torch.arange(2000) % 2
         >>> target = (logits > 1).long()  # wrong on the least confident fifth
         >>> certificate = certify_threshold(logits, target, groups, 2, accuracy=0.99)
