@@ -59,9 +59,17 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    result: Result, limits: Limits | None = None, *, rules: Sequence[Triage] = (), strict: bool = False
+    result: Result,
+    limits: Limits | None = None,
+    *,
+    rules: Sequence[Triage] = (),
+    found: Sequence[str] = (),
+    strict: bool = False,
 ) -> Judgement:
-    """Hold ``result`` to ``limits``, to the certificates that it carries, and to triage ``rules`` made from it."""
+    """Hold ``result`` to ``limits``, to the certificates that it carries, and to triage ``rules`` made from it.
+
+    ``found`` names the failing groups that a search of these rows found.
+    """
     if result.problem is not None:
         return Judgement((Check("that there are results", result.problem, False),), (), strict)
     if strays := [rule for rule in rules if not _was_made_from(rule, result)]:
@@ -87,6 +95,8 @@ def judge(
         )
     if result.labels and not checks and result.verdict.serious:
         reservations.append(result.verdict.lines[0])
+    if found:
+        reservations.append(f"The search found failing groups, which no limit covers: {listing(list(found), 10)}.")
     reservations += [f"In doubt: {doubt}" for doubt in result.doubts]
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
 

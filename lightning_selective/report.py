@@ -206,7 +206,8 @@ class Report(Result):
 
         rules = list(triage.values()) if isinstance(triage, Mapping) else [] if triage is None else [triage]
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
-        page = review_page(self, title or Path(path).stem, judge(self, rules=rules), rules, searches)
+        judgement = judge(self, rules=rules, found=[name for search in searches for name in search.names])
+        page = review_page(self, title or Path(path).stem, judgement, rules, searches)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(page, encoding="utf-8")
 

@@ -440,6 +440,7 @@ def test_a_page_with_labels_triage_and_found_groups_on_a_phone_and_on_paper(page
     expect(page.locator("h1")).to_have_text("Chest <i>")
     expect(page.locator("#outcome h2")).to_have_text("Passed with reservations")
     expect(page.locator("#reservations")).to_contain_text("were not checked: Edema")
+    expect(page.locator("#reservations")).to_contain_text(f"no limit covers: class 1 with site = {NAMES[0]}")
     expect(page.locator(".triage tbody tr").first.locator("td").nth(2)).to_contain_text(
         f"{rule.groups[0].rows.reviewed:,}"
     )

@@ -43,7 +43,8 @@ def audit_file(arguments: Namespace) -> bool:
         warnings.simplefilter("ignore", UserWarning)  # each is a reservation or a note below
         rules, searches = _decide(report, arguments)
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap)
-    judgement = judge(report, limits, rules=rules, strict=arguments.strict)
+    found = [name for search in searches for name in search.names]
+    judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
 
     if page:
         title = arguments.title or f"Audit of {arguments.file.name}"

@@ -78,6 +78,10 @@ class FoundGroups(Sequence[FoundGroup]):
         return iter(self.findings)
 
     @property
+    def names(self) -> list[str]:
+        return [f"class {each.label} with {each.name}" for each in self]
+
+    @property
     def lines(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
         for key, reason in self.left_out.items():
@@ -89,8 +93,7 @@ class FoundGroups(Sequence[FoundGroup]):
         return "\n".join(map(printable, self.lines))
 
     def __repr__(self) -> str:
-        names = [f"class {each.label} with {printable(each.name)}" for each in self]
-        return f"<FoundGroups: {listing(names, 3) or 'none'}>"
+        return f"<FoundGroups: {printable(listing(self.names, 3)) or 'none'}>"
 
     def _repr_html_(self) -> str:
         return "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in self.lines)

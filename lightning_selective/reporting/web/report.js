@@ -5,6 +5,8 @@ import { createView } from "./view.js";
 
 const TERMS = {
   "Row": "One case that the model was tested on, such as an image. A positive is a row that truly has the finding.",
+  "Held-out rows": "The test cases behind these figures. The claims hold only if they were not used to build or choose the model.",
+  "Missed case, false alarm": "A positive that is cleared, and a negative that is flagged, without a person looking at it.",
   "Abstention": "The model gives no answer on the rows that it is least sure of, and a person decides them. The others are “kept”.",
   "Coverage": "The share of rows that get an answer. One threshold serves all groups, so each group has its own coverage.",
   "Accuracy": "The share of the answered rows that are right. “At 100%” is without abstention.",
