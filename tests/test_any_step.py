@@ -54,6 +54,11 @@ def dice(z, y):
     return 1 - (2 * (chance * truth).sum(0) / (chance + truth).sum(0)).mean()
 
 
+def by_class(chance, y, classes):
+    """As the Lovász loss starts."""
+    return sum(((y == each).type_as(chance) - chance[:, each]).abs().mean() for each in classes)
+
+
 CLASSES = {
     "accuracy": lambda z, y: (z.argmax(1) == y).float().mean(),
     "torch.max": lambda z, y: y.eq(torch.max(z.data, 1)[1]).sum().item(),
@@ -71,6 +76,11 @@ CLASSES = {
     "focal through nll_loss": lambda z, y: F.nll_loss((1 - z.softmax(1)) ** 2 * z.log_softmax(1), y),
     "indexed": lambda z, y: -z.softmax(1)[torch.arange(len(y)), y].log().mean(),
     "Dice": dice,
+    "one class's recall": lambda z, y: (z.argmax(1) == y)[y == 1].float().mean(),
+    "Dice and a metric row by row": lambda z, y: (dice(z, y), [each == y[at] for at, each in enumerate(z.argmax(1))]),
+    "timm's BCE on classes": lambda z, y: timm_loss("BinaryCrossEntropy")(z, y),
+    "class by class": lambda z, y: by_class(z.softmax(1), y, range(3)),
+    "one class only": lambda z, y: by_class(z.softmax(1), y, [2]),
     "Dice and accuracy": lambda z, y: (dice(z, y), (z.argmax(1) == y).sum()),
 }
 
@@ -81,6 +91,31 @@ def test_a_metric_or_a_loss_by_hand(name):
         model, callback = validate(lambda m, b: CLASSES[name](m(b[0]), b[1]))
     assert_monitored(callback.curves, model(X), Y, G)
     assert "test_any_step.py" in callback.report.reading or "timm" in name
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda z, y: sum((z.softmax(1)[:, each] * F.one_hot(y, 3)[:, each]).sum() for each in range(3)),
+        lambda z, y: ((z.argmax(1) > 0) == (y > 0)).sum(),
+    ],
+)
+def test_a_target_that_is_about_one_class_is_refused(step):
+    with pytest.raises(ValueError, match="cannot tell the logits"):
+        validate(lambda m, b: step(m(b[0]), b[1]))
+
+
+def test_a_target_that_is_turned_around_and_masks_of_separate_comparisons_are_loud():
+    with pytest.warns(UserWarning, match="turns its target around"):
+        validate(lambda m, b: ((m(b[0])[:, 0] > 0) & (b[1] == 0)).sum(), loader(X, (Y > 0).float(), G), 1)
+
+    def by_group(module, batch):
+        predicted = module(batch[0]).argmax(1)
+        return [((predicted == batch[1]) & (batch[2] == each)).sum() for each in range(4)]
+
+    with pytest.warns(UserWarning, match="leave out different rows"):
+        model, callback = validate(by_group)
+    assert_monitored(callback.curves, model(X), Y, G)
 
 
 def binary_focal(z, y):

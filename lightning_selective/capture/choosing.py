@@ -113,7 +113,7 @@ def _is_log_likelihood(use: Use) -> bool:
 
 
 def _describe(use: Use) -> str:
-    return str(use) if isinstance(use, LossCall) else f"{name_of(use)}, of shape {list(use.scores.shape)}"
+    return str(use) if isinstance(use, LossCall) else f"{name_of(use)}, of shape {list(use.meeting.target.shape)}"
 
 
 def _strength(use: Use) -> int:
@@ -161,6 +161,12 @@ def _within(step: Step, uses: Sequence[Use], head: list[int]) -> list[Choice]:
         if not any(bool(torch.isin(marks[at], marks[main]).all()) for main in mains):
             mains.append(at)
     weaker = [at for at in head if at not in ranked]
+    for at in weaker if len(mains) > 1 else ():  # as a Dice loss has, beside a metric that goes image by image
+        if _strength(uses[at]) == Kind.ONE_HOT:
+            whole = _marks(uses[at], with_labels=True)
+            if all(bool(torch.isin(marks[main], whole).all()) for main in mains):
+                mains = [at]
+                break
     return [
         Choice(main, tuple(at for at in (head if len(mains) == 1 else weaker) if at != main)) for main in sorted(mains)
     ]

@@ -3,7 +3,7 @@
 import torch
 
 from lightning_selective.capture import ops
-from lightning_selective.capture.nodes import Node
+from lightning_selective.capture.nodes import Node, data_operands
 
 NAMES = ops.SOFT_DECISIONS | ops.HARD_DECISIONS
 RELABELS = ops.CASTS | {"eq", "ne", "mul", "rsub", "invert", "logical_not"}
@@ -41,6 +41,11 @@ def class_dim(decision: Node) -> int | None:
 def width(decision: Node) -> int | None:
     dim = class_dim(decision)
     return None if dim is None else decision.operands[0].shape[dim]
+
+
+def relabels(node: Node) -> bool:
+    """Whether ``node`` is its first operand in another coding."""
+    return node.name in RELABELS and len(data_operands(node)) == 1
 
 
 def is_hard(decision: Node) -> bool:

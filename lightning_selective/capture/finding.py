@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_selective.capture import choosing, decisions, layouts, losses, masks, meetings, scores
+from lightning_selective.capture import choosing, decisions, layouts, losses, masks, meetings, ops, scores
 from lightning_selective.capture.choosing import Choice
 from lightning_selective.capture.errors import EXPLICIT_LOGITS, WiringError, no_logits
 from lightning_selective.capture.losses import LossCall
@@ -21,6 +21,10 @@ from lightning_selective.predictions import LEFT_OUT
 
 PredictFn = Callable[[Any, Any, Any], Any]
 _UNSEEN_MASK = "in compiled code, a mask applied to an unreduced loss cannot be seen, so its rows were counted"
+_FLIPPED = (
+    "the step turns its target around, as `y == 0` does, and does not show whether that is the class to predict. It "
+    f"was taken to be.\n{EXPLICIT_LOGITS}"
+)
 _SUBSET = "the step computes its loss on different sets of rows. Counted are those of {}"
 
 
@@ -119,7 +123,10 @@ class Finder:
             call = max(calls, key=lambda each: outputs.rank_of(each.nodes["result"]) if each.nodes else 0)
             doubts[_SUBSET.format(call)] = True
         given, target = choosing.nodes_of(step, call)
-        if call.is_binary:
+        class_dim = None if call.is_binary else call.class_dim
+        if call.name == "binary_cross_entropy_with_logits" and self._labels is None and _is_one_hot(step, target):
+            class_dim = 1
+        elif call.is_binary:
             self._check_one_label(step, call.scores, call.target, given, f"its call {call}")
         if call.is_soft and (target.learned or not step.origin.sources_of(target)):
             raise no_logits(self._step_name, f"its call {call} has soft targets that do not come from the batch")
@@ -129,7 +136,7 @@ class Finder:
             if logits is None or logits.value is None or logits.shape != given.shape:
                 raise no_logits(self._step_name, f"in its call {call}, {scores.FOCAL}")
             given, values, needed = logits, logits.value.detach().clone(), [each for each in tail if each.decision]
-        flat = layouts.flatten(values, call.target, self._labels, None if call.is_binary else call.class_dim)
+        flat = layouts.flatten(values, call.target, self._labels, class_dim)
         mask = masks.of_calls(step.graph, [each for each in calls if each.target.shape == call.target.shape], outputs)
         if call.reduction == "none" and not call.nodes:
             doubts[_UNSEEN_MASK] = True
@@ -159,13 +166,14 @@ class Finder:
                 untraced = layouts.like_target(untraced.view(met.target.shape), flat).any(1)
             if picked is not None and flat.target.ndim == 2:
                 picked = layouts.like_target(picked.view(met.target.shape), flat)[:, 0] // self._labels
-        label = met.target if (classes or 2) == 2 else None
-        mask = masks.of_meeting(step.graph, main.meeting.result, label, outputs, partial(_per_label, met=met))
+        alike = [each.meeting.result for each in (main, *others) if _has_same_rows(each, main)]
+        per_label = partial(_per_label, met=met)
+        mask = masks.of_meetings(step.graph, alike, met.target, (classes or 2) == 2, outputs, per_label)
         counted = met.counted
         if mask.counted is not None:
             counted = mask.counted if counted is None else mask.counted & counted.reshape(mask.counted.shape)
         size = main.scores.shape.numel() // (classes or self._labels or 1)
-        mask = Mask(counted, mask.doubts)
+        mask = Mask(counted, {**mask.doubts, _FLIPPED: meetings.may_be_flipped(main, met.target)})
         return Found(
             flat,
             main.scores,
@@ -209,6 +217,21 @@ class Finder:
         return scores.ANOTHER_HEAD if any(scores.other_heads(step.graph, found.scores, sources, width)) else None
 
 
+def _is_one_hot(step: Step, target: Node) -> bool:
+    """Whether the step made this ``[N, K]`` target from one class id a row, as timm's BCE loss does."""
+    sources = step.origin.sources_of(target)
+    is_spread = len(target.shape) == 2 and any(each.name in ("one_hot", "scatter") for each in ancestors(target))
+    return is_spread and [each.shape for each in sources] == [target.shape[:1]]
+
+
+def _has_same_rows(one: Sighting, other: Sighting) -> bool:
+    def uncast(node: Node) -> Node:
+        return list(ancestors(node, lambda each: each.operands[:1] if each.name in ops.KEEP_ORDER else ()))[-1]
+
+    is_same_target = uncast(one.meeting.target) is uncast(other.meeting.target)
+    return is_same_target and one.meeting.result.shape.numel() == other.meeting.result.shape.numel()
+
+
 def _way_of(sighting: Sighting) -> list[Node]:
     """The nodes from the last layer to the meeting, or only from the logits if those were read."""
     if sighting.input_type == "probabilities":
@@ -221,7 +244,11 @@ def _per_label(live: Tensor, met: meetings.Met) -> Tensor:
     """A mask on the result of a meeting, as one on its labels."""
     if met.flat.class_dim is not None:
         return live.any(met.flat.class_dim)
-    return live if live.numel() == met.target.shape.numel() else live.sum_to_size(met.target.shape) > 0
+    return (
+        live.reshape(met.target.shape)
+        if live.numel() == met.target.shape.numel()
+        else live.sum_to_size(met.target.shape) > 0
+    )
 
 
 def _kind_of(result: Any) -> InputType | None:

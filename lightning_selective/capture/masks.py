@@ -19,7 +19,7 @@ from lightning_selective.capture import decisions, ops
 from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.losses import LossCall
 from lightning_selective.capture.nodes import Node, ancestors
-from lightning_selective.capture.scores import core_of
+from lightning_selective.capture.scores import core_of, unmoved
 
 _SUMS = frozenset(("sum", "nansum", "mean", "nanmean"))
 _PRODUCTS = frozenset(("dot", "matmul", "mm", "mv", "bmm", "inner", "einsum", "tensordot"))
@@ -92,22 +92,38 @@ def of_calls(graph: Graph, calls: Sequence[LossCall], outputs: Outputs) -> Mask:
     return _settle(uses, outputs, doubts)
 
 
-def of_meeting(
-    graph: Graph, result: Node, label: Node | None, outputs: Outputs, per_label: Callable[[Tensor], Tensor]
+def of_meetings(
+    graph: Graph,
+    results: Sequence[Node],
+    label: Node,
+    is_binary: bool,
+    outputs: Outputs,
+    per_label: Callable[[Tensor], Tensor],
 ) -> Mask:
-    """``label`` is a yes-or-no target, whose own values pick a class's rows and mask none."""
+    """``results`` compare the same scores with ``label``. What picks the rows of one class masks none."""
 
     def no_mask(node: Node) -> bool:
         inner = node
-        while inner is not label and inner.name in decisions.RELABELS and len(inner.operands) == 1:
+        while inner is not label and decisions.relabels(inner):
             if inner.name in ("eq", "ne") and inner.argument(1, "other") not in (0, 1):
                 break
             inner = inner.operands[0]
-        return inner is label or node.learned or node.after_meeting or node.decision is not None or _is_share(node)
+        is_label = is_binary and inner is label
+        return is_label or node.learned or node.after_meeting or node.decision is not None or _is_share(node)
+
+    def whole_if_one_class(live: Tensor, end: Node) -> Tensor:
+        for node in ancestors(end, lambda each: () if each.decision is each else each.operands):
+            is_class = node.name == "eq" and len(node.operands) == 1 and unmoved(node.operands[0]) is unmoved(label)
+            if is_class and label.value is not None and label.shape.numel() == live.numel():
+                live = live | (live == (label.value.reshape(live.shape) == node.argument(1, "other"))).all()
+        return live
 
     doubts: dict[str, Tensor | bool] = {}
-    uses = _uses(graph, result, no_mask, outputs, doubts)
-    return _settle([(end, per_label(live)) for end, live in uses], outputs, doubts)
+    uses: list[tuple[Node | None, Tensor | None]] = []
+    for result in results:
+        own = _uses(graph, result, no_mask, outputs, doubts)
+        uses += [(end, whole_if_one_class(per_label(live), end)) for end, live in own] or [(result, None)]
+    return _settle(uses, outputs, doubts)
 
 
 def _uses(

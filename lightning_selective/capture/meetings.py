@@ -17,6 +17,8 @@ from lightning_selective.capture.nodes import Meeting, Node, ancestors, data_ope
 from lightning_selective.capture.trail import IN_ORDER, Numbers, Trail, agreed, in_order
 from lightning_selective.functional.options import InputType
 
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+
 
 class Kind(IntEnum):
     """How a meeting holds the class. The higher, the less it leaves open."""
@@ -62,8 +64,8 @@ def sight(meeting: Meeting) -> Sighting | None:
     elif not _lines_up(target, prediction, decision):
         return None
     elif decisions.is_hard(decision) and not _is_one_hot(prediction):
-        is_compared = result.name in ("eq", "ne") and not any(each.name in ("eq", "ne") for each in _path(prediction))
-        kind = Kind.CLASS if is_compared else Kind.ARITHMETIC
+        is_recoded = any(each.name in _COMPARISONS and each is not decision for each in _path(prediction))
+        kind = Kind.CLASS if result.name in ("eq", "ne") and not is_recoded else Kind.ARITHMETIC
     elif classes is None or any(map(_takes_one_class, _path(prediction))):
         kind = Kind.ARITHMETIC
     elif (axis := _class_axis(prediction, decision, classes)) is not None:
@@ -180,12 +182,16 @@ def _label_of(sighting: Sighting, others: Sequence[Sighting]) -> Node:
     if sighting.kind is not Kind.ARITHMETIC:
         return node
     lineages = [set(ancestors(other.meeting.target)) for other in others]
-    while node.name in decisions.RELABELS and len(node.operands) == 1 and node.operands[0].value is not None:
-        is_coded = node.name in ("mul", "rsub") or (node.name == "eq" and (decisions.width(sighting.decision) or 2) > 2)
-        if not is_coded and all(node in lineage for lineage in lineages):
-            break
-        node = node.operands[0]
-    return node
+    codings = [node]
+    while decisions.relabels(codings[-1]) and codings[-1].operands[0].value is not None:
+        codings.append(codings[-1].operands[0])
+
+    def is_for_one_use(node: Node) -> bool:
+        classes = decisions.width(sighting.decision) or 0
+        picks_class = node.name == "eq" and (classes > 2 or (classes == 2 and node.argument(1, "other") == 0))
+        return picks_class or node.name in ("mul", "rsub") or any(node not in lineage for lineage in lineages)
+
+    return codings[max((at + 1 for at, each in enumerate(codings[:-1]) if is_for_one_use(each)), default=0)]
 
 
 def _numbers(sighting: Sighting, met: Node, size: int, target: Node) -> Numbers:
@@ -223,8 +229,32 @@ def holds_classes(sighting: Sighting, met: Met, sources: Sequence[Tensor]) -> bo
     if sighting.axis is not None:
         sums = sighting.meeting.target.value.float().abs().view(sighting.meeting.prediction.shape).sum(sighting.axis)  # type: ignore[union-attr]
         return bool((((sums - 1).abs() < 0.2) | (sums == 0)).all())
+    if sighting.kind is Kind.ARITHMETIC and _is_about_one_class(met.target, decisions.width(sighting.decision)):
+        return False
     is_normalised = sighting.input_type != "logits" or sighting.scores is not sighting.decision.operands[0]
     is_classifier = is_normalised or not decisions.is_hard(sighting.decision) or met.flat.scores_dim is not None
     if is_whole(met.flat.target) and (is_classifier or all(map(is_whole, sources))):
         return True
     return all(is_whole(each, 1) for each in sources)
+
+
+def _is_about_one_class(target: Node, classes: int | None) -> bool:
+    """Whether it only says yes or no to one of the classes, as a column of a one-hot target does."""
+    if classes is None:
+        return False
+    way = list(ancestors(target))
+    if any(_takes_one_class(each) and classes in each.operands[0].shape[1:] for each in way):
+        return True
+    return classes > 2 and any(each.dtype == torch.bool for each in way)
+
+
+def may_be_flipped(sighting: Sighting, target: Node) -> bool:
+    """Whether the step turned its target around, where only ``==`` would show that this is what it means to predict."""
+    if sighting.kind is Kind.CLASS and sighting.meeting.result.name != "ne":
+        return False
+    codings = ancestors(target, lambda node: data_operands(node) if len(data_operands(node)) == 1 else ())
+    return any(
+        each.name in ("invert", "logical_not", "rsub", "lt", "le")
+        or (each.name in ("eq", "ne") and each.argument(1, "other") == int(each.name == "ne"))
+        for each in codings
+    )
