@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lightning_selective.reporting.comparison import as_text
 from lightning_selective.reporting.figure import side_by_side, to_png
 from lightning_selective.reporting.summary import Summary, nearest_point, upgraded
 from lightning_selective.text import align, percent
@@ -99,7 +100,12 @@ def main(argv: list[str] | None = None) -> None:
     ]
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_bytes(to_png(side_by_side(blocks)))
-    print(f"{align(rows)}\n\nWrote {arguments.output}, which shows the lowest seed of each row.")
+    print(align(rows))
+    for setup, variants in found.items():
+        for variant, runs in variants.items():
+            if "refit" in variant and (repair := runs[0]["curves"]["repair"]):
+                print(f"\n{setup}, {variant.removesuffix(' + refit')}, seed {runs[0]['seed']}. {as_text(repair)}")
+    print(f"\nWrote {arguments.output}, which shows the lowest seed of each row.")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,15 @@ import pytest
 import torch
 from toys import assert_close
 
-from lightning_selective import BalancedHead, DerivedClassifier, SelectiveCallback, SelectiveCurve, SelectiveModel
+from lightning_selective import (
+    BalancedHead,
+    DerivedClassifier,
+    Groups,
+    SelectiveCallback,
+    SelectiveCurve,
+    SelectiveModel,
+    SelectiveMonitor,
+)
 from lightning_selective.cli import main
 from lightning_selective.reporting.figure import overview, to_png
 from lightning_selective.reporting.summary import SummaryError, by_label, decode, encode
@@ -109,3 +117,23 @@ def test_a_head_a_repaired_model_and_a_metric_with_overlap():
     curves = metric.compute()
     assert curves.group_count.tolist() == [2, 3]
     assert_close(curves.sensitivity, [0.75, 1])
+
+
+def test_a_monitor_a_head_of_one_score_and_a_model_with_a_rule_for_each_label():
+    state = torch.load(io.BytesIO(gzip.decompress((FIXTURES / "states_of_0_3.pt.gz").read_bytes())), weights_only=True)
+    head, model = BalancedHead(), SelectiveModel(torch.nn.Identity(), 0.0)
+    monitor = SelectiveMonitor(Groups(flags=["a", "b"], cluster="c"), labels=["no", "yes"])
+    monitor.persistent(True)
+    for name, each in {"head": head, "model": model, "monitor": monitor}.items():
+        each.load_state_dict(state[name])
+    assert_close(head.confidence(state["x"], state["odds"]), state["confidence"], 1e-5)
+    assert torch.stack(model(state["scores"])).equal(torch.stack(state["decisions"]))
+    assert model.labels == ("yes", "no") and "at most 10% of the positives" in model.claim
+    scalars = monitor.compute().scalars()
+    assert_close([scalars[key] for key in state["scalars"]], list(state["scalars"].values()))
+
+
+def test_a_summary_of_a_repair():
+    summary = decode((FIXTURES / "summary_v3.bin").read_bytes())
+    assert summary["repair"]["table"][1] == ["lowest group at 80%", "35.7%", "80.0%", "96.4%"]
+    assert (summary["lowest"][40]["name"], summary["positives"][40]) == ("group 3", 239) and to_png(overview(summary))

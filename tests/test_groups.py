@@ -11,7 +11,19 @@ from fairlearn.metrics import MetricFrame, true_negative_rate, true_positive_rat
 from sklearn.metrics import accuracy_score
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from toys import HandWrittenDro, Model, assert_close, assert_monitored, data, loader, quiet, trainer, watch, weights
+from toys import (
+    HandWrittenDro,
+    Model,
+    assert_close,
+    assert_monitored,
+    assert_same_curves,
+    data,
+    loader,
+    quiet,
+    trainer,
+    watch,
+    weights,
+)
 
 import lightning_selective as ls
 from benchmarks.clusters import certified, dealt_at_random, real_disparities
@@ -232,6 +244,16 @@ def test_memory_is_at_most_24_bytes_a_row_and_label():
     )
     for report in callback.report.labels.values():
         assert sum(column.untyped_storage().nbytes() for column in report.held_out.rows[:4]) <= 24 * 4000
+
+
+def test_large_clusters_give_the_same_whether_or_not_their_rows_are_together():
+    x, y, g = data(30_000)
+    rows, shuffled = (x[:, 0] + 0.3 * (torch.arange(30_000) // 5000), y, g), torch.randperm(30_000)
+    together, apart = (
+        ls.evaluate(*(column[order] for column in rows), clusters=order // 5000).curves
+        for order in (torch.arange(30_000), shuffled)
+    )
+    assert_same_curves(together, apart)
 
 
 def test_clusters_change_no_estimate_and_copies_of_a_row_add_no_certainty():

@@ -1,4 +1,4 @@
-"""The Lightning callback. Whatever touches Lightning's internals is in `internals`."""
+"""The Lightning callback. Lightning's private names are in `internals`, and `run` and `transfer` wrap its methods."""
 
 from lightning_selective.callback.callback import SelectiveCallback
 

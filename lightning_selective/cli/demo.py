@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_selective import GroupDRO, SelectiveCallback
 from lightning_selective.report import Report
+from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.figure import side_by_side, to_png
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.summary import nearest_point
@@ -119,7 +120,8 @@ def run(output: Path, seed: int) -> None:
     beside = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])
     print(
-        f"\n{align(rows)}\nThe repair changes only what is abstained on. Its figures are out of fold.\n"
+        f"\n{align(rows)}\nThe repair shown here changes only what is abstained on: it is the second opinion below.\n"
+        f"\n{repair_table(erm)}\n"
         f"\nERM: {printable(summaries['ERM']['verdict'][0])}"
     )
     print(f"\nPicture: {picture}\nFor every epoch, run this and open the Selective tab:\n  {command}")

@@ -75,11 +75,13 @@ def _fewer_answers(name: str, before: Result, after: Result, at: int) -> str:
     return f"With the {name}, these get fewer answers: {', '.join(changes)}." if changes else ""
 
 
+def as_text(found: Comparison) -> str:
+    return "\n".join([f"{found['title']}:", *found["losses"], align(found["table"]), *map(printable, found["notes"])])
+
+
 def repair_table(result: Result) -> str:
     blocks = []
     for label, each in (result.labels or {"": result}).items():
         if (found := compare(each)) is not None:
-            title = f"{label}: {found['title']}:" if label else f"{found['title']}:"
-            lines = [printable(title), *found["losses"], align(found["table"]), *map(printable, found["notes"])]
-            blocks.append("\n".join(lines))
+            blocks.append(f"{printable(label)}: {as_text(found)}" if label else as_text(found))
     return "\n\n".join(blocks)

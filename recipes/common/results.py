@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_selective import SelectiveCallback
 from lightning_selective.reporting.figure import overview, to_png
-from lightning_selective.reporting.summarize import summarize_report
+from lightning_selective.reporting.summarize import summarize_repair, summarize_report
 from lightning_selective.reporting.tables import text_table
 
 RESULTS_VERSION = 1
@@ -49,8 +49,7 @@ class TestRecorder(SelectiveCallback):
         metrics = {key: None if value.isnan() else round(float(value), 6) for key, value in logged.items()}
         results = {"version": RESULTS_VERSION, **self.run, "test": metrics, "curves": summary}
         if self.head is not None and self.report.second_opinion is not None and self.report.refit is not None:
-            variants = {"second opinion": self.report.second_opinion, "refit": self.report.refit}
-            results["repair"] = {name: summarize_report(report) for name, report in variants.items()}
+            results["repair"] = {use.replace("_", " "): each for use, each in summarize_repair(self.report).items()}
             save_file(
                 {key: value.contiguous() for key, value in self.head.state_dict().items()},
                 self.folder / "head.safetensors",
