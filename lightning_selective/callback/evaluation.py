@@ -126,7 +126,9 @@ class Evaluation:
         module = self._trainer.lightning_module
         if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
             self._model_weights = fingerprints.weights_of(module)
-        recording: Any = recorded_calls(module, args[0]) if self._witness is None else contextlib.nullcontext([])
+        recording: Any = contextlib.nullcontext([])
+        if self._witness is None:
+            recording = recorded_calls(module, args[0], internals.is_compiled(module))
         with recording as calls:
             outputs, watcher = self._state.reader.watch(started.step, run, *args)
         with self._guarded():

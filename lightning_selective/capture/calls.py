@@ -17,7 +17,7 @@ _MOST_CALLS = 4
 
 
 @contextlib.contextmanager
-def recorded_calls(module: nn.Module, batch: Any) -> Iterator[list[Call]]:
+def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator[list[Call]]:
     """The first calls of ``module`` and its children, then the usual ways to pass ``batch``. They hold copies."""
     calls: list[Call] = []
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # each with its original, whose id is then not reused
@@ -41,7 +41,6 @@ def recorded_calls(module: nn.Module, batch: Any) -> Iterator[list[Call]]:
     guesses = [Call((part,), {}) for part in parts_of(whole)[:1]] + [Call((whole,), {})]
     guesses += [Call((), dict(whole))] if isinstance(whole, Mapping) else []
     plain = [each for each in (module, *module.children()) if not isinstance(each, torch.jit.ScriptModule)]
-    is_compiled = getattr(module, "_compiler_ctx", None) is not None
     hooks = [] if is_compiled else [each.register_forward_pre_hook(record, with_kwargs=True) for each in plain]
     try:
         yield calls
