@@ -20,7 +20,7 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/has-docs
-	$(BIN)/mkdocs build
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

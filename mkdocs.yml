@@ -6,10 +6,13 @@ validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 nav:
   - index.md
   - tutorial.md
-  - How to: [callback.md, groups.md, repair.md, decisions.md, audit.md, recipes.md]
-  - Reference: [curves.md, api.md, keys.md, support.md, performance.md, formats.md]
+  - How to: [callback.md, loops.md, groups.md, finding.md, repair.md, decisions.md, triage.md, shipping.md, audit.md, recipes.md]
+  - Reference: [curves.md, api.md, keys.md, support.md, performance.md, formats.md, changelog.md]
   - development.md
-extra_css: [site.css]
+hooks: [docs/theme/hooks.py]
+exclude_docs: theme/*.py
+extra_css: [theme/site.css, theme/code.css]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:
@@ -22,7 +25,7 @@ plugins:
             show_source: false
             show_bases: false
             separate_signature: true
-            line_length: 100
+            line_length: 80
             merge_init_into_class: true
             members_order: source
             docstring_section_style: list

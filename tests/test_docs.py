@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import released
 import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
@@ -27,11 +28,27 @@ def readers_own_objects(page):
     names |= {"model": shortcut_model(), "MyModule": Model, "val_groups": rows["val"][2]}
     if page == "callback.md":
         names["model"] = Model(net=nn.Sequential(nn.Dropout(0.1), nn.Linear(6, 2)))
-    for stage, (x, _, _) in rows.items():
-        names[f"{stage}_table"] = pd.DataFrame(x[:, 2:5].sigmoid().numpy(), columns=["male", "female", "muslim"])
+    for stage, (x, _, groups) in rows.items():
+        table = pd.DataFrame(x[:, 2:5].sigmoid().numpy(), columns=["male", "female", "muslim"])
+        names[f"{stage}_table"] = table.assign(place=groups.numpy() % 2)
     x, findings = rows["test"][0], (rows["test"][0][:, 2:4] > 1).float()
-    names["xray_table"] = pd.DataFrame({"sex": ["F", "M"] * 1500, "view": "PA", "patient": np.arange(3000) // 3})
+    frame = pd.DataFrame({"sex": ["F", "M"] * 1500, "view": "PA", "patient": np.arange(3000) // 3})
+    frame["age"] = 20 + frame.patient % 70
+    names |= {"xray_table": frame, "frame": frame, "logits": x[:, 0], "target": rows["test"][1], "images": x[:5]}
     names["xray_model"] = Model(lambda m, b: nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
+    if page == "triage.md":
+        for at, label in enumerate(["Effusion", "Pneumothorax"]):
+            frame[f"prob_{label}"], frame[f"y_{label}"] = (x[:, 2 + at] + x[:, 5] - 1).sigmoid(), findings[:, at]
+        frame.to_csv("predictions.csv")
+        names["effusion_model"], names["findings_model"] = (
+            nn.Sequential(nn.Linear(6, n), nn.Sigmoid()) for n in (1, 2)
+        )
+    if page == "loops.md":
+        transformers = pytest.importorskip("transformers")
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        names["bert"] = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=9, **sizes))
+        sentences = [{"input_ids": [1 + row % 7, 8], "label": row % 2, "site": "ab"[row // 8]} for row in range(16)]
+        names["train_dataset"] = names["eval_dataset"] = sentences
     return names | {"xray_loader": loader(x, findings, batch_size=500)}
 
 
@@ -40,6 +57,9 @@ def test_snippets_run(page):
     names = {"__name__": "snippet", **({} if page == "tutorial.md" else readers_own_objects(page))}
     for snippet in blocks(page, "python"):
         exec(compile(snippet, page, "exec"), names)
+    for run, steps in {"loop": [0, 1], "bert": [2, 4]}.items() if page == "loops.md" else ():
+        events = EventAccumulator(f"runs/{run}").Reload()
+        assert [each.step for each in events.Tensors("val_selective/summary")] == steps
 
 
 def test_the_yaml_snippet_builds_a_callback():
@@ -85,6 +105,6 @@ def test_the_documented_keys_are_the_logged_ones():
     assert documented == {*fitted.callback_metrics, *labelled} - {"val_loss"}
 
 
-def test_every_flag_in_the_docs_of_the_audit_exists():
-    text = PAGES["audit.md"].read_text("utf-8") + PAGES["groups.md"].read_text("utf-8")
-    assert set(re.findall(r"--[a-z][a-z-]+", text)) <= set(released.audit_flags())
+def test_the_docs_and_the_audit_have_the_same_flags():
+    text = "".join(PAGES[page].read_text("utf-8") for page in ("audit.md", "groups.md", "triage.md"))
+    assert set(re.findall(r"--[a-z][a-z-]+", text)) == set(released.audit_flags()) - {"-h"}
