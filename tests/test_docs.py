@@ -26,6 +26,8 @@ def readers_own_objects(page):
     rows = {"train": shortcut_rows(200, 0), "val": shortcut_rows(1000, 1), "test": shortcut_rows(3000, 2)}
     names = {f"{stage}_loader": loader(*columns, batch_size=200) for stage, columns in rows.items()}
     names |= {"model": shortcut_model(), "MyModule": Model, "val_groups": rows["val"][2]}
+    if page in ("README.md", "finding.md"):
+        names["model"] = shortcut_model(lean=6)
     if page == "callback.md":
         names["model"] = Model(net=nn.Sequential(nn.Dropout(0.1), nn.Linear(6, 2)))
     for stage, (x, _, groups) in rows.items():
@@ -53,7 +55,9 @@ def readers_own_objects(page):
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
-def test_snippets_run(page):
+def test_snippets_run(page, monkeypatch):
+    if page != "tutorial.md":  # drawing would take most of the time
+        monkeypatch.setitem(lightning_selective.SelectiveCallback.__init__.__kwdefaults__, "figure", False)
     names = {"__name__": "snippet", **({} if page == "tutorial.md" else readers_own_objects(page))}
     for snippet in blocks(page, "python"):
         exec(compile(snippet, page, "exec"), names)

@@ -100,6 +100,12 @@ def test_noise_seldom_gives_a_finding_and_says_what_could_be_missed():
     assert "could have been missed" in str(next(each for each in results if not each))
 
 
+def test_a_weak_group_is_reported_only_at_its_own_share_of_delta():
+    draws = (finding.simulate(2000, 10, 0.1, 0.08, seed) for seed in range(30))
+    p_values = [each.p_value for z, y, table in draws for each in evaluate(z, y, table=table).find_groups()]
+    assert p_values and max(p_values) <= 0.05
+
+
 def test_clusters_stay_whole_and_count_once():
     false = {True: 0, False: 0}
     for seed in range(8):

@@ -1,6 +1,7 @@
 """A batch's way from the loader to the step, which the callback follows and never disturbs."""
 
 import dataclasses
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -194,3 +195,18 @@ def test_a_stage_without_groups_is_skipped():
     with pytest.warns(UserWarning, match="no groups for the test stage.*skips this stage"):
         (logged,) = fitted.test(model, loader(X, Y), verbose=False)
     assert not logged and callback.curves is None
+
+
+class SlowStart(torch.utils.data.TensorDataset):
+    def __getitem__(self, row):
+        time.sleep(1.0 * (row == 0))
+        return super().__getitem__(row)
+
+
+def test_workers_that_deliver_out_of_order():
+    x, y, g = data(64)
+    model, callback, seen = Model(), watch(dataset_groups={"val": g}), []
+    callback.on_validation_batch_start = lambda _, __, batch, *rest: seen.append(batch[0])
+    trainer(callback).validate(model, DataLoader(SlowStart(x, y), 8, num_workers=2, in_order=False), verbose=False)
+    assert not torch.cat(seen).equal(x)
+    assert_monitored(callback.curves, model(x), y, g)

@@ -49,7 +49,7 @@ def test_a_rare_class_is_not_given_up():
 @pytest.mark.filterwarnings("ignore:BalancedHead cannot")
 def test_noise_is_no_gain_even_where_abstention_harms():
     x, y, g = VAL
-    preds, helped = shortcut_model()(x).detach(), 0
+    preds, helped = shortcut_model(lean=3)(x).detach(), 0
     for seed in range(12):
         helped += (
             BalancedHead().fit(torch.randn(1000, 5, generator=torch.Generator().manual_seed(seed)), preds, y, g).helps

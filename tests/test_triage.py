@@ -59,6 +59,17 @@ def test_a_budget_for_review_is_seldom_wrong_and_buys_accuracy():
         report.certify(accuracy=0.9, review=0.2)
 
 
+def test_a_budget_gives_the_clopper_pearson_bound_and_ties_cannot_break_it():
+    z, y, table = clinic()
+    certificate = evaluate(z, y, table.sex).certify(review=0.2, coverages=[0.9])
+    is_right = ((z > 0) == y)[kept := np.abs(z) / 2 >= certificate.threshold]
+    counts = (np.bincount(is_right[table.sex[kept] == sex]) for sex in "FM")
+    bound = min(stats.beta.ppf(0.025, right, wrong + 1) for wrong, right in counts)
+    assert certificate.accuracy == pytest.approx(bound, abs=1e-4)
+    tied = np.where(np.abs(z) < 1.2, np.sign(z), z)  # the least sure 40% can only go together
+    assert evaluate(tied, y, table.sex).certify(review=0.2).coverage == 1
+
+
 def test_copies_in_a_cluster_add_nothing():
     z, y, table = clinic(600)
     once = evaluate(z, y, table).triage(missed=0.2, false_alarms=0.1)

@@ -109,10 +109,10 @@ def shortcut_rows(rows, seed, agreement=0.9):
     return x + F.pad(2 * torch.stack([y, place], 1) - 1, (0, 4)), y, 2 * y + place
 
 
-def shortcut_model(loss=cross_entropy):
-    """It leans on the place."""
+def shortcut_model(loss=cross_entropy, lean=2.2):
+    """It leans on the place. From a ``lean`` of about 4, it is sure of its mistakes."""
     net = nn.Linear(6, 2)
-    net.weight.data, net.bias.data = F.pad(torch.tensor([[0, 0], [2.0, 2.2]]), (0, 4)), torch.zeros(2)
+    net.weight.data, net.bias.data = F.pad(torch.tensor([[0, 0], [2.0, lean]]), (0, 4)), torch.zeros(2)
     return Model(loss, net=net)
 
 
