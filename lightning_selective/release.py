@@ -216,6 +216,9 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
     """Those that concern one label."""
     for rule in rules:
         yield from rule.reservations
+    certificate = result.certificate
+    if certificate is not None and certificate.certified and certificate.accuracy <= 1 / result.rule.classes:
+        yield f"The certificate promises only {percent(certificate.accuracy)} accuracy, which guessing gives too."
     # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
     only_triage = bool(rules) and result.certificate is None and not _any_is_set(limits)
     if result.verdict.serious and not only_triage:

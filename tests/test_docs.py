@@ -23,11 +23,11 @@ def blocks(page, language):
 
 def readers_own_objects(page):
     """What the page says that the reader already has."""
-    rows = {"train": shortcut_rows(200, 0), "val": shortcut_rows(1000, 1), "test": shortcut_rows(3000, 2)}
+    rows = {"train": shortcut_rows(200, 0), "val": shortcut_rows(1000, 1, 0.7), "test": shortcut_rows(3000, 2, 0.7)}
     names = {f"{stage}_loader": loader(*columns, batch_size=200) for stage, columns in rows.items()}
     names |= {"model": shortcut_model(), "MyModule": Model, "val_groups": rows["val"][2]}
     if page in ("README.md", "finding.md"):
-        names["model"] = shortcut_model(lean=6)
+        names["model"] = shortcut_model(lean=3)
     if page == "callback.md":
         names["model"] = Model(net=nn.Sequential(nn.Dropout(0.1), nn.Linear(6, 2)))
     for stage, (x, _, groups) in rows.items():

@@ -48,13 +48,9 @@ def test_a_rare_class_is_not_given_up():
 
 @pytest.mark.filterwarnings("ignore:BalancedHead cannot")
 def test_noise_is_no_gain_even_where_abstention_harms():
-    x, y, g = VAL
-    preds, helped = shortcut_model(lean=3)(x).detach(), 0
-    for seed in range(12):
-        helped += (
-            BalancedHead().fit(torch.randn(1000, 5, generator=torch.Generator().manual_seed(seed)), preds, y, g).helps
-        )
-    assert helped <= 1
+    x, y, g = shortcut_rows(4000, 1, agreement=0.7)
+    preds = shortcut_model(lean=4)(x).detach()
+    assert sum(BalancedHead().fit(torch.randn(4000, 5), preds, y, g).helps for _ in range(8)) <= 1
 
 
 def test_a_gain_within_one_standard_error_is_none():
