@@ -21,8 +21,7 @@ NO_PREDICTION = (
 )
 NOTHING_SEEN = (
     "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits). It cannot take over a loss "
-    "written "
-    "by hand, timm's smoothing and soft-target losses, or a TorchScript loss"
+    "written by hand, timm's smoothing and soft-target losses, or a TorchScript loss"
 )
 
 

@@ -20,8 +20,7 @@ def _need(name: str) -> Any:
 def _gone(name: str) -> RuntimeError:
     return RuntimeError(
         f"SelectiveCallback needs `{name}`, which torch {torch.__version__} does not have. Upgrade "
-        "lightning-selective, "
-        "or use SelectiveMonitor, which needs nothing private."
+        "lightning-selective, or use SelectiveMonitor, which needs nothing private."
     )
 
 

@@ -126,8 +126,7 @@ def _of_predicted_labels(
         own.fail_at(int(rows[(ids == predicted.index(strays[0])).argmax()]), arguments.prediction, problem)
     doubts = [
         f"{int((label_ids == position[label]).sum()):,} row(s) with the label {label!r}, which is never predicted, "
-        "count "
-        "as wrong. If they have no label, leave them out with --skip-unlabelled."
+        "count as wrong. If they have no label, leave them out with --skip-unlabelled."
         for label in sorted(unpredicted)
         if label.casefold() in UNLABELLED
     ]

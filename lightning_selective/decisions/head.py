@@ -284,8 +284,7 @@ class BalancedHead(nn.Module):
         if not self.helps:
             warnings.warn(
                 "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it "
-                "changes "
-                f"nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}.",
+                f"changes nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}.",
                 stacklevel=3,
             )
 

@@ -20,8 +20,7 @@ _PIECE = 2**18  # rows; encoding more at once would only take more memory
 MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
 _SAMPLED = (
     "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
-    "estimates "
-    "from that sample, and counts are of the sample"
+    "estimates from that sample, and counts are of the sample"
 )
 
 
