@@ -97,7 +97,7 @@ def run(device: str) -> None:
             report(
                 f"{name}: power for {share:.0%} of the rows at {100 * lack:.0f} points less, 50 draws", f"{power:.0%}"
             )
-        for rows in (250_000, 1_000_000):
+        for rows in (250_000, 1_000_000) if search is ours else (250_000,):  # SliceLine exhausts 23 GB on the second
             arguments, start = simulate(rows, 30, 0.02, 0.25, 0), time.process_time()
             search(*arguments)
             report(f"{name}: {rows:,} rows and 30 columns", duration(time.process_time() - start))
