@@ -155,8 +155,8 @@ def run(device: str) -> None:
                 f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, "
                 f"coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
             )
-    for limits in TRIAGE_LIMITS:
-        report(f"1,000 triage rules of 4,000 rows: {limits}", f"wrong {triage_error_rate(limits, 4000, 1000):.1%}")
+    for limits in TRIAGE_LIMITS:  # the bound is nearly tight, so it takes many trials to tell the rate from 5%
+        report(f"10,000 triage rules of 4,000 rows: {limits}", f"wrong {triage_error_rate(limits, 4000, 10_000):.1%}")
     report("1,000 certifications of 4,000 rows with review=0.3", f"wrong {review_budget_error_rate(1000):.1%}")
     frame = pandas.read_csv(real_data() / "nih/predictions.csv")
     for finding in ("Effusion", "Cardiomegaly", "Pneumothorax", "Hernia"):
