@@ -341,7 +341,7 @@ UNCLEAR = {
     "mixup": (lambda z, y: 0.7 * F.cross_entropy(z, y) + 0.3 * F.cross_entropy(z, y.roll(1)), "2 loss calls"),
     "soft targets": (lambda z, y: F.cross_entropy(z, z.detach().softmax(1)), "soft targets"),
     "two heads": (lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z.tanh(), y), "2 loss calls"),
-    "multi-label": (lambda z, y: F.binary_cross_entropy_with_logits(z, F.one_hot(y, 2).float()), "several labels"),
+    "multi-label": (lambda z, y: F.binary_cross_entropy_with_logits(z, y[:, None] * torch.ones(2)), "several labels"),
     "timm": (timm_smoothing, "no call of cross_entropy"),
     "aux head beside timm": (lambda z, y: timm_smoothing(z, y) + F.cross_entropy(-z, y), "log_softmax to other scores"),
     "no loss": (lambda z, y: z.square().mean(), "no call of cross_entropy"),
