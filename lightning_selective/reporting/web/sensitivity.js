@@ -5,7 +5,8 @@ import { count, difference, interval, nearest, percent, points, shorten } from "
 const NOTABLE_LOSS = 0.02;
 const HEADER = ["Found without abstention", "Found of those kept", "Change", "95% interval", "Positives kept"];
 
-const head = (...titles) => html("thead", {}, html("tr", {}, titles.flat().filter(Boolean).map((title) => html("th", { scope: "col" }, title))));
+const heading = (title) => html("th", { scope: "col", class: title === "Run" ? "run" : "" }, title);
+const head = (...titles) => html("thead", {}, html("tr", {}, titles.flat().filter(Boolean).map(heading)));
 const cell = (kind, text) => html("td", { class: kind }, text);
 
 function cells({ before, after, low, high, kept, positives }) {
