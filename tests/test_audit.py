@@ -300,3 +300,10 @@ def test_two_thousand_classes_named_by_their_columns(audit):
 def test_a_file_of_one_row_keeps_its_letters(audit, encoding, name):
     for padding in ("", "0"):  # an even number of bytes could be UTF-16
         assert audit(f"z0,z1,y,site\n1,2{padding},1,{name}\n".encode(encoding))["group_names"] == [name]
+
+
+@pytest.mark.parametrize("other", ["NONE", "None.", "\uff2eone", "No ne", "None\u200b", "None+"])
+def test_a_group_that_is_typed_in_two_ways_is_pointed_out(other, capsys):
+    Path("file").write_text(FRAME.replace({"site": {"NA": other}}).to_csv(index=False), "utf-8")
+    assert main(["audit", "file", *COLUMNS]) == 0
+    assert ("counted as different values" in capsys.readouterr().err) == (other != "None+")

@@ -1,6 +1,7 @@
 """The group columns of a file."""
 
 import sys
+import unicodedata
 from argparse import Namespace
 from typing import NamedTuple
 
@@ -34,9 +35,12 @@ def note(text: str) -> None:
 
 
 def note_twins(column: str, names: list[str]) -> None:
+    """Point out values that are probably one, typed in two ways."""
     seen: dict[str, str] = {}
     for name in names:
-        if (twin := seen.setdefault(name.casefold(), name)) != name:
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        spelling = "".join(letter for letter in plain if letter.isprintable() and letter != " ").rstrip(".")
+        if (twin := seen.setdefault(spelling, name)) != name:
             note(f"in column {column!r}, {twin!r} and {name!r} are counted as different values.")
 
 
