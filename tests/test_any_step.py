@@ -59,7 +59,31 @@ def by_class(chance, y, classes):
     return sum(((y == each).type_as(chance) - chance[:, each]).abs().mean() for each in classes)
 
 
+def safe_share(hits):
+    """As older torchmetrics divide."""
+    total = hits.sum() + (~hits).sum()
+    total[total == 0] = 1
+    return hits.sum() / total
+
+
+def tally(hits):
+    counts = torch.tensor([0, len(hits)])
+    counts[0] = hits.sum()
+    return counts
+
+
+def marked(hits):
+    marks = torch.zeros(len(hits))
+    marks[hits] = 1
+    return marks.mean()
+
+
 CLASSES = {
+    "a count that is kept from 0": lambda z, y: safe_share(z.argmax(1) == y),
+    "a tally of integers": lambda z, y: tally(z.argmax(1) == y),
+    "hits as an index": lambda z, y: marked(z.argmax(1) == y),
+    "a sum of integers": lambda z, y: (z.argmax(1) == y).sum(dtype=torch.long) / torch.tensor(3.0),
+    "a division that rounds": lambda z, y: (z.argmax(1) == y).sum().div(torch.tensor(2), rounding_mode="floor"),
     "accuracy": lambda z, y: (z.argmax(1) == y).float().mean(),
     "torch.max": lambda z, y: y.eq(torch.max(z.data, 1)[1]).sum().item(),
     "argmax of a softmax": lambda z, y: (z.softmax(-1).argmax(-1, keepdim=True) == y.view(-1, 1)).sum(),
@@ -103,6 +127,12 @@ def test_a_metric_or_a_loss_by_hand(name):
 def test_a_target_that_is_about_one_class_is_refused(step):
     with pytest.raises(ValueError, match="cannot tell the logits"):
         validate(lambda m, b: step(m(b[0]), b[1]))
+
+
+def test_a_use_that_cannot_be_repeated_is_loud():
+    with pytest.warns(UserWarning, match="`index_fill`, which cannot be followed"):
+        model, callback = validate(lambda m, b: torch.zeros(2).index_fill(0, (m(b[0]).argmax(1) == b[1]).long(), 1))
+    assert_monitored(callback.curves, model(X), Y, G)
 
 
 def test_a_target_that_is_turned_around_and_masks_of_separate_comparisons_are_loud():

@@ -71,7 +71,8 @@ def test_a_date_is_cut_at_a_round_day_and_the_groups_go_into_a_config():
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--groups", type=Groups)
     build = getattr(parser, "instantiate", None) or parser.instantiate_classes
-    loaded = build(parser.parse_object({"groups": json.loads(json.dumps(found.groups.to_config()))})).groups
+    config = {"class_path": "lightning_selective.Groups", "init_args": json.loads(json.dumps(found.groups.to_config()))}
+    loaded = build(parser.parse_object({"groups": config})).groups
     frames = [evaluate(scores, target, each, table=TABLE).to_frame() for each in (found.groups, loaded)]
     pd.testing.assert_frame_equal(*frames)
 

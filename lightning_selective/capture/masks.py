@@ -247,6 +247,13 @@ class _Replay:
         self._no_mask = no_mask
 
     def repeat(self, node: Node) -> Tensor:
+        try:
+            return self._repeat(node)
+        except (RuntimeError, TypeError, IndexError):  # a form of the call that the stand-ins do not fit
+            self.is_linear, self.lost_in = False, node.name
+            return self._dead_end(node)
+
+    def _repeat(self, node: Node) -> Tensor:
         name, carried = node.name, [self.values[each] for each in node.operands if each in self.values]
         fixed = [each for each in node.operands if each not in self.values]
         if name in ops.KEEP_ORDER:
@@ -262,6 +269,9 @@ class _Replay:
         is_scaling = name == "mul" or (name == "div" and node.operands[0] in self.values)
         is_data = name not in ops.MOVES | {"masked_fill"} or node.operands[0] in self.values
         is_data &= name != "where" or node.operands[0].dtype != torch.bool or node.operands[0] not in self.values
+        if name == "setitem":  # as in `count[count == 0] = 1`, where the index says nothing of who counts
+            index = node.args[1] if isinstance(node.args[1], tuple | list) else [node.args[1]]
+            is_data = not any(isinstance(each, Node) and each in self.values for each in index)
         is_repeatable = all(each.value is not None and not self._no_mask(each) for each in fixed)
         is_one = len(carried) == 1 or (name == "setitem" and len(carried) == 2)
         if is_one and (is_scaling or name in _SELECTS) and is_data and is_repeatable:
@@ -276,7 +286,10 @@ class _Replay:
             return node.replay(lambda operand: self.values.get(operand, self.ones.new_zeros(operand.shape)))
         if node.is_echo or any(each.from_batch and not self._no_mask(each) for each in fixed):
             self.lost_in = name
-        self.dead_ends += [value.sum() for value in carried]
+        return self._dead_end(node)
+
+    def _dead_end(self, node: Node) -> Tensor:
+        self.dead_ends += [self.values[each].sum() for each in node.operands if each in self.values]
         return self.ones.new_zeros(node.shape)
 
     def _operand(self, node: Node, operand: Node) -> Tensor:
@@ -284,5 +297,6 @@ class _Replay:
             return self.values[operand].clone()  # the call may be in place
         assert operand.value is not None
         value = operand.value.detach().clone()  # a tensor of inference mode cannot be saved for the gradient
-        value = value.float() if value.is_floating_point() or node.name in _PRODUCTS else value
+        is_written_to = node.name == "setitem" and operand is node.args[0]
+        value = value.float() if value.is_floating_point() or node.name in _PRODUCTS or is_written_to else value
         return value.masked_fill(value == 0, 1) if node.name == "div" else value

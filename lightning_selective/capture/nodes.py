@@ -56,8 +56,9 @@ class Node:
         return next((self.kwargs[name] for name in names if name in self.kwargs), None)
 
     def replay(self, stand_in: Callable[["Node"], Any]) -> Any:
-        """Repeat the call, with ``stand_in(node)`` for each operand."""
-        kwargs = {name: swap(value, stand_in) for name, value in self.kwargs.items() if name != "out"}
+        """Repeat the call, with ``stand_in(node)`` for each operand. The result is neither cast nor rounded."""
+        left_out = ("out", "dtype", "rounding_mode")
+        kwargs = {name: swap(value, stand_in) for name, value in self.kwargs.items() if name not in left_out}
         args = swap(self.args, stand_in)
         result = self.func(*args, **kwargs)
         if result is None:  # an assignment
