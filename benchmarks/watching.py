@@ -73,7 +73,11 @@ def _validate(module: pl.LightningModule, batches: Any, watched: bool) -> float:
 
 
 def _peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """In bytes. On Linux, ``ru_maxrss`` would start at the peak of the process that started this one."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status") as lines:
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))
 
 
 def _measure(name: str, pairs: int) -> None:
