@@ -265,7 +265,7 @@ def test_nothing_stale_looks_current(page):
     fitter = fit("long", max_epochs=14)
     for rows in (400, 200):
         fitter.test(Model(), loader(*data(rows), batch_size=100), verbose=False)
-    old = (Path(__file__).parent / "fixtures/summary_v1.bin").read_bytes()
+    old = (Path(__file__).parent / "released/fixtures/summary_v1.bin").read_bytes()
     write_raw("logs/version 0.1", old + b"!")
     expect = page.expect
     with tensorboard("logs", "--load_fast=false") as url:

@@ -23,8 +23,7 @@ from lightning_selective.cli import main
 from lightning_selective.reporting.figure import overview, to_png
 from lightning_selective.reporting.summary import SummaryError, by_label, decode, encode
 from recipes import compare
-
-FIXTURES = Path(__file__).parent / "fixtures"
+from released import FIXTURES
 
 
 def with_tensors(name):

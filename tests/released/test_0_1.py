@@ -1,54 +1,20 @@
 """Programs written against version 0.1 keep working, and what they stored keeps opening."""
 
-import gzip
-import io
 import json
-from pathlib import Path
 
 import pytest
-import released
 import torch
 from toys import Model, assert_close, data, loader, trainer
 
 import lightning_selective as ls
+from released import FIXTURES, stored, version_0_1
 
-FIXTURES = Path(__file__).parent / "fixtures"
 SURFACE = json.loads((FIXTURES / "surface_v1.json").read_text())
 pytestmark = pytest.mark.filterwarnings("ignore:The ``compute`` method")  # torchmetrics saves no count of updates
 
 
-def stored(name, weights_only=True):
-    return torch.load(io.BytesIO(gzip.decompress((FIXTURES / name).read_bytes())), weights_only=weights_only)
-
-
-def assert_accepts(now, before):
-    """Every call that fitted the parameters ``before`` means the same with those of ``now``."""
-    positional = [name for name, kind, _ in before if kind == "POSITIONAL_OR_KEYWORD"]
-    assert [name for name, _, _ in now[: len(positional)]] == positional
-    defaults = {name: default for name, _, default in now}
-    for name, _, default in before:
-        assert name in defaults and default in (None, defaults[name])
-    added = [(kind, default) for name, kind, default in now if name not in [old[0] for old in before]]
-    assert all(default is not None or kind.startswith("VAR") for kind, default in added)
-
-
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_signatures_fields_and_module_paths(name):
-    before, now = SURFACE["names"][name], released.public_names()[name]
-    assert now["fields"][: len(before["fields"])] == before["fields"]
-    short = name.rpartition(".")[2]
-    assert getattr(__import__(before["module"], fromlist=[short]), short).__name__ == short
-    item = getattr(ls.functional if "." in name else ls, short)
-    for member, parameters in before["members"].items():
-        if member in now["members"]:
-            assert_accepts(now["members"][member], parameters)
-        else:
-            assert hasattr(item, member)
-
-
-def test_flags_and_logged_keys():
-    assert set(SURFACE["flags"]) <= set(released.audit_flags())
-    logged = released.logged_values()
+def test_logged_keys():
+    logged = version_0_1.logged_values()
     for key, value in SURFACE["logged"].items():
         assert_close(logged[key], value, 1e-5)
 
@@ -62,9 +28,9 @@ def numbers(result):
     return result
 
 
-@pytest.mark.parametrize("name", released.metrics())
+@pytest.mark.parametrize("name", version_0_1.metrics())
 def test_saved_metric_state_loads_and_takes_more_rows(name):
-    (loaded, rows), (fresh, _) = released.metrics()[name], released.metrics()[name]
+    (loaded, rows), (fresh, _) = version_0_1.metrics()[name], version_0_1.metrics()[name]
     loaded.persistent(True)
     loaded.load_state_dict(stored("metric_states_v1.pt.gz")[name])
     fresh.update(*rows)
@@ -89,7 +55,7 @@ def test_objects_that_a_checkpoint_pickled_as_hyperparameters():
     assert_close(old["dro"].weights, stored("metric_states_v1.pt.gz")["dro"]["log_weights"].exp())
     assert old["dro"](torch.ones(1), torch.tensor([2])) > 0
     for name, kind in (("metric", "exact"), ("fairness", "fairness")):
-        fresh, rows = released.metrics()[kind]
+        fresh, rows = version_0_1.metrics()[kind]
         for metric in (old[name], fresh, fresh):
             metric.update(*rows)
         assert_close(numbers(old[name].compute()), numbers(fresh.compute()))

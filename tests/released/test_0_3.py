@@ -1,0 +1,106 @@
+"""What version 0.3 stored opens whole, and keeps working."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from toys import assert_close, loader, shortcut_model, trainer
+
+import lightning_selective as ls
+from released import stored
+from released import version_0_3 as old
+
+STORED = stored("stored_by_0_3.pt.gz", weights_only=False)
+pytestmark = pytest.mark.filterwarnings("ignore:The ``compute`` method")
+
+
+def opened(name):
+    return pickle.loads(STORED["pickles"][name])
+
+
+def assert_holds(now, before, where):
+    """All that was there is still there. A record may have gained fields."""
+    if isinstance(before, dict):
+        for key, value in before.items():
+            assert key in now, f"{where} lost {key}"
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(before, list):
+        assert len(now) == len(before), where
+        for index, value in enumerate(before):
+            assert_holds(now[index], value, f"{where}[{index}]")
+    elif isinstance(before, float):
+        assert now == pytest.approx(before, abs=1e-4, nan_ok=True), where
+    else:
+        assert now == before, where
+
+
+def assert_as_before(name, item):
+    expected = STORED["expected"][name]
+    if name.startswith("monitor/"):
+        expected = without_sentences(expected)
+    assert_holds(old.plain(old.observe(name, item)), expected, name)
+
+
+def without_sentences(report):
+    """A monitor writes them anew, so they may be reworded."""
+    numbers = {key: value for key, value in report.items() if key not in ("reading", "doubts")}
+    return numbers | {"labels": {name: without_sentences(each) for name, each in report["labels"].items()}}
+
+
+@pytest.mark.parametrize("name", STORED["pickles"])
+def test_a_pickled_object_gives_what_it_gave(name):
+    assert_as_before(name, pickle.loads(pickle.dumps(opened(name))))
+
+
+@pytest.mark.parametrize("name", STORED["states"])
+def test_a_state_loads_into_a_new_object(name):
+    kind, case = name.split("/")
+    if kind == "metric":
+        item = old.metrics_with_rows()[case][0]
+    elif kind == "monitor":
+        item = old.monitors_with_rows()[case][0]
+    elif kind == "callback":
+        item = old.callbacks()[case.removeprefix("used_")]
+    elif kind == "shipped":
+        item = ls.SelectiveModel(torch.nn.Identity() if case == "dict" else torch.nn.Linear(6, 2), 0.0)
+    elif kind == "dro":
+        item = opened(name)
+    else:
+        item = ls.BalancedHead()
+    if kind in ("metric", "monitor"):
+        item.persistent(True)
+    item.load_state_dict(STORED["states"][name])
+    assert_as_before(name, item)
+
+
+@pytest.mark.parametrize("name", [name for name in STORED["pickles"] if name.startswith("report/")])
+def test_a_pickled_report_still_certifies_and_writes_its_page(name):
+    report = opened(name)
+    label = {"label": "a"} if report.labels else {}
+    assert report.certify(accuracy=0.1, **label).certified
+    assert len(report.to_frame()) >= len(report.group_names) and report.verdict.lines[0] in str(report)
+    report.to_html("page.html")
+    assert report.group_names[0] in Path("page.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("rule", "shipped"), [("certificate/accuracy", "plain"), ("triage/plain", "triage"), ("certificate/refit", "head")]
+)
+def test_a_pickled_rule_ships_as_it_did(rule, shipped):
+    head = opened("head/fitted") if shipped == "head" else None
+    assert_as_before(f"shipped/{shipped}", ls.SelectiveModel(shortcut_model().net, opened(rule), head=head))
+
+
+def test_a_checkpoint_with_objects_among_its_hyperparameters():
+    Path("model.ckpt").write_bytes(STORED["checkpoint"]["bytes"])
+    checkpoint = torch.load("model.ckpt", weights_only=False)
+    saved = checkpoint["hyper_parameters"]
+    assert_as_before("callback/fresh_tables", saved["callback"])
+    assert saved["groups"].names == ("place=land", "place=water") and saved["dro"].step_size == 0.2
+
+    selective = old.callbacks()["dro"]
+    selective.load_state_dict(checkpoint["callbacks"][selective.state_key])
+    assert_close(selective.dro.weights, STORED["checkpoint"]["dro"])
+    trainer(saved["callback"]).fit(shortcut_model(), loader(old.X, old.Y, batch_size=200))
+    assert saved["callback"].dro.weights.std() > 0
