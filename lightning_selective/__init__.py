@@ -4,6 +4,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_selective.migrations import serve_old_paths
 from lightning_selective.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ _MODULES = {
     "reporting.verdicts": ["fairness_report"],
     "training": ["GroupBalancedSampler", "GroupDRO"],
 }
+
+serve_old_paths()
 
 
 def __getattr__(name: str) -> Any:

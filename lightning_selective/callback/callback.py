@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_selective.callback import internals, legacy, settings
+from lightning_selective import migrations
+from lightning_selective.callback import internals, settings
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
 from lightning_selective.callback.run import Run, ValidationLoader
@@ -233,10 +234,10 @@ class SelectiveCallback(internals.Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_name" in state:
-            SelectiveCallback.__init__(self, **legacy.options_of(state))
+            SelectiveCallback.__init__(self, **migrations.callback_options_of_0_1(state))
             state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
         elif "labels" not in state:
-            state = legacy.from_version_0_2(state)
+            state = migrations.callback_from_0_2(state)
         vars(self).update(state)
 
     # The life of a run

@@ -44,9 +44,6 @@ class RunPosition(NamedTuple):
         return self.parent if self.epoch is None else self.run
 
 
-Moment = RunPosition  # the name in the callbacks that version 0.2 pickled
-
-
 def _series(values: Tensor, points: np.ndarray) -> Series:
     rounded = values.numpy()[points].astype(np.float64).round(6)
     series: Series = rounded.tolist()

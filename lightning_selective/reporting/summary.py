@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
+from lightning_selective import migrations
+
 VERSION = 3
 PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
@@ -127,10 +129,10 @@ def upgraded(stored: Any) -> Summary:
     try:
         version = stored["version"]
         if version in (1, 2, VERSION):
-            summary = _from_version_1(stored) if version == 1 else stored
+            summary = migrations.summary_from_version_1(stored) if version == 1 else stored
             for each in (summary, *filter(None, summary["labels"].values())):
                 if version < 3:
-                    _add_version_3(each)
+                    migrations.add_version_3_to_summary(each)
                 _check_shape(each)
             return summary
         is_newer = version > VERSION
@@ -142,36 +144,6 @@ def upgraded(stored: Any) -> Summary:
             "Upgrade the package that TensorBoard runs with."
         )
     raise SummaryError("This summary is damaged and cannot be shown.")
-
-
-def _from_version_1(old: Any) -> Any:
-    def is_serious(group: Any) -> bool:
-        pairs = zip(old["requested"], group["accuracy"], group["agnostic"], strict=True)
-        gaps = (
-            reference - real for coverage, real, reference in pairs if coverage >= 0.1 and None not in (real, reference)
-        )
-        return group["below_reference"] and max(gaps, default=1) >= 0.02
-
-    groups = [{**group, "serious": is_serious(group), "small": False, "rates": {}} for group in old["groups"]]
-    severity = [group["below_reference"] + group["serious"] for group in groups]
-    for rank, at in enumerate(by_urgency(old["worst"], [full_accuracy(group) for group in old["groups"]], severity)):
-        groups[at]["urgency"] = rank
-    unknown = dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
-    serious = any(group["serious"] for group in groups)
-    added = {"rates": {}, "serious": serious, "weighted": False, "notes": [], "labels": {}}
-    return {**old, **unknown, **added, "groups": groups}
-
-
-def _add_version_3(old: Any) -> None:
-    old.update(version=VERSION, positives=None, repair=None, remedies=[])
-    for group in old["groups"]:
-        group["positives"] = None
-    judged = [group for group in old["groups"] if group["count"] and not group["small"]]
-    old["lowest"] = []
-    for at in range(len(old["requested"])):
-        answered = [(group["accuracy"][at], group["name"], group["kept"][at]) for group in judged if group["kept"][at]]
-        accuracy, name, kept = min(answered, default=(None, None, None))
-        old["lowest"].append(Lowest(name=name, accuracy=accuracy, kept=kept, unanswered=len(judged) - len(answered)))
 
 
 def _refuse_constant(name: str) -> None:

@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 
-# Version 0.1 defined these here, and what it pickled looks for them here.
-from lightning_selective.decisions.verdicts import GroupVerdict, Verdict, verdict
 from lightning_selective.functional import GroupRates, options
 from lightning_selective.functional.rates import fairness_gaps, groups_fix_the_label
 from lightning_selective.functional.tensors import nan_max, spread
 from lightning_selective.text import align, percent
-
-__all__ = ["GroupVerdict", "Verdict", "fairness_report", "verdict"]
 
 
 def fairness_report(rates: GroupRates, group_names: Sequence[str] | None = None) -> str:

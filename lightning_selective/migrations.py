@@ -1,0 +1,178 @@
+"""Opens what earlier releases stored: the names in their pickles, and their older shapes of data.
+
+The package imports this file at every start, so each function imports what it needs itself.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+PACKAGE = "lightning_selective"
+
+MOVED = {
+    # Version 0.1
+    "callback.groups:GroupSource": "migrations:Retired",
+    "callback.monitor:Settings": "migrations:Retired",
+    "functional.curves:SelectiveCurves": "functional:SelectiveCurves",
+    "reporting.verdicts:GroupVerdict": "decisions.verdicts:GroupVerdict",
+    "reporting.verdicts:Verdict": "decisions.verdicts:Verdict",
+    # Version 0.2
+    "monitor.report:HeldOut": "result:HeldOut",
+    "monitor.report:Report": "report:Report",
+    "monitor.task:Task": "task:Task",
+    "reporting.summarize:Moment": "reporting.summarize:RunPosition",
+    # Version 0.3
+}
+"""Where a pickle looks for a class, and where that class is today.
+
+A line is ``"module:Class": "module:Class"``, or ``"module": "module"`` for a whole file. It may lead to a name that has
+moved again. A class that still exists under the old name is found first.
+"""
+
+
+class Retired:
+    """Stands in for a class that is gone. It has the pickled attributes, or a named tuple's ``values``."""
+
+    values: tuple[Any, ...]
+
+    def __new__(cls, *values: Any) -> "Retired":
+        retired = super().__new__(cls)
+        retired.values = values
+        return retired
+
+
+class OldPaths:
+    """An import hook that serves `MOVED`. It makes the modules that are gone, and adds old names to those that stay."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != PACKAGE:
+            return None
+        old_modules = {old.partition(":")[0] for old in MOVED}
+        is_parent = any(old.startswith(f"{module}.") for old in old_modules)
+        if module not in old_modules and not is_parent:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:
+            return ModuleSpec(name, self, is_package=is_parent)  # type: ignore[arg-type]
+        spec.loader.create_module = self.create_module  # type: ignore[method-assign]
+        if is_parent and spec.submodule_search_locations is None:  # a folder has become one file
+            spec.submodule_search_locations = []
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        module = ModuleType(spec.name)
+        vars(module)["__getattr__"] = partial(_moved, spec.name.partition(".")[2])
+        return module
+
+    def exec_module(self, module: ModuleType) -> None:
+        """A module that is gone has no code to run."""
+
+
+def _moved(module: str, name: str) -> Any:
+    place = MOVED.get(f"{module}:{name}", MOVED.get(module))
+    if place is None or name.startswith("__"):
+        raise AttributeError(f"module '{PACKAGE}.{module}' has no attribute {name!r}")
+    new_module, _, new_name = place.partition(":")
+    return getattr(import_module(f"{PACKAGE}.{new_module}"), new_name or name)
+
+
+def serve_old_paths() -> None:
+    sys.meta_path.insert(0, OldPaths())
+
+
+# Pickled callbacks
+
+
+def callback_options_of_0_1(state: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that build the same callback today, from a pickle of version 0.1."""
+    groups, predict_fn, mc_passes, _, group_weights, exact, _ = state["_settings"].values
+    has_names = groups.names != tuple(f"group {index}" for index in range(groups.num_groups))
+    return {
+        "num_groups": groups.num_groups,
+        "group_names": groups._attributes or (groups.names if has_names else None),
+        "group_key": groups.key,
+        "dataset_groups": groups._columns,
+        "coverages": state["_coverages"],
+        "group_weights": group_weights,
+        "dro": state["dro"] or False,
+        "dro_start_epoch": state["_start_epoch"],
+        "group_fn": groups.fn,
+        "cross_with_label": groups.cross,
+        "predict_fn": predict_fn,
+        "confidence": "mc_dropout" if mc_passes else "softmax_response",
+        "mc_passes": mc_passes or 10,
+        "exact": exact,
+        "name": state["_name"],
+        "figure": state["_figure"],
+        "verbose": state["_verbose"],
+    }
+
+
+def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. That version kept most options only in the form that a run uses."""
+    from lightning_selective.groups import Groups
+    from lightning_selective.groups.tables import Table
+
+    settings = state["_settings"]
+    task, scheme = settings.task._replace(logged=state["coverages"]), settings.task.scheme
+    tables = {
+        stage: [Table(columns, len(next(iter(columns.values())))) for columns in loaders]
+        for stage, loaders in settings.tables.items()
+    }
+    return {key: value for key, value in state.items() if key != "_moment"} | {
+        "_settings": settings._replace(task=task, tables=tables),
+        "_position": state["_moment"],
+        "num_groups": len(scheme.names),
+        "groups": scheme if isinstance(scheme, Groups) else None,
+        "dataset_groups": tables or None,
+        "cross_with_label": scheme.is_crossed and not isinstance(scheme, Groups),
+        "decision_threshold": task.decision_thresholds if task.labels else task.decision_thresholds[0],
+        "repair": settings.repair or False,
+        "confidence": "mc_dropout" if settings.mc_passes else "softmax_response",
+        "mc_passes": settings.mc_passes or 10,
+        **{name: getattr(settings, name) for name in ("group_fn", "predict_fn")},
+        **{name: getattr(task, name) for name in ("group_weights", "labels", "exact", "min_gap")},
+    }
+
+
+# Summaries
+
+
+def summary_from_version_1(old: Any) -> Any:
+    from lightning_selective.reporting.summary import by_urgency, full_accuracy
+
+    def is_serious(group: Any) -> bool:
+        pairs = zip(old["requested"], group["accuracy"], group["agnostic"], strict=True)
+        gaps = (
+            reference - real for coverage, real, reference in pairs if coverage >= 0.1 and None not in (real, reference)
+        )
+        return group["below_reference"] and max(gaps, default=1) >= 0.02
+
+    groups = [{**group, "serious": is_serious(group), "small": False, "rates": {}} for group in old["groups"]]
+    severity = [group["below_reference"] + group["serious"] for group in groups]
+    for rank, at in enumerate(by_urgency(old["worst"], [full_accuracy(group) for group in old["groups"]], severity)):
+        groups[at]["urgency"] = rank
+    unknown = dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
+    serious = any(group["serious"] for group in groups)
+    added = {"rates": {}, "serious": serious, "weighted": False, "notes": [], "labels": {}}
+    return {**old, **unknown, **added, "groups": groups}
+
+
+def add_version_3_to_summary(old: Any) -> None:
+    old.update(version=3, positives=None, repair=None, remedies=[])
+    for group in old["groups"]:
+        group["positives"] = None
+    judged = [group for group in old["groups"] if group["count"] and not group["small"]]
+    old["lowest"] = []
+    for at in range(len(old["requested"])):
+        answered = [(group["accuracy"][at], group["name"], group["kept"][at]) for group in judged if group["kept"][at]]
+        accuracy, name, kept = min(answered, default=(None, None, None))
+        unanswered = len(judged) - len(answered)
+        old["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
+            {"name": name, "accuracy": accuracy, "kept": kept, "unanswered": len(judged) - len(answered)}
+        )
