@@ -174,5 +174,3 @@ def add_version_3_to_summary(old: Any) -> None:
         accuracy, name, kept = min(answered, default=(None, None, None))
         unanswered = len(judged) - len(answered)
         old["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
-            {"name": name, "accuracy": accuracy, "kept": kept, "unanswered": len(judged) - len(answered)}
-        )
