@@ -174,3 +174,29 @@ def add_version_3_to_summary(old: Any) -> None:
         accuracy, name, kept = min(answered, default=(None, None, None))
         unanswered = len(judged) - len(answered)
         old["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
+
+
+# Curves
+
+
+def curves_from_0_1(curves: Any) -> Any:
+    """That version did not record positives. Its rows count as negatives, and the rates of both are NaN."""
+    import torch
+
+    def as_outcomes(rows: Any, correct: Any) -> Any:
+        negatives = torch.stack([(rows - correct).sum(0), correct.sum(0)])
+        return torch.stack([negatives, torch.zeros_like(negatives)])
+
+    unknown = torch.full_like(curves.group_accuracy, torch.nan)
+    return curves._replace(
+        sensitivity=unknown[0],
+        specificity=unknown[0],
+        positive_coverage=unknown[0],
+        group_sensitivity=unknown,
+        group_specificity=unknown,
+        group_positive_coverage=unknown,
+        outcome_kept=as_outcomes(curves.group_kept, curves.group_kept_correct),
+        outcome_count=as_outcomes(curves.group_count, curves.group_count_correct),
+        group_design_effect=unknown.new_ones(*unknown.shape, 2),
+        group_is_small=torch.zeros(len(unknown), dtype=torch.bool),
+    )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_selective import migrations
 from lightning_selective.functional.tensors import nan_min, spread
 
 _UNRECORDED = torch.empty(0)  # the default of the fields that earlier versions did not have
@@ -124,25 +125,6 @@ class SelectiveCurves(NamedTuple):
 
 
 def on_host(curves: SelectiveCurves) -> SelectiveCurves:
-    """The curves on the CPU, with the fields that version 0.1 did not have filled in."""
+    """The curves on the CPU, with the counts that every reader needs."""
     curves = SelectiveCurves(*(field.cpu() for field in curves))
-    if len(curves.outcome_count):
-        return curves
-
-    def as_outcomes(rows: Tensor, correct: Tensor) -> Tensor:
-        negatives = torch.stack([(rows - correct).sum(0), correct.sum(0)])
-        return torch.stack([negatives, torch.zeros_like(negatives)])
-
-    unknown = torch.full_like(curves.group_accuracy, torch.nan)
-    return curves._replace(
-        sensitivity=unknown[0],
-        specificity=unknown[0],
-        positive_coverage=unknown[0],
-        group_sensitivity=unknown,
-        group_specificity=unknown,
-        group_positive_coverage=unknown,
-        outcome_kept=as_outcomes(curves.group_kept, curves.group_kept_correct),
-        outcome_count=as_outcomes(curves.group_count, curves.group_count_correct),
-        group_design_effect=unknown.new_ones(*unknown.shape, 2),
-        group_is_small=torch.zeros(len(unknown), dtype=torch.bool),
-    )
+    return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
