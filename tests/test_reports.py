@@ -18,8 +18,6 @@ from toys import Model, assert_close, data, loader, trainer, watch
 
 from lightning_selective.cli import demo, main
 from lightning_selective.functional import selective_curves
-from lightning_selective.reporting.columns import group_columns
-from lightning_selective.reporting.events import write_result
 from lightning_selective.reporting.figure import overview, side_by_side, to_png
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import summarize
@@ -148,7 +146,7 @@ def test_a_plain_loop_writes_what_the_callback_writes():
     with SummaryWriter("writer") as writer:
         for step in (0, 10):
             for destination in (writer, Path("folder")):
-                write_result(destination, report, step, scalars={"val_selective/accuracy": 0.5}, figure=step == 0)
+                report.to_tensorboard(destination, step, figure=step == 0)
         for log in (events("writer"), events("folder")):  # while the writer is still open
             assert sorted(log.Tags()["tensors"]) == [
                 f"val_selective/{tag}" for tag in ("groups/text_summary", "summary", "verdict/text_summary")
@@ -156,22 +154,23 @@ def test_a_plain_loop_writes_what_the_callback_writes():
             written = log.Tensors("val_selective/summary")
             assert [event.step for event in written] == [0, 10] and len(log.Images("val_selective/curves")) == 1
             assert_close(decode(written[1].tensor_proto.string_val[0])["accuracy"], report.curves.accuracy)
-            assert [event.value for event in log.Scalars("val_selective/accuracy")] == [0.5, 0.5]
+            accuracy = report.scalars()["accuracy"]
+            assert_close([event.value for event in log.Scalars("val_selective/accuracy")], [accuracy, accuracy])
     with pytest.raises(TypeError, match="logger.experiment"):
-        write_result(TensorBoardLogger("."), report, 0, scalars={})
+        report.to_tensorboard(TensorBoardLogger("."))
 
 
 @pytest.mark.parametrize("coverage", [0.8, 0.3125])
 def test_the_table_as_numbers_is_at_the_very_coverage(coverage):
     x, y, g = data(400)
-    logits, columns = Model()(x), group_columns(report_of(), coverage)
+    logits, columns = Model()(x), report_of().to_frame(coverage).to_dict("list")
     kept = (logits[:, 0] - logits[:, 1]).abs().argsort(descending=True)[: round(400 * coverage)]
     right = (logits.argmax(1) == y).float()
     assert columns["kept"] == g[kept].bincount().tolist()
     assert_close(columns["accuracy"], [right[kept][g[kept] == group].mean() for group in range(4)])
     assert_close(columns["full_sensitivity"], [right[(g == group) & (y == 1)].mean() for group in range(4)])
     with pytest.raises(ValueError, match="was not computed"):
-        group_columns(report_of().without_rows(), 0.3125)
+        report_of(exact=False).to_frame(0.3125)
 
 
 def test_the_interval_of_a_sensitivity_counts_positives_and_their_clusters():

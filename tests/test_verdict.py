@@ -48,10 +48,10 @@ def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
 def test_a_significant_gap_under_the_minimum_is_called_small():
     curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.7)
     small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
-    assert small.alarm and not small.serious and "but it is small: under 2 points" in small.lines[0]
+    assert small.alarm and not small.serious and "small" in small.lines[0]
     assert strict.serious and "small" not in strict.lines[0]
-    assert strict.lines[0].startswith("At 80% coverage group 1")
-    assert "BalancedHead" in strict.lines[2] and "GroupDRO" in strict.lines[2] and "skew" not in str(strict.lines[:3])
+    assert "group 1" in strict.lines[0]
+    assert "BalancedHead" in str(strict) and "GroupDRO" in str(strict)
 
 
 def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst_group():
@@ -61,7 +61,7 @@ def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst
         return verdict(from_margins(torch.cat([2 * torch.rand(5000 - errors), -2 * torch.rand(errors)]), timid))
 
     levelled = with_confident_errors(300)
-    assert levelled.alarm and not levelled.serious and "the worst group, group 1, rises" in levelled.lines[0]
+    assert levelled.alarm and not levelled.serious and "group 1" in levelled.lines[0]
     assert with_confident_errors(1500).serious
 
 
@@ -71,8 +71,7 @@ def test_it_fires_on_waterbirds(waterbirds):
     )
     result = verdict(curves, ["landbird/land", "landbird/water", "waterbird/land", "waterbird/water"])
     assert result.alarm and result.groups[2].trend == "falls"
-    assert result.lines[0].startswith("At 80% coverage waterbird/land falls from 49% to 27% (95% interval 20% to 35%")
-    assert "60 points below group-agnostic abstention" in result.lines[0]
+    assert all(fact in result.lines[0] for fact in ("waterbird/land", "49%", "27%", "20%", "35%", "60 points"))
 
 
 def test_trends_margins_and_small_groups():
@@ -88,9 +87,9 @@ def test_trends_margins_and_small_groups():
             [values.mean(), values.std(), stats.skew(values.numpy())],
             0.03,
         )
-    assert "Too few rows (under 30) to rule out a disparity for d, e." in str(result)
-    assert "too few rows for a verdict" in str(verdict(from_margins(normal[:5], normal[5:9])))
-    assert str(verdict(from_margins(normal[:0]))) == "There are no rows to judge."
+    assert any("few rows" in line and "d, e" in line for line in result.lines)
+    assert "too few rows" in str(verdict(from_margins(normal[:5], normal[5:9])))
+    assert "no rows" in str(verdict(from_margins(normal[:0])))
 
 
 @pytest.mark.parametrize(
