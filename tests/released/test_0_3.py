@@ -10,6 +10,7 @@ from toys import assert_close, loader, shortcut_model, trainer
 import lightning_selective as ls
 from released import stored
 from released import version_0_3 as old
+from released.plain import assert_holds, plain
 
 STORED = stored("stored_by_0_3.pt.gz", weights_only=False)
 pytestmark = pytest.mark.filterwarnings("ignore:The ``compute`` method")
@@ -19,27 +20,11 @@ def opened(name):
     return pickle.loads(STORED["pickles"][name])
 
 
-def assert_holds(now, before, where):
-    """All that was there is still there. A record may have gained fields."""
-    if isinstance(before, dict):
-        for key, value in before.items():
-            assert key in now, f"{where} lost {key}"
-            assert_holds(now[key], value, f"{where}.{key}")
-    elif isinstance(before, list):
-        assert len(now) == len(before), where
-        for index, value in enumerate(before):
-            assert_holds(now[index], value, f"{where}[{index}]")
-    elif isinstance(before, float):
-        assert now == pytest.approx(before, abs=1e-4, nan_ok=True), where
-    else:
-        assert now == before, where
-
-
 def assert_as_before(name, item):
     expected = STORED["expected"][name]
     if name.startswith("monitor/"):
         expected = without_sentences(expected)
-    assert_holds(old.plain(old.observe(name, item)), expected, name)
+    assert_holds(plain(old.observe(name, item)), expected, name)
 
 
 def without_sentences(report):

@@ -1,10 +1,8 @@
 """What version 0.3 stored. With that version imported, `python -m released.version_0_3` wrote its fixture."""
 
-import dataclasses
 import gzip
 import io
 import pickle
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, wa
 
 import lightning_selective as ls
 from released import FIXTURES
+from released.plain import plain
 from released.version_0_2 import binary_loss, clinic, metrics
 
 X, Y, G = shortcut_rows(400, 4, 0.7)
@@ -25,25 +24,6 @@ LABELS = ["a", "b"]
 SCORES = torch.stack([2 * X[:, 0], X[:, 2] + X[:, 3]], 1)
 FINDINGS = torch.stack([Y, (X[:, 2] > 0).long()], 1)
 QUIET = {"figure": False, "verbose": False}
-INTERNAL_FIELDS = {"rule", "cuts"}
-
-
-def plain(value):
-    """Records, tensors and containers as dicts, lists, numbers and text."""
-    if isinstance(value, ls.Groups):
-        return {"names": list(value.names), "config": plain(value.to_config())}
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value) if field.name not in INTERNAL_FIELDS]
-        return {name: plain(getattr(value, name)) for name in names}
-    if hasattr(value, "_asdict"):
-        return plain(value._asdict())
-    if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, tuple | list):
-        return [plain(each) for each in value]
-    return value
 
 
 def of_report(report):
