@@ -8,14 +8,13 @@ import numpy as np
 from lightning_selective.decisions.verdicts import MIN_GAP
 from lightning_selective.functional import options
 from lightning_selective.functional.ranking import check_binned_groups
-from lightning_selective.groups import Groups, Key, NumberedGroups, Scheme
-from lightning_selective.groups.classes import ClassGroups
+from lightning_selective.groups import Groups, Key
 
 NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 
 
 class Task(NamedTuple):
-    scheme: Scheme
+    scheme: Groups
     coverages: tuple[float, ...]
     """From 1 down."""
     group_weights: tuple[float, ...] | None = None
@@ -30,7 +29,7 @@ class Task(NamedTuple):
     @classmethod
     def checked(
         cls,
-        scheme: Scheme,
+        scheme: Groups,
         coverages: Sequence[float] = (0.9, 0.8, 0.5),
         *,
         group_weights: Any = None,
@@ -50,12 +49,11 @@ class Task(NamedTuple):
         )
         if len(thresholds) != len(names or [0]):
             raise ValueError(f"`decision_threshold` must be one number, or one for each of `labels`, got {thresholds}.")
-        overlaps = isinstance(scheme, Groups) and scheme.overlaps
-        if overlaps and group_weights is not None:
+        if scheme.overlaps and group_weights is not None:
             raise ValueError("`group_weights` needs every row to be in exactly one group, but these groups overlap.")
         if not options.check_bool("exact", exact):
             check_binned_groups(size)
-            if overlaps or getattr(scheme, "cluster", None) is not None:
+            if scheme.overlaps or scheme.cluster is not None:
                 raise ValueError("exact=False cannot count overlapping groups or clusters. Use exact=True.")
         return cls(
             scheme=scheme,
@@ -73,11 +71,11 @@ class Task(NamedTuple):
     @property
     def cluster(self) -> Key | None:
         """The group column that holds the clusters."""
-        return getattr(self.scheme, "cluster", None)
+        return self.scheme.cluster
 
     @property
     def classes_are_groups(self) -> bool:
-        return isinstance(self.scheme, ClassGroups)
+        return self.scheme.are_classes
 
     def with_classes(self, classes: int) -> "Task":
         """The task once the number of classes is known, which matters if they stand in for the groups."""
@@ -86,7 +84,7 @@ class Task(NamedTuple):
         options.check_table_size(options.check_num_groups(classes), len(self.coverages), "coverages")
         if not self.exact:
             check_binned_groups(classes)
-        return self._replace(scheme=ClassGroups(range(classes), self.scheme.min_rows))
+        return self._replace(scheme=self.scheme.with_classes(classes))
 
     def check_clusters(self, clusters: Any) -> None:
         if clusters is not None and (self.cluster is not None or not self.exact):
@@ -104,17 +102,17 @@ def scheme_of(
     names: Sequence[str] | None,
     key: Key = "group",
     crossed: bool = False,
-) -> Scheme:
+) -> Groups:
     """Who belongs where, from a user's options. If none of them speaks of groups, the classes stand in."""
     if isinstance(num_groups, Groups):
         num_groups, groups = None, num_groups
     describes_ids = names is not None or key != "group" or crossed
     if groups is None:
         if num_groups is not None:
-            return NumberedGroups(num_groups, names, key, crossed)
+            return Groups.numbered(num_groups, names, key, crossed)
         if describes_ids:
             raise TypeError(NEEDS_GROUPS.format("`group_names`, `group_key` or `cross_with_label`"))
-        return ClassGroups()
+        return Groups.of_classes()
     if not isinstance(groups, Groups):
         raise TypeError(f"`groups` must be a Groups, got {type(groups).__name__}. For ids, use `dataset_groups`.")
     if describes_ids or num_groups not in (None, len(groups.names)):

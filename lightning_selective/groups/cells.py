@@ -1,4 +1,4 @@
-"""Tables and columns as people keep them, read into plain Python values. pandas is never imported."""
+"""Tables and columns as people keep them, read into plain Python values."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,14 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_selective.functional.options import to_numpy
-from lightning_selective.groups.scheme import Key
+
+Key = str | int
+"""Names a column: a position, key or field of the batch, or a column of a table."""
 
 TRUTH_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 EPOCH = datetime(1970, 1, 1)
@@ -42,7 +45,8 @@ def columns_of(table: Any, keys: Sequence[Key] | None = None) -> dict[Key, Any]:
     for key, column in columns.items():
         if isinstance(column, str) or not hasattr(column, "__len__"):
             raise TypeError(f"The table's column {key!r} must have one value for each row, got {column!r}.")
-    if len(lengths := {len(column) for column in columns.values()}) > 1:
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) > 1:
         raise ValueError(f"The table's columns must have one length, but they have {sorted(lengths)}.")
     return columns
 
@@ -64,32 +68,25 @@ class Coded(NamedTuple):
 
 
 def distinct(column: Any) -> Coded:
-    """Read a list, array, tensor, or pandas or Arrow column. Python code runs once for each value, not for each row."""
-    found, codes = _factorize(column)
+    """Read a list, array or tensor, or a pandas, Arrow or polars column. Python code runs once for each value."""
+    codes, found = pd.factorize(_for_pandas(column), use_na_sentinel=False)
+    if found.dtype == np.float32:
+        found = np.asarray(found)  # An Index would widen 0.1 to 0.10000000149.
     positions: dict[Any, int] = {}
     merged = [positions.setdefault(plain(value), len(positions)) for value in found]
     return Coded(list(positions), np.array(merged, dtype=np.int64)[codes])
 
 
-def _factorize(column: Any) -> tuple[Any, np.ndarray]:
-    if hasattr(column, "factorize"):  # pandas
-        codes, found = column.factorize(use_na_sentinel=False)
-        return np.asarray(found) if found.dtype == np.float32 else found, codes
-    if hasattr(column, "dictionary_encode"):  # Arrow
-        column = column.cast(column.type.value_type) if hasattr(column.type, "index_type") else column
-        column = column.combine_chunks() if hasattr(column, "chunks") else column
-        encoded = column.dictionary_encode(null_encoding="encode")
-        found = encoded.dictionary
-        return found.to_numpy(False) if found.type == "float" else found.to_pylist(), encoded.indices.to_numpy()
-    if isinstance(column, Tensor | np.ndarray):
-        column = np.atleast_1d(to_numpy(column))
-        column = column[:, 0] if column.shape[1:] == (1,) else column
-        if column.ndim == 1 and column.dtype.kind in "biufM":
-            return np.unique(column, return_inverse=True)
+def _for_pandas(column: Any) -> Any:
+    if hasattr(column, "to_pandas"):
+        return column.to_pandas(integer_object_nulls=True)
+    if hasattr(column, "factorize"):
+        return column
+    if isinstance(column, np.ma.MaskedArray):
         column = column.tolist()
-    cells = list(column)
-    positions = {cell: position for position, cell in enumerate(dict.fromkeys(cells))}
-    return positions, np.fromiter(map(positions.__getitem__, cells), np.int64, len(cells))
+    if isinstance(column, Tensor | np.ndarray):
+        return np.atleast_1d(to_numpy(column).squeeze())
+    return np.fromiter(column, dtype=object)
 
 
 def plain(cell: Any) -> Any:
@@ -100,7 +97,7 @@ def plain(cell: Any) -> Any:
         cell = float(str(cell))  # 0.1, not 0.10000000149
     if isinstance(cell, Tensor | np.generic | np.ndarray) and not isinstance(cell, np.timedelta64):
         cell = cell.tolist()
-    if cell is None or type(cell).__name__ == "NAType" or cell != cell:
+    if pd.isna(cell) is True:
         return None
     if isinstance(cell, bool | int | float):
         return cell
@@ -150,7 +147,7 @@ def as_numbers(values: Any) -> Tensor | None:
     """A column that holds only numbers as a tensor, without the trailing 1 of ``[N, 1]``. None for any other."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf" or np.ma.is_masked(values):
             return None
         values = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
     if values.ndim == 2 and values.shape[1] == 1:

@@ -1,7 +1,6 @@
-"""The three kinds of column that `Groups` reads. Each turns values into a tensor, and that into members."""
+"""The kinds of column that describe groups. Each turns values into a tensor, and that into members."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ from torch import Tensor
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.functional.tensors import constant
-from lightning_selective.groups.cells import TRUTH_WORDS, Coded, as_number, as_numbers, distinct
+from lightning_selective.groups.cells import TRUTH_WORDS, Coded, Key, as_number, as_numbers, distinct
 from lightning_selective.groups.conditions import MISPLACED, MISSING, UNKNOWN, Band, Slots, share_a_slot
-from lightning_selective.groups.scheme import Key
 
 _READ = -(2**62)
 """Added to a slot, so that a column that has been read is never taken for a user's numbers."""
@@ -48,25 +46,19 @@ class Attribute:
             if not any(self._is_allowed[slot] for slot in slots):
                 raise ValueError(f"A rule asks for {condition!r}, which is not among the values of {key!r}: {listed}.")
 
-        values = [each for each in listed if each is not None]
-        numbers = [as_number(each) for each in values]
-        self._has_words = any(str(each).lower() in TRUTH_WORDS and isinstance(each, str) for each in values)
-        self._is_numeric = None not in numbers and not self._has_words
-        self._is_whole = self._is_numeric and all(float(each).is_integer() for each in numbers)  # type: ignore[arg-type]
         self._has_listed_bands = any(isinstance(each, Band) for each in listed)
-        positions = set(range(len(listed)))
-        self._is_ambiguous = any(each in positions and each != at for at, each in enumerate(map(as_number, listed)))
-        """Whether some number is one value, and the position of another."""
-        self._has_read = self._has_warned = False
+        lists_minus_one = self._is_allowed[self._slots.of_value(-1)]
+        self._takes_minus_one_as_missing = not (lists_minus_one or self._has_listed_bands) and bool(listed)
+        # The list alone decides how numbers are read, so that every batch is read in the same way.
+        self._takes_positions = _are_words(listed) and not self._slots.has_bands
+        spelled = enumerate(map(as_number, listed))
+        is_shifted = any(number != position and number in range(len(listed)) for position, number in spelled)
+        self._is_ambiguous = self._takes_positions and is_shifted
+        """Whether a number may be one value or the position of another, as 1 in ``["yes", "no"]``."""
 
     def to_tensor(self, values: Any) -> Tensor:
         numbers = as_numbers(values)
-        if numbers is None:
-            read = self._read_cells(distinct(values))
-        else:
-            read = self._read_numbers(numbers, is_tensor=isinstance(values, Tensor))
-        self._has_read = True
-        return read
+        return self._read_cells(distinct(values)) if numbers is None else self._encode(numbers)
 
     def _read_cells(self, column: Coded) -> Tensor:
         present = [value for value in column.values if value is not None]
@@ -74,7 +66,7 @@ class Attribute:
             numbers = as_numbers([present[0] if value is None else value for value in column.values])
             assert numbers is not None
             is_missing = torch.tensor([value is None for value in column.values])
-            return column.spread(self._read_numbers(numbers, is_tensor=False).masked_fill(is_missing, _READ + MISSING))
+            return column.spread(self._encode(numbers).masked_fill(is_missing, _READ + MISSING))
         slots = [self._slots.of_value(value) for value in column.values]
         if self._takes_minus_one_as_missing:
             slots = [MISSING if value == -1 else slot for value, slot in zip(column.values, slots, strict=True)]
@@ -84,43 +76,12 @@ class Attribute:
             raise BadValuesError(self.unlisted_message(column.count(is_unlisted), f", such as {example!r}"))
         return column.spread(_READ + torch.tensor(slots, dtype=torch.int64))
 
-    @property
-    def _takes_minus_one_as_missing(self) -> bool:
-        return bool(self._listed) and not self._has_listed_bands and not self._is_allowed[self._slots.of_value(-1)]
-
-    def _read_numbers(self, column: Tensor, is_tensor: bool) -> Tensor:
-        if not self._holds_positions(column, is_tensor):
-            return self._encode(column, as_positions=False)
-        self._warn_if_ambiguous(column)
-        return self._encode(column, as_positions=True)
-
-    def _holds_positions(self, column: Tensor, is_tensor: bool = True) -> bool:
-        """Whether its numbers are positions in the list. A tensor's values are never looked at."""
-        if self._is_whole or self._slots.has_bands or (self._is_numeric and column.is_floating_point()):
-            return False
-        if column.dtype == torch.bool:
-            return not all(self._is_allowed[self._slots.of_value(truth)] for truth in (False, True))
-        if is_tensor or self._has_words:
-            return True
-        return not bool(self._allows(self._encode(column, as_positions=False) - _READ).all())
-
-    def _warn_if_ambiguous(self, column: Tensor) -> None:
-        if self._has_warned or not (self._is_ambiguous or column.dtype == torch.bool):
-            return
-        is_read = column.dtype == torch.int64 and (bool(_is_read(column).all()) if column.is_cpu else self._has_read)
-        if not is_read:
-            self._has_warned = True
-            warnings.warn(
-                f"The column {self.key!r} holds numbers or booleans, which are read as positions in {self._listed}: 0 "
-                f"or False is {self._listed[0]!r}. If they are the values themselves, the groups are wrong. Then give "
-                "the column as text, or list only the numbers or booleans that it holds.",
-                stacklevel=2,
-            )
-
-    def _encode(self, column: Tensor, as_positions: bool) -> Tensor:
+    def _encode(self, column: Tensor) -> Tensor:
         slots = self._slots.of_numbers(column)
         wide = column if column.is_floating_point() else column.long()
-        if as_positions:
+        if self._is_ambiguous and column.dtype != torch.bool:
+            slots = slots.masked_fill(slots != MISSING, MISPLACED)
+        elif self._takes_positions and column.dtype != torch.bool:
             starts = constant([each.start for each in self.ranges[: len(self._listed)]], torch.int64, column.device)
             position = wide.nan_to_num(-1).long().clamp(0, len(starts) - 1)
             slots = torch.where(position.float() == wide, starts[position], slots)
@@ -128,16 +89,15 @@ class Attribute:
             slots = slots.masked_fill(wide == -1, MISSING)
         if column.dtype != torch.int64:
             return _READ + slots
-        return torch.where(_is_read(column), column, _READ + slots)
-
-    def _allows(self, slots: Tensor) -> Tensor:
-        return constant(self._is_allowed, torch.bool, slots.device)[slots]
+        is_read = (column >= _READ) & (column < _READ + 2**20)
+        return torch.where(is_read, column, _READ + slots)
 
     def decode(self, column: Tensor) -> Decoded:
-        slots = self._encode(column, self._holds_positions(column)) - _READ
+        slots = self._encode(column) - _READ
+        is_allowed = constant(self._is_allowed, torch.bool, slots.device)[slots]
         starts, stops = constant([[each.start, each.stop] for each in self.ranges], torch.int64, column.device).T
         members = (slots[:, None] >= starts) & (slots[:, None] < stops)
-        return Decoded(members, slots == MISSING, ~self._allows(slots))
+        return Decoded(members, slots == MISSING, ~is_allowed)
 
     def unlisted_message(self, count: int, example: str = "") -> str:
         if not self._listed:
@@ -146,6 +106,11 @@ class Attribute:
                 f"{count:,} row(s) have a value of {self.key!r} that is not a {kind}{example}, as the rules expect. "
                 "Convert it, mark it as missing with None or NaN, or list the column's values under `attributes`."
             )
+        if self._is_ambiguous and not example:
+            return (
+                f"{count:,} row(s) have a number for {self.key!r}, which could be a value or a position in "
+                f"{self._listed}. Give the column as text, or list the numbers that it holds."
+            )
         listed = [tuple(each) if isinstance(each, Band) else each for each in self._listed]
         return (
             f"{count:,} row(s) have a value of {self.key!r} that is not listed{example}. Add it to {listed}, or "
@@ -153,8 +118,12 @@ class Attribute:
         )
 
 
-def _is_read(column: Tensor) -> Tensor:
-    return (column >= _READ) & (column < _READ + 2**20)
+def _are_words(listed: Sequence[Any]) -> bool:
+    """Whether all the values are texts, and not all of them numerals."""
+    values = [each for each in listed if each is not None]
+    if not all(isinstance(each, str) for each in values):
+        return False
+    return any(as_number(each) is None or each.lower() in TRUTH_WORDS for each in values)
 
 
 class Flag:
@@ -162,7 +131,8 @@ class Flag:
 
     def __init__(self, key: Key, asked: Sequence[Any] = ()) -> None:
         states = [None, False, True]
-        if unknown := [each for each in asked if each not in states]:
+        unknown = [each for each in asked if each not in states]
+        if unknown:
             raise ValueError(f"{key!r} is a flag, so a rule can ask for True, False or None, got {unknown[0]!r}.")
         self.key = key
         self.ranges = [range(states.index(each), states.index(each) + 1) for each in (True, *asked)]
@@ -225,7 +195,7 @@ class Cluster:
 
 
 def _cluster_id(cell: Any) -> int:
-    """The same on every process, unlike `hash`."""
+    """The same on every process, unlike `hash`. It can be guessed from the id, so it must never be stored."""
     if cell is None:
         return NO_CLUSTER
     if isinstance(cell, int | float) and float(cell).is_integer() and abs(cell) < 2**63:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional.tensors import at_least_float32, constant
-from lightning_selective.groups.cells import as_number, as_seconds, plain, storable
-from lightning_selective.groups.scheme import Key
+from lightning_selective.groups.cells import Key, as_number, as_seconds, plain, storable
 
 MISSING, UNKNOWN, MISPLACED = 0, 1, 2
 """The slots of a missing value, of a text that no condition names, and of numbers where texts or dates should be."""

@@ -1,22 +1,32 @@
-"""`Groups`: attributes, overlapping flags, their intersections, and rules."""
+"""`Groups`: who belongs where."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.groups.cells import columns_of, distinct, sorted_values, storable
+from lightning_selective.groups.cells import Key, columns_of, distinct, sorted_values, storable
 from lightning_selective.groups.columns import Attribute, Cluster, Flag
 from lightning_selective.groups.conditions import Band, is_band, name_condition, read_condition, share_a_slot
-from lightning_selective.groups.numbered import cross_members
-from lightning_selective.groups.scheme import Assigned, Key
+from lightning_selective.groups.numbered import Ids, cross_members
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
 _OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluster", "min_rows", "searched")
+
+
+class Assigned(NamedTuple):
+    groups: Tensor
+    """``[N]`` ids, or boolean ``[N, G]`` membership."""
+    clusters: Tensor | None = None
+    missing: Tensor | None = None
+    """Boolean ``[N, len(keys)]``: the cells without a value."""
+    unlisted: Tensor | None = None
+    """Boolean ``[N, len(keys)]``: the cells with a value that is an error."""
 
 
 class Groups:
@@ -29,8 +39,8 @@ class Groups:
     A band is a pair of numbers or of dates, from the first up to but not including the second. None leaves an end open.
 
     Args:
-        attributes: Each key with its values or bands. The column holds those values. For a list of texts, it may hold
-            their positions in the list.
+        attributes: Each key with its values or bands. The column holds those values. For a list of words, it may hold
+            their positions in the list, unless a number could be either, as 1 in ``["yes", "no"]``.
         flags: Keys of columns that are true or false, or scores that count as true from ½.
         intersections: True adds each combination of all the attributes' values, each flag with each value, and each
             pair of flags. A list such as ``[["sex", "view"]]`` adds only the combinations of those keys.
@@ -56,6 +66,20 @@ class Groups:
         ('age<40', 'age>=40', 'older men')
     """
 
+    # Groups that one column of ids, or the label alone, gives have none of these options.
+    attributes: Mapping[Any, Sequence[Any]] = {}
+    by_label: list[str] | None = None
+    cluster: Key | None = None
+    is_described = False
+    """Whether it was made from the options above."""
+    are_classes = False
+    """Whether nothing but the true class tells the groups apart."""
+    is_crossed = True
+    """Whether the groups are repeated for each label."""
+    keys: tuple[Key, ...] = ()
+    """The columns that it reads."""
+    _ids: Ids | None = None
+
     def __init__(
         self,
         attributes: Mapping[Any, Sequence[Any]] | None = None,
@@ -77,14 +101,13 @@ class Groups:
         self.min_rows = options.check_int("min_rows", min_rows, 1)
         self.searched = None if searched is None else _a_list("searched", searched)
         self.are_classes = not (self.attributes or self.flags or self.rules)
-        """Whether nothing but the true class tells the groups apart."""
-        self.is_crossed = by_label is not None
+        self.is_described, self.is_crossed = True, by_label is not None
         if self.are_classes and cluster is None:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
 
         listed = {key: _read_values(key, values) for key, values in self.attributes.items()}
         self._columns = self._make_columns(listed)
-        self.keys: tuple[Key, ...] = tuple(self._columns)
+        self.keys = tuple(self._columns)
         parts = {key: _name_values(key, self.attributes[key], conditions) for key, conditions in listed.items()}
         parts |= {key: [str(key)] for key in self.flags}
         self._sizes = {key: len(names) for key, names in parts.items()}
@@ -125,6 +148,46 @@ class Groups:
                 attributes[key] = _values_found(key, column)
         return cls(attributes, **others)
 
+    @classmethod
+    def numbered(
+        cls,
+        num_groups: int,
+        names: Sequence[str] | None = None,
+        key: Key = "group",
+        crossed: bool = False,
+        min_rows: int = 1,
+    ) -> "Groups":
+        """Groups from one column of ids, names or boolean membership. With ``crossed`` it holds the attribute only."""
+        size = options.check_num_groups(num_groups)
+        if isinstance(key, bool) or not isinstance(key, int | str):
+            raise TypeError(f"`group_key` must be a position or a key, got {key!r}. For a function, use `group_fn`.")
+        options.check_bool("cross_with_label", crossed)
+        given = 0 if names is None else len(names)
+        if crossed and 0 < given < size and size % given == 0:
+            listed = options.check_group_names(names, given)
+            names = tuple(f"{label}/{name}" for label in range(size // given) for name in listed)
+        else:
+            names = options.check_group_names(names, size)
+            listed = names if given and not crossed else ()
+        return cls._from_state(names=names, min_rows=min_rows, keys=(key,), is_crossed=crossed, _ids=listed)
+
+    @classmethod
+    def of_classes(cls, classes: Iterable[int | str] = (), min_rows: int = 1) -> "Groups":
+        """A group for each true class. Without ``classes``, it has no names until `with_classes`."""
+        return cls._from_state(names=tuple(f"class {label}" for label in classes), min_rows=min_rows)
+
+    @classmethod
+    def _from_state(cls, **state: Any) -> "Groups":
+        groups = cls.__new__(cls)
+        groups.__setstate__(state)
+        return groups
+
+    def with_classes(self, classes: int) -> "Groups":
+        """A copy that names the true classes as its groups, once a batch has shown how many there are."""
+        named = copy.copy(self)
+        named.names, named.is_crossed = Groups.of_classes(range(classes)).names, True
+        return named
+
     def to_config(self) -> dict[str, Any]:
         """The options as lists, dicts, numbers and texts, for JSON or YAML. ``Groups(**config)`` reads them back."""
         config = {name: getattr(self, name) for name in _OPTIONS}
@@ -132,10 +195,21 @@ class Groups:
         return _with_lists(config)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OPTIONS}
+        state = {name: getattr(self, name) for name in ("names", "min_rows", "is_crossed")}
+        if self.is_described:
+            return state | {name: getattr(self, name) for name in _OPTIONS}
+        return state | {"keys": self.keys, "_ids": self._ids and list(self._ids.positions)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Groups.__init__(self, **{name: state[name] for name in _OPTIONS if name in state})
+        if "attributes" in state:
+            Groups.__init__(self, **{name: state[name] for name in _OPTIONS if name in state})
+        else:
+            self.min_rows = options.check_int("min_rows", state["min_rows"], 1)
+            self.keys = state.get("keys", ())
+            self.are_classes = not self.keys
+            self._ids = Ids(len(state["names"]), state["_ids"]) if self.keys else None
+            self._columns = dict.fromkeys(self.keys, self._ids)
+        vars(self).update({name: state[name] for name in ("names", "is_crossed") if name in state})
 
     def _make_columns(self, listed: dict[Key, list[Any]]) -> dict[Key, Any]:
         asked: dict[Key, list[Any]] = {key: [] for key in (*listed, *self.flags)}
@@ -188,7 +262,9 @@ class Groups:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a row can be in several groups."""
+        """Whether the options let a row be in several groups."""
+        if not self.is_described:
+            return False
         if self._blocks:
             return len(self._blocks) + len(self.rules) > 1
         return any(self._can_meet_both(*pair) for pair in combinations(self._rule_places, 2))
@@ -198,12 +274,21 @@ class Groups:
         return all(share_a_slot(ranges[first[key]], ranges[second[key]]) for key, ranges in shared.items())
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
+        """One column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""
         return self._columns[key].to_tensor(values)
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
-        return tuple(column.shape)
+        """``(N,)``, or ``(N, T)`` for a column that has a value for each token."""
+        is_membership = self._ids is not None and self._ids.is_membership(column, self.is_crossed)
+        return tuple(column.shape[:1] if is_membership else column.shape)
 
     def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:
+        """Who belongs where, without waiting for the device."""
+        if self._ids is not None:
+            groups = self._ids.read(columns[self.keys[0]])
+            return Assigned(self._ids.cross(groups, label, classes) if self.is_crossed else groups)
+        if not self.keys:
+            return Assigned(label.clamp(0, classes - 1))  # A bad label is a fault of the target, not of the groups.
         if self.by_label is not None and len(self.by_label) != classes:
             raise ValueError(f"`by_label` names {len(self.by_label)} classes, but the model has {classes}.")
         decoded = {key: column.decode(columns[key]) for key, column in self._columns.items()}

@@ -1,96 +1,98 @@
-"""Groups that the user has numbered already."""
+"""One column that says each row's group outright: by id, by name, or as boolean membership."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import options
 from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError, bad_groups_message, outside
-from lightning_selective.groups.cells import Coded, as_numbers, distinct
-from lightning_selective.groups.scheme import Assigned, Key
+from lightning_selective.groups.cells import as_numbers, distinct, sorted_values, storable
 
 
-class NumberedGroups:
-    """One column of ids, of names, or of boolean membership. With ``crossed`` it holds the attribute only."""
+class Ids:
+    """The column of ``size`` groups. ``listed`` are the names that it may hold in place of their positions."""
 
-    def __init__(
-        self,
-        num_groups: int,
-        names: Sequence[str] | None = None,
-        key: Key = "group",
-        crossed: bool = False,
-        min_rows: int = 1,
-    ) -> None:
-        size = options.check_num_groups(num_groups)
-        if isinstance(key, bool) or not isinstance(key, int | str):
-            raise TypeError(f"`group_key` must be a position or a key, got {key!r}. For a function, use `group_fn`.")
-        self.keys: tuple[Key, ...] = (key,)
-        self.min_rows = options.check_int("min_rows", min_rows, 1)
-        self.is_crossed = options.check_bool("cross_with_label", crossed)
-        given = 0 if names is None else len(names)
-        if crossed and 0 < given < size and size % given == 0:
-            listed = options.check_group_names(names, given)
-            self.names = tuple(f"{label}/{name}" for label in range(size // given) for name in listed)
-        else:
-            self.names = options.check_group_names(names, size)
-            listed = self.names if given and not crossed else ()
-        self._ids = {name: index for index, name in enumerate(listed)}
+    def __init__(self, size: int, listed: Sequence[str]) -> None:
+        self.size = size
+        self.positions = {name: position for position, name in enumerate(listed)}
 
-    def to_tensor(self, key: Key, values: Any) -> Tensor:
+    def to_tensor(self, values: Any) -> Tensor:
         numbers = as_numbers(values)
         if numbers is None:
-            return self._look_up(distinct(values))
+            return self._look_up(values)
         # Half precision has no odd integers beyond 256 or 2048.
-        if numbers.is_floating_point() and len(self.names) * torch.finfo(numbers.dtype).eps > 2:
+        if numbers.is_floating_point() and self.size * torch.finfo(numbers.dtype).eps > 2:
             raise ValueError(f"The groups are {numbers.dtype}, which cannot hold all their ids. Make them integers.")
         return numbers
 
-    def _look_up(self, column: Coded) -> Tensor:
+    def _look_up(self, values: Any) -> Tensor:
+        column = distinct(values)
         if all(isinstance(value, int | float) for value in column.values):
             return column.spread(torch.tensor(column.values, dtype=torch.float32))
-        is_unknown = [value not in self._ids for value in column.values]
+        is_unknown = [value not in self.positions for value in column.values]
         if any(is_unknown):
-            what = "the attribute's values" if self.is_crossed else "every group"
             raise BadValuesError(
                 f"{column.count(is_unknown)} row(s) have a group that is missing or not in `group_names`, such as "
-                f"{column.values[is_unknown.index(True)]!r}. List {what} in `group_names` (now {list(self._ids)}). "
-                f"{MISSING_GROUP_HINT}"
+                f"{column.values[is_unknown.index(True)]!r}. List every group in `group_names` (now "
+                f"{list(self.positions)}), or with `cross_with_label` the attribute's values. {MISSING_GROUP_HINT}"
             )
-        return column.spread([self._ids[value] for value in column.values])
+        return column.spread([self.positions[value] for value in column.values])
 
-    def row_shape(self, column: Tensor) -> tuple[int, ...]:
-        return tuple(column.shape[:1] if self._is_membership(column) else column.shape)
-
-    def _is_membership(self, column: Tensor) -> bool:
+    def is_membership(self, column: Tensor, is_crossed: bool) -> bool:
         if column.dtype != torch.bool or column.ndim != 2:
             return False
-        return len(self.names) % column.shape[1] == 0 if self.is_crossed else len(self.names) == column.shape[1]
+        return self.size % column.shape[1] == 0 if is_crossed else self.size == column.shape[1]
 
-    def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:
-        column, size = columns[self.keys[0]], len(self.names)
+    def read(self, column: Tensor) -> Tensor:
+        """``[N]`` ids, which are −1 for a float that is no id, or boolean ``[N, G]`` membership."""
         if column.is_floating_point():
-            column = column.masked_fill(outside(column, size), -1)
-        if not self.is_crossed:
-            return Assigned(column if column.ndim == 2 else column.long())
-        attributes = size // classes
-        listed = column.shape[1] if column.ndim == 2 else len(self._ids)
-        if size % classes or listed not in (0, attributes):
+            column = column.masked_fill(outside(column, self.size), -1)
+        return column if column.ndim == 2 else column.long()
+
+    def cross(self, groups: Tensor, label: Tensor, classes: int) -> Tensor:
+        """Split each group by the true label."""
+        attributes = self.size // classes
+        listed = groups.shape[1] if groups.ndim == 2 else len(self.positions)
+        if self.size % classes or listed not in (0, attributes):
             raise ValueError(
                 f"With cross_with_label=True, `num_groups` must be the {classes} classes times the number of attribute "
-                f"values, but it is {size}."
+                f"values, but it is {self.size}."
             )
-        if column.ndim == 2:
-            return Assigned(cross_members(column, label, classes))
-        ids = label.clamp(0, classes - 1) * attributes + column.long()
-        return Assigned(ids.masked_fill(outside(column.long(), attributes), -1))
+        if groups.ndim == 2:
+            return cross_members(groups, label, classes)
+        ids = label.clamp(0, classes - 1) * attributes + groups
+        return ids.masked_fill(outside(groups, attributes), -1)
 
-    def unlisted_message(self, key: Key, count: int) -> str:
-        return bad_groups_message(count, len(self.names))
+    def unlisted_message(self, count: int) -> str:
+        return bad_groups_message(count, self.size)
 
 
 def cross_members(members: Tensor, label: Tensor, classes: int) -> Tensor:
     """``[N, classes * G]``: all the groups for the first label, then all for the second."""
     has_label = label[:, None] == torch.arange(classes, device=label.device)
     return (has_label[:, :, None] & members[:, None, :]).flatten(1)
+
+
+def number_groups(values: Any) -> tuple[Tensor, list[str]]:
+    """Make a group of each value that occurs in a column. Returns each row's id, and the groups' names.
+
+    Examples:
+        >>> number_groups([2021, 2019, 2021])
+        (tensor([1, 0, 1]), ['group 2019', 'group 2021'])
+    """
+    column = distinct(values)
+    missing = column.count([value in (None, -1, -100) for value in column.values])
+    if missing:
+        raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
+    positions = {value: position for position, value in enumerate(sorted_values(column.values))}
+    ids = column.spread([positions[value] for value in column.values])
+    return ids, [_name(value) for value in positions]
+
+
+def _name(value: Any) -> str:
+    if type(value) not in (int, float):
+        return str(storable(value))
+    if value % 1:
+        raise BadValuesError(f"`groups` has the fraction {value}. Cut it into bands: Groups.from_table(..., cuts=...).")
+    return f"group {value:.0f}" if isinstance(value, float) else f"group {value}"

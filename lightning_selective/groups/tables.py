@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lightning_selective.functional import options
 from lightning_selective.functional.inputs import outside
-from lightning_selective.groups.cells import column_names, columns_of, is_table
+from lightning_selective.functional.rows import cluster_codes
+from lightning_selective.groups.cells import Key, column_names, columns_of, is_table
+from lightning_selective.groups.columns import Cluster
 from lightning_selective.groups.named import Groups
-from lightning_selective.groups.scheme import Key, Scheme
 
 
 class Table(dict[Key, Tensor]):
@@ -22,20 +23,25 @@ class Table(dict[Key, Tensor]):
         rows: How many rows the dataset must have.
         metadata: The table as the user gave it, for the search for groups. None for a lone column. A pickle leaves it
             out, so that it never enters a checkpoint.
+        cluster: The key of the clusters' column, which a pickle holds as codes from 0.
     """
 
-    def __init__(self, columns: Mapping[Key, Tensor], rows: int, metadata: Any = None) -> None:
+    def __init__(self, columns: Mapping[Key, Tensor], rows: int, metadata: Any = None, cluster: Key | None = None) -> None:
         super().__init__(columns)
-        self.rows, self.metadata = rows, metadata
+        self.rows, self.metadata, self.cluster = rows, metadata, cluster
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (dict(self), self.rows)
+        columns = dict(self)
+        if self.cluster in columns:
+            ids = Cluster(self.cluster).decode(columns[self.cluster]).value
+            columns[self.cluster] = cluster_codes(ids)
+        return Table, (columns, self.rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
         return self  # it is never changed
 
 
-def read_tables(scheme: Scheme, dataset_groups: Any) -> dict[str, list[Table]]:
+def read_tables(scheme: Groups, dataset_groups: Any) -> dict[str, list[Table]]:
     """For each stage, one table for each loader."""
     if dataset_groups is None:
         return {}
@@ -52,7 +58,7 @@ def read_tables(scheme: Scheme, dataset_groups: Any) -> dict[str, list[Table]]:
     return tables
 
 
-def _read(scheme: Scheme, given: Any) -> Table:
+def _read(scheme: Groups, given: Any) -> Table:
     metadata = copy.copy(given) if is_table(given) else None
     if metadata is None:
         if not scheme.keys:
@@ -68,15 +74,16 @@ def _read(scheme: Scheme, given: Any) -> Table:
         raise ValueError("the table has no columns.")
     columns = columns_of(given, wanted or present[:1])
     rows = len(next(iter(columns.values())))
-    table = Table({key: scheme.to_tensor(key, columns[key]).cpu().clone() for key in wanted}, rows, metadata)
+    tensors = {key: scheme.to_tensor(key, columns[key]).cpu().clone() for key in wanted}
+    table = Table(tensors, rows, metadata, scheme.cluster)
     for key, count in _count_unlisted(scheme, table).items():
         if count:
             raise ValueError(scheme.unlisted_message(key, count))
     return table
 
 
-def _count_unlisted(scheme: Scheme, table: Table) -> dict[Key, int]:
-    if not isinstance(scheme, Groups):
+def _count_unlisted(scheme: Groups, table: Table) -> dict[Key, int]:
+    if not scheme.is_described:
         return {
             key: 0 if column.dtype == torch.bool else int(outside(column, len(scheme.names)).sum())
             for key, column in table.items()
