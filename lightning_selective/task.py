@@ -49,11 +49,12 @@ class Task(NamedTuple):
         )
         if len(thresholds) != len(names or [0]):
             raise ValueError(f"`decision_threshold` must be one number, or one for each of `labels`, got {thresholds}.")
-        if scheme.overlaps and group_weights is not None:
+        overlaps = scheme.is_described and scheme.overlaps
+        if overlaps and group_weights is not None:
             raise ValueError("`group_weights` needs every row to be in exactly one group, but these groups overlap.")
         if not options.check_bool("exact", exact):
             check_binned_groups(size)
-            if scheme.overlaps or scheme.cluster is not None:
+            if overlaps or scheme.cluster is not None:
                 raise ValueError("exact=False cannot count overlapping groups or clusters. Use exact=True.")
         return cls(
             scheme=scheme,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time, timezone
+from datetime import date, datetime, time
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -91,21 +91,16 @@ def _for_pandas(column: Any) -> Any:
 
 def plain(cell: Any) -> Any:
     """A cell as a bool, a number, a text or a `datetime` in UTC, and None for every kind of missing value."""
-    if isinstance(cell, np.datetime64):
-        cell = cell.astype("datetime64[us]")
+    if pd.isna(cell) is True:
+        return None
+    if isinstance(cell, date | np.datetime64):
+        return pd.to_datetime(cell, utc=True).tz_localize(None).to_pydatetime(warn=False)
     if isinstance(cell, np.float32 | np.float16):
         cell = float(str(cell))  # 0.1, not 0.10000000149
     if isinstance(cell, Tensor | np.generic | np.ndarray) and not isinstance(cell, np.timedelta64):
         cell = cell.tolist()
-    if pd.isna(cell) is True:
-        return None
-    if isinstance(cell, bool | int | float):
-        return cell
-    if isinstance(cell, datetime):
-        moment = cell.astimezone(timezone.utc) if cell.tzinfo else cell
-        return datetime.combine(moment.date(), moment.time())
-    if isinstance(cell, date):
-        return datetime.combine(cell, time())
+    if isinstance(cell, int | float):
+        return None if math.isnan(cell) else cell
     return str(cell) if str(cell).strip() else None
 
 

@@ -106,13 +106,12 @@ class Groups:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
 
         listed = {key: _read_values(key, values) for key, values in self.attributes.items()}
-        self._columns = self._make_columns(listed)
-        self.keys = tuple(self._columns)
         parts = {key: _name_values(key, self.attributes[key], conditions) for key, conditions in listed.items()}
         parts |= {key: [str(key)] for key in self.flags}
         self._sizes = {key: len(names) for key, names in parts.items()}
         self._blocks = [(key,) for key in parts] + self._crossings()
-        self._rule_places = self._place_rules()
+        self._columns = self._make_columns(listed)
+        self.keys = tuple(self._columns)
         self.names = self._name_groups(parts)
 
     @classmethod
@@ -212,27 +211,24 @@ class Groups:
         vars(self).update({name: state[name] for name in ("names", "is_crossed") if name in state})
 
     def _make_columns(self, listed: dict[Key, list[Any]]) -> dict[Key, Any]:
-        asked: dict[Key, list[Any]] = {key: [] for key in (*listed, *self.flags)}
+        asked: dict[Key, list[Any]] = {key: [] for key in self._sizes}
+        self._rule_places = []
+        """For each rule, the place of each of its conditions among those of its column."""
         for conditions in self.rules.values():
             for key, condition in conditions.items():
                 asked.setdefault(key, []).append(condition)
-        ruled = [key for key in asked if key not in listed and key not in self.flags]
-        keys = [*listed, *self.flags, *ruled, *([] if self.cluster is None else [self.cluster])]
-        if not all(isinstance(key, str | int) for key in keys) or len(set(keys)) < len(keys):
-            raise ValueError(f"The keys of Groups must be different names or positions, got {keys}.")
+            self._rule_places.append({key: self._sizes.get(key, 0) + len(asked[key]) - 1 for key in conditions})
+        is_repeated = len(self._sizes) < len(listed) + len(self.flags) or self.cluster in asked
+        if is_repeated or not all(isinstance(key, Key) for key in [*asked, self.cluster or 0]):
+            raise ValueError(
+                f"The keys of Groups must be different names or positions, got the attributes {list(listed)}, the "
+                f"flags {self.flags} and the cluster {self.cluster!r}."
+            )
         columns: dict[Key, Any] = {
             key: Flag(key, conditions) if key in self.flags else Attribute(key, listed.get(key, []), conditions)
             for key, conditions in asked.items()
         }
         return columns if self.cluster is None else columns | {self.cluster: Cluster(self.cluster)}
-
-    def _place_rules(self) -> list[dict[Key, int]]:
-        """For each rule, the place of each of its conditions among those of its column."""
-        taken, places = dict(self._sizes), []
-        for conditions in self.rules.values():
-            places.append({key: taken.get(key, 0) for key in conditions})
-            taken |= {key: place + 1 for key, place in places[-1].items()}
-        return places
 
     def _name_groups(self, parts: dict[Key, list[str]]) -> tuple[str, ...]:
         if self.are_classes:
@@ -262,9 +258,9 @@ class Groups:
 
     @property
     def overlaps(self) -> bool:
-        """Whether the options let a row be in several groups."""
+        """Whether a row can be in several groups. In place of a column of ids, membership may come."""
         if not self.is_described:
-            return False
+            return not self.are_classes
         if self._blocks:
             return len(self._blocks) + len(self.rules) > 1
         return any(self._can_meet_both(*pair) for pair in combinations(self._rule_places, 2))
@@ -276,6 +272,16 @@ class Groups:
     def to_tensor(self, key: Key, values: Any) -> Tensor:
         """One column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""
         return self._columns[key].to_tensor(values)
+
+    def read_column(self, key: Key, values: Any) -> Tensor:
+        """A whole column as a new tensor on the host. Any bad value raises here."""
+        column = self.to_tensor(key, values).cpu().clone()
+        if self.is_described and column.ndim != 1:
+            raise ValueError("each column must have one value for each row.")
+        decoded = self._columns[key].decode(column)
+        if decoded.unlisted.any():
+            raise ValueError(self.unlisted_message(key, int(decoded.unlisted.sum())))
+        return decoded.value if key == self.cluster else column
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
         """``(N,)``, or ``(N, T)`` for a column that has a value for each token."""

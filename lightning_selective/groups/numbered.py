@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError, bad_groups_message, outside
 from lightning_selective.groups.cells import as_numbers, distinct, sorted_values, storable
+from lightning_selective.groups.columns import Decoded
 
 
 class Ids:
@@ -49,6 +50,10 @@ class Ids:
         if column.is_floating_point():
             column = column.masked_fill(outside(column, self.size), -1)
         return column if column.ndim == 2 else column.long()
+
+    def decode(self, column: Tensor) -> Decoded:
+        is_unlisted = torch.zeros_like(column) if column.dtype == torch.bool else outside(column, self.size)
+        return Decoded(column, torch.zeros_like(is_unlisted), is_unlisted)
 
     def cross(self, groups: Tensor, label: Tensor, classes: int) -> Tensor:
         """Split each group by the true label."""

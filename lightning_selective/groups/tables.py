@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.inputs import outside
-from lightning_selective.functional.rows import cluster_codes
+from lightning_selective.functional.privacy import cluster_codes
 from lightning_selective.groups.cells import Key, column_names, columns_of, is_table
-from lightning_selective.groups.columns import Cluster
 from lightning_selective.groups.named import Groups
 
 
@@ -33,8 +30,7 @@ class Table(dict[Key, Tensor]):
     def __reduce__(self) -> tuple[Any, ...]:
         columns = dict(self)
         if self.cluster in columns:
-            ids = Cluster(self.cluster).decode(columns[self.cluster]).value
-            columns[self.cluster] = cluster_codes(ids)
+            columns[self.cluster] = cluster_codes(columns[self.cluster])
         return Table, (columns, self.rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
@@ -59,7 +55,7 @@ def read_tables(scheme: Groups, dataset_groups: Any) -> dict[str, list[Table]]:
 
 
 def _read(scheme: Groups, given: Any) -> Table:
-    metadata = copy.copy(given) if is_table(given) else None
+    metadata = copy.deepcopy(given) if is_table(given) else None
     if metadata is None:
         if not scheme.keys:
             raise ValueError("a lone column needs `num_groups`, or groups=Groups(...). Or give a table of metadata.")
@@ -74,23 +70,4 @@ def _read(scheme: Groups, given: Any) -> Table:
         raise ValueError("the table has no columns.")
     columns = columns_of(given, wanted or present[:1])
     rows = len(next(iter(columns.values())))
-    tensors = {key: scheme.to_tensor(key, columns[key]).cpu().clone() for key in wanted}
-    table = Table(tensors, rows, metadata, scheme.cluster)
-    for key, count in _count_unlisted(scheme, table).items():
-        if count:
-            raise ValueError(scheme.unlisted_message(key, count))
-    return table
-
-
-def _count_unlisted(scheme: Groups, table: Table) -> dict[Key, int]:
-    if not scheme.is_described:
-        return {
-            key: 0 if column.dtype == torch.bool else int(outside(column, len(scheme.names)).sum())
-            for key, column in table.items()
-        }
-    if any(column.ndim != 1 for column in table.values()):
-        raise ValueError("each column must have one value for each row.")
-    columns = {key: table.get(key, torch.full((table.rows,), torch.nan)) for key in scheme.keys}
-    unlisted = scheme.assign(columns, torch.zeros(table.rows, dtype=torch.int64), len(scheme.by_label or ())).unlisted
-    assert unlisted is not None
-    return dict(zip(scheme.keys, unlisted.sum(0).tolist(), strict=True))
+    return Table({key: scheme.read_column(key, columns[key]) for key in wanted}, rows, metadata, scheme.cluster)
