@@ -5,7 +5,6 @@ import io
 import json
 import math
 import pickle
-import warnings
 from datetime import date
 
 import numpy as np
@@ -110,7 +109,10 @@ def test_bands_as_values_and_whether_rules_overlap():
         (["yes", "no"], [True, None, False], [[0], [2]]),
         ([0.5, 1.5], torch.tensor([1.5, 0.5, math.nan]), [[1], [0]]),
         ([0.5, 1.5], torch.tensor([1.5, 0.5]).bfloat16(), [[1], [0]]),
-        ([0.5, 1.5], torch.tensor([1, 0]), [[1], [0]]),
+        ([1, 2, 3, "unknown"], torch.tensor([3, 1, 2]), [[1], [2], [0], []]),
+        ([2, 1, "other"], torch.tensor([1.0, 2.0]), [[1], [0], []]),
+        (["no", "yes"], torch.tensor([1, 0]), [[1], [0]]),
+        (["F", "M"], np.ma.masked_equal([1, 7, 0], 7), [[2], [0]]),
         ([0.1, 1, 0], torch.tensor([1, 0, 0.1]), [[2], [0], [1]]),
         (["F", "M"], torch.tensor([1, -1, 0]), [[2], [0]]),
         (["F", "M"], [1, None, 0], [[2], [0]]),
@@ -127,16 +129,16 @@ def test_values_are_read_as_values(listed, column, expected):
     [
         ([1, 2, 3, "unknown"], torch.tensor([1, 0])),
         ([1, 2, 3, "unknown"], np.array([1, 0])),
+        ([0.5, 1.5], torch.tensor([1, 0])),
+        ([10, 20, "unknown"], torch.tensor([10, 2])),
         (["yes", "no"], [1, 0]),
+        (["1", "2", "3+"], torch.tensor([1, 2])),
         (["smoker", "never"], torch.tensor([True, False])),
     ],
 )
-def test_numbers_that_may_be_values_or_positions_warn_once(listed, column):
-    groups = Groups({"x": listed})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert members(groups, {"x": column})[:2] == members(groups, {"x": column})[:2] == [[1], [0]]
-    assert ["read as positions" in str(each.message) for each in caught] == [True]
+def test_numbers_that_may_be_values_or_positions_are_refused(listed, column):
+    with pytest.raises(ValueError, match="not listed|a value or a position"):
+        members(Groups({"x": listed}), {"x": column})
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ def plain(cell: Any) -> Any:
     if pd.isna(cell) is True:
         return None
     if isinstance(cell, date | np.datetime64):
-        return pd.to_datetime(cell, utc=True).tz_localize(None).to_pydatetime(warn=False)
+        moment = pd.Timestamp(cell)
+        return (moment.tz_convert(None) if moment.tz else moment).to_pydatetime(warn=False)
     if isinstance(cell, np.float32 | np.float16):
         cell = float(str(cell))  # 0.1, not 0.10000000149
     if isinstance(cell, Tensor | np.generic | np.ndarray) and not isinstance(cell, np.timedelta64):
