@@ -26,6 +26,8 @@ MOVED = {
     "monitor.task:Task": "task:Task",
     "reporting.summarize:Moment": "reporting.summarize:RunPosition",
     # Version 0.3
+    "groups.classes:ClassGroups": "groups:Groups",
+    "groups.numbered:NumberedGroups": "groups:Groups",
 }
 """Where a pickle looks for a class, and where that class is today.
 
@@ -115,7 +117,6 @@ def callback_options_of_0_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes. That version kept most options only in the form that a run uses."""
-    from lightning_selective.groups import Groups
     from lightning_selective.groups.tables import Table
 
     settings = state["_settings"]
@@ -128,9 +129,9 @@ def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
         "_settings": settings._replace(task=task, tables=tables),
         "_position": state["_moment"],
         "num_groups": len(scheme.names),
-        "groups": scheme if isinstance(scheme, Groups) else None,
+        "groups": scheme if scheme.is_described else None,
         "dataset_groups": tables or None,
-        "cross_with_label": scheme.is_crossed and not isinstance(scheme, Groups),
+        "cross_with_label": scheme.is_crossed and not scheme.is_described,
         "decision_threshold": task.decision_thresholds if task.labels else task.decision_thresholds[0],
         "repair": settings.repair or False,
         "confidence": "mc_dropout" if settings.mc_passes else "softmax_response",

@@ -15,6 +15,7 @@ from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts, row_mass
+from lightning_selective.functional.privacy import cluster_codes
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, first_slot, no_rows
@@ -33,6 +34,12 @@ class HeldOut(NamedTuple):
     def table_rows(self) -> Tensor | None:
         """Each row's place in `Result.table`. None if they are in its order."""
         return self.rows.table_rows
+
+    def with_codes(self) -> "HeldOut":
+        """The rows as they may be stored, with codes from 0 in place of the clusters' ids."""
+        if self.rows.clusters is None:
+            return self
+        return self._replace(rows=self.rows._replace(clusters=cluster_codes(self.rows.clusters)))
 
 
 class Repair(NamedTuple):
@@ -106,7 +113,7 @@ class Result:
         return replace(self, labels={name: replace(each, **fields) for name, each in self.labels.items()}, **fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "table": None, "witness": None}
+        return {**vars(self), "table": None, "witness": None, "held_out": self.held_out and self.held_out.with_codes()}
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from toys import Model, assert_close, assert_same_curves, data, loader, trainer
 from torch.utils.data import DataLoader
+from toys import Model, assert_close, assert_same_curves, data, loader, trainer
 
 from lightning_selective import Groups, SelectiveCallback, SelectiveCurve, SelectiveMonitor, evaluate
 

@@ -122,7 +122,7 @@ class SelectiveCallback(internals.Callback):
         options.check_int("mc_passes", mc_passes, 2)
         self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
         scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
-        if not scheme.names and group_fn is not None:
+        if not scheme.keys and group_fn is not None:
             raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
         template = settings.check_repair(repair, exact)
         task = Task.checked(
@@ -145,7 +145,7 @@ class SelectiveCallback(internals.Callback):
             in_use=tuple(name for name, option in (("repair", repair), ("dro", dro)) if option is not False),
         )
         self.name, self.coverages, self.min_gap, self.exact = name, task.logged, min_gap, exact
-        self.num_groups, self.groups = len(scheme.names) or None, scheme if isinstance(scheme, Groups) else None
+        self.num_groups, self.groups = len(scheme.names) or None, scheme if scheme.is_described else None
         self.group_key, self.group_fn, self.dataset_groups = group_key, group_fn, dataset_groups
         self.group_weights, self.cross_with_label = group_weights, cross_with_label
         self.labels, self.decision_threshold, self.repair = labels, decision_threshold, repair
@@ -239,6 +239,9 @@ class SelectiveCallback(internals.Callback):
         elif "labels" not in state:
             state = migrations.callback_from_0_2(state)
         vars(self).update(state)
+        for tables in self._settings.tables.values():
+            for table in tables:
+                table.cluster = self._settings.task.cluster  # so that ids in an old pickle are not saved again
 
     # The life of a run
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from lightning_selective.capture.finding import PredictFn
 from lightning_selective.decisions import BalancedHead
-from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import Table
 from lightning_selective.task import NEEDS_GROUPS, Task
 from lightning_selective.training.dro import GroupDRO, add_group
@@ -63,7 +62,7 @@ def check_dro(dro: Any, task: Task) -> GroupDRO | None:
         raise ValueError("With several `labels` a row has no one label, so `dro` cannot use groups crossed with it.")
     if dro is True:
         return add_ungrouped(GroupDRO(size), task)
-    if dro.num_groups != size and not (isinstance(scheme, Groups) and dro.num_groups == size + 1):
+    if dro.num_groups != size and not (scheme.is_described and dro.num_groups == size + 1):
         raise ValueError(f"`dro` has {dro.num_groups} groups but `num_groups` is {size}.")
     return dro
 
@@ -71,6 +70,6 @@ def check_dro(dro: Any, task: Task) -> GroupDRO | None:
 def add_ungrouped(dro: GroupDRO, task: Task) -> GroupDRO:
     """With `Groups`, DRO needs one more group, for the rows that are in none. A user's own gets it only to train."""
     scheme = task.scheme
-    if isinstance(scheme, Groups) and dro.num_groups == len(scheme.names):
+    if scheme.is_described and dro.num_groups == len(scheme.names):
         add_group(dro, dormant=bool(scheme.attributes))
     return dro

@@ -23,7 +23,9 @@ class Table(dict[Key, Tensor]):
         cluster: The key of the clusters' column, which a pickle holds as codes from 0.
     """
 
-    def __init__(self, columns: Mapping[Key, Tensor], rows: int, metadata: Any = None, cluster: Key | None = None) -> None:
+    def __init__(
+        self, columns: Mapping[Key, Tensor], rows: int, metadata: Any = None, cluster: Key | None = None
+    ) -> None:
         super().__init__(columns)
         self.rows, self.metadata, self.cluster = rows, metadata, cluster
 

@@ -1,0 +1,3 @@
+from lightning_selective.groups.cells import Key
+
+__all__ = ["Key"]
