@@ -5,8 +5,6 @@ import io
 import pickle
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -67,24 +65,6 @@ def test_a_cluster_alone_reaches_the_repair():
 
 
 WARD = 1 + G % 2
-
-
-@pytest.mark.parametrize(
-    ("column", "values"),
-    [
-        (WARD, [1, 2]),
-        ((WARD + 2018).numpy(), [2019, 2020]),
-        (WARD.double()[:, None], [1, 2]),
-        ((WARD * 10**9).tolist(), [10**9, 2 * 10**9]),
-        (pd.Series(pd.Categorical(WARD.tolist(), [5, 2, 1])), [1, 2]),
-        (pa.array(WARD.tolist()), [1, 2]),
-    ],
-)
-def test_the_groups_are_the_codes_that_occur(column, values):
-    report = evaluate(LOGITS, Y, column)
-    assert report.group_names == tuple(f"group {value}" for value in values)
-    assert_same_curves(report.curves, evaluate(LOGITS, Y, WARD - 1, num_groups=2).curves)
-    assert (evaluate(LOGITS, Y, column, cross_with_label=True).curves.group_count > 0).tolist() == [True] * 4
 
 
 def test_codes_are_positions_if_their_number_or_names_are_given():

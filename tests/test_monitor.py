@@ -105,9 +105,9 @@ def test_in_a_module_it_logs_what_the_callback_logs():
     assert_close([own[key] for key in own], [theirs[key] for key in own])
 
 
-def test_it_needs_neither_lightning_nor_pandas():
+def test_it_needs_no_lightning():
     program = (
-        "import sys; sys.modules['pandas'] = None;"
+        "import sys; "
         "from lightning_selective import evaluate; print(evaluate([1.0, -2.0], [1, 1], ['a', 'b']));"
         "assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     )

@@ -92,7 +92,7 @@ class RowStore(GroupMetric):
 
     def __getstate__(self) -> dict[str, Any]:
         codes = self._saved_clusters()
-        state = super().__getstate__()
+        state = super().__getstate__() | {"_computed": None}  # A Report shares the rows, which torch.save refuses.
         return state if codes is None else state | {"clusters": codes}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RowStore":
