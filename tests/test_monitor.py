@@ -105,9 +105,9 @@ def test_in_a_module_it_logs_what_the_callback_logs():
     assert_close([own[key] for key in own], [theirs[key] for key in own])
 
 
-def test_it_needs_no_lightning():
+def test_it_needs_neither_lightning_nor_pandas():
     program = (
-        "import sys; "
+        "import sys; sys.modules['pandas'] = None;"
         "from lightning_selective import evaluate; print(evaluate([1.0, -2.0], [1, 1], ['a', 'b']));"
         "assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     )

@@ -50,8 +50,7 @@ class Groups:
         cluster: The key of the independent unit, such as the patient. Intervals, the verdict and certificates then
             allow for rows of one cluster being alike. Given alone, the groups are the true classes.
         min_rows: A group with fewer rows is shown, but is never the worst group.
-        searched: Set by `Report.find_groups`: the number of rows that it searched, and each group's. A certificate
-            from rows with these very counts warns.
+        searched: Set by `Report.find_groups`: a fingerprint of the rows that it searched, which cannot certify.
 
     Attributes:
         names: Each attribute's values, then the flags, the intersections and the rules. With ``by_label``, all of them
@@ -90,7 +89,7 @@ class Groups:
         by_label: Sequence[str] | None = None,
         cluster: str | int | None = None,
         min_rows: int = 1,
-        searched: Sequence[int] | None = None,
+        searched: str | Sequence[int] | None = None,
     ) -> None:
         if not isinstance(attributes, Mapping | None):
             raise TypeError(f'`attributes` must be a dict like {{"sex": ["F", "M"]}}, got {attributes!r}.')
@@ -99,7 +98,7 @@ class Groups:
         self.by_label = None if by_label is None else [str(label) for label in _a_list("by_label", by_label)]
         self.intersections, self.cluster = intersections, cluster
         self.min_rows = options.check_int("min_rows", min_rows, 1)
-        self.searched = None if searched is None else _a_list("searched", searched)
+        self.searched = searched
         self.are_classes = not (self.attributes or self.flags or self.rules)
         self.is_described, self.is_crossed = True, by_label is not None
         if self.are_classes and cluster is None:
