@@ -3,6 +3,7 @@
 The package imports this file at every start, so each function imports what it needs itself.
 """
 
+import json
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -26,6 +27,7 @@ MOVED = {
     "monitor.task:Task": "task:Task",
     "reporting.summarize:Moment": "reporting.summarize:RunPosition",
     # Version 0.3
+    "decisions.gate:Gate": "migrations:Retired",
     "groups.classes:ClassGroups": "groups:Groups",
     "groups.numbered:NumberedGroups": "groups:Groups",
 }
@@ -201,3 +203,54 @@ def curves_from_0_1(curves: Any) -> Any:
         group_design_effect=unknown.new_ones(*unknown.shape, 2),
         group_is_small=torch.zeros(len(unknown), dtype=torch.bool),
     )
+
+
+# Shipped models
+
+
+def selective_model_state(version: int, values: list[float]) -> dict[str, Any]:
+    """Today's fields, from a state of versions 1 to 3. None of them recorded the weights that its claim was for."""
+    if version == 3:
+        saved = json.loads(bytes(map(int, values)))
+    else:
+        saved = _selective_model_from_numbers([*values, 0.5, 0, -1, 0] if version == 1 else values)
+    rules = [{**gate["rule"], "threshold": gate["threshold"], "cuts": gate["band"]} for gate in saved["gates"]]
+    claims = [gate["claim"] for gate in saved["gates"]]
+    return {**saved, "rules": rules, "claims": claims, "claimed_for": None, "scores_to_check": 0}
+
+
+def _selective_model_from_numbers(values: list[float]) -> dict[str, Any]:
+    threshold, is_probabilities, decision_threshold, classes, column, use, *layer = values
+    input_type = "probabilities" if is_probabilities else "logits"
+    rule = {
+        "classes": int(classes),
+        "input_type": input_type,
+        "decision_threshold": decision_threshold,
+        "confidence": "second_opinion" if use == 1 else "softmax_response",
+        "column": None if column < 0 else int(column),
+        "head": 0 if use else None,
+    }
+    gates = [{"rule": rule, "threshold": threshold, "band": None, "claim": ""}]
+    layers = [bytes(map(int, layer)).decode()]
+    return {"gates": gates, "labels": None, "layers": layers, "heads": None, "input_type": input_type}
+
+
+def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. Version 0.3 kept each rule in a tuple with its thresholds, and earlier ones had one rule."""
+    from dataclasses import replace
+
+    from lightning_selective.decisions.rule import Rule
+
+    if "_rules" in state:
+        return state
+    if "_gates" in state:
+        gates = [gate.values for gate in state.pop("_gates")]
+    else:
+        gates = [(state.pop("rule", Rule(classes=0)), state.pop("threshold"), None, "")]
+        state |= {"_layers": [state.pop("layer", "")], "labels": None}
+    return state | {
+        "_rules": [replace(rule, threshold=threshold, cuts=cuts) for rule, threshold, cuts, _ in gates],
+        "_claims": [claim for *_, claim in gates],
+        "_claimed_for": None,
+        "_scores_to_check": 16 if state.pop("_doubts_logits", False) else 0,
+    }

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_selective.decisions.certify import Certificate, certify
 from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.triage import Triage, triage
+from lightning_selective.files import write_file
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.release import judge
@@ -197,7 +198,7 @@ class Report(Result):
         """Write the report as one self-contained page, with the latest certificate at its top.
 
         Args:
-            path: Of the file.
+            path: Of the file, or a URL.
             title: By default, the file's name.
             triage: A rule to show too, or a dict of them by label.
             found: The outcome of `find_groups` to show too, or a list of them.
@@ -208,8 +209,7 @@ class Report(Result):
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
         judgement = judge(self, rules=rules, found=[name for search in searches for name in search.names])
         page = review_page(self, title or Path(path).stem, judgement, rules, searches)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(page, encoding="utf-8")
+        write_file(path, page)
 
     def _repr_html_(self) -> str:
         from lightning_selective.reporting.page import framed

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lightning_selective.files import write_file
 from lightning_selective.reporting.comparison import as_text
 from lightning_selective.reporting.figure import side_by_side, to_png
 from lightning_selective.reporting.summary import Summary, nearest_point, upgraded
@@ -57,7 +58,7 @@ def mean_and_range(values: tuple[Any, ...]) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m recipes.compare", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="folders of runs, or folders above them")
-    parser.add_argument("--output", type=Path, default=Path("comparison.png"))
+    parser.add_argument("--output", default="comparison.png")
     arguments = parser.parse_args(argv)
     found: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for root in arguments.runs:
@@ -98,8 +99,7 @@ def main(argv: list[str] | None = None) -> None:
         {f"{variant}\n{setup}": variants[variant][0]["curves"] if variant in variants else None for variant in shown}
         for setup, variants in found.items()
     ]
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_bytes(to_png(side_by_side(blocks)))
+    write_file(arguments.output, to_png(side_by_side(blocks)))
     print(align(rows))
     for setup, variants in found.items():
         for variant, runs in variants.items():

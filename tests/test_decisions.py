@@ -89,9 +89,7 @@ def test_the_wrapper_abstains_saves_and_exports(classes):
     torch.save(model.state_dict(), "model.pt")
     loaded = SelectiveModel(nn.Linear(3, classes), 0.0)
     loaded.load_state_dict(torch.load("model.pt", weights_only=True))
-    torch.export.save(
-        torch.export.export(loaded, (x,), dynamic_shapes={"args": ({0: torch.export.Dim("rows")},)}), "model.pt2"
-    )
+    torch.export.save(torch.export.export(loaded, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},)), "model.pt2")
     for ours, theirs in zip(torch.export.load("model.pt2").module()(x[:25]), (prediction, abstain), strict=True):
         assert ours.equal(theirs[:25])
     assert loaded.bfloat16().threshold == threshold

@@ -4,7 +4,6 @@ import io
 import pickle
 import random
 
-import numpy as np
 import pytest
 import torch
 from pytorch_lightning.callbacks import Callback, ModelCheckpoint, StochasticWeightAveraging
@@ -13,7 +12,7 @@ from torch.nn import functional as F
 from toys import Model, assert_close, loader, quiet, shortcut_model, shortcut_rows, trainer, watch
 
 from benchmarks import repair as benchmark
-from lightning_selective import BalancedHead, SelectiveCallback, SelectiveModel, evaluate
+from lightning_selective import BalancedHead, SelectiveCallback, SelectiveModel
 from lightning_selective.repair import balancing
 from lightning_selective.reporting.comparison import repair_table
 
@@ -312,10 +311,3 @@ def test_no_input_row_is_stored():
         stored = [exported.read(), *map(pickle.dumps, (shipped, certificate, callback.report, callback.state_dict()))]
     assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.witness.calls[0].args)
     assert not any(rows[0][0].numpy().tobytes() in each for each in stored for rows in (VAL, TEST))
-
-
-def test_a_certificate_from_logits_meets_probabilities():
-    logits = np.random.default_rng(0).normal(3, size=500)
-    shipped = SelectiveModel(nn.Sigmoid(), evaluate(logits, np.ones(500), np.zeros(500, int)).certify(accuracy=0.9))
-    with pytest.warns(UserWarning, match="seems to return probabilities"):
-        shipped(torch.tensor(logits))

@@ -11,10 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import fsspec
 from PIL import Image
 
 from lightning_selective.callback import internals
+from lightning_selective.files import write_file
 from lightning_selective.reporting import events
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import RunPosition, summarize_repair, summarize_report
@@ -31,9 +31,7 @@ def _file_name(tag: str, step: int) -> str:
 
 
 def _save(folder: str, tag: str, png: bytes, step: int) -> None:
-    filesystem, root = fsspec.core.url_to_fs(folder)
-    filesystem.makedirs(posixpath.join(root, "figures"), exist_ok=True)
-    filesystem.pipe_file(posixpath.join(root, "figures", _file_name(tag, step)), png)
+    write_file(posixpath.join(folder, "figures", _file_name(tag, step)), png)
 
 
 def _image_sink(logger: Any) -> ImageSink | None:

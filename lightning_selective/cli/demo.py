@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_selective import GroupDRO, SelectiveCallback
+from lightning_selective.files import local_path, write_file
 from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.figure import side_by_side, to_png
@@ -95,7 +96,7 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Report:
 
 
 def run(output: Path, seed: int) -> None:
-    output.mkdir(parents=True, exist_ok=True)
+    local_path(output, "--output").mkdir(parents=True, exist_ok=True)
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
@@ -115,7 +116,7 @@ def run(output: Path, seed: int) -> None:
             values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at], group["coverage"][at])
             rows.append([title, percent(summary["requested"][at], 0), *map(percent, values)])
     picture = output / "erm_vs_dro.png"
-    picture.write_bytes(to_png(side_by_side([summaries])))
+    write_file(picture, to_png(side_by_side([summaries])))
     # Beside this Python if it is there, as the environment may not be activated.
     beside = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from lightning_selective.decisions import programme
 from lightning_selective.decisions.roc import Roc, hull_points, roc_curve
+from lightning_selective.files import read_file, write_file
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.rates import check_sample_weight
 
@@ -195,14 +195,12 @@ class DerivedClassifier:
         document = json.loads(
             json.dumps({"format": FORMAT, "version": VERSION, **settings, "groups": groups}), parse_constant=str
         )
-        partial = Path(f"{os.fspath(path)}.part")
-        partial.write_text(json.dumps(document), encoding="utf-8")
-        partial.replace(path)
+        write_file(path, json.dumps(document))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "DerivedClassifier":
         try:
-            saved = json.loads(Path(path).read_bytes())
+            saved = json.loads(read_file(path))
             if saved["format"] != FORMAT:
                 raise ValueError(f"its format is {saved['format']!r}")
             if saved["version"] != VERSION:

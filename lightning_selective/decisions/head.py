@@ -1,8 +1,10 @@
 """A linear head that repairs a trained model from held-out rows."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -186,14 +188,18 @@ class BalancedHead(nn.Module):
     def has_seen(self, signatures: Tensor) -> bool:
         return fingerprints.share_rows(self.fitted_rows.cpu(), signatures.cpu())
 
-    def rule(self, refit: bool, column: int | None = None) -> Rule:
+    def checksum(self) -> int:
         blends = self.bias.new_tensor([self.opinion_blend, self.refit_blend])
-        head = int(fingerprints.checksum(torch.cat([self.weight.flatten(), self.bias, blends])))
+        return int(fingerprints.checksum(torch.cat([self.weight.flatten(), self.bias, blends])))
+
+    def rule(self, refit: bool, column: int | None = None) -> Rule:
+        """The rule of one of its two uses, which holds a copy of it."""
         if refit:
-            return Rule(classes=len(self.bias), column=column, head=head)
-        confidence: Any = "second_opinion" if self.helps else "softmax_response"
-        used = head if self.helps else None
-        return Rule(len(self.bias), self.input_type, self.decision_threshold, confidence, column, used)
+            return Rule(len(self.bias), column=column, head=self.checksum(), module=without_rows(self))
+        rule = Rule(len(self.bias), self.input_type, self.decision_threshold, column=column)
+        if not self.helps:
+            return rule
+        return replace(rule, confidence="second_opinion", head=self.checksum(), module=without_rows(self))
 
     # From the head's own logits to its two uses
 
@@ -331,6 +337,11 @@ class LabelHeads(nn.ModuleList):
     def helps(self) -> bool:
         return any(head.helps for head in heads_of(self))
 
+    def rules(self, refit: bool) -> list[Rule]:
+        """Each label's rule. They share one copy of all the heads."""
+        module = without_rows(self)
+        return [replace(head.rule(refit, at), module=module) for at, head in enumerate(heads_of(self))]
+
     def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N, L]``: each label's second opinion."""
         return torch.stack([head.confidence(features, preds[:, at]) for at, head in enumerate(heads_of(self))], 1)
@@ -342,6 +353,16 @@ class LabelHeads(nn.ModuleList):
 
 def heads_of(head: BalancedHead | LabelHeads) -> list[BalancedHead]:
     return [each for each in head.modules() if isinstance(each, BalancedHead)]
+
+
+def without_rows(head: BalancedHead | LabelHeads) -> BalancedHead | LabelHeads:
+    """A copy on the host, with nothing of the held-out rows."""
+    replacements: dict[int, Any] = {}
+    for each in heads_of(head):
+        replacements[id(each.fitted_rows)] = torch.empty(0, dtype=torch.float32)
+        replacements[id(each.out_of_fold)] = None
+    with torch.inference_mode(False):
+        return copy.deepcopy(head, replacements).cpu()
 
 
 def _notes_on(cells: Cells) -> tuple[str, ...]:

@@ -1,43 +1,40 @@
 """A model that abstains."""
 
 import contextlib
-import copy
 import inspect
 import json
-import traceback
-import warnings
+import math
+import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from os import PathLike, fspath
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.decisions import running, witness
+from lightning_selective import migrations
+from lightning_selective.decisions import export, running, witness
 from lightning_selective.decisions.certify import Certificate
-from lightning_selective.decisions.gate import Gate, gate_of, read_gates
-from lightning_selective.decisions.head import BalancedHead, LabelHeads, heads_of
-from lightning_selective.decisions.rule import Rule
-from lightning_selective.decisions.triage import Triage, decide
+from lightning_selective.decisions.head import BalancedHead, LabelHeads, heads_of, without_rows
+from lightning_selective.decisions.rule import Rule, name_of
+from lightning_selective.decisions.triage import Triage
+from lightning_selective.errors import warn
+from lightning_selective.files import FilePath
 from lightning_selective.functional import options
-from lightning_selective.functional.confidence import look_like_probabilities, predict
-from lightning_selective.functional.inputs import check_preds, check_two_classes, num_classes
+from lightning_selective.functional.confidence import look_like_probabilities
+from lightning_selective.functional.inputs import check_preds
 from lightning_selective.functional.options import InputType
+from lightning_selective.repair import fingerprints
 
-STATE_VERSION = 3
-
-
-class _Default(str):
-    """A default that can be told from the same value passed on purpose."""
-
-
-_LOGITS: Any = _Default("logits")
+STATE_VERSION = 4
+_ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
+_NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does:"
+_ROUNDED = "Not verified: this model rounds otherwise than the certified one, which may move rows near the threshold."
 
 
 class _Forward(partial):  # type: ignore[type-arg]
-    """`SelectiveModel.forward` under the signature of the model's own."""
+    """`SelectiveModel.forward` under the signature of the model's own, from which exporters name the inputs."""
 
     @property
     def __code__(self) -> Any:  # torch.export reads it in torch 2.6
@@ -45,18 +42,9 @@ class _Forward(partial):  # type: ignore[type-arg]
 
     @property
     def __signature__(self) -> inspect.Signature:
-        model = self.args[0].model
-        if not _export_names_args():
-            with contextlib.suppress(AttributeError, ValueError):  # a function, or TorchScript
-                return inspect.signature(model.forward).replace(return_annotation=tuple)
+        with contextlib.suppress(AttributeError, ValueError):  # a function, or TorchScript
+            return inspect.signature(self.args[0].model.forward).replace(return_annotation=tuple)
         return inspect.signature(partial(self.func, *self.args))
-
-
-def _export_names_args() -> bool:
-    """Whether a running export has ``dynamic_shapes={"args": ...}``, which is what version 0.1 needed."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    exports = (frame for frame in frames if frame.f_globals.get("__name__", "").startswith("torch.export"))
-    return any(isinstance(shapes := each.f_locals.get("dynamic_shapes"), dict) and "args" in shapes for each in exports)
 
 
 class SelectiveModel(nn.Module):
@@ -64,7 +52,7 @@ class SelectiveModel(nn.Module):
 
     It needs no groups, and takes the same arguments as the model, which it always runs in evaluation mode. Rows whose
     output is NaN are abstained on. Given a certificate from the callback, it runs the model on one certified batch,
-    and warns or raises unless it gets the certified scores.
+    and raises if it gets other scores.
 
     The rule and the head are part of the ``state_dict``, which holds only tensors, and casts such as ``.half()`` leave
     them exact. To load one, wrap a fresh model with any threshold and call ``load_state_dict``.
@@ -73,8 +61,8 @@ class SelectiveModel(nn.Module):
         model: Returns ``[N, K]``, ``[N, 1]`` or ``[N]`` scores, or an object with such ``.logits``.
         threshold: A `Certificate` or a `Triage`, which brings its whole rule, or a number on the softmax response.
             With several labels, a dict of those for any of the labels gives ``[N, L]``, in the dict's order.
-        input_type: What the model returns. By default it is what the certificate was made from.
-        head: The head that the certificate was made with. With a number as the threshold, it gives the confidence.
+        input_type: What the model returns. By default it is what was certified, and other scores are refused.
+        head: With a number as the threshold, it gives the confidence. A repair's certificate brings its own.
 
     Attributes:
         labels: The keys of that dict, or None.
@@ -89,93 +77,51 @@ class SelectiveModel(nn.Module):
         model: nn.Module,
         threshold: float | Certificate | Triage | Mapping[str, Certificate | Triage],
         *,
-        input_type: InputType = _LOGITS,
+        input_type: InputType | None = None,
         head: BalancedHead | LabelHeads | None = None,
     ) -> None:
         super().__init__()
         given: dict[Any, Any] = dict(threshold) if isinstance(threshold, Mapping) else {None: threshold}
         if not given:
             raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
+        if head is None:
+            brought = [getattr(getattr(each, "rule", None), "module", None) for each in given.values()]
+            head = next((each for each in brought if each is not None), None)
         self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
         self.labels = tuple(map(str, given)) if isinstance(threshold, Mapping) else None
-        self._gates = [gate_of(each, label, head) for label, each in given.items()]
+        self._rules = [_rule_of(each, label, head) for label, each in given.items()]
         self._layers: list[str] = []
-        self.input_type = self.rule.input_type
-        if head is not None and any(gate.rule.head is not None for gate in self._gates):
-            self._take_head(head)
-            if input_type is not _LOGITS and input_type != self.input_type:
-                raise ValueError(f"The head was fitted on the model's {self.input_type}. Leave `input_type` out.")
-        if input_type is not _LOGITS:
-            self.input_type = options.check_input_type(input_type)
-        witnesses = [getattr(each, "witness", None) for each in given.values()]
-        self._doubts_logits = input_type is _LOGITS and None in witnesses and bool(self.claim)
-        for gate, batch in zip(self._gates, witnesses, strict=True):
-            if batch is not None:
-                self._prove(gate, batch, may_be_other_type=input_type is _LOGITS and "head" not in self._modules)
+        self.input_type = self.rule.input_type if input_type is None else options.check_input_type(input_type)
+        self._scores_to_check = _ENOUGH_SCORES if input_type is None else 0
+        if head is not None and any(rule.head is not None for rule in self._rules):
+            self._take_head(head, input_type)
+        may_change_type = input_type is None and not self._has_head
+        self._claims = [self._verify(at, each, may_change_type) for at, each in enumerate(given.values())]
+        self._claimed_for = self._fingerprint()
         self._take_signature()
-
-    def _take_head(self, head: BalancedHead | LabelHeads) -> None:
-        first = heads_of(head)[0]
-        outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias), *[1] * (len(first.bias) == 2)}
-        self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
-        self.head = copy.deepcopy(head).to(self._device())
-        for each in heads_of(self.head):  # nothing of the held-out rows is shipped
-            each.fitted_rows, each.out_of_fold = each.fitted_rows.new_empty(0), None
-
-    def _device(self) -> torch.device | None:
-        return next((each.device for each in self.parameters()), None)
-
-    def _prove(self, gate: Gate, batch: witness.Witness, may_be_other_type: bool) -> None:
-        def scores(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-            return self._score(gate.rule, *self._run(args, kwargs))
-
-        proof = witness.prove(batch, gate.rule, self.model, scores)
-        if not proof.holds and may_be_other_type:  # `forward` may add a sigmoid or softmax, or leave one out
-            certified_type = self.input_type
-            self.input_type = "probabilities" if certified_type == "logits" else "logits"
-            if witness.prove(batch, gate.rule, self.model, scores).holds:
-                return
-            self.input_type = certified_type
-        if not proof.holds:
-            proof.complain()
 
     @property
     def rule(self) -> Rule:
-        """How the model's output is read. With several labels, this and ``threshold`` are the first one's."""
-        return self._gates[0].rule
+        """The decision rule. With several labels, this and ``threshold`` are the first one's."""
+        return self._rules[0]
 
     @property
     def threshold(self) -> float:
-        return self._gates[0].threshold
+        return self.rule.threshold
 
     @threshold.setter
     def threshold(self, value: float) -> None:
-        self._gates = [Gate(self.rule, value), *self._gates[1:]]
+        rule = replace(self.rule, threshold=options.check_float("threshold", value, "[-inf, inf]"), cuts=None)
+        if rule != self.rule:
+            self._rules, self._claims = [rule, *self._rules[1:]], ["", *self._claims[1:]]
 
     @property
     def claim(self) -> str:
-        """What was certified, in words. It is saved and exported with the model."""
+        """What is known to hold, in words. It is empty once the threshold, the input type or any weight changes."""
+        if self._claimed_for not in (None, self._fingerprint()):
+            return ""
         names = [f"{label}: " for label in self.labels] if self.labels else [""]
-        return "\n".join(name + gate.claim for name, gate in zip(names, self._gates, strict=True) if gate.claim)
-
-    def _take_signature(self) -> None:
-        """The exporters read the inputs' names and number from the signature of ``forward``."""
-        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_gates" not in state:  # an earlier version pickled it
-            gates = [Gate(state.pop("rule", Rule(classes=0)), state.pop("threshold"))]
-            state |= {"_gates": gates, "_layers": [state.pop("layer", "")], "labels": None, "_doubts_logits": False}
-        super().__setstate__(state)
-        self._take_signature()
-
-    def _replicate_for_data_parallel(self) -> Any:
-        replica = super()._replicate_for_data_parallel()
-        vars(replica).pop("forward", None)
-        return replica
+        return "\n".join(name + claim for name, claim in zip(names, self._claims, strict=True) if claim)
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The predicted classes ``[N]``, and whether to abstain on each. With several labels, ``[N, L]``."""
@@ -185,30 +131,48 @@ class SelectiveModel(nn.Module):
     def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The same, and the confidence: the softmax response, or the head's second opinion."""
         preds, features = self._run(args, kwargs)
-        if self._doubts_logits and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            self._check_logits(preds)
+        if self._scores_to_check > 0:
+            self._check_input_type(preds, args, kwargs)
         decided = []
-        for gate in self._gates:
-            prediction, confidence = self._score(gate.rule, preds, features)
-            if gate.band is None:
-                decided.append((prediction.long(), ~(confidence >= gate.threshold), confidence))
-            else:
-                decided.append((*decide(prediction, confidence, *gate.band), confidence))
+        for rule in self._rules:
+            rule.check_precision(preds, self.input_type)
+            decided.append(self._apply_rule(rule, self.input_type, preds, features))
         if self.labels is None:
             return decided[0]
         prediction, abstain, confidence = (torch.stack(columns, 1) for columns in zip(*decided, strict=True))
         return prediction, abstain, confidence
 
-    def _check_logits(self, preds: Tensor) -> None:
-        """A certificate from arrays has no batch to prove itself on, so the first real batch is looked at."""
-        self._doubts_logits = preds.numel() < 16
-        if self.input_type == "logits" and look_like_probabilities(
-            preds if self.rule.column is None else preds.flatten()
-        ):
-            warnings.warn(
-                'Logits were certified, but the model seems to return probabilities. Pass input_type="probabilities".',
-                stacklevel=2,
-            )
+    def to_onnx(self, path: FilePath, *example: Tensor, confidence: bool = False) -> None:
+        """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
+
+        Args:
+            path: Of the file, or a URL. Writing it needs the packages ``onnx`` and ``onnxscript``.
+            *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
+            confidence: Add the output ``confidence``.
+        """
+        with torch.no_grad():
+            self(*example)  # the exporter would hide a refusal inside an error of its own
+        names = ["prediction", "abstain", "confidence"] if confidence else ["prediction", "abstain"]
+        export.write_onnx(self, path, example, names)
+
+    # Running the model
+
+    @property
+    def _has_head(self) -> bool:
+        return "head" in self._modules
+
+    def _device(self) -> torch.device | None:
+        return next((each.device for each in self.parameters()), None)
+
+    def _take_head(self, head: BalancedHead | LabelHeads, input_type: InputType | None) -> None:
+        first = heads_of(head)[0]
+        if input_type not in (None, first.input_type):
+            raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
+        outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias)}
+        if len(first.bias) == 2 and isinstance(head, BalancedHead):
+            outputs.add(1)
+        self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
+        self.head = without_rows(head).to(self._device())
 
     def _run(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """The model's scores, and the features if a head needs them."""
@@ -221,58 +185,160 @@ class SelectiveModel(nn.Module):
 
         is_ready = torch.compiler.is_dynamo_compiling() and not running.in_training_mode(self.model)
         with contextlib.nullcontext() if is_ready else running.evaluation_mode(self.model):
-            if "head" not in self._modules:
+            if not self._has_head:
                 return scores(), None
             return running.run_with_features(self.model, self._layers, heads_of(self.head)[0].weight.shape[1], scores)
 
-    def _score(self, rule: Rule, preds: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One label's predictions and confidences."""
-        preds = preds if rule.column is None else preds[:, rule.column]
-        if rule.classes and num_classes(preds) != rule.classes:
-            raise ValueError(f"The model returns {num_classes(preds)} classes, but {rule.classes} were certified.")
-        check_two_classes(preds, rule.decision_threshold)
-        if rule.head is None or features is None:
-            return predict(preds, self.input_type, rule.decision_threshold)
-        head = heads_of(self.head)[rule.column or 0]
-        if rule.confidence != "second_opinion":
-            return predict(head(features, preds), "logits")
-        return predict(preds, self.input_type, rule.decision_threshold)[0], head.confidence(features, preds)
+    def _apply_rule(self, rule: Rule, input_type: InputType, preds: Tensor, features: Tensor | None) -> Any:
+        if rule.column is not None and preds.ndim != 2:
+            raise ValueError(f"The model must return a column for each label, got the shape {list(preds.shape)}.")
+        head = None if rule.head is None else heads_of(self.head)[rule.column or 0]
+        return replace(rule, input_type=input_type).apply(preds, features, head)
 
-    def to_onnx(self, path: str | PathLike[str], *example: Tensor, confidence: bool = False) -> None:
-        """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
+    # Checking that it is what was certified
 
-        Args:
-            path: Of the file. Writing it needs the packages ``onnx`` and ``onnxscript``.
-            *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
-            confidence: Add the output ``confidence``.
-        """
-        names = ["prediction", "abstain", "confidence"][: 2 + confidence]
-        rows = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
-        with running.evaluation_mode(outputs := _Outputs(self, len(names))):
-            program = torch.onnx.export(
-                outputs, example, output_names=names, dynamic_shapes=(rows,), dynamo=True, verbose=False
+    def _verify(self, at: int, certificate: Any, may_change_type: bool) -> str:
+        """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
+        if not isinstance(certificate, Certificate | Triage):
+            return ""
+        batch, rule = certificate.witness, self._rules[at]
+        if batch is None:
+            return f"{_NOT_SHOWN} {certificate.message}"
+        outputs, failure = batch.outputs(self.model, self._run)
+        if not outputs:
+            warn(f"The model cannot be run on a certified batch ({failure}), so its `claim` says it is not verified.")
+            return f"{_NOT_SHOWN} {certificate.message}"
+
+        types: list[InputType] = [self.input_type]
+        if may_change_type:  # `forward` may add a sigmoid or a softmax, or leave one out
+            types.append("probabilities" if self.input_type == "logits" else "logits")
+        distance, closest = math.inf, outputs[0][0]
+        for input_type in types:
+            for preds, features in outputs:
+                with contextlib.suppress(ValueError, IndexError):  # scores of another shape
+                    prediction, _, confidence = self._apply_rule(rule, input_type, preds, features)
+                    found = batch.distance(rule, prediction, confidence, input_type)
+                    if found < distance and distance > witness.SAME:
+                        distance, closest, self.input_type = found, preds, input_type
+        is_half = 2 in (closest.element_size(), batch.preds.element_size())
+        may_round = is_half or not (closest.is_cpu and batch.preds.is_cpu)
+        if distance > (witness.ROUNDED if may_round else witness.SAME):
+            raise ValueError(
+                "The model gives other scores on a certified batch than those that were certified, so the certificate "
+                "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
+                "with any temperature."
             )
-        assert program is not None
-        program.model.metadata_props.update(claim=self.claim, labels=json.dumps(self.labels))
-        program.save(fspath(path))
+        self._rules[at], self._scores_to_check = replace(rule, precision=name_of(batch.preds.dtype)), 0
+        self._rules[at].check_precision(closest, self.input_type)
+        if distance <= witness.SAME:
+            return certificate.message
+        warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
+        return f"{_ROUNDED} For that one: {certificate.message}"
+
+    def _check_input_type(self, preds: Tensor, args: Any, kwargs: Any) -> None:
+        """With no certified batch, the first scores must show that they are of the certified type."""
+        if torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._check_input_type)(preds, args, kwargs)
+            return
+        is_logits = self.input_type == "logits"
+        if torch.compiler.is_compiling():  # an export, which has no values
+            is_wrong = is_logits and self._ends_in_activation(args, kwargs)
+        else:
+            scores = preds if self.rule.column is None else preds.flatten()
+            scores = scores[~scores.isnan() if scores.ndim == 1 else ~scores.isnan().any(1)]
+            if not len(scores):
+                return
+            are_probabilities = look_like_probabilities(scores)
+            left = self._scores_to_check - int(scores.numel())
+            is_wrong = not are_probabilities
+            if is_logits:
+                is_wrong = are_probabilities and (left <= 0 or self._ends_in_activation(args, kwargs))
+            if not is_wrong:
+                self._scores_to_check = left if are_probabilities else 0
+        if is_wrong:
+            other = "probabilities" if is_logits else "logits"
+            raise ValueError(
+                f'The rule is for {self.input_type}, but the model seems to return {other}. Pass input_type="{other}" '
+                f'to SelectiveModel, or input_type="{self.input_type}" if that is what they are.'
+            )
+
+    def _ends_in_activation(self, args: Any, kwargs: Any) -> bool:
+        with torch.no_grad(), running.FinalActivation() as activation:
+            self._run(args, kwargs)
+        return activation.is_seen
+
+    def _fingerprint(self) -> int:
+        """A checksum of all that a claim rests on, besides the rule."""
+        state = self.model.state_dict() if isinstance(self.model, nn.Module) else {}
+        weights = [each for each in state.values() if isinstance(each, Tensor) and each.is_floating_point()]
+        sums = [int(fingerprints.checksum(each)) for each in weights if not each.is_meta]
+        if self._has_head:
+            sums += [each.checksum() for each in heads_of(self.head)]
+        return zlib.crc32(json.dumps([self.input_type, sums]).encode())
+
+    # Saving and exporting
+
+    def _take_signature(self) -> None:
+        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.pickled_selective_model(state))
+        self._take_signature()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        vars(replica).pop("forward", None)
+        return replica
 
     def __prepare_scriptable__(self) -> nn.Module:
-        return _Scriptable(self)
+        parameters = inspect.signature(self.forward).parameters.values()
+        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+        if self._has_head or self.labels is not None or len(required) > 1:
+            raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
+        scriptable = export.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
+        if self._scores_to_check > 0 and self.input_type == "logits":
+            graph = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
+            if "aten::sigmoid" in graph or "aten::softmax" in graph:
+                raise ValueError("The model may return probabilities. Call it on a batch first, or pass `input_type`.")
+        one_row = torch.empty(1, dtype=next((each.dtype for each in self.parameters()), torch.float32))
+        self.rule.check_precision(one_row, self.input_type)
+        return scriptable
 
     def get_extra_state(self) -> Tensor:
         """JSON as a tensor, so that safetensors and `torch.export` can store it."""
-        gates = [{**gate._asdict(), "rule": asdict(gate.rule)} for gate in self._gates]
-        heads = len(self.head) if isinstance(self._modules.get("head"), LabelHeads) else None  # type: ignore[arg-type]
-        state = {"gates": gates, "labels": self.labels, "layers": self._layers, "heads": heads}
-        text = json.dumps({**state, "input_type": self.input_type})
-        return torch.tensor([STATE_VERSION, *text.encode()], dtype=torch.float64)
+        state = {
+            "rules": [asdict(rule) for rule in self._rules],
+            "claims": self._claims,
+            "claimed_for": self._claimed_for,
+            "labels": self.labels,
+            "layers": self._layers,
+            "heads": len(self.head) if self._has_head and isinstance(self.head, LabelHeads) else None,
+            "input_type": self.input_type,
+            "scores_to_check": self._scores_to_check,
+        }
+        return torch.tensor([STATE_VERSION, *json.dumps(state).encode()], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved = read_gates(state, STATE_VERSION)
-        self._gates, self._layers, self.input_type = saved["gates"], saved["layers"], saved["input_type"]
-        self.labels, self._doubts_logits = saved["labels"] and tuple(saved["labels"]), False
+        version, *values = state.tolist()
+        is_known = version in range(1, STATE_VERSION + 1) and state.dtype == torch.float64
+        if not is_known or len(values) < (2 if version == 1 else 6):
+            raise ValueError(
+                f"The saved SelectiveModel has version {version:g} with {len(state)} values in {state.dtype}, which "
+                "this package cannot read. Upgrade the package, or save it again without casting."
+            )
+        if version == STATE_VERSION:
+            saved = json.loads(bytes(map(int, values)))
+        else:
+            saved = migrations.selective_model_state(int(version), values)
+        self._rules = [Rule(**{**each, "cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
+        self._claims, self._claimed_for = saved["claims"], saved["claimed_for"]
+        self.labels, self._layers = saved["labels"] and tuple(saved["labels"]), saved["layers"]
+        self.input_type, self._scores_to_check = saved["input_type"], saved["scores_to_check"]
         self._modules.pop("head", None)
-        if any(gate.rule.head is not None for gate in self._gates):  # its weights are loaded next
+        if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
             heads = saved["heads"]
             head = BalancedHead() if heads is None else LabelHeads(BalancedHead() for _ in range(heads))
             self.head = head.to(self._device())
@@ -281,35 +347,30 @@ class SelectiveModel(nn.Module):
         return f"threshold={self.threshold}"
 
 
-class _Outputs(nn.Module):
-    def __init__(self, source: SelectiveModel, count: int) -> None:
-        super().__init__()
-        self.source, self.count = source, count
+def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:
+    """The rule of a certificate or a number. ``label`` is the key under which it was given, if it came in a dict."""
+    is_certificate = isinstance(given, Certificate | Triage)
+    rule = (given.rule if is_certificate else None) or Rule(classes=0)
+    if label is not None and (rule.column is None or given.label not in (None, label)):
+        raise ValueError(f"The rule under {label!r} must come from a report with `labels`, and from label={label!r}.")
+    if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
+        raise ValueError("With several labels, pass their certificates as `threshold`, and `callback.head` as `head`.")
+    head = None if heads is None else heads_of(heads)[rule.column or 0]
+    if not is_certificate:
+        rule = rule if head is None else head.rule(refit=False)
+        return replace(rule, module=None, threshold=options.check_float("threshold", given, "[-inf, inf]"))
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.source.with_confidence(*inputs)[: self.count]
-
-
-class _Scriptable(nn.Module):
-    """The same rule for `torch.jit.script`, which cannot take ``*args``."""
-
-    def __init__(self, source: SelectiveModel) -> None:
-        super().__init__()
-        parameters = inspect.signature(source.forward).parameters.values()
-        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-        if source.rule.head is not None or source.labels is not None or len(required) > 1:
-            raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
-        band = source._gates[0].band
-        self.is_triage, (self.low, self.high) = band is not None, band or (0.0, 0.0)
-        self.model = copy.deepcopy(source.model).eval() if running.in_training_mode(source.model) else source.model
-        self.threshold, self.input_type = source.threshold, source.input_type
-        self.decision_threshold = source.rule.decision_threshold
-        self.column = -1 if source.rule.column is None else source.rule.column
-
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        preds = self.model(inputs)
-        preds = preds if self.column < 0 else preds[:, self.column]
-        prediction, confidence = predict(preds, self.input_type, self.decision_threshold)
-        if self.is_triage:
-            return decide(prediction, confidence, self.low, self.high)
-        return prediction.long(), ~(confidence >= self.threshold)
+    if not given.certified:
+        raise ValueError(f"`threshold` is a certificate that failed. {given.message}")
+    if getattr(given, "own_confidence", False):
+        raise ValueError(
+            "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
+            "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
+        )
+    if rule.head is not None and (head is None or head.checksum() != rule.head):
+        raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
+    if rule.head is None and head is not None and head.helps and label is None:
+        raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
+    if isinstance(given, Triage):
+        return replace(rule, module=None, cuts=given.cuts)
+    return replace(rule, module=None, threshold=given.threshold)

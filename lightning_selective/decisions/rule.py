@@ -1,20 +1,30 @@
-"""How a model's output becomes a prediction and a confidence."""
+"""The decision rule: how a model's output becomes a prediction, or an abstention."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import InitVar, dataclass
+from typing import Any, Literal
 
-from lightning_selective.functional.confidence import abstention_band, top_probability
+import torch
+from torch import Tensor
+
+from lightning_selective.functional import inputs
+from lightning_selective.functional.confidence import abstention_band, predict, top_probability
 from lightning_selective.functional.options import InputType
 from lightning_selective.text import probability
 
 Confidence = Literal["softmax_response", "own", "second_opinion"]
+_LOG_ODDS_TOLERANCE = 1e-3  # the most by which rounding a probability may move a threshold
 
 
 @dataclass(frozen=True)
 class Rule:
-    """All that a threshold needs in order to mean the same in production as on the held-out rows."""
+    """How scores are read, and where they are cut. Every field is plain data, so ``asdict`` gives JSON.
+
+    A report's rule only reads scores. A certificate adds a ``threshold``, and triage adds ``cuts``.
+    """
 
     classes: int
+    """0 stands for any number."""
     input_type: InputType = "logits"
     decision_threshold: float = 0.5
     confidence: Confidence = "softmax_response"
@@ -22,6 +32,64 @@ class Rule:
     """The label's column in the output of a multi-label model."""
     head: int | None = None
     """The checksum of the `BalancedHead` that gives a second opinion, or else the refitted logits."""
+    precision: str = "float32"
+    """The floating-point type of the scores that were certified."""
+    threshold: float = 0.0
+    """The least confidence that is answered."""
+    cuts: tuple[float, float] | None = None
+    """Triage's two thresholds, which decide in place of ``threshold``. See `decide`."""
+    module: InitVar[Any] = None
+    """That head, or all the labels' heads, without any held-out row. It is pickled, but is no field."""
+
+    def __post_init__(self, module: Any) -> None:
+        object.__setattr__(self, "module", module)
+
+    def apply(self, preds: Tensor, features: Tensor | None = None, head: Any = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's class, whether to abstain, and its confidence. A rule with a head needs it and its features."""
+        inputs.check_preds(preds)
+        if self.column is not None and preds.ndim == 2:
+            preds = preds[:, self.column]
+        if self.classes and inputs.num_classes(preds) != self.classes:
+            raise ValueError(f"The scores have {inputs.num_classes(preds)} classes, but {self.classes} were certified.")
+        inputs.check_two_classes(preds, self.decision_threshold)
+        if head is not None and self.confidence != "second_opinion":
+            prediction, confidence = predict(head(features, preds), "logits")
+        else:
+            prediction, confidence = predict(preds, self.input_type, self.decision_threshold)
+        if head is not None and self.confidence == "second_opinion":
+            confidence = head.confidence(features, preds)
+        prediction, abstain = decide(prediction, confidence, self.threshold, self.cuts)
+        return prediction, abstain, confidence
+
+    def check_precision(self, preds: Tensor, input_type: InputType) -> None:
+        """Raise if probabilities round so coarsely at a threshold that ``preds`` would keep other rows."""
+        is_same = input_type == self.input_type and preds.dtype == getattr(torch, self.precision)
+        if is_same or self.head is not None or not self.classes or not preds.is_floating_point():
+            return
+        sides = [(self.input_type, getattr(torch, self.precision)), (input_type, preds.dtype)]
+        formats = [torch.finfo(dtype) for kind, dtype in sides if kind == "probabilities"]
+        is_single = self.column is not None or inputs.is_single_score(preds)
+        for odds in self._log_odds():
+            odds = odds if is_single else abs(odds)
+            for each in formats:
+                step = each.eps / 2 * (1 + math.exp(min(odds, 700)))
+                if step > _LOG_ODDS_TOLERANCE or odds < math.log(each.tiny):
+                    raise ValueError(
+                        f"The rule was certified on {self.precision} {self.input_type}, and the model returns "
+                        f"{name_of(preds.dtype)} {input_type}. Probabilities in {each.dtype} are too coarse at its "
+                        f"threshold (log-odds {odds:.3g}), so other rows would be kept. Certify and ship logits, or "
+                        "probabilities of one type with at least 32 bits."
+                    )
+
+    def _log_odds(self) -> list[float]:
+        """The finite thresholds, as log-odds of class 1 or of the top class."""
+        shift = math.log(self.decision_threshold / (1 - self.decision_threshold)) - math.log(self.classes - 1)
+        if self.cuts is None and self.threshold <= 0:
+            return []
+        cuts = self.cuts or (-self.threshold, self.threshold)
+        if self.classes > 2:
+            cuts = (self.threshold, self.threshold)
+        return [2 * cut + shift for cut in cuts if math.isfinite(cut)]
 
     def as_probability(self, threshold: float) -> str | None:
         """What a threshold asks of the probabilities, if it is on them."""
@@ -29,11 +97,12 @@ class Rule:
             return None
         if self.confidence == "second_opinion":
             chance = probability(top_probability(threshold / 2, 2))
-            return f"a probability above {chance} from the head for the predicted class"
+            return f"a probability {_above(chance)} from the head for the predicted class"
         if self.decision_threshold == 0.5:
-            return f"a top probability above {probability(top_probability(threshold, self.classes))}"
+            return f"a top probability {_above(probability(top_probability(threshold, self.classes)))}"
         low, high = map(probability, abstention_band(threshold, self.decision_threshold))
-        return f"a probability below {low} or above {high}"
+        below = "equal to 0" if low == "0" else f"below {low}"
+        return f"a probability {below} or {_above(high)}"
 
     def describe(self, threshold: float) -> str:
         chance = self.as_probability(threshold)
@@ -41,3 +110,27 @@ class Rule:
             return f"a confidence of at least {threshold:.9g}"
         scale = "softmax response" if self.confidence == "softmax_response" else "log-odds"
         return f"{chance} ({scale} {threshold:.5g})"
+
+
+def _above(chance: str) -> str:
+    return "equal to 1" if chance == "1" else f"above {chance}"
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def decide(
+    prediction: Tensor, confidence: Tensor, threshold: float, cuts: tuple[float, float] | None
+) -> tuple[Tensor, Tensor]:
+    """The last step of `Rule.apply`, apart so that TorchScript can take it. A NaN confidence is abstained on.
+
+    ``cuts`` are on the confidence, negated where class 0 is predicted. A row between them keeps the model's class.
+    """
+    if cuts is None:
+        return prediction.long(), ~(confidence >= threshold)
+    is_positive = prediction.long() == 1
+    score = torch.where(is_positive, confidence, -confidence)
+    flagged = score > cuts[1]
+    review = ~(flagged | (score < cuts[0]))
+    return (flagged | (review & is_positive)).long(), review

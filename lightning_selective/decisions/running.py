@@ -107,3 +107,18 @@ class _LastProduct(TorchFunctionMode):
         if is_product and args and args[0].shape[-1] == self.width:
             self.seen[:] = [(args[0], result)]
         return result
+
+
+class FinalActivation(TorchFunctionMode):
+    """Sees whether a sigmoid or a softmax comes after a model's last layer. It needs no values, so it can export."""
+
+    _LAYERS = ("linear", "conv", "matmul", "mm", "bmm", "addmm", "einsum", "mul", "sum", "log")
+    is_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        if name in ("sigmoid", "softmax", "special_expit"):
+            self.is_seen = True
+        elif name.startswith(self._LAYERS):
+            self.is_seen = False
+        return func(*args, **(kwargs or {}))

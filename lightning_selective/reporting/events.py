@@ -9,6 +9,7 @@ from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 
+from lightning_selective.files import url_of
 from lightning_selective.functional import options
 from lightning_selective.reporting import painter, tables
 from lightning_selective.reporting.summarize import summarize_repair, summarize_report
@@ -117,7 +118,7 @@ def write_result(
 
 def _opened(destination: Any) -> contextlib.AbstractContextManager[Any]:
     if isinstance(destination, str | PathLike):
-        return SummaryWriter(fspath(destination))
+        return SummaryWriter(url_of(destination) or fspath(destination))
     if not is_writer(destination):
         raise TypeError(
             f"The destination must be a SummaryWriter or a folder, got {type(destination).__name__}. A Lightning "

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import pytorch_lightning as pl
 from jsonargparse import ArgumentParser
 
+from lightning_selective.files import url_of
+from lightning_selective.tables import DataError
 from recipes.common.recipe import Method, Recipe
 
 # The paper fine-tunes whole networks. A linear head on frozen features needs settings of its own.
@@ -68,6 +70,11 @@ def _parser(recipe: Recipe) -> ArgumentParser:
 def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     parser = _parser(recipe)
     config = parser.parse_args(argv)
+    folders = {"--trainer.default_root_dir": config.trainer.default_root_dir if config.output is None else None}
+    folders |= {"--output": config.output, "--cache": config.cache, "--data": config.data}
+    for flag, folder in folders.items():
+        if folder is not None and url_of(folder):
+            raise DataError(f"{flag} must be a folder on this machine, got {folder}. Copy the files afterwards.")
     robust = config.method == "dro"
     method = recipe.dro if robust else recipe.erm
     if config.laptop:

@@ -5,6 +5,7 @@ where it stopped, and a changed model or file can never meet old features.
 """
 
 import hashlib
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from lightning_selective.files import write_file
 from recipes.common.data import Encoder, TextEncoder
 
 _SHARD, _BATCH = 256, 16
@@ -54,7 +56,6 @@ def _load(path: Path) -> np.ndarray | None:
 def cached_features(
     network: nn.Module, inputs: Sequence[Any], encode: Encoder, cache: Path, device: torch.device, workers: int
 ) -> np.ndarray:
-    cache.mkdir(parents=True, exist_ok=True)
     model = _fingerprint(network, encode)
     shards = [range(start, min(start + _SHARD, len(inputs))) for start in range(0, len(inputs), _SHARD)]
     keys = (hashlib.sha256(model + repr([_identity(inputs[row]) for row in shard]).encode()) for shard in shards)
@@ -74,7 +75,7 @@ def cached_features(
                     network(move_data_to_device(next(loader), device)) for _ in range(0, len(shards[index]), _BATCH)
                 ]
             features[index] = torch.cat(parts).float().cpu().numpy()
-            partial = files[index].with_suffix(f".{os.getpid()}.part.npy")
-            np.save(partial, features[index])
-            partial.replace(files[index])
+            shard = io.BytesIO()
+            np.save(shard, features[index])
+            write_file(files[index], shard.getvalue())
     return np.concatenate(features)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_selective.files import write_file
 from lightning_selective.tables import DataError
 from recipes.common.download import download
 from recipes.common.locate import NoDataError, remark
@@ -78,9 +79,8 @@ def _claim_output(config: Any, settings: str) -> None:
         }
         if changed := [f"--{name} {before[name]}" for name in before.keys() - free if before[name] != now.get(name)]:
             raise DataError(f"{output} was trained with {' '.join(sorted(changed))}. Resume it with the same settings.")
-    output.mkdir(parents=True, exist_ok=True)
+    write_file(saved, settings)
     (output / "summary.json").unlink(missing_ok=True)
-    saved.write_text(settings, encoding="utf-8")
 
 
 def run(recipe: Recipe, argv: list[str] | None) -> None:

@@ -1,16 +1,18 @@
 """Writing a tested run's predictions, summary and figure."""
 
 import csv
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from lightning_selective import SelectiveCallback
+from lightning_selective.files import write_file
 from lightning_selective.reporting.figure import overview, to_png
 from lightning_selective.reporting.summarize import summarize_repair, summarize_report
 from lightning_selective.reporting.tables import text_table
@@ -50,12 +52,10 @@ class TestRecorder(SelectiveCallback):
         results = {"version": RESULTS_VERSION, **self.run, "test": metrics, "curves": summary}
         if self.head is not None and self.report.second_opinion is not None and self.report.refit is not None:
             results["repair"] = {use.replace("_", " "): each for use, each in summarize_repair(self.report).items()}
-            save_file(
-                {key: value.contiguous() for key, value in self.head.state_dict().items()},
-                self.folder / "head.safetensors",
-            )
-        (self.folder / "figure.png").write_bytes(to_png(overview(summary)))
-        (self.folder / "summary.json").write_text(json.dumps(results, allow_nan=False), encoding="utf-8")
+            state = {key: value.contiguous() for key, value in self.head.state_dict().items()}
+            write_file(self.folder / "head.safetensors", save(state))
+        write_file(self.folder / "figure.png", to_png(overview(summary)))
+        write_file(self.folder / "summary.json", json.dumps(results, allow_nan=False))
         print(f"\n{text_table(summary, 0.8)}")
 
     def _group_columns(self, groups: Any) -> dict[str, Any]:
@@ -73,7 +73,8 @@ class TestRecorder(SelectiveCallback):
             **{f"logit_{label}": column for label, column in enumerate(joined["logits"].T)},
             **({"confidence": joined["confidence"]} if "confidence" in joined else {}),
         }
-        with (self.folder / "predictions.csv").open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            writer.writerow(columns)
-            writer.writerows(map(str, row) for row in zip(*columns.values(), strict=True))
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(columns)
+        writer.writerows(map(str, row) for row in zip(*columns.values(), strict=True))
+        write_file(self.folder / "predictions.csv", text.getvalue())

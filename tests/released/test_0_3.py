@@ -77,7 +77,12 @@ def test_a_pickled_report_still_certifies_and_writes_its_page(name):
 )
 def test_a_pickled_rule_ships_as_it_did(rule, shipped):
     head = opened("head/fitted") if shipped == "head" else None
-    assert_as_before(f"shipped/{shipped}", ls.SelectiveModel(shortcut_model().net, opened(rule), head=head))
+    claim, decisions = old.observe(
+        f"shipped/{shipped}", ls.SelectiveModel(shortcut_model().net, opened(rule), head=head)
+    )
+    caveat, _, message = claim.partition("If it does: ")  # a pickle has no batch to verify the model on
+    assert caveat.startswith("Not verified")
+    assert_holds(plain([message, decisions]), STORED["expected"][f"shipped/{shipped}"], shipped)
 
 
 def test_a_checkpoint_with_objects_among_its_hyperparameters():
