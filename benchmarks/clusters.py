@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks.measure import real_data, report
+from benchmarks.measure import real_data, report, two_class_rows
 from lightning_selective import certify_threshold, verdict
 from lightning_selective.functional import selective_curves
 
@@ -74,11 +74,11 @@ def certified(accuracy: float, trials: int, clustered: bool) -> float:
         patient = np.repeat(np.arange(1000), sizes[kind])
         wrong = random.random(len(patient)) < random.beta(error[kind], 1 - error[kind])[patient]
         passed += certify_threshold(
-            torch.tensor(1 + random.random(len(patient))),
-            torch.tensor(~wrong),
+            *two_class_rows(~wrong),
             torch.zeros(len(patient), dtype=torch.int64),
             1,
             accuracy=0.9,
+            confidence=torch.tensor(random.random(len(patient))),
             clusters=torch.tensor(patient) if clustered else None,
         ).certified
     return passed / trials

@@ -7,7 +7,8 @@ import pandas
 import torch
 from scipy.special import ndtr
 
-from benchmarks.measure import real_data, report
+from benchmarks.answers import compare_methods
+from benchmarks.measure import real_data, report, two_class_rows
 from lightning_selective import certify_threshold, evaluate, verdict
 from lightning_selective.decisions.verdicts import is_firm
 from lightning_selective.functional import selective_curves
@@ -31,7 +32,7 @@ def false_alarm_rate(design: str, trials: int) -> float:
     for _ in range(trials):
         correct = random.random(len(groups)) < np.asarray(settings["accuracy"])[groups]
         confidence = torch.from_numpy(np.round(random.normal(correct * 1.0), settings.get("decimals", 9)))
-        rows = torch.ones(len(groups)), torch.from_numpy(correct), torch.from_numpy(groups), len(settings["sizes"])
+        rows = *two_class_rows(correct), torch.from_numpy(groups), len(settings["sizes"])
         alarms += verdict(selective_curves(*rows, confidence=confidence, group_weights=settings.get("weights"))).alarm
     return alarms / trials
 
@@ -79,17 +80,26 @@ def certification(population: str, rows: int, trials: int) -> Certification:
     lowest_kept = []
     for _ in range(trials):
         groups, level = random.choice(2, rows, p=SHARES), random.integers(1000, size=rows)
-        batch = (
-            torch.ones(rows),
-            torch.from_numpy(random.random(rows) < chance[groups, level]),
-            torch.from_numpy(groups),
-        )
+        correct = random.random(rows) < chance[groups, level]
+        batch = *two_class_rows(correct), torch.from_numpy(groups)
         certificate = certify_threshold(*batch, 2, accuracy=TARGET, confidence=torch.from_numpy(level))
         if certificate.threshold is not None:
             lowest_kept.append(int(np.ceil(max(certificate.threshold, 0))))
     coverage = 1 - np.mean(lowest_kept) / 1000 if lowest_kept else 0.0
     best = 1 - valid.argmax() / 1000 if valid.any() else 0.0
     return Certification(len(lowest_kept) / trials, (~valid[lowest_kept]).sum() / trials, float(coverage), float(best))
+
+
+def boundary_error_rate(rows: int, trials: int) -> float:
+    """One group whose accuracy is a hair under the target at every threshold, so that any certificate is false."""
+    random, groups, wrong = np.random.default_rng(0), torch.zeros(rows, dtype=torch.long), 0
+    for _ in range(trials):
+        correct = random.random(rows) < TARGET - 1e-4
+        confidence = torch.from_numpy(random.random(rows))
+        wrong += certify_threshold(
+            *two_class_rows(correct), groups, 1, accuracy=TARGET, confidence=confidence
+        ).certified
+    return wrong / trials
 
 
 TRIAGE_LIMITS: list[dict[str, Any]] = [{"missed": 0.2, "false_alarms": 0.1}, {"missed": 0.1, "review": 0.3}]
@@ -115,7 +125,8 @@ def review_budget_error_rate(trials: int, rows: int = 4000, budget: float = 0.3)
     chance, random, wrong = POPULATIONS["rising"], np.random.default_rng(0), 0
     for _ in range(trials):
         groups, level = random.choice(2, rows, p=SHARES), random.integers(1000, size=rows)
-        report = evaluate(np.full(rows, 2.0), random.random(rows) < chance[groups, level], groups, confidence=level)
+        correct = random.random(rows) < chance[groups, level]
+        report = evaluate(*two_class_rows(correct), groups, confidence=level)
         if (certificate := report.certify(review=budget)).threshold is not None:
             lowest = int(np.ceil(max(certificate.threshold, 0)))
             wrong += lowest / 1000 > budget or chance[:, lowest:].mean(1).min() < certificate.accuracy
@@ -155,9 +166,13 @@ def run(device: str) -> None:
                 f"certified {result.certified:.1%}, wrongly {result.wrong:.1%}, "
                 f"coverage {result.coverage:.1%} of a possible {result.best_coverage:.1%}",
             )
+    for rows in (200, 500, 1000, 4000):
+        wrong = boundary_error_rate(rows, 4000)
+        report(f"4,000 certifications of {rows:,} rows at the boundary", f"wrong {wrong:.1%}")
     for limits in TRIAGE_LIMITS:  # the bound is nearly tight, so it takes many trials to tell the rate from 5%
         report(f"10,000 triage rules of 4,000 rows: {limits}", f"wrong {triage_error_rate(limits, 4000, 10_000):.1%}")
     report("1,000 certifications of 4,000 rows with review=0.3", f"wrong {review_budget_error_rate(1000):.1%}")
+    compare_methods()
     frame = pandas.read_csv(real_data() / "nih/predictions.csv")
     for finding in ("Effusion", "Cardiomegaly", "Pneumothorax", "Hernia"):
         review, wrong = nih_triage(frame, finding, frame.patient).review, nih_error_rate(frame, finding, 200)

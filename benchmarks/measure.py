@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -48,6 +49,13 @@ def random_rows(
         1, target[:, None], torch.ones(rows, 1, device=device)
     )
     return logits, target, torch.randint(groups, (rows,), device=device)
+
+
+def two_class_rows(correct: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits and targets of a model that predicts each class in turn, and is right on these rows."""
+    predicted = torch.arange(len(correct)) % 2
+    target = torch.where(torch.from_numpy(correct), predicted, 1 - predicted)
+    return 4.0 * predicted - 2, target
 
 
 class NoDataError(Exception):
