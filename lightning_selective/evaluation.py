@@ -1,29 +1,24 @@
 """`evaluate`: a `Report` from tensors, arrays, lists or pandas objects, in one call."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import options
-from lightning_selective.functional.confidence import look_like_probabilities
+from lightning_selective.arrays import as_tensor, check_rows_match, read_outputs
 from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.groups import Groups
 from lightning_selective.groups.cells import as_numbers, columns_of, distinct, is_table, sorted_values
+from lightning_selective.groups.classes import ClassGroups
 from lightning_selective.groups.columns import Cluster
 from lightning_selective.metrics.steps import StepMonitor
-from lightning_selective.predictions import LEFT_OUT, from_arguments
+from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions, from_arguments
 from lightning_selective.processes import Processes
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
-
-_PROBABILITIES = (
-    '`preds` were read as logits, but they look like probabilities. If they are, pass input_type="probabilities"'
-)
 
 
 def evaluate(
@@ -34,7 +29,7 @@ def evaluate(
     table: Any = None,
     clusters: Any = None,
     confidence: Any = None,
-    input_type: InputType = "logits",
+    input_type: InputType | None = None,
     ignore_index: int | None = LEFT_OUT,
     num_groups: int | None = None,
     group_names: Sequence[str] | None = None,
@@ -51,8 +46,10 @@ def evaluate(
     The options that are not listed here are those of `SelectiveMonitor`.
 
     Args:
-        preds: ``[N, K]`` scores, or ``[N]`` for the score of class 1, or ``[N, L]`` with ``labels``.
-        target: ``[N]`` class ids, or ``[N, L]`` with ``labels``, where NaN is unknown.
+        preds: ``[N, K]`` scores, ``[N]`` for the score of class 1, ``[N, L]`` with ``labels``, or ``[N, T, K]`` for
+            ``T`` tokens a row. With a ``confidence``, it may be the predicted classes: integers, booleans or text.
+        target: ``[N]`` class ids or the names of the columns of ``preds``, ``[N, L]`` with ``labels``, or ``[N, T]``.
+            NaN is unknown.
         groups: A column of ids or of text, boolean ``[N, G]`` membership, a table whose columns are attributes, or a
             `Groups`. With none, the true classes are the groups.
         table: A DataFrame or a dict of columns about the rows, for a `Groups` to read and `Report.find_groups` to
@@ -65,22 +62,22 @@ def evaluate(
         >>> report.to_frame(coverage=0.5)["accuracy"].to_dict()
         {'north': 1.0, 'south': 0.0}
     """
-    _check_indexes(preds=preds, target=target, groups=groups, table=table, clusters=clusters, confidence=confidence)
-    if labels is not None:
-        preds, target = _in_label_order("preds", preds, labels), _in_label_order("target", target, labels)
-    scores = _as_tensor("preds", preds, None)
+    check_rows_match(preds=preds, target=target, groups=groups, table=table, clusters=clusters, confidence=confidence)
+    scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
     device = scores.device
-    if not scores.numel():
-        raise ValueError("`preds` is empty, so there is nothing to evaluate.")
-    truth = _as_tensor("target", target, device)
-    if labels is None and scores.ndim == 2 and scores.shape[1] > 1 and truth.is_floating_point():
-        truth = _class_ids(truth)
+    if classes is not None:
+        _check_predicted_classes(confidence, decision_threshold)
+        input_type, ignore_index = "logits", LEFT_OUT
+    has_tokens = labels is None and scores.ndim == 3 and truth.ndim == 2
+    if has_tokens:
+        scores = _with_classes_last(scores, truth)
+    class_names = classes or _class_names(scores, labels)
     if table is not None:
         _check_table(table, len(scores))
 
     if is_table(groups):
         columns, table = groups, groups if table is None else table
-        described: Any = Groups.from_table(groups, by_label=_class_names(scores, labels) if cross_with_label else None)
+        described: Any = Groups.from_table(groups, by_label=class_names if cross_with_label else None)
         cross_with_label = False
     elif isinstance(groups, Groups):
         if table is None:
@@ -88,8 +85,8 @@ def evaluate(
         columns, described = table, groups
     elif groups is not None:
         columns, size, group_names = _numbered(groups, group_names)
-        classes = len(_class_names(scores, labels)) if cross_with_label else 1
-        described, num_groups = None, num_groups or size * classes
+        crossed = len(class_names) if cross_with_label else 1
+        described, num_groups = None, num_groups or size * crossed
     else:
         columns = described = None
     task = Task.checked(
@@ -102,76 +99,70 @@ def evaluate(
         min_gap=min_gap,
     )
     task.check_clusters(clusters)
+    if classes is not None and task.classes_are_groups:
+        task = task._replace(scheme=ClassGroups(classes))
 
-    own = None if confidence is None else _as_tensor("confidence", confidence, device)
+    own = None if confidence is None else as_tensor("confidence", confidence, device)
     units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
-    batch = from_arguments(task.scheme, task.labels, scores, truth, columns, own, units)
-    batch = batch._replace(
-        input_type=options.check_input_type(input_type),
-        ignore_index=options.check_ignore_index(ignore_index),
-        cluster_name=str(getattr(clusters, "name", None) or "clusters"),
-    )
-    doubts = []
-    if input_type == "logits" and look_like_probabilities(batch.preds.flatten() if labels else batch.preds):
-        doubts.append(_PROBABILITIES)
-        warnings.warn(f"{_PROBABILITIES}.", stacklevel=2)
+    if has_tokens:
+        rows = from_arguments(task.scheme, None, scores[:, 0], truth[:, 0], columns, None, units)
+        batch = _by_token(task, rows, scores, truth, own)
+    elif classes is not None and not scores.is_floating_point():
+        batch = from_arguments(task.scheme, None, scores.float(), truth, columns, own, units)
+        batch = batch._replace(preds=scores, classes=len(classes))
+    else:
+        batch = from_arguments(task.scheme, task.labels, scores, truth, columns, own, units)
+    if clusters is not None:
+        batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
 
     monitor = StepMonitor(task, Processes(device))
-    monitor.update(batch)
+    monitor.update(batch.read_as(input_type, ignore_index))
     monitor.check(values=False)
-    report = monitor.finish(input_type, doubts, table=table)
+    source = "predicted classes" if classes else input_type or "logits"
+    report = monitor.finish(source, table=copy.deepcopy(table))  # the user may change their table later
     if report.problem is not None:
         raise BadValuesError(report.problem)
     return report
 
 
-def _check_indexes(**arguments: Any) -> None:
-    for name, value in list(arguments.items()):
-        if isinstance(value, Mapping):
-            arguments |= {f"{name}[{key!r}]": column for key, column in value.items()}
-    indexes = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
-    for name, index in indexes[1:]:
-        if not index.equals(indexes[0][1]):
-            raise ValueError(
-                f"`{name}` and `{indexes[0][0]}` have different pandas indexes, and rows are matched by position. "
-                "Align them first, or pass .to_numpy() if their rows are in the same order."
-            )
+def _check_predicted_classes(confidence: Any, decision_threshold: Any) -> None:
+    if confidence is None:
+        raise TypeError("`preds` are classes, which do not say what to abstain on. Pass scores, or add `confidence`.")
+    if decision_threshold != 0.5:
+        raise ValueError("`preds` are classes, so `decision_threshold` has nothing to cut. Leave it out.")
 
 
-def _in_label_order(name: str, values: Any, labels: Sequence[str]) -> Any:
-    """A DataFrame whose columns are the labels is read by name. One that uses their names otherwise is refused."""
-    columns = list(getattr(values, "columns", ())) if hasattr(values, "iloc") else []
-    if columns and set(labels) <= set(columns):
-        return values[list(labels)]
-    for label, column in zip(labels, map(str, columns), strict=False):
-        if label not in column and any(other in column for other in labels):
-            raise ValueError(f"`{name}` has the column {column!r} where `labels` has {label!r}. Give them one order.")
-    return values
+def _with_classes_last(scores: Tensor, truth: Tensor) -> Tensor:
+    """``[N, T, K]``, from that or from the ``[N, K, T]`` that PyTorch's losses take."""
+    fitting = [each for each in (scores, scores.transpose(1, 2)) if each.shape[:2] == truth.shape]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"With `target` of shape {list(truth.shape)}, it is not clear which axis of `preds`, {list(scores.shape)}, "
+            "has the classes. Flatten them to [N·T, K] and [N·T], and pass each token's row as `clusters`."
+        )
+    return fitting[0]
 
 
-def _as_tensor(name: str, values: Any, device: torch.device | None) -> Tensor:
-    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-        values = torch.stack(values)
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype == object and hasattr(values, "iloc") and array.ndim == 1 and np.ndim(array[:1].tolist()) == 2:
-            array = np.asarray(array.tolist())  # a column of lists
-        if array.dtype == object and hasattr(values, "iloc") and not any(isinstance(x, str) for x in array.flat):
-            array = values.to_numpy(dtype=np.float64, na_value=np.nan)
-        if array.dtype.kind not in "biuf" or not array.ndim:
-            advice = " Number the classes from 0, in the order of the columns of `preds`." if name == "target" else ""
-            raise TypeError(f"`{name}` must be an array of numbers, got {array.dtype} of shape {array.shape}.{advice}")
-        values = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
-    return values if device is None else values.to(device)
-
-
-def _class_ids(target: Tensor) -> Tensor:
-    """pandas turns whole numbers into floats. Any other float becomes −1, which is counted as a bad target."""
-    return torch.where(target == target.round(), target, -1).clamp(-(2**31), 2**31).long()
+def _by_token(task: Task, rows: Predictions, scores: Tensor, truth: Tensor, confidence: Tensor | None) -> Predictions:
+    """A prediction for each token, in the groups of its row. The tokens of a row are not independent."""
+    row = torch.arange(len(truth), device=truth.device).repeat_interleave(truth.shape[1])
+    if not task.exact:
+        raise ValueError("exact=False would count the tokens of a row as independent. Use exact=True.")
+    if confidence is not None and confidence.shape != truth.shape:
+        raise ValueError(f"`confidence` must have the shape of `target`, got {list(confidence.shape)}.")
+    tokens = rows.take(row)
+    return tokens._replace(
+        preds=scores.detach().flatten(0, 1).squeeze(1),
+        target=truth.flatten(),
+        groups={**tokens.groups, TABLE_ROW: row},
+        confidence=None if confidence is None else confidence.flatten(),
+        clusters=row if tokens.clusters is None else tokens.clusters,
+        cluster_name="row",
+    )
 
 
 def _class_names(scores: Tensor, labels: Sequence[str] | None) -> list[str]:
-    classes = 2 if labels is not None or scores.ndim < 2 else max(2, scores.shape[1])
+    classes = 2 if labels is not None or scores.ndim < 2 else max(2, scores.shape[-1])
     return [str(label) for label in range(classes)]
 
 

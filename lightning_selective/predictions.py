@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import inputs
-from lightning_selective.functional.inputs import num_classes
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.inputs import LEFT_OUT, num_classes
 from lightning_selective.functional.options import InputType
+from lightning_selective.functional.scores import class_ids
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Key, Scheme
 from lightning_selective.groups.cells import columns_of, is_table
 
-LEFT_OUT = -100
 TABLE_ROW = "row of the table"
 """The key, among a batch's group columns, of each prediction's place in the user's table."""
 UNTRACED = (
@@ -46,6 +46,8 @@ class Predictions(NamedTuple):
     """What ``clusters`` are, if they are the user's own and not the batch rows."""
     reduced_from: tuple[InputType, bool] | None = None
     """If the scores were reduced to save memory: their type at first, and whether the confidence is the user's own."""
+    assumes_logits: bool = False
+    """Whether nothing says what the scores are. They are then refused if all of them could be probabilities."""
 
     @property
     def num_classes(self) -> int:
@@ -53,19 +55,22 @@ class Predictions(NamedTuple):
 
     def labels(self) -> Tensor:
         """``target`` as int64 class ids, with `LEFT_OUT` where a row does not count and −1 where it is bad."""
-        target = self.target
-        if target.is_floating_point() and (target.ndim == 2 or self.preds.ndim == 1):
-            label = (target >= 0.5).long().masked_fill_((target < 0) | (target > 1), -1)
+        target = self.target if self.target.is_floating_point() else self.target.long()
+        label = class_ids(target, self.num_classes, self.ignore_index)
+        if self.ignore_index != LEFT_OUT:
+            label = label.masked_fill(label == LEFT_OUT, -1)
+            if self.ignore_index is not None:
+                label.masked_fill_(target == self.ignore_index, LEFT_OUT)
             label.masked_fill_(target.isnan(), LEFT_OUT)
-        elif target.is_floating_point():
-            raise TypeError(f"`target` must be integer class ids when there is a score per class, got {target.dtype}.")
-        else:
-            label = target = target.long()
-            if self.ignore_index != LEFT_OUT:
-                label = label.masked_fill(label == LEFT_OUT, -1)
-        if self.ignore_index is not None:
-            label = label.masked_fill(target == self.ignore_index, LEFT_OUT)
         return label if self.counted is None else torch.where(self.counted, label, LEFT_OUT)
+
+    def read_as(self, input_type: InputType | None, ignore_index: int | None) -> "Predictions":
+        """With the options as a user gives them."""
+        return self._replace(
+            input_type=options.check_input_type(input_type),
+            ignore_index=options.check_ignore_index(ignore_index),
+            assumes_logits=input_type is None,
+        )
 
     def with_labels(self) -> "Predictions":
         return self._replace(target=self.labels(), ignore_index=LEFT_OUT, counted=None)

@@ -56,8 +56,14 @@ def metrics_combine_exactly(rank, world):
 
     half = ls.WorstGroupAccuracy(1)
     if rank == 0:
-        half.update(torch.ones(2), torch.tensor([1, 0]), torch.tensor([0, 0]))
+        half.update(2 * torch.ones(2), torch.tensor([1, 0]), torch.tensor([0, 0]))
     assert half.compute() == 0.5
+
+    # All the processes' rows decide together whether scores are logits.
+    for first_score, expected in [(2.0, 1.0), (0.9, math.nan)]:
+        untyped = ls.WorstGroupAccuracy(1)
+        untyped.update(torch.tensor([0.2 if rank else first_score]), torch.tensor([1]), torch.tensor([0]))
+        assert_close(untyped.compute(), expected)
 
 
 def monitors_combine_exactly(rank, world):

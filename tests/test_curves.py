@@ -95,7 +95,10 @@ def test_row_order_never_matters():
         shuffled = random.Random(seed).sample(rows, len(rows))
         assert_same_curves(*(curves_of(r, num_groups, group_weights=weights) for r in (rows, shuffled)), tolerance=0)
     for target in ([0, 0, 1, 1], [1, 0, 1, 0], [1, 1, 0, 0]):
-        assert F.risk_coverage_areas(torch.ones(4), torch.tensor(target), torch.zeros(4).long(), 1)[:2] == (0.5, 0.25)
+        assert F.risk_coverage_areas(2 * torch.ones(4), torch.tensor(target), torch.zeros(4).long(), 1)[:2] == (
+            0.5,
+            0.25,
+        )
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
@@ -132,7 +135,7 @@ def test_known_traps():
         torch.tensor([20.0, 30, 40]), torch.tensor([0, 1, 1]), zeros, 1, coverages=[1 / 3, 2 / 3, 1]
     )
     assert_close(saturated.accuracy, [1, 1, 2 / 3])
-    assert F.selective_curves(torch.ones(2), zeros[:2], torch.tensor([2, 2]), 3).group_count.tolist() == [0, 0, 2]
+    assert F.selective_curves(2 * torch.ones(2), zeros[:2], torch.tensor([2, 2]), 3).group_count.tolist() == [0, 0, 2]
     labels = torch.tensor([0, 0, 0, 1])
     collapsed = F.selective_curves(-torch.ones(4), labels, labels, 2, coverages=[1])
     assert (collapsed.accuracy, collapsed.worst_group_accuracy) == (0.75, 0)
@@ -166,7 +169,7 @@ def test_no_rows_and_ignored_rows():
     "confidence", [1 - torch.tensor([1e-12, 2e-12, 3e-12]).double() * 1e3, 2**40 - torch.arange(3)]
 )
 def test_wide_confidences_keep_their_order(confidence):
-    rows = torch.ones(3), torch.tensor([1, 0, 0]), torch.zeros(3).long()
+    rows = 2 * torch.ones(3), torch.tensor([1, 0, 0]), torch.zeros(3).long()
     assert F.selective_curves(*rows, 1, confidence=confidence, coverages=[1 / 3]).accuracy == 1
 
 
@@ -186,7 +189,7 @@ def test_softmax_response_at_the_extremes():
     assert F.softmax_response(torch.tensor([[3.0], [-3.0]]).bfloat16()).dtype == torch.float32
     assert len(F.softmax_response(torch.randn(10_000, 5).bfloat16() * 20).unique()) > 5000
     for tied in (torch.zeros(1), torch.zeros(1, 2), torch.zeros(1, 3)):  # the lowest class wins
-        assert F.selective_curves(tied, torch.tensor([0]), torch.tensor([0]), 1).accuracy[0] == 1
+        assert F.selective_curves(tied, torch.tensor([0]), torch.tensor([0]), 1, input_type="logits").accuracy[0] == 1
 
 
 def test_mc_dropout_confidence():
@@ -205,12 +208,12 @@ def test_mc_dropout_confidence():
         ({"preds": torch.tensor([1, 0])}, TypeError, "not class ids"),
         ({"preds": torch.ones(2, 2, 2)}, ValueError, "`preds` must have shape"),
         ({"preds": torch.tensor([NAN, NAN])}, ValueError, "2 row.* NaN logits"),
-        ({"preds": torch.tensor([[NAN, 0, 1], [0, 0, 1]])}, ValueError, "1 row.* NaN logits"),
+        ({"preds": torch.tensor([[NAN, 0, 1], [0, 0, 2]])}, ValueError, "1 row.* NaN logits"),
         ({"preds": torch.tensor([3.0, 0.5]), "input_type": "probabilities"}, ValueError, "1 row.* not probabilities"),
         ({"preds": torch.full((2, 2), 0.9), "input_type": "probabilities"}, ValueError, "2 row.* not probabilities"),
         ({"target": torch.tensor([0])}, ValueError, r"`target` must have shape \[2\]"),
         ({"target": torch.tensor([0, 2])}, ValueError, "`target` has 1 row"),
-        ({"target": torch.tensor([0.5, 1])}, ValueError, "`target` has 1 row"),
+        ({"target": torch.tensor([1.5, 1])}, ValueError, "`target` has 1 row"),
         ({"groups": torch.tensor([3, -1])}, ValueError, "`groups` has 2 row"),
         ({"groups": torch.tensor([2**32, 0])}, ValueError, "`groups` has 1 row"),
         ({"groups": torch.tensor([0, NAN])}, ValueError, "Every row needs a group"),
@@ -225,7 +228,7 @@ def test_mc_dropout_confidence():
     ],
 )
 def test_bad_input(change, error, message):
-    good = {"preds": torch.ones(2), "target": torch.tensor([0, 1]), "groups": torch.tensor([0, 2]), "num_groups": 3}
+    good = {"preds": 2 * torch.ones(2), "target": torch.tensor([0, 1]), "groups": torch.tensor([0, 2]), "num_groups": 3}
     with pytest.raises(error, match=message):
         F.selective_curves(**{**good, **change})
 

@@ -75,7 +75,7 @@ def test_single_logits_are_never_taken_for_probabilities():
 
 
 def test_shapes_do_not_collapse():
-    batch = torch.ones(1), torch.tensor([1]), torch.tensor([0])
+    batch = torch.tensor([2.0]), torch.tensor([1]), torch.tensor([0])
     for exact in (True, False):
         metric = ls.SelectiveCurve(1, coverages=[1.0], exact=exact)
         assert metric(*batch).group_accuracy.shape == metric.compute().group_accuracy.shape == (1, 1)

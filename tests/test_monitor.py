@@ -13,7 +13,7 @@ import torch
 import torchmetrics
 from fairlearn.metrics import MetricFrame
 from sklearn.metrics import accuracy_score, recall_score
-from toys import Model, assert_close, assert_monitored, assert_same_curves, data, loader, quiet, trainer, watch
+from toys import Model, assert_close, assert_monitored, assert_same_curves, data, loader, trainer, watch
 
 import lightning_selective as ls
 from lightning_selective import Groups, SelectiveMonitor, evaluate
@@ -195,7 +195,7 @@ def test_labels_follow_a_frames_names():
     scores, truth = (pd.DataFrame(each.numpy(), columns=["Edema", "Mass", "Nodule"]) for each in (X[:, :3], FINDINGS))
     expected = evaluate(X[:, :3], FINDINGS, labels=list(truth)).labels["Mass"].curves
     assert_same_curves(evaluate(scores, truth, labels=["Mass", "Edema"]).labels["Mass"].curves, expected)
-    with pytest.raises(ValueError, match="'p_Edema' where `labels` has 'Mass'"):
+    with pytest.raises(ValueError, match="'Mass' would be paired with 'p_Edema'"):
         evaluate(scores.add_prefix("p_"), truth, labels=["Mass", "Edema", "Nodule"])
 
 
@@ -219,14 +219,6 @@ def test_labels_follow_a_frames_names():
 def test_evaluate_refuses(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_probabilities_passed_as_logits_are_loud():
-    for preds in (LOGITS.sigmoid(), X[:, :3].softmax(1)):
-        with pytest.warns(UserWarning, match="look like probabilities"):
-            assert "look like probabilities" in str(evaluate(preds, Y))
-        with quiet():
-            evaluate(preds, Y, input_type="probabilities")
 
 
 def test_results_have_short_reprs_and_a_pickle_holds_no_table():

@@ -98,7 +98,7 @@ def test_the_report_claims_a_conflict_only_when_there_is_one():
         torch.tensor([1, 1, 0, 1, 0, 0]),
         torch.tensor([1, 0, 0] * 2),
     )
-    cases = [(torch.ones(6), uneven, True), (uneven * 2.0 - 1, uneven, False), (torch.ones(6), even, False)]
+    cases = [(2 * torch.ones(6), uneven, True), (uneven * 2.0 - 1, uneven, False), (2 * torch.ones(6), even, False)]
     for preds, target, conflict in cases:
         assert ("cannot both hold" in fairness_report(group_rates(preds, target, groups, 2))) == conflict
 
@@ -106,7 +106,7 @@ def test_the_report_claims_a_conflict_only_when_there_is_one():
 def test_a_score_at_the_threshold_decides_zero():
     one = torch.tensor([1])
     assert group_rates(torch.tensor([0.3]), one, one, 2, threshold=0.3, input_type="probabilities").tpr[1] == 0
-    assert group_rates(torch.tensor([0.0]), one, one, 2).tpr[1] == 0
+    assert group_rates(torch.tensor([0.0]), one, one, 2, input_type="logits").tpr[1] == 0
 
 
 def test_bad_input():
@@ -114,9 +114,9 @@ def test_bad_input():
     with pytest.raises(ValueError, match="two classes only"):
         group_rates(torch.ones(2, 3), ids, ids, 2, threshold=0.3)
     with pytest.raises(ValueError, match="`sample_weight` has 1 row"):
-        group_rates(torch.ones(2), ids, ids, 2, sample_weight=torch.tensor([1, -1]))
+        group_rates(2 * torch.ones(2), ids, ids, 2, sample_weight=torch.tensor([1, -1]))
     with pytest.raises(ValueError, match="`target` has 1 row"):
-        group_rates(torch.ones(2), torch.tensor([math.nan, 1]), ids, 2)
+        group_rates(2 * torch.ones(2), torch.tensor([math.inf, 1]), ids, 2)
     metric = GroupFairness(2)
     metric.update(torch.ones(2), ids, ids + 1)
     with pytest.raises(ValueError, match="`groups` has 1 row"):

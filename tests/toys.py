@@ -59,7 +59,9 @@ def loader(*columns, batch_size=16, **options):
 def as_batch(rows):
     """(preds, target, groups) and the confidence, for rows of (confidence, correct, group)."""
     confidence, correct, groups = zip(*rows, strict=True)
-    return (torch.ones(len(rows)), torch.tensor(correct).long(), torch.tensor(groups)), torch.tensor(confidence).float()
+    return (torch.full((len(rows),), 2.0), torch.tensor(correct).long(), torch.tensor(groups)), torch.tensor(
+        confidence
+    ).float()
 
 
 def cross_entropy(module, batch):

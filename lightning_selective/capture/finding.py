@@ -49,17 +49,20 @@ class Found(NamedTuple):
     """What must be watched in later batches too."""
     choice: Choice | None = None
     """Given only if it was made for this batch."""
+    assumes_logits: bool = False
+    """Whether neither a loss nor a name says what the scores are."""
 
 
 class Finder:
     def __init__(self, step_name: str, labels: int | None, wanted: int | None) -> None:
         self._step_name, self._labels, self._wanted = step_name, labels, wanted
         self._choices: dict[tuple[str, ...], Choice] = {}
-        self._has_read_values = self._has_one_label = False
+        self._has_one_label = False
 
     def in_result(self, step: Step, outputs: Any, result: Any) -> Found:
         """``result`` is what ``predict_fn`` returned."""
-        if isinstance(result, tuple | list) and len(result) in (2, 3):
+        is_unnamed = isinstance(result, tuple | list) and len(result) in (2, 3)
+        if is_unnamed:
             result = dict(zip(("logits", "target", "confidence"), result, strict=False))
         step.take_returned(outputs, prefer=True)
         step.take_returned(result, prefer=True)
@@ -68,7 +71,7 @@ class Finder:
                 "`predict_fn` must return (logits, target), (logits, target, confidence), or a dict with "
                 f'"logits" or "probabilities" and "target", but it returned a {type(result).__name__}.'
             )
-        return self._from_dict(step, result, kind, "`predict_fn`")
+        return self._from_dict(step, result, kind, "`predict_fn`")._replace(assumes_logits=is_unnamed)
 
     def in_step(self, step: Step, watcher: Watcher, outputs: Any) -> Found | None:
         """None if the step skipped this batch."""
@@ -184,6 +187,7 @@ class Finder:
             untraced=untraced,
             picked=picked,
             all_predictions=size,
+            assumes_logits=main.input_type == "logits" and classes is not None and _is_argmax_of_raw_scores(main),
         )
 
     def doubts_on(self, step: Step, found: Found, sources: list[Node]) -> list[str]:
@@ -192,13 +196,8 @@ class Finder:
         is_single_score = found.flat.scores.shape == found.flat.target.shape
         if scores.uses_target(tail, sources):
             doubts.append(scores.USES_TARGET)
-        if found.input_type == "logits":
-            is_unread = call is None and not self._has_read_values
-            if scores.ends_in_probabilities(found.scores) or (
-                is_unread and scores.look_like_probabilities(tail, found.flat.scores, is_single_score)
-            ):
-                doubts.append(scores.PROBABILITIES)
-        self._has_read_values = True
+        if found.input_type == "logits" and not found.assumes_logits and scores.ends_in_probabilities(found.scores):
+            doubts.append(scores.PROBABILITIES)
         if call is not None and not doubts and scores.has_added_prior(tail, call.forwards, is_single_score):
             doubts.append(scores.ADDED_PRIOR)
         if found.choice is not None and (doubt := found.choice.doubt or self._other_head(step, found, sources)):
@@ -222,6 +221,11 @@ def _is_one_hot(step: Step, target: Node) -> bool:
     sources = step.origin.sources_of(target)
     is_spread = len(target.shape) == 2 and any(each.name in ("one_hot", "scatter") for each in ancestors(target))
     return is_spread and [each.shape for each in sources] == [target.shape[:1]]
+
+
+def _is_argmax_of_raw_scores(sighting: Sighting) -> bool:
+    """An argmax is the same for logits and probabilities, so it proves neither."""
+    return decisions.is_hard(sighting.decision) and sighting.scores is sighting.decision.operands[0]
 
 
 def _has_same_rows(one: Sighting, other: Sighting) -> bool:

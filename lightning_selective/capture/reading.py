@@ -101,6 +101,7 @@ class StepReader:
             target=flat.target,
             groups=columns,
             input_type=found.input_type,
+            assumes_logits=found.assumes_logits,
             ignore_index=found.ignore_index,
             confidence=found.confidence,
             clusters=matcher.shared_rows(),

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 
 import torch
-from torch import Tensor
 
 from lightning_selective.capture import ops
 from lightning_selective.capture.graph import Graph
@@ -80,15 +79,6 @@ def _is_small_or_seen(operand: Node, node: Node) -> bool:
 
 def ends_in_probabilities(scores: Node) -> bool:
     return unmoved(scores).name in ("sigmoid", "softmax")
-
-
-def look_like_probabilities(tail: list[Node], values: Tensor, is_single_score: bool) -> bool:
-    """For scores whose making was not seen whole. This reads them, so it waits for the device."""
-    is_plain = any(map(is_layer, tail)) and not any(node.name in ("sigmoid", "softmax") for node in tail)
-    if is_plain or values.numel() < 16:
-        return False
-    is_inside = ((values >= 0) & (values <= 1)).all() & ((values > 0) & (values < 1)).any()
-    return bool(is_inside if is_single_score else is_inside & ((values.sum(1) - 1).abs() < 0.02).all())
 
 
 def is_reweighted(tail: list[Node]) -> bool:

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from lightning_selective.functional import options
 from lightning_selective.functional.curves import check_encoding, rank_rows, row_mass
+from lightning_selective.functional.inputs import LEFT_OUT
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking
 from lightning_selective.functional.rows import encode_rows, in_group
+from lightning_selective.functional.scores import settle
 
 
 class RiskCoverageAreas(NamedTuple):
@@ -67,8 +69,8 @@ def risk_coverage_areas(
     *,
     confidence: Tensor | None = None,
     group_weights: Numbers | None = None,
-    input_type: InputType = "logits",
-    ignore_index: int | None = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = LEFT_OUT,
     decision_threshold: float = 0.5,
 ) -> RiskCoverageAreas:
     """AURC and AUGRC, pooled and per group, by trapezoids with one point per distinct confidence.
@@ -83,5 +85,6 @@ def risk_coverage_areas(
     """
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     weights = options.check_group_weights(group_weights, num_groups)
+    target = settle(preds, target, input_type, ignore_index)[1]
     ranking = rank_rows(encode_rows(encoding, preds, target, groups, confidence), encoding)
     return areas_from_ranking(ranking, weights)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional.inputs import (
+    UNTYPED_SCORES,
     BadValuesError,
     bad_preds_message,
     check_preds,
@@ -20,7 +21,10 @@ from lightning_selective.functional.tensors import at_least_float32
 
 
 def not_probabilities(preds: Tensor) -> Tensor:
-    bad = preds.clamp(0, 1) != preds
+    """``[N]``: the rows that are not probabilities, even if rounding took them a little outside [0, 1]."""
+    rounding = 2**-7 if preds.dtype == torch.bfloat16 else 1e-3
+    preds = at_least_float32(preds)
+    bad = preds.clamp(-rounding, 1 + rounding) != preds
     if is_single_score(preds):
         return bad.reshape(-1)
     # The sum is loose enough for bfloat16, and for probabilities that were saved with two decimals.
@@ -28,8 +32,8 @@ def not_probabilities(preds: Tensor) -> Tensor:
 
 
 def look_like_probabilities(preds: Tensor) -> bool:
-    """Whether scores that were called logits would all do as probabilities. This waits for the device."""
-    return preds.numel() >= 16 and bool(((preds > 0) & (preds < 1)).any() & ~not_probabilities(preds).any())
+    """Whether there are scores, and all would do as probabilities. This waits for the device."""
+    return preds.numel() > 0 and not preds.is_meta and not bool(not_probabilities(preds).any())
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -42,23 +46,31 @@ def log_odds(logits: Tensor) -> Tensor:
 
 def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> tuple[Tensor, Tensor]:
     """Each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
-    preds = at_least_float32(preds.detach())
+    given = preds.detach()
+    preds = at_least_float32(given)
     shift = math.log(decision_threshold / (1 - decision_threshold))
     log_others = math.log(num_classes(preds) - 1)
     if input_type == "probabilities":
         if is_single_score(preds) or shift != 0:
             chance = preds.reshape(-1) if is_single_score(preds) else preds.select(1, 1)
-            prediction, odds = chance > decision_threshold, (chance.logit() - shift).abs()
+            prediction, odds = chance > decision_threshold, _distance(chance.clamp(0, 1), shift)
         else:
             top, prediction = preds.max(1)
-            odds = (top.logit() + log_others).clamp_min(0)
-        return prediction, (odds * 0.5).masked_fill_(not_probabilities(preds), math.nan)
+            odds = (top.clamp(0, 1).logit() + log_others).clamp_min(0)
+        return prediction, (odds * 0.5).masked_fill_(not_probabilities(given), math.nan)
     if num_classes(preds) == 2:
         odds = log_odds(preds) if shift == 0 else log_odds(preds) - shift
         return odds > 0, odds.abs().mul_(0.5)
     best, gap, others = _few_classes(preds) if preds.is_cpu and preds.shape[1] <= 16 else _many_classes(preds)
     odds = gap.sub_(others.log_().sub_(log_others)).relu_()
     return best, odds.add_(odds).mul_(0.25)  # doubling makes the gap to an infinite logit infinite again
+
+
+def _distance(chance: Tensor, shift: float) -> Tensor:
+    """How far the log-odds are from ``shift``. A table's 0.9 and 0.1 tie, although in binary 1 − 0.9 is not 0.1."""
+    if shift == 0 and chance.dtype == torch.float64:
+        chance = torch.where(chance > 0.5, ((1 - chance) * 1e15).round() / 1e15, chance)
+    return (chance.logit() - shift).abs()
 
 
 def _largest(logits: Tensor) -> float:
@@ -93,14 +105,14 @@ def _few_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return best.long(), top - second, total
 
 
-def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validate_args: bool = True) -> Tensor:
+def softmax_response(preds: Tensor, *, input_type: InputType | None = None, validate_args: bool = True) -> Tensor:
     """The confidence ``½·log(p / (1 − p)) + ½·log(K − 1)``, with ``p`` the top probability (Jones et al., 2021).
 
     It is 0 for a uniform prediction. Logits never pass through a softmax, so large margins stay distinct.
 
     Args:
         preds: ``[N, K]``, or ``[N]`` or ``[N, 1]`` for the score of class 1.
-        input_type: ``"logits"`` or ``"probabilities"``.
+        input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
         validate_args: Raise on bad values, which waits for the device. If False, bad rows give NaN.
 
     Returns:
@@ -112,8 +124,12 @@ def softmax_response(preds: Tensor, *, input_type: InputType = "logits", validat
     """
     check_preds(preds)
     confidence = predict(preds, check_input_type(input_type))[1]
-    if validate_args and not preds.is_meta and (count := int(confidence.isnan().sum())):
-        raise BadValuesError(bad_preds_message(count, input_type))
+    if not validate_args or preds.is_meta:
+        return confidence if input_type else confidence.masked_fill(~not_probabilities(preds).any(), math.nan)
+    if count := int(confidence.isnan().sum()):
+        raise BadValuesError(bad_preds_message(count, input_type or "logits"))
+    if input_type is None and look_like_probabilities(preds):
+        raise BadValuesError(UNTYPED_SCORES)
     return confidence
 
 
@@ -132,7 +148,7 @@ def _sigmoid(odds: float) -> float:
     return 1 / (1 + math.exp(min(-odds, 700)))
 
 
-def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType = "logits") -> Tensor:
+def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType | None = None) -> Tensor:
     """One over the standard deviation of the predicted class's probability under dropout (Gal and Ghahramani, 2016).
 
     Args:
@@ -152,6 +168,8 @@ def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputTy
     check_tensor("samples", samples)
     if samples.shape[1:] != preds.shape or samples.shape[0] < 2:
         raise ValueError(f"`samples` must stack two or more tensors shaped like `preds`, got {list(samples.shape)}.")
+    if input_type is None and look_like_probabilities(preds) and look_like_probabilities(samples.flatten(0, 1)):
+        raise BadValuesError(UNTYPED_SCORES)
     prediction = predict(preds, check_input_type(input_type))[0].long()
     samples = at_least_float32(samples.detach())
     # 1 − p has the same deviation as p, and does not round to a constant when p is near 1.

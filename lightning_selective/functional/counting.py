@@ -1,6 +1,5 @@
 """From ranked rows to thresholds and row counts, in integers and without waiting for the device."""
 
-import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_selective.errors import warn
 from lightning_selective.functional.clusters import all_moments
 from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking
 from lightning_selective.functional.tensors import constant
@@ -112,9 +112,8 @@ def warn_if_crowded(rows_in_bin: Tensor, overshoot: Tensor) -> None:
     """Warn when a coverage was overshot because of the fixed bins, and not merely because rows are few."""
     worst = float(overshoot.masked_fill(rows_in_bin <= 10, 0.0).max())
     if worst > 0.005:
-        warnings.warn(
+        warn(
             f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {worst:.3f} above "
             "the one requested. The points reported are still true. For closer ones use exact=True, or spread the "
-            "confidences between 0.01 and 100 with an increasing function, such as the logit of a probability.",
-            stacklevel=2,
+            "confidences between 0.01 and 100 with an increasing function, such as the logit of a probability."
         )

@@ -8,12 +8,13 @@ from torch import Tensor
 from lightning_selective.functional import options
 from lightning_selective.functional.clusters import Moments, accuracy_design_effect, gap_design_effect
 from lightning_selective.functional.counting import Counts, count, warn_if_crowded
-from lightning_selective.functional.inputs import BadValuesError, num_classes, raise_on_faults
+from lightning_selective.functional.inputs import LEFT_OUT, BadValuesError, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.references import agnostic_accuracy, robin_hood_accuracy
 from lightning_selective.functional.result import SelectiveCurves
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows
+from lightning_selective.functional.scores import settle
 from lightning_selective.functional.tensors import constant, to_device, to_host
 
 INTERVAL_LEVEL = 0.95
@@ -138,7 +139,9 @@ def curves_from_ranking(
     return SelectiveCurves(*(to_device(field, ranking.total.device) for field in curves))
 
 
-def check_encoding(num_groups: int, input_type: str, ignore_index: int | None, decision_threshold: float) -> Encoding:
+def check_encoding(
+    num_groups: int, input_type: str | None, ignore_index: int | None, decision_threshold: float
+) -> Encoding:
     return Encoding(
         num_groups=options.check_num_groups(num_groups),
         input_type=options.check_input_type(input_type),
@@ -163,8 +166,8 @@ def selective_curves(
     coverages: Numbers | None = None,
     confidence: Tensor | None = None,
     group_weights: Numbers | None = None,
-    input_type: InputType = "logits",
-    ignore_index: int | None = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = LEFT_OUT,
     validate_args: bool = True,
     decision_threshold: float = 0.5,
     clusters: Tensor | None = None,
@@ -175,13 +178,13 @@ def selective_curves(
 
     Args:
         preds: ``[N, K]``, or ``[N]`` or ``[N, 1]`` for the score of class 1.
-        target: ``[N]`` class ids.
+        target: ``[N]`` class ids. NaN is left out. With two classes, soft targets are cut at ½.
         groups: ``[N]`` group ids from 0, or boolean ``[N, G]`` if a row may be in several groups or in none.
         num_groups: The number of groups, absent ones included.
         coverages: Average coverages in (0, 1], in any order. By default 200 even steps down from 1.
         confidence: ``[N]``, to use in place of the softmax response. Only its order matters.
         group_weights: The groups' shares or counts in the population that averages should describe.
-        input_type: ``"logits"`` or ``"probabilities"``.
+        input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
         ignore_index: A target whose rows are left out.
         validate_args: If False, rows with bad values are left out instead of raising.
         decision_threshold: With two classes, the probability above which class 1 is predicted. Abstention then
@@ -199,6 +202,7 @@ def selective_curves(
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     requested = options.check_coverages(coverages, encoding.num_groups)
     weights = options.check_group_weights(group_weights, encoding.num_groups)
+    target = settle(preds, target, input_type, ignore_index)[1]
     rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
     ranking = rank_rows(rows, encoding, validate_args)
     return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)

@@ -12,8 +12,14 @@ from torch import Tensor
 
 IGNORED, BAD_PREDS, BAD_TARGET, BAD_GROUP, BAD_CONFIDENCE = range(5)
 NUM_SLOTS = 5
+LEFT_OUT = -100
+"""The target of a row that does not count, as in PyTorch's losses."""
 
 MISSING_GROUP_HINT = "Every row needs a group: give rows with a missing value a group of their own, or drop them."
+UNTYPED_SCORES = (
+    "`preds` could be probabilities or logits: all of them lie in [0, 1], and sum to 1 if there are several classes. "
+    'For probabilities, or decisions of 0 and 1, pass input_type="probabilities". For logits, pass input_type="logits".'
+)
 
 
 class BadValuesError(ValueError):
@@ -25,6 +31,8 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"`{name}` must be a tensor, got {type(value).__name__}. Wrap it in torch.as_tensor().")
     if value.is_complex():
         raise TypeError(f"`{name}` must be real, got {value.dtype}.")
+    if hasattr(value, "get_mask"):
+        raise TypeError(f"`{name}` is a MaskedTensor. Pass a plain one, with a target of -100 to leave a row out.")
 
 
 def check_preds(preds: Any) -> None:
@@ -72,8 +80,6 @@ def check_batch(preds: Any, target: Any, groups: Any, num_groups: int, decision_
     check_preds(preds)
     check_column("target", target, preds)
     check_groups(groups, num_groups, preds)
-    if target.is_floating_point() and not is_single_score(preds):
-        raise TypeError(f"`target` must be integer class ids when `preds` has a column per class, got {target.dtype}.")
     check_two_classes(preds, decision_threshold)
 
 
@@ -104,7 +110,7 @@ def _is_cheap_to_read(values: Tensor) -> bool:
 
 
 def _known_inside(ids: Tensor, size: int) -> bool:
-    if ids.is_floating_point() or not _is_cheap_to_read(ids):
+    if not _is_cheap_to_read(ids):
         return False
     low, high = ids.aminmax()
     return int(low) >= 0 and int(high) < size
@@ -121,13 +127,15 @@ def mark_faults(
     ignore_index: int | None,
 ) -> Tensor:
     """Move bad and ignored rows of ``cell`` to their slots, in place. ``score`` is NaN where ``preds`` is bad."""
-    target = target if target.is_floating_point() else target.long()
+    target = target.long()
     if not (_is_cheap_to_read(score) and not score.max().isnan()):
         cell.masked_fill_(score.isnan(), first_slot + BAD_PREDS)
-    for ids, size, slot in ((target, classes, BAD_TARGET), (groups.long(), num_groups, BAD_GROUP)):
-        if not _known_inside(ids, size):
-            cell.masked_fill_(outside(ids, size), first_slot + slot)
-    if ignore_index is not None:
+    are_targets_classes = _known_inside(target, classes)
+    if not are_targets_classes:
+        cell.masked_fill_(outside(target, classes), first_slot + BAD_TARGET)
+    if not _known_inside(groups.long(), num_groups):
+        cell.masked_fill_(outside(groups.long(), num_groups), first_slot + BAD_GROUP)
+    if ignore_index is not None and not (are_targets_classes and ignore_index < 0):
         cell.masked_fill_(target == ignore_index, first_slot + IGNORED)
     return cell
 

@@ -58,7 +58,8 @@ def check_num_groups(num_groups: Any) -> int:
 
 
 def check_input_type(input_type: Any) -> InputType:
-    return check_choice("input_type", input_type, ("logits", "probabilities"))
+    """None is read as logits, which `scores` then has to confirm."""
+    return check_choice("input_type", input_type, ("logits", "probabilities", None)) or "logits"
 
 
 def check_decision_threshold(value: Any) -> float:
@@ -77,15 +78,25 @@ def check_table_size(num_groups: int, columns: int, what: str) -> None:
         )
 
 
+def check_unmasked(name: str, values: Any) -> None:
+    """NumPy's conversions drop a mask, and would expose the values under it."""
+    is_nested = isinstance(values, list | tuple) and len(values) > 0 and isinstance(values[0], np.ndarray)
+    for part in values if is_nested else [values]:
+        if isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part):
+            raise ValueError(f"`{name}` has masked entries. Drop their rows from every argument, or use .filled().")
+
+
 def to_numpy(values: Any) -> np.ndarray:
     """A tensor, list, array or pandas column as an array. NumPy has no bfloat16, so that becomes float32."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
+    check_unmasked("an array", values)
     return np.asarray(values)
 
 
 def _vector(name: str, values: Any) -> np.ndarray:
+    check_unmasked(name, values)
     array = to_numpy(values)
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         raise TypeError(f"`{name}` must be a flat sequence of numbers, got {values!r}.")

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, not_probabilities
-from lightning_selective.functional.inputs import NUM_SLOTS, BadValuesError
+from lightning_selective.functional.inputs import LEFT_OUT, NUM_SLOTS, BadValuesError
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.rows import Encoding
+from lightning_selective.functional.scores import settle
 from lightning_selective.functional.tensors import (
     add_counts,
     at_least_float32,
@@ -59,12 +60,11 @@ class GroupRates(NamedTuple):
 
 def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Tensor, Tensor]:
     """Each row's decision, and a score that is NaN where ``preds`` is bad."""
-    preds = at_least_float32(preds.detach())
-    if inputs.num_classes(preds) > 2:
-        if threshold != 0.5:
-            raise ValueError(
-                f"`threshold` applies to two classes only, but `preds` has {preds.shape[1]}. Leave it out."
-            )
+    given, classes = preds.detach(), inputs.num_classes(preds)
+    preds = at_least_float32(given)
+    if classes > 2 and threshold != 0.5:
+        raise ValueError(f"`threshold` applies to two classes only, but `preds` has {classes}. Leave it out.")
+    if classes > 2 or (input_type == "probabilities" and threshold == 0.5 and not inputs.is_single_score(preds)):
         score, decision = preds.max(1)
     elif input_type == "logits":
         score = log_odds(preds)
@@ -72,8 +72,8 @@ def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Ten
         decision = score > cut
     else:
         score = preds if preds.ndim == 1 else preds[:, -1]
-        decision = score > threshold
-    return decision, score if input_type == "logits" else score.masked_fill(not_probabilities(preds), torch.nan)
+        decision = score.clamp(0, 1) > threshold
+    return decision, score if input_type == "logits" else score.masked_fill(not_probabilities(given), torch.nan)
 
 
 def count_outcomes(
@@ -213,8 +213,8 @@ def group_rates(
     *,
     threshold: float = 0.5,
     sample_weight: Tensor | None = None,
-    input_type: InputType = "logits",
-    ignore_index: int | None = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = LEFT_OUT,
 ) -> GroupRates:
     """Selection rate, accuracy, TPR, FPR, PPV and NPV of each group (Hardt, Price and Srebro, 2016).
 
@@ -228,9 +228,9 @@ def group_rates(
         >>> rates.tpr, rates.fpr
         (tensor([0.5000, 1.0000]), tensor([nan, 1.]))
     """
-    num_groups, input_type = options.check_num_groups(num_groups), options.check_input_type(input_type)
+    num_groups = options.check_num_groups(num_groups)
     threshold = options.check_float("threshold", threshold, "[0, 1]")
-    ignore_index = options.check_ignore_index(ignore_index)
+    input_type, target = settle(preds, target, input_type, ignore_index)
     encoding = Encoding(num_groups, input_type, ignore_index, threshold)
     table, slots = split_outcomes(count_outcomes(None, preds, target, groups, encoding), num_groups)
     inputs.raise_on_faults(slots.tolist(), num_groups, input_type)

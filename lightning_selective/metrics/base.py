@@ -10,8 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from lightning_selective.functional.inputs import raise_on_faults
-from lightning_selective.functional.rows import Encoding
+from lightning_selective.errors import warn
+from lightning_selective.functional import inputs, options, scores
+from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import from_json_bytes, pack, to_json_bytes, unpack, without_casting
 
 STATE_VERSION = 2
@@ -24,8 +25,8 @@ class _Boxed:
         self.value = value
 
 
-def _digest(*options: Any) -> list[int]:
-    return list(hashlib.sha256(repr(options).encode()).digest()[:16])
+def _digest(*values: Any) -> list[int]:
+    return list(hashlib.sha256(repr(values).encode()).digest()[:16])
 
 
 class GroupMetric(Metric):
@@ -34,11 +35,25 @@ class GroupMetric(Metric):
     plot_lower_bound: float | None = 0.0
     plot_upper_bound: float | None = 1.0
     options_digest: Tensor
+    surveys: list[Tensor]
+    """Counts to be added up, as `scores.survey` gives them."""
+    _survey_so_far: Tensor | None = None
+    """During ``forward``, which sets the state aside: that of the earlier batches."""
 
-    def __init__(self, encoding: Encoding, validate_args: bool, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        num_groups: int,
+        input_type: InputType | None,
+        ignore_index: int | None,
+        validate_args: bool,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        self.num_groups, self.input_type, self.ignore_index = encoding[:3]
-        self.validate_args = validate_args
+        options.check_input_type(input_type)
+        self.num_groups, self.input_type = num_groups, input_type
+        self.ignore_index = options.check_ignore_index(ignore_index)
+        self.validate_args = options.check_bool("validate_args", validate_args)
+        self.add_state("surveys", [], dist_reduce_fx="cat")
         # A MetricCollection lets metrics share a state if theirs are equal after one batch. This state differs whenever
         # an option does that could make them differ later.
         digest = _digest(self.num_groups, self.input_type, self.ignore_index, self._state_options())
@@ -53,9 +68,47 @@ class GroupMetric(Metric):
         """The states to add or replace."""
         return {}
 
-    def _check_values(self, slots: Tensor) -> None:
+    def _class_ids(self, preds: Tensor, target: Tensor) -> Tensor:
+        """A batch's target as integers. What the batch shows about its scores is added to the state."""
+        ids = scores.class_ids(target, inputs.num_classes(preds), self.ignore_index)
+        if self.input_type is None or target.is_floating_point():
+            is_counted = scores.counted_rows(ids, self.ignore_index)
+            self._add_survey(scores.survey(preds, target, is_counted, self.input_type is None))
+        return ids
+
+    def _add_survey(self, counts: Tensor) -> None:
+        earlier = total_of(self.surveys, counts.device)
+        self.surveys[:] = [counts if earlier is None else earlier + counts]
+
+    def _survey(self) -> scores.Survey:
+        earlier = [] if self._survey_so_far is None else [self._survey_so_far]
+        counts = total_of([*self.surveys, *earlier])
+        found = scores.Survey() if counts is None or counts.is_meta else scores.Survey(*counts.tolist())
+        # Untyped rows that were merged into a metric of logits are logits too.
+        return found._replace(untyped=0) if self.input_type == "logits" else found
+
+    def _has_result(self, slots: Tensor) -> bool:
+        """Raise on bad values. False, with a warning, if the scores may have been misread."""
         if self.validate_args:
-            raise_on_faults(slots.tolist(), self.num_groups, self.input_type)
+            inputs.raise_on_faults(slots.tolist(), self.num_groups, self.input_type or "logits")
+        found = self._survey()
+        if found.is_ambiguous:
+            warn(f"{type(self).__name__} is NaN. {inputs.UNTYPED_SCORES}")
+        elif found.soft:
+            warn(scores.SOFT_TARGETS)
+        return not found.is_ambiguous
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch and return the metric on that batch alone. Unlike ``update``, this waits for the device."""
+        self._flush()
+        self._survey_so_far = total_of(self.surveys)
+        try:
+            value = super().forward(*args, **kwargs)
+        finally:
+            self._survey_so_far = None
+        counts = total_of(self.surveys)  # torchmetrics appends the batch's counts to the earlier ones
+        self.surveys = [] if counts is None else [counts]
+        return value
 
     def _flush(self) -> None:
         """Bring any batches that were set aside into the stored form."""
@@ -103,14 +156,15 @@ class GroupMetric(Metric):
                 "Upgrade the package."
             )
         # How the rows were read does not change what their counts mean.
-        readings = [(kind, index) for kind in ("logits", "probabilities") for index in (None, -100, self.ignore_index)]
+        kinds = ("logits", "probabilities", None)
+        readings = [(kind, index) for kind in kinds for index in (None, -100, self.ignore_index)]
         fitting = [_digest(self.num_groups, *reading, self._state_options()) for reading in readings]
         if "options_digest" not in state or state["options_digest"].tolist() not in fitting:
             raise ValueError(
                 f"That state does not fit this {type(self).__name__} of {self.num_groups} groups. Build both metrics "
                 "with the same `num_groups`, `exact`, `ignore_index` and decision threshold."
             )
-        state = {**state, **(self._from_version_1(state) if version == 1 else {})}
+        state = {"surveys": [], **state, **(self._from_version_1(state) if version == 1 else {})}
         state |= {name: self._defaults[name] for name in ("options_digest", "state_version")}
 
         def copied(value: Any) -> Any:
@@ -135,6 +189,8 @@ class GroupMetric(Metric):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "surveys" not in self._defaults:
+            self.add_state("surveys", [], "cat", self._persistent["options_digest"])
         if "state_version" not in self._defaults:
             changes = {**self._from_version_1(state), "state_version": torch.tensor(STATE_VERSION)}
             for name, value in changes.items():

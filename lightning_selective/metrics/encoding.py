@@ -48,8 +48,9 @@ class Encoded(NamedTuple):
     """The running table of `rates.count_outcomes`. With positives it is not needed, as the rows' cells say it all."""
 
 
-def encode(task: Task, batch: Predictions, outcomes: Tensor | None) -> Encoded:
-    label, scheme = batch.labels(), task.scheme
+def encode(task: Task, batch: Predictions, label: Tensor, outcomes: Tensor | None) -> Encoded:
+    """``label`` is ``batch.labels()``."""
+    scheme = task.scheme
     if label.shape[1:] != (() if task.labels is None else (len(task.labels),)):
         raise ValueError(f"The target has shape {list(label.shape)}, which does not fit labels={task.labels}.")
     labels = [label] if task.labels is None else label.unbind(1)

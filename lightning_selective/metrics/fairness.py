@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import inputs, options
-from lightning_selective.functional.curves import check_encoding
+from lightning_selective.functional.inputs import LEFT_OUT
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.rates import (
     CRITERIA,
@@ -31,7 +31,7 @@ class GroupFairness(GroupMetric):
     Args:
         num_groups: The number of groups, absent ones included.
         threshold: With two classes, the probability above which the decision is 1.
-        input_type: ``"logits"`` or ``"probabilities"``.
+        input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
         ignore_index: A target whose rows are left out.
         validate_args: If False, rows with bad values are left out instead of raising in ``compute``.
         criterion: One key of the dict, to return as a scalar. ``self.log``, ``BootStrapper`` and ``MetricTracker``
@@ -53,16 +53,15 @@ class GroupFairness(GroupMetric):
         num_groups: int,
         *,
         threshold: float = 0.5,
-        input_type: InputType = "logits",
-        ignore_index: int | None = None,
+        input_type: InputType | None = None,
+        ignore_index: int | None = LEFT_OUT,
         validate_args: bool = True,
         criterion: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.threshold = options.check_float("threshold", threshold, "[0, 1]")
         self.criterion = options.check_choice("criterion", criterion, (None, *CRITERIA))
-        encoding = check_encoding(num_groups, input_type, ignore_index, 0.5)
-        super().__init__(encoding, options.check_bool("validate_args", validate_args), **kwargs)
+        super().__init__(options.check_num_groups(num_groups), input_type, ignore_index, validate_args, **kwargs)
         # Tables of counts to be summed. It is a list because their size is known only from the first batch.
         self.add_state("outcomes", [], dist_reduce_fx="cat")
 
@@ -75,10 +74,10 @@ class GroupFairness(GroupMetric):
 
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add a batch, without waiting for the device."""
-        inputs.check_preds(preds)
+        inputs.check_batch(preds, target, groups, self.num_groups)
         earlier = total_of(self.outcomes, preds.device)
-        encoding = Encoding(self.num_groups, self.input_type, self.ignore_index, self.threshold)
-        self.outcomes[:] = [count_outcomes(earlier, preds, target, groups, encoding)]
+        encoding = Encoding(self.num_groups, self.input_type or "logits", self.ignore_index, self.threshold)
+        self.outcomes[:] = [count_outcomes(earlier, preds, self._class_ids(preds, target), groups, encoding)]
 
     def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> Any:
         """Add a batch and return the gaps on that batch alone."""
@@ -94,6 +93,7 @@ class GroupFairness(GroupMetric):
     def compute(self) -> Any:
         """The gaps on all the rows so far. Bad values raise here."""
         table, slots = split_outcomes(self._table(), self.num_groups)
-        self._check_values(slots)
+        if not self._has_result(slots):
+            table = torch.zeros_like(table)
         gaps = fairness_gaps(rates_from_table(table))
         return gaps if self.criterion is None else gaps[self.criterion]

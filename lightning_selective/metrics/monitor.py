@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_selective.decisions.rule import Rule
-from lightning_selective.functional import options
-from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.errors import warn
+from lightning_selective.functional import scores
+from lightning_selective.functional.inputs import UNTYPED_SCORES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking, add_to_bins, bin_edges, empty_bins
-from lightning_selective.functional.rows import NO_CLUSTER, Encoding, Rows, first_slot
+from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
 from lightning_selective.functional.tensors import from_json_bytes, to_device, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.metrics.base import total_of
@@ -32,7 +33,7 @@ class SelectiveMonitor(RowStore):
     Args:
         num_groups: The number of groups, or a `Groups`. With neither, the true classes are the groups.
         coverages: Those of `Report.scalars`.
-        input_type: ``"logits"`` or ``"probabilities"``.
+        input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
         ignore_index: A target whose rows are left out.
         **kwargs: The options of `torchmetrics.Metric`.
 
@@ -68,7 +69,7 @@ class SelectiveMonitor(RowStore):
         cross_with_label: bool = False,
         exact: bool = True,
         min_gap: float = 0.02,
-        input_type: InputType = "logits",
+        input_type: InputType | None = None,
         ignore_index: int | None = LEFT_OUT,
         **kwargs: Any,
     ) -> None:
@@ -81,12 +82,12 @@ class SelectiveMonitor(RowStore):
             decision_threshold=decision_threshold,
             min_gap=min_gap,
         )
-        self._start(task, options.check_input_type(input_type), options.check_ignore_index(ignore_index), **kwargs)
+        self._start(task, input_type, ignore_index, **kwargs)
 
-    def _start(self, task: Task, input_type: InputType, ignore_index: int | None, **kwargs: Any) -> None:
+    def _start(self, task: Task, input_type: InputType | None, ignore_index: int | None, **kwargs: Any) -> None:
         self._task = task
         self._kind: ScoreKind | None = None
-        super().__init__(Encoding(len(task.scheme.names), input_type, ignore_index), True, **kwargs)
+        super().__init__(len(task.scheme.names), input_type, ignore_index, True, **kwargs)
         for name in (*self._columns, "bins", "cell_faults", "outcomes", "notes"):
             self.add_state(name, [], dist_reduce_fx="cat")
         if not task.exact:
@@ -115,14 +116,17 @@ class SelectiveMonitor(RowStore):
         """
         self._task.check_clusters(clusters)
         batch = from_arguments(self._task.scheme, self._task.labels, preds, target, groups, confidence, clusters)
-        self._add(batch._replace(input_type=self.input_type, ignore_index=self.ignore_index))
+        self._add(batch.read_as(self.input_type, self.ignore_index))
 
     def _add(self, batch: Predictions) -> None:
         kind, device = ScoreKind.of(batch), batch.preds.device
         if self._kind is not None and self.notes and kind[:3] != self._kind[:3]:
             raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
         task = self._task.with_classes(kind.classes)
-        rows, cell_faults, outcomes = encode(task, batch, total_of(self.outcomes, device))
+        label = batch.labels()
+        rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
+        if batch.assumes_logits or batch.target.is_floating_point():
+            self._add_survey(scores.survey(batch.preds, batch.target, label != LEFT_OUT, batch.assumes_logits))
         if kind != self._kind or not self.notes:
             self._note(kind=kind)
             self._kind = kind
@@ -154,9 +158,11 @@ class SelectiveMonitor(RowStore):
         self.notes.append(to_json_bytes(fields))
 
     def compute(self) -> Report:
-        """The `Report` of all the rows so far. Bad values raise here."""
+        """The `Report` of all the rows so far. Bad values raise here, and scores of unclear type give NaN."""
         report = self._report()
-        if report.problem is not None:
+        if report.problem == UNTYPED_SCORES:
+            warn(f"SelectiveMonitor's report is NaN. {UNTYPED_SCORES}")
+        elif report.problem is not None:
             raise BadValuesError(report.problem)
         return report
 
@@ -173,7 +179,7 @@ class SelectiveMonitor(RowStore):
         task = self._task.with_classes(kinds[0].classes)
         if not problems:
             try:
-                return report_of(self._totals(task, kinds[0]), source, doubts)
+                return report_of(self._totals(task, kinds[0]), self._survey(), source, doubts)
             except BadValuesError as error:
                 problems = [str(error)]
         return Report.blank(task, Rule(kinds[0].classes), source, doubts, problems[0])

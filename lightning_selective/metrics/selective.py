@@ -27,8 +27,8 @@ class SelectiveCurve(SelectiveMetric):
 
     Keyword Args:
         group_weights (Sequence[float]): The groups' shares or counts in the population that averages should describe.
-        input_type (str): ``"logits"``, the default, or ``"probabilities"``.
-        ignore_index (int): A target whose rows are left out.
+        input_type (str): ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
+        ignore_index (int): A target whose rows are left out; −100 by default.
         validate_args (bool): If False, rows with bad values are left out instead of raising in ``compute``.
         decision_threshold (float): With two classes, the probability above which class 1 is predicted; 0.5 by default.
 

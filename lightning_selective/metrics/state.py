@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import inputs, options, ranking
-from lightning_selective.functional.curves import SelectiveCurves, check_encoding, curves_from_ranking
+from lightning_selective.functional.curves import SelectiveCurves, curves_from_ranking
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.rows import Encoding, Rows, encode_rows, first_slot
+from lightning_selective.functional.rows import Encoding, Rows, encode_rows, first_slot, no_rows
 from lightning_selective.metrics.store import RowStore, to_bits
 
 _WAITING_BATCHES, _WAITING_VALUES = 64, 2**17
@@ -30,15 +30,15 @@ class SelectiveMetric(RowStore):
         *,
         group_weights: Numbers | None = None,
         exact: bool = True,
-        input_type: InputType = "logits",
-        ignore_index: int | None = None,
+        input_type: InputType | None = None,
+        ignore_index: int | None = inputs.LEFT_OUT,
         validate_args: bool = True,
         decision_threshold: float = 0.5,
         **kwargs: Any,
     ) -> None:
-        encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
-        self.exact, self.decision_threshold = options.check_bool("exact", exact), encoding.decision_threshold
-        super().__init__(encoding, options.check_bool("validate_args", validate_args), **kwargs)
+        self.exact = options.check_bool("exact", exact)
+        self.decision_threshold = options.check_decision_threshold(decision_threshold)
+        super().__init__(options.check_num_groups(num_groups), input_type, ignore_index, validate_args, **kwargs)
         self.group_weights = options.check_group_weights(group_weights, self.num_groups)
         for name in ("not_binary", *self._columns, "waiting") if exact else ("not_binary", "waiting"):
             self.add_state(name, [], dist_reduce_fx="cat")
@@ -50,9 +50,9 @@ class SelectiveMetric(RowStore):
     def _state_options(self) -> tuple[Any, ...]:
         return (self.exact,) if self.decision_threshold == 0.5 else (self.exact, self.decision_threshold)
 
-    @property
-    def _encoding(self) -> Encoding:
-        return Encoding(self.num_groups, self.input_type, self.ignore_index, self.decision_threshold)
+    def _encode(self, preds: Tensor, target: Tensor, *others: Any) -> Rows:
+        encoding = Encoding(self.num_groups, self.input_type or "logits", self.ignore_index, self.decision_threshold)
+        return encode_rows(encoding, preds, self._class_ids(preds, target), *others)
 
     def update(
         self,
@@ -74,7 +74,7 @@ class SelectiveMetric(RowStore):
             if len(self.waiting) // 3 >= min(_WAITING_BATCHES, _WAITING_VALUES // max(preds.numel(), 1)):
                 self._flush()
         else:
-            keep(encode_rows(self._encoding, preds, target, groups, confidence, clusters))
+            keep(self._encode(preds, target, groups, confidence, clusters))
 
     def forward(
         self,
@@ -88,12 +88,11 @@ class SelectiveMetric(RowStore):
         if not self.exact or self.dist_sync_on_step or self._is_synced:
             return super().forward(preds, target, groups, confidence, clusters)
         # torchmetrics would copy every stored row at each call. New lists suffice, to part from a collection's.
-        for name in (*self._columns, "waiting"):
+        for name in (*self._columns, "waiting", "surveys"):
             setattr(self, name, list(getattr(self, name)))
         self.update(preds, target, groups, confidence, clusters)
-        ranked = ranking.ExactRows(
-            encode_rows(self._encoding, preds, target, groups, confidence, clusters), self.num_groups
-        )
+        self._flush()
+        ranked = ranking.ExactRows(self._encode(preds, target, groups, confidence, clusters), self.num_groups)
         self._forward_cache = self._checked_value(ranked)
         return self._forward_cache
 
@@ -105,7 +104,8 @@ class SelectiveMetric(RowStore):
         return self._checked_value(ranking.BinnedRows(self.bins, self.edge_bits.view(torch.float32)))
 
     def _checked_value(self, ranked: ranking.Ranking) -> Any:
-        self._check_values(ranked.slots)
+        if not self._has_result(ranked.slots):
+            ranked = ranking.ExactRows(no_rows(ranked.slots.device), self.num_groups)
         return self._value(ranked)
 
     def _value(self, ranked: ranking.Ranking) -> Any:
@@ -131,7 +131,7 @@ class SelectiveMetric(RowStore):
         batches = [self.waiting[start : start + 3] for start in range(0, len(self.waiting), 3)]
         self.waiting.clear()
         for _, alike in groupby(batches, lambda batch: [(part.shape[1:], part.dtype, part.device) for part in batch]):
-            keep(encode_rows(self._encoding, *map(torch.cat, zip(*alike, strict=True))))
+            keep(self._encode(*map(torch.cat, zip(*alike, strict=True))))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -18,6 +18,10 @@ from lightning_selective.task import Task
 _WAITING_VALUES, _WAITING_BATCHES = 2**18, 512
 _PIECE = 2**18  # rows; encoding more at once would only take more memory
 MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
+_UNTYPED_IN_STEP = (
+    "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
+    '{"probabilities": scores, "target": target} from `predict_fn` or the step, or the same with "logits".'
+)
 _SAMPLED = (
     "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
     "estimates from that sample, and counts are of the sample"
@@ -32,7 +36,7 @@ class StepMonitor(SelectiveMonitor):
 
     def __init__(self, task: Task, processes: Processes | None = None) -> None:
         processes = processes or Processes()
-        self._start(task, "logits", LEFT_OUT, sync_on_compute=processes.size > 1, process_group=processes.group)
+        self._start(task, None, LEFT_OUT, sync_on_compute=processes.size > 1, process_group=processes.group)
         self.to(processes.device)
         self._waiting, self._processes = _Waiting(), processes
         self._held, self._halvings = 0, 0
@@ -97,7 +101,10 @@ class StepMonitor(SelectiveMonitor):
         sampled = [_SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)] if self._halvings else []
         self._note(source=source, doubts=[*doubts, *sampled])
         self._update_count += 1  # a process without rows has something to say too
-        return self.compute().with_fields(**fields)
+        report = self.compute()
+        if report.problem == inputs.UNTYPED_SCORES and fields.get("setting") == "callback":
+            fields["problem"] = _UNTYPED_IN_STEP
+        return report.with_fields(**fields)
 
     def compute(self) -> Report:
         return self._report()

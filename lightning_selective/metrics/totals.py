@@ -11,6 +11,7 @@ from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.ranking import ExactRows, Ranking
+from lightning_selective.functional.scores import SOFT_TARGETS, Survey
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.predictions import UNTRACED
@@ -41,7 +42,7 @@ def raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: 
     inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)
 
 
-def report_of(totals: Totals, source: str, doubts: tuple[str, ...]) -> Report:
+def report_of(totals: Totals, survey: Survey, source: str, doubts: tuple[str, ...]) -> Report:
     """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad."""
     task, kind, rankings = totals[:3]
     counted = [count(ranking, task.coverages, task.group_weights) for ranking in rankings]
@@ -49,8 +50,12 @@ def report_of(totals: Totals, source: str, doubts: tuple[str, ...]) -> Report:
     width = len(Counts._fields)
     counted = [Counts(*fields[start : start + width]) for start in range(0, len(fields), width)]
     raise_on_faults(task, kind, torch.stack([each.slots for each in counted]).sum(0).tolist(), cell_faults.tolist())
+    if survey.is_ambiguous:
+        raise BadValuesError(inputs.UNTYPED_SCORES)
 
     reading = _describe(totals, source, counted, cell_faults.tolist())
+    if survey.soft:
+        reading = f"{reading} {SOFT_TARGETS}"
     reports = []
     for column, (ranking, counts) in enumerate(zip(rankings, counted, strict=True)):
         curves = curves_from_counts(

@@ -1,0 +1,210 @@
+"""Users' arrays, lists and frames as the tensors that `evaluate` counts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_selective import names
+from lightning_selective.functional.inputs import BadValuesError, num_classes
+from lightning_selective.functional.options import check_unmasked, to_numpy
+from lightning_selective.functional.tensors import wide_float
+from lightning_selective.groups.cells import as_number, column_names, columns_of, distinct, is_table, sorted_values
+
+
+class Outputs(NamedTuple):
+    """A model's outputs and the truth, in one numbering of the classes."""
+
+    preds: Tensor
+    target: Tensor
+    classes: list[str] | None = None
+    """The names of the classes, if the model gave classes and no scores."""
+
+
+def check_rows_match(**arguments: Any) -> None:
+    """Refuse what would be lost by taking rows by position: a mask, or a pandas index that differs."""
+    for name, value in list(arguments.items()):
+        if isinstance(value, Mapping):
+            arguments |= {f"{name}[{key!r}]": column for key, column in value.items()}
+    for name, value in arguments.items():
+        check_unmasked(name, value)
+    indexes = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
+    for name, index in indexes[1:]:
+        if not index.equals(indexes[0][1]):
+            raise ValueError(
+                f"`{name}` and `{indexes[0][0]}` have different pandas indexes, and rows are matched by position. "
+                "Align them first, or pass .to_numpy() if their rows are in the same order."
+            )
+
+
+def as_tensor(name: str, values: Any, device: torch.device | None = None) -> Tensor:
+    array = _as_array(values)
+    if not isinstance(array, Tensor):
+        if array.dtype.kind not in "biuf" or not array.ndim:
+            raise TypeError(f"`{name}` must be an array of numbers, got {array.dtype} of shape {array.shape}.")
+        array = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
+    if device is not None and array.dtype == torch.float64:
+        array = array.to(wide_float(device))
+    return array if device is None else array.to(device)
+
+
+def _as_array(values: Any) -> Tensor | np.ndarray:
+    if isinstance(values, Tensor):
+        return values
+    if is_table(values):
+        columns = [to_numpy(_as_array(column)) for column in columns_of(values).values()]
+        return np.column_stack(columns)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+        return torch.stack(values)
+    array = np.asarray(values)
+    if array.dtype != object or any(isinstance(cell, str) for cell in array.flat):
+        return array
+    if hasattr(values, "isna"):  # NumPy cannot read the missing value of pandas
+        array = np.where(values.isna(), None, array)
+    return np.array(array.tolist(), dtype=np.float64)
+
+
+def _is_text(array: Tensor | np.ndarray) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OU"
+
+
+def read_outputs(preds: Any, target: Any, labels: Sequence[str] | None, ignore_index: int | None) -> Outputs:
+    """``preds`` are scores, unless they are one column of whole numbers, booleans or text."""
+    if labels is not None:
+        preds, target = _in_label_order(preds, labels), _in_label_order(target, labels)
+    truth = _as_array(target)
+    if isinstance(preds, list | tuple) and preds and np.ndim(truth):
+        preds = _among_outputs(preds, truth)
+    given = _as_array(preds)
+    if 0 in given.shape:
+        raise ValueError("`preds` is empty, so there is nothing to evaluate.")
+    is_score = not _is_text(given) and as_tensor("preds", given).is_floating_point()
+    if labels is None and not is_score and given.ndim == truth.ndim == 1:
+        return _of_predicted_classes(preds, target, ignore_index)
+
+    scores = as_tensor("preds", given)
+    if labels is not None or not truth.ndim:
+        return Outputs(scores, as_tensor("target", truth, scores.device))
+    columns = _names_of(preds)
+    if len(columns) > 1 and truth.ndim == 1:
+        truth = _ids_by_name(target, truth, columns, ignore_index)
+    elif _is_text(truth):
+        truth = _ids_of_words(target)
+    ids = as_tensor("target", truth, scores.device)
+    if len(columns) == 1 and num_classes(scores) == 2 and ids.numel() == scores.numel():
+        advice = "Give the column of class 1, or pass .to_numpy() if this is it."
+        names.check_lone_column(columns[0], to_numpy(scores).ravel(), to_numpy(ids).ravel(), ["0", "1"], advice)
+    return Outputs(scores, ids)
+
+
+def _names_of(values: Any) -> list[str]:
+    if is_table(values):
+        return [str(name) for name in column_names(values)]
+    name = None if isinstance(values, Tensor) else getattr(values, "name", None)
+    return [] if name is None else [str(name)]
+
+
+def _in_label_order(values: Any, labels: Sequence[str]) -> Any:
+    """A table whose columns are the labels is read by name. One that uses their names otherwise is refused."""
+    if not is_table(values):
+        return values
+    if set(labels) <= set(column_names(values)):
+        return columns_of(values, labels)
+    names.check_pairs(_names_of(values), labels, "`labels`")
+    return values
+
+
+def _among_outputs(parts: Sequence[Any], truth: Tensor | np.ndarray) -> Any:
+    """The scores in a sequence of rows, of batches, or of a model's outputs, as Hugging Face gives them."""
+    arrays = [part for part in parts if getattr(part, "ndim", 0) >= truth.ndim]
+    whole = [part for part in arrays if part.shape[: truth.ndim] == truth.shape and part.ndim <= truth.ndim + 1]
+    is_alike = len(arrays) == len(parts) and len({part.shape[1:] for part in arrays}) == 1
+    if not arrays or (is_alike and len(parts) == len(truth) and len({part.shape for part in arrays}) == 1):
+        return parts
+    if is_alike and sum(map(len, parts)) == len(truth):
+        return torch.cat([as_tensor("preds", part) for part in parts])
+    if len(whole) > 1 and not _is_text(truth):
+        classes = np.nanmax(to_numpy(truth)) + 1
+        whole = [part for part in whole if part.ndim == truth.ndim or part.shape[-1] >= classes]
+        if whole and whole[0].shape[-1] == classes:
+            whole = [part for part in whole if part.shape[-1] == classes]
+    if len(whole) != 1:
+        raise ValueError(
+            f"`preds` holds arrays of shapes {[list(part.shape) for part in arrays[:5]]}, and `target` has shape "
+            f"{list(truth.shape)}. Pass the scores alone, as in preds[0]."
+        )
+    return whole[0]
+
+
+def _ids_by_name(target: Any, truth: Any, columns: list[str], ignore_index: int | None) -> Any:
+    """The target as positions among named score columns. Its values are those names, or are positions already."""
+    column = distinct(target if _is_text(truth) else truth)
+    values = [value for value in column.values if value not in (None, ignore_index)]
+    by_name = {value: names.column_of(_spelled(value), columns) for value in values}
+    is_named = None not in by_name.values()
+    is_position = all(0 <= _number_or(value, -1) < len(columns) for value in values)
+    if is_position or not is_named:
+        names.check_class_order(columns, "Put the columns in that order.")
+        if is_named and any(as_number(value) != position for value, position in by_name.items()):
+            raise ValueError(
+                f"The values {values[:10]} of `target` could be positions among the columns {columns[:10]}, or their "
+                "names. Number the classes from 0, in the columns' order, and pass preds.to_numpy()."
+            )
+        return _ids_of_words(target) if _is_text(truth) else truth
+    return column.spread([float(by_name.get(value, np.nan)) for value in column.values])  # type: ignore[arg-type]
+
+
+def _ids_of_words(target: Any) -> Tensor:
+    """Text that spells numbers, or yes and no."""
+    column = distinct(target)
+    unknown = [value for value in column.values if value is not None and as_number(value) is None]
+    if unknown:
+        raise TypeError(
+            f"`target` has the value {unknown[0]!r}, which names no column of `preds`. Number the classes from 0, in "
+            "the order of the columns of `preds`, or name those columns after the classes."
+        )
+    return column.spread([float(_number_or(value, np.nan)) for value in column.values])
+
+
+def _number_or(value: Any, otherwise: float) -> float:
+    number = None if value is None else as_number(value)
+    return otherwise if number is None else number
+
+
+def _spelled(value: Any) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _of_predicted_classes(preds: Any, target: Any, ignore_index: int | None) -> Outputs:
+    said, true = distinct(preds), distinct(target)
+    if None in said.values:
+        raise BadValuesError(f"`preds` has {said.count([value is None for value in said.values]):,} missing row(s).")
+    labels = [value for value in true.values if value not in (None, ignore_index)]
+    numbers = {value: as_number(value) for value in [*labels, *said.values]}
+    is_zero_or_one = set(numbers.values()) <= {0, 1}
+    positions: dict[Any, Any] = numbers
+    classes = ["0", "1"]
+    if not is_zero_or_one:
+        _check_one_coding(said.values, labels)
+        ordered = sorted_values(labels) + sorted_values(list(set(said.values) - set(labels)))
+        positions = {value: position for position, value in enumerate(ordered)}
+        classes = [_spelled(value) for value in ordered] + (["other"] if len(ordered) == 1 else [])
+    device = preds.device if isinstance(preds, Tensor) else None
+    predicted = said.spread([int(positions[value]) for value in said.values]).to(device)
+    ids = true.spread([np.nan if value in (None, ignore_index) else float(positions[value]) for value in true.values])
+    # Only 0 and 1 say which class is the positive one. They become logits of one size.
+    return Outputs(predicted - 0.5 if is_zero_or_one else predicted, ids.to(device), classes)
+
+
+def _check_one_coding(predicted: list[Any], labels: list[Any]) -> None:
+    """Each side having values that the other lacks means two codings, as 0 and 1 against −1 and 1 are."""
+    strays, unpredicted = set(predicted) - set(labels), set(labels) - set(predicted)
+    spellings = {str(label).strip().casefold() for label in labels}
+    is_misspelled = any(str(value).strip().casefold() in spellings for value in strays)
+    if is_misspelled or (strays and unpredicted and 2 * len(strays) >= len(predicted)):
+        raise BadValuesError(
+            f"`preds` has the classes {sorted_values(list(strays))[:5]}, which `target` lacks: its classes are "
+            f"{sorted_values(labels)[:10]}. Code both alike."
+        )

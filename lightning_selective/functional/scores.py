@@ -1,0 +1,92 @@
+"""What scores and targets turn out to be, decided once for a whole evaluation.
+
+`survey` counts what a batch shows, without waiting for the device. The counts of batches and of processes add up.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.errors import warn
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.confidence import not_probabilities
+from lightning_selective.functional.options import InputType
+
+SOFT_TARGETS = "Soft targets were cut at ½: those of 0.5 or more count as class 1."
+_FIRST_ROWS = 256
+
+
+class Survey(NamedTuple):
+    """Numbers of batches that show each fact."""
+
+    untyped: int = 0
+    """Rows were counted, and no ``input_type`` was given."""
+    logits: int = 0
+    """One of those rows cannot be a probability."""
+    soft: int = 0
+    """A target lies between 0 and 1."""
+
+    @property
+    def is_ambiguous(self) -> bool:
+        return self.untyped > 0 and self.logits == 0
+
+
+def survey(preds: Tensor, target: Tensor, is_counted: Tensor, assumes_logits: bool) -> Tensor:
+    """The fields of `Survey` for one batch. ``is_counted`` is shaped like ``target``."""
+    untyped = logits = soft = is_counted.new_zeros(())
+    if target.ndim == 2:  # each of several labels has a score of its own
+        preds, target, is_counted = preds.flatten(), target.flatten(), is_counted.flatten()
+    if assumes_logits:
+        untyped = is_counted.any()
+        # On the CPU an answer costs no wait, and the first rows nearly always give one.
+        if preds.is_cpu:
+            logits = _shows_logits(preds[:_FIRST_ROWS], is_counted[:_FIRST_ROWS])
+        if not (preds.is_cpu and logits):
+            logits = _shows_logits(preds, is_counted)
+    if target.is_floating_point():
+        soft = ((target > 0) & (target < 1) & is_counted).any()
+    return torch.stack([untyped, logits, soft]).long()
+
+
+def _shows_logits(preds: Tensor, is_counted: Tensor) -> Tensor:
+    is_nan = preds.isnan() if preds.ndim == 1 else preds.isnan().any(1)
+    return (not_probabilities(preds.detach()) & is_counted & ~is_nan).any()
+
+
+def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """A floating-point target as int64, with ``ignore_index`` for NaN and −1 for a value that is no class.
+
+    With two classes, values between 0 and 1 are cut at ½. Any other target is returned as it is.
+    """
+    if not target.is_floating_point():
+        return target
+    if classes == 2:
+        ids = (target >= 0.5).long().masked_fill_(target.clamp(0, 1) != target, -1)
+    else:
+        ids = target.masked_fill(inputs.outside(target, classes), -1).long()
+    if ignore_index is not None:
+        ids.masked_fill_(target.isnan() | (target == ignore_index), ignore_index)
+    return ids
+
+
+def counted_rows(ids: Tensor, ignore_index: int | None) -> Tensor:
+    if ignore_index is None:
+        return torch.ones_like(ids, dtype=torch.bool)
+    return ids.long() != ignore_index
+
+
+def settle(preds: Any, target: Any, input_type: InputType | None, ignore_index: int | None) -> tuple[InputType, Tensor]:
+    """The type of the scores and the class ids, for a function that is given the whole evaluation at once."""
+    inputs.check_preds(preds)
+    inputs.check_column("target", target, preds)
+    known_type = options.check_input_type(input_type)
+    ids = class_ids(target, inputs.num_classes(preds), options.check_ignore_index(ignore_index))
+    if preds.is_meta or (input_type is not None and not target.is_floating_point()):
+        return known_type, ids
+    found = Survey(*survey(preds, target, counted_rows(ids, ignore_index), input_type is None).tolist())
+    if found.is_ambiguous and not preds.isnan().all():  # NaN has an error of its own
+        raise inputs.BadValuesError(inputs.UNTYPED_SCORES)
+    if found.soft and inputs.num_classes(preds) == 2:
+        warn(SOFT_TARGETS)
+    return known_type, ids
