@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_selective.arrays import as_tensor, check_rows_match, read_outputs
-from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError
+from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.groups import Groups
-from lightning_selective.groups.cells import as_numbers, columns_of, distinct, is_table, sorted_values
-from lightning_selective.groups.classes import ClassGroups
+from lightning_selective.groups import Groups, number_groups
+from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
 from lightning_selective.groups.columns import Cluster
 from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions, from_arguments
@@ -80,11 +79,11 @@ def evaluate(
         described: Any = Groups.from_table(groups, by_label=class_names if cross_with_label else None)
         cross_with_label = False
     elif isinstance(groups, Groups):
-        if table is None:
-            raise TypeError(f"A Groups reads its columns {list(groups.keys)} from `table`. Pass table=<DataFrame>.")
-        columns, described = table, groups
+        columns, described = _columns_for(groups, table, clusters), groups
+        if groups.cluster is not None:
+            clusters = None
     elif groups is not None:
-        columns, size, group_names = _numbered(groups, group_names)
+        columns, size, group_names = _numbered(groups, num_groups, group_names)
         crossed = len(class_names) if cross_with_label else 1
         described, num_groups = None, num_groups or size * crossed
     else:
@@ -99,8 +98,8 @@ def evaluate(
         min_gap=min_gap,
     )
     task.check_clusters(clusters)
-    if classes is not None and task.classes_are_groups:
-        task = task._replace(scheme=ClassGroups(classes))
+    if classes is not None and not task.scheme.names and not task.scheme.keys:
+        task = task._replace(scheme=Groups.of_classes(classes))
 
     own = None if confidence is None else as_tensor("confidence", confidence, device)
     units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
@@ -173,22 +172,36 @@ def _check_table(table: Any, rows: int) -> None:
         raise ValueError(f"`table` must have a row for each of the {rows:,} predictions, but it has {wrong.pop():,}.")
 
 
-def _numbered(groups: Any, names: Sequence[str] | None) -> tuple[Any, int, Sequence[str] | None]:
+def _columns_for(groups: Groups, table: Any, clusters: Any) -> Any:
+    """The columns that a `Groups` reads. ``clusters`` may stand in for that of its cluster."""
+    columns = {} if table is None else columns_of(table, [key for key in column_names(table) if key in groups.keys])
+    if groups.cluster is not None and clusters is not None:
+        given, own = distinct(clusters).codes, distinct(columns.get(groups.cluster, clusters)).codes
+        if (
+            len(given) != len(own)
+            or len(set(zip(given, own, strict=True))) != len(set(given))
+            or own.max() != given.max()
+        ):
+            raise ValueError(f"`clusters` and the column {groups.cluster!r} part the rows differently. Give only one.")
+        columns[groups.cluster] = clusters
+    missing = [key for key in groups.keys if key not in columns]
+    if missing:
+        error = TypeError if table is None else ValueError
+        other_way = ", or its cluster as `clusters`" if groups.cluster in missing else ""
+        raise error(
+            f"The table has no column {missing[0]!r}. Pass table=<DataFrame> with the Groups' columns{other_way}."
+        )
+    return columns or None
+
+
+def _numbered(groups: Any, size: int | None, names: Sequence[str] | None) -> tuple[Any, int, Sequence[str] | None]:
     """A lone column as the monitor takes it, how many groups it has, and their names."""
-    numbers = as_numbers(groups)
     if names is not None:
         return groups, len(names), names
+    numbers = as_numbers(groups)
     if numbers is not None and numbers.ndim > 1:
         return numbers, numbers.shape[1], None
-    if numbers is not None and numbers.dtype != torch.bool:
-        size = int(numbers.nan_to_num(0, 0, 0).max().clamp_min(0)) + 1
-        if size > max(len(numbers), 1000):
-            raise ValueError(
-                f"`groups` has the id {size - 1:,}, but ids count from 0. Pass codes as text, or in a table."
-            )
+    if numbers is not None and size is not None:
         return numbers, size, None
-    column = distinct(groups)
-    if missing := column.count([value is None for value in column.values]):
-        raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
-    places = {value: place for place, value in enumerate(sorted_values(column.values))}
-    return column.spread([places[value] for value in column.values]), len(places), list(map(str, places))
+    ids, found = number_groups(groups)
+    return ids, len(found), found

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
@@ -11,6 +12,7 @@ _SIDES = dict.fromkeys(("0", "neg", "negative", "false", "no"), 0) | dict.fromke
 )
 
 
+@lru_cache(maxsize=2**14)
 def words(name: str) -> list[str]:
     return [word.casefold() for word in re.findall(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
 

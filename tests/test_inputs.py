@@ -1,5 +1,7 @@
 """One input gets one answer, or a refusal, through every interface."""
 
+import contextlib
+import io
 import json
 import math
 import pickle
@@ -81,11 +83,12 @@ def through_callback(preds, target, input_type=None):
 def through_audit(preds, target, input_type=None):
     scores = pd.DataFrame(preds.reshape(200, -1).double().numpy()).add_prefix("s")
     scores.assign(y=target.numpy(), g=G.numpy()).to_csv("rows.csv", index=False)
-    flags = [f"--{input_type or 'logits'}", *scores, "--target", "y", "--group", "g", "--json", "out.json"]
+    flags = [f"--{input_type or 'logits'}", *scores, "--target", "y", "--group", "g", "--json"]
     skip = ["--skip-unlabelled"] if ((target == -100) | target.isnan()).any() else []
-    if main(["audit", "rows.csv", *flags, *skip]) == 2:
-        raise ValueError("Refused, with a flag in place of input_type.")
-    return [group["accuracy"] for group in json.loads(Path("out.json").read_text())["groups"]]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        if main(["audit", "rows.csv", *flags, *skip]) == 2:
+            raise ValueError("Refused, with a flag in place of input_type.")
+    return [curve[0] for curve in json.loads(printed.getvalue())["group_accuracy"]]
 
 
 RAISING = [through_function, through_rates, through_evaluate, through_audit]
@@ -244,7 +247,7 @@ def test_a_mask_is_refused(name):
 def test_later_changes_to_the_arguments_have_no_effect(table):
     site = np.arange(4000) % 4
     target, logits, patient = torch.ones(4000).long(), torch.linspace(2, 3, 4000), torch.arange(4000)
-    logits[site == 0] *= -1
+    logits[(site == 0) & (np.arange(4000) % 3 == 0)] *= -1
     columns = table({"site": site.copy()})
     report = evaluate(logits, target, table=columns, clusters=patient, confidence=logits.abs())
     before = str(report.find_groups())
@@ -297,9 +300,17 @@ def test_the_hugging_face_example_keeps_each_group_with_its_row():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     bert = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=9, **sizes))
     bert.classifier.bias.data = torch.tensor([0.0, 9.0])  # it always says 1, which is right in the south alone
-    rows = [{"input_ids": [1, 8], "label": int(row % 3 > 0), "site": int(row % 3 > 0)} for row in range(16)]
+    rows = [{"input_ids": [1, 8], "label": int(row % 3 > 0), "site": "ns"[row % 3 > 0]} for row in range(16)]
     names = {"bert": bert, "train_dataset": rows, "eval_dataset": rows, "evaluate": evaluate}
     exec(re.findall(r"```python\n(.*?)```", page, re.S)[-1], names)
     assert names["trainer"].state.best_model_checkpoint is not None
-    scalars = names["trainer"].predict(rows[:0:-1]).metrics
+    scalars = names["trainer"].predict(names["eval_rows"][:0:-1]).metrics
     assert (scalars["test_worst_group_accuracy"], scalars["test_accuracy"]) == pytest.approx((0, 10 / 15))
+
+
+def test_clusters_may_stand_in_for_the_column_of_a_groups():
+    groups, patient = ls.Groups({"site": [0, 1]}, cluster="patient"), torch.arange(200) // 4
+    expected = evaluate(Z, Y, groups, table={"site": G, "patient": patient}).curves
+    assert_same_curves(evaluate(Z, Y, groups, table={"site": G}, clusters=patient).curves, expected)
+    with pytest.raises(ValueError, match="part the rows differently"):
+        evaluate(Z, Y, groups, table={"site": G, "patient": patient}, clusters=patient // 2)

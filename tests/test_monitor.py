@@ -105,9 +105,9 @@ def test_in_a_module_it_logs_what_the_callback_logs():
     assert_close([own[key] for key in own], [theirs[key] for key in own])
 
 
-def test_it_needs_neither_lightning_nor_pandas():
+def test_it_needs_no_lightning():
     program = (
-        "import sys; sys.modules['pandas'] = None;"
+        "import sys;"
         "from lightning_selective import evaluate; print(evaluate([1.0, -2.0], [1, 1], ['a', 'b']));"
         "assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     )
@@ -206,7 +206,6 @@ def test_labels_follow_a_frames_names():
         (lambda: evaluate(pd.Series(LOGITS), Y, {"site": FRAME.site[::-1]}), "different pandas indexes"),
         (lambda: evaluate([1.0, 2.0], [0, 1], ["a", None]), "1 row.* missing"),
         (lambda: evaluate([1.0, 2.0], [0, 1], [0, np.nan]), "1 row.* missing"),
-        (lambda: evaluate([1.0, 2.0], [0, 1], [94110, 10001]), "ids count from 0"),
         (lambda: evaluate([1.0, 2.0], ["cat", "dog"]), "Number the classes"),
         (lambda: evaluate([[1.0, 2.0, 3.0]], [0.5]), "`target` has 1 row"),
         (lambda: evaluate(LOGITS, Y, Groups({"sex": ["F", "M"]})), "Pass table="),

@@ -19,6 +19,7 @@ from lightning_selective.functional.confidence import log_odds, predict
 from lightning_selective.functional.curves import check_encoding, rank_rows
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.rows import encode_rows
+from lightning_selective.functional.scores import settle
 from lightning_selective.functional.tensors import without_casting
 from lightning_selective.repair import balancing, fingerprints
 from lightning_selective.repair.cells import MIN_ROWS, Cells
@@ -113,7 +114,7 @@ class BalancedHead(nn.Module):
         group_weights: Numbers | None = None,
         sample_weight: Tensor | None = None,
         group_names: Sequence[str] | None = None,
-        input_type: InputType = "logits",
+        input_type: InputType | None = None,
         decision_threshold: float = 0.5,
     ) -> "BalancedHead":
         """Fit on rows that the model was not trained on, on the features' device, and return the head.
@@ -131,6 +132,7 @@ class BalancedHead(nn.Module):
             input_type: What ``preds`` are.
             decision_threshold: With two classes, the probability above which the model predicts class 1.
         """
+        input_type, target = settle(preds, target, input_type, None)
         members = _check_rows(features, preds, target, groups, group_names, input_type, decision_threshold)
         if clusters is not None:
             inputs.check_clusters(clusters, preds)

@@ -9,7 +9,6 @@ from lightning_selective.decisions.rule import Confidence
 from lightning_selective.functional import rates
 from lightning_selective.functional.options import MAX_TABLE_CELLS, InputType
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows
-from lightning_selective.groups import Groups
 from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.task import Task
 
@@ -88,7 +87,7 @@ def _encode_label(task: Task, batch: Predictions, column: int, label: Tensor, gr
         preds, label = (preds != label).float() - 0.5, label.clamp_max(0)
     encoding = Encoding(len(task.scheme.names), batch.input_type, LEFT_OUT, task.decision_thresholds[column])
     rows = encode_rows(encoding, preds, label, groups, confidence)
-    if isinstance(task.scheme, Groups) and not task.scheme.overlaps:
+    if not task.scheme.overlaps:
         return rows._replace(members=None)
     if rows.members is not None and not task.exact:
         raise ValueError("exact=False cannot count overlapping groups. Give ids, or use exact=True.")

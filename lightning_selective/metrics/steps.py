@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_selective.errors import warn
 from lightning_selective.functional import inputs
 from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.metrics.monitor import SelectiveMonitor
@@ -99,7 +100,9 @@ class StepMonitor(SelectiveMonitor):
         for _ in range(max(self._processes.exchange(self._halvings)) - self._halvings):
             self._halve()
         sampled = [_SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)] if self._halvings else []
-        self._note(source=source, doubts=[*doubts, *sampled])
+        if sampled:
+            warn(f"The report rests on a sample: {sampled[0]}.")
+        self._note(source="; ".join([source, *sampled]), doubts=list(doubts))
         self._update_count += 1  # a process without rows has something to say too
         report = self.compute()
         if report.problem == inputs.UNTYPED_SCORES and fields.get("setting") == "callback":
