@@ -13,6 +13,7 @@ from toys import Model, loader, quiet, trainer
 
 from benchmarks import finding
 from lightning_selective import Groups, SelectiveCallback, evaluate
+from lightning_selective.cli import main
 
 
 def with_failures(is_failing, seed=0, classes=2):
@@ -107,15 +108,112 @@ def test_a_weak_group_is_reported_only_at_its_own_share_of_delta():
     assert p_values and max(p_values) <= 0.05
 
 
-def test_clusters_stay_whole_and_count_once():
-    false = {True: 0, False: 0}
-    for seed in range(8):
-        z, y, table = finding.simulate(300, 6, 0.1, 0, seed)
-        rows = np.arange(300).repeat(20)
-        for is_told in false:
-            report = evaluate(z[rows], y[rows], table=table.iloc[rows], clusters=rows if is_told else None)
-            false[is_told] += bool(report.find_groups())
-    assert false[True] <= 1 and false[False] == 8
+def patients(count, size, seed, attributes=4):
+    """Patients who differ in how often the model errs, with columns of noise about each patient."""
+    random, patient = np.random.default_rng(seed), np.arange(count).repeat(size)
+    target = random.integers(2, size=len(patient))
+    is_wrong = random.random(len(patient)) < random.beta(0.4, 1.6, count)[patient]
+    table = finding.noise(count, attributes, random).iloc[patient].reset_index(drop=True) if attributes else {}
+    table = pd.DataFrame({**table, "shift": random.integers(3, size=len(patient))})
+    return (1 + random.random(len(patient))) * np.where(is_wrong == target, -1, 1), target, table, patient
+
+
+def through(way, scores, target, table, tmp_path, capsys):
+    """The text of a search at full coverage."""
+    if way == "audit":
+        table.assign(z=scores, y=target).to_csv(tmp_path / "rows.csv", index=False)
+        main(["audit", str(tmp_path / "rows.csv"), "--logits", "z", "--target", "y", "--coverage", "1", "--find"])
+        return capsys.readouterr().out
+    if way == "evaluate":
+        return str(evaluate(scores, target, table=table).find_groups(coverage=1.0))
+    callback = SelectiveCallback(dataset_groups={"test": table}, figure=False, verbose=False)
+    rows = loader(torch.tensor(np.outer(scores, [0, 1])).float(), torch.tensor(target), batch_size=1000)
+    trainer(callback).test(Model(lambda m, b: F.cross_entropy(*b)), rows, verbose=False)
+    return str(callback.report.find_groups(coverage=1.0))
+
+
+@pytest.fixture(params=["evaluate", "callback", "audit"])
+def search(request, tmp_path, capsys):
+    return lambda *rows: through(request.param, *rows, tmp_path, capsys)
+
+
+def test_a_perfect_shortcut_is_found(search):
+    target = np.random.default_rng(0).integers(2, size=len(TABLE))
+    text = search(np.where(TABLE.smoker, 2.0, -2.0), target, TABLE)
+    for label, smoker in [(0, True), (1, False)]:
+        size = ((target == label) & (TABLE.smoker == smoker)).sum()
+        assert f"class {label} with smoker = {smoker} ({size:,} rows) is right on 0.0%".lower() in text.lower()
+    assert "risk factor" in text and "overlap" in text
+
+
+def test_a_copy_of_the_prediction_hides_no_other_group():
+    scores, target = with_failures(FAILING["text"][0])
+    found = evaluate(scores, target, table=TABLE.assign(said=scores.argmax(1))).find_groups()
+    assert {"site": "<b>east</b>"} in [each.conditions for each in found]
+
+
+def test_a_class_that_is_never_predicted_does_not_stop_the_search(search):
+    random = np.random.default_rng(0)
+    target = (random.random(len(TABLE)) < 0.02).astype(int)
+    assert "No failing group was found in 5 column(s)" in search(-1 - random.random(len(TABLE)), target, TABLE)
+
+
+def test_a_person_is_never_shown(search):
+    scores, target, table, patient = patients(300, 40, 0, attributes=0)
+    text = search(scores, target, table.assign(who=[f"Mx Doe {each}" for each in patient]))
+    assert "Doe" not in text and "'who' repeat" in text
+
+
+@pytest.mark.parametrize("as_id", [lambda ids: 7 * ids + 1000, lambda ids: [f"p{each}" for each in ids]])
+@pytest.mark.parametrize(("count", "size", "attributes"), [(15, 200, 4), (40, 75, 0), (200, 15, 4), (1000, 3, 4)])
+def test_ids_that_repeat_give_no_false_groups(as_id, count, size, attributes):
+    false = 0
+    for seed in range(10):
+        scores, target, table, patient = patients(count, size, seed, attributes)
+        found = evaluate(scores, target, table=table.assign(x=as_id(patient))).find_groups()
+        assert found.groups.cluster == "x"
+        false += bool(found)
+    assert false <= 1
+
+
+def test_ids_count_when_other_columns_are_named_and_crossed_ids_are_refused():
+    scores, target, table, patient = patients(200, 30, 0)
+    assert evaluate(scores, target, table=table.assign(x=patient)).find_groups(columns=["shift"]).groups.cluster == "x"
+    doctor = np.random.default_rng(0).integers(60, size=len(patient))
+    scores = np.where(doctor % 3 == 0, -scores, scores)
+    with pytest.raises(ValueError, match="clusters by both"):
+        evaluate(scores, target, table=table.assign(x=patient, doctor_id=doctor)).find_groups()
+
+
+def test_one_failing_site_of_forty_is_no_id():
+    site = np.random.default_rng(3).integers(40, size=12_000)
+    found = evaluate(*with_failures(site == 7), table={"site": [f"s{each}" for each in site]}).find_groups()
+    assert found[0].conditions == {"site": "s7"} and found.groups.cluster is None
+
+
+@pytest.mark.parametrize("is_failing", [FAILING["text"][0], np.zeros(len(TABLE), dtype=bool)])
+def test_found_groups_keep_the_clusters(is_failing):
+    scores, target = with_failures(is_failing)
+    table = TABLE.assign(x=np.arange(len(TABLE)) // 3)
+    for given in ({"clusters": table.x.to_numpy()}, {"groups": Groups(cluster="x")}):
+        found = evaluate(scores, target, table=table, **given).find_groups()
+        assert found.groups.cluster == "x" and bool(found) == is_failing.any()
+    found = evaluate(scores, target, table=TABLE, clusters=table.x).find_groups()
+    with pytest.raises(ValueError, match="clusters"):
+        evaluate(scores, target, found.groups, table=TABLE)
+
+
+def test_compas_ties_give_the_coverage_reached(real_data):
+    frame = pd.read_csv(real_data / "compas/scores.csv")
+    found = evaluate(frame.decile_score - 4.5, frame.two_year_recid, table=frame).find_groups()
+    assert "when 100% of the rows are answered" in found.summary and found
+
+
+def test_nih_pneumonia_is_searched_by_patient(real_data, capsys):
+    flags = ["--probabilities", "prob_Pneumonia", "--target", "y_Pneumonia", "--find"]
+    main(["audit", str(real_data / "nih/predictions.csv"), *flags])
+    text = capsys.readouterr().out
+    assert "failing group" in text and "'patient' repeat" in text
 
 
 def test_the_callback_finds_the_same_when_rows_are_shuffled_and_certifying_on_them_is_loud():

@@ -1,9 +1,9 @@
 """What a search found, as numbers and as sentences."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any
 
 from lightning_selective.groups import Groups, Key
 from lightning_selective.text import listing, percent, printable
@@ -33,19 +33,20 @@ class FoundGroup:
     """Without abstention."""
     p_value: float
     """Corrected likewise."""
+    total_rows: int | None = None
+    """The group's size in both halves. None in a result that version 0.3 stored."""
 
     @property
     def name(self) -> str:
         return " and ".join(_in_words(key, condition) for key, condition in self.conditions.items())
 
     def __str__(self) -> str:
-        change = self.accuracy - self.full_accuracy
-        effect = "hardly changes" if abs(change) < 0.01 else "helps" if change > 0 else "hurts"
+        size = "" if self.total_rows is None else f" ({self.total_rows:,} rows)"
         return (
-            f"Class {self.label} with {self.name} is right on {percent(self.accuracy)} of {self.kept:,} answered rows "
+            f"Class {self.label} with {self.name}{size} is right on {percent(self.accuracy)} of its answered rows "
             f"(interval {percent(self.interval[0])} to {percent(self.interval[1])}), against "
-            f"{percent(self.rest_accuracy)} for the rest of its class. Abstaining {effect} it: on all {self.rows:,} "
-            f"rows it has {percent(self.full_accuracy)}."
+            f"{percent(self.rest_accuracy)} for the rest of its class. Without abstention it is right on "
+            f"{percent(self.full_accuracy)}."
         )
 
     def __repr__(self) -> str:
@@ -58,24 +59,17 @@ class FoundGroups(Sequence[FoundGroup]):
 
     findings: tuple[FoundGroup, ...]
     groups: Groups | None
-    """Their conditions as rules, split by the true class. None without a finding, so the classes stand in."""
+    """Their conditions as rules, split by the true class, with the clusters. None if there are neither."""
     left_out: Mapping[Key, str]
     """The columns that were not searched, each with the reason."""
     summary: str
     notes: tuple[str, ...]
 
-    @overload
-    def __getitem__(self, at: int) -> FoundGroup: ...
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[FoundGroup]: ...
     def __getitem__(self, at: int | slice) -> Any:
         return self.findings[at]
 
     def __len__(self) -> int:
         return len(self.findings)
-
-    def __iter__(self) -> Iterator[FoundGroup]:
-        return iter(self.findings)
 
     @property
     def names(self) -> list[str]:

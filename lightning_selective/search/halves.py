@@ -9,7 +9,10 @@ from scipy import linalg, special, stats
 
 from lightning_selective.search.columns import Column
 
-_PROPOSALS, _PER_CLASS, _FEWEST_ERRORS, _CHUNK = 10, 200, 3, 2**14
+_MOST_PROPOSALS = 10
+_SHORTLIST = 200  # For each class.
+_FEWEST_ERRORS = 3
+_CHUNK = 2**14
 
 Place = tuple[int, int]
 """A column, and one of its conditions."""
@@ -20,8 +23,9 @@ class Rows(NamedTuple):
 
     table_row: np.ndarray
     unit: np.ndarray
-    """The cluster, or else the row of the table, numbered from 0."""
+    """The independent unit: the cluster, or else the row of the table."""
     label: np.ndarray
+    """The true class. A group is compared with the other rows of its class."""
     wrong: np.ndarray
     kept: np.ndarray
     confidence: np.ndarray
@@ -32,6 +36,8 @@ class Rows(NamedTuple):
 
 
 class Proposal(NamedTuple):
+    """A class and one or two conditions, which may describe a failing group."""
+
     score: float
     label: int
     places: tuple[Place, ...]
@@ -45,24 +51,9 @@ class Proposal(NamedTuple):
         return self.meets(columns, rows) & (rows.label == self.label)
 
 
-class Outcome(NamedTuple):
-    p_value: float
-    rows: int
-    wrong: int
-    other_rows: int
-    other_wrong: int
-    design_effect: float
-
-
-def in_first_half(ids: np.ndarray, seed: int) -> np.ndarray:
-    """A coin for each id, which no order of arrival can change."""
-    with np.errstate(over="ignore"):  # SplitMix64
-        mixed = (ids.astype(np.uint64) + np.random.default_rng(seed).integers(2**63, dtype=np.uint64)) * np.uint64(
-            0x9E3779B97F4A7C15
-        )
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed >> np.uint64(63) == 0
+def in_first_half(units: np.ndarray, seed: int) -> np.ndarray:
+    """Toss a coin for each unit. Units are numbered from 0."""
+    return (np.random.default_rng(seed).random(units.max() + 1) < 0.5)[units]
 
 
 def propose(columns: Sequence[Column], rows: Rows) -> list[Proposal]:
@@ -79,11 +70,11 @@ def propose(columns: Sequence[Column], rows: Rows) -> list[Proposal]:
         )
         scores = g_statistic(wrong, wrong + right, int((own & rows.wrong).sum()), int(own.sum()))
         scores -= pair_penalty(columns) * (first != second)
-        best = np.argpartition(-scores, min(_PER_CLASS, len(scores) - 1))[:_PER_CLASS]
+        best = np.argpartition(-scores, min(_SHORTLIST, len(scores) - 1))[:_SHORTLIST]
         for at in {*best.tolist(), *np.flatnonzero((first == second) & (scores > 4)).tolist()}:
             if scores[at] > 0:
                 found.append(Proposal(float(scores[at]), label, tuple(sorted({places[first[at]], places[second[at]]}))))
-    return without_repeats(sorted(found, reverse=True), columns, rows.take(rows.wrong), _PROPOSALS)
+    return without_repeats(sorted(found, reverse=True), columns, rows.take(rows.wrong), _MOST_PROPOSALS)
 
 
 def pair_penalty(columns: Sequence[Column]) -> float:
@@ -135,14 +126,16 @@ def without_repeats(ranked: Sequence[Proposal], columns: Sequence[Column], error
     return list(chosen)
 
 
-def run_test(proposal: Proposal, columns: Sequence[Column], rows: Rows, has_clusters: bool) -> Outcome:
-    """Fisher's exact test among the class's kept ``rows``, on counts that are deflated for clusters."""
-    rows = rows.take(rows.label == proposal.label)
-    inside, effect = proposal.members(columns, rows), 1.0
-    if has_clusters and len(inside):
-        terms = (inside - inside.mean()) * (rows.wrong - rows.wrong.mean())
-        effect = max(1.0, float((np.bincount(rows.unit, terms) ** 2).sum() / max((terms**2).sum(), 1e-12)))
-    right, wrong, other_right, other_wrong = np.bincount(2 * ~inside + rows.wrong, minlength=4).tolist()
-    counts = np.rint(np.array([wrong, right, other_wrong, other_right]) / effect).astype(np.int64)
-    p_value = stats.hypergeom.sf(counts[0] - 1, counts.sum(), counts[::2].sum(), counts[:2].sum()) if counts[0] else 1.0
-    return Outcome(float(p_value), right + wrong, wrong, other_right + other_wrong, other_wrong, effect)
+def design_effect(units: np.ndarray, terms: np.ndarray) -> float:
+    """How many times larger the variance of a sum of centred ``terms`` is, because rows of one unit are alike."""
+    clustered = np.square(np.bincount(units, terms)).sum()
+    return max(1.0, float(clustered / max(np.square(terms).sum(), 1e-12)))
+
+
+def fisher_test(inside: np.ndarray, rows: Rows) -> tuple[float, float]:
+    """Test whether the ``rows`` that are ``inside`` are wrong more often. Return the p-value and the design effect."""
+    if not (inside & rows.wrong).any():
+        return 1.0, 1.0
+    effect = design_effect(rows.unit, (inside - inside.mean()) * (rows.wrong - rows.wrong.mean()))
+    counts = np.bincount(2 * inside + rows.wrong, minlength=4).reshape(2, 2)
+    return float(stats.fisher_exact(np.rint(counts / effect), "greater").pvalue), effect

@@ -1,11 +1,12 @@
 """From a result and its table to the groups that fail, with a bound on the chance that any is false."""
 
+import contextlib
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from lightning_selective.functional import options
@@ -13,115 +14,178 @@ from lightning_selective.functional.rows import NO_CLUSTER, first_slot
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
 from lightning_selective.result import Result
-from lightning_selective.search import halves
-from lightning_selective.search.columns import Column, NoGroupError, read_column
-from lightning_selective.search.copies import what_it_copies
+from lightning_selective.search import halves, roles
+from lightning_selective.search.columns import MANY_VALUES, Column, read_column
 from lightning_selective.search.found import FoundGroup, FoundGroups
-from lightning_selective.search.halves import Outcome, Proposal, Rows
-from lightning_selective.text import percent
+from lightning_selective.search.halves import Proposal, Rows
+from lightning_selective.text import listing, percent
 
-MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # the work for each row grows with the square of the conditions
+MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # The work for each row grows with the square of the conditions.
 _NO_TABLE = (
     "There is no table to search. Pass table=<DataFrame> to `evaluate`, or a DataFrame in the callback's "
     "`dataset_groups` for this stage."
 )
+_HOW_TO_READ = (
+    "Each accuracy is of the half of the rows that did not suggest the group. A real risk factor shows up too, so a "
+    "finding need not be a flaw of the model. Groups that overlap these were skipped, and may fail as well."
+)
 
 
 def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: Sequence[Key] | None) -> FoundGroups:
-    """Each half proposes groups for the other to test, with half of ``delta``. A better proposal gets more of it."""
+    """Search the table of ``result``. `Report.find_groups` describes the arguments."""
     coverage = options.check_float("coverage", coverage, "(0, 1]")
     delta, seed = options.check_float("delta", delta, "(0, 1)"), options.check_int("seed", seed, 0)
     if result.table is None:
         raise ValueError(_NO_TABLE)
-    rows, is_first = _split_rows(result, coverage, seed)
-    has_clusters = len(rows.unit) > 0 and int(rows.unit.max()) + 1 < len(rows.unit)
-    columns, left_out, cautions = _usable_columns(result, keys, rows, has_clusters)
+    keys = [keys] if isinstance(keys, str) else keys
+    wanted = list(columns_of(result.table, keys))
+    if len(wanted) > MAX_COLUMNS:
+        raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
+    rows, has_clusters = _read_rows(result, coverage)
+    sample = rows.take(np.arange(0, len(rows.label), 1 + len(rows.label) // 5000))
 
-    confirmed: dict[Proposal, FoundGroup] = {}
-    all_kept = rows.take(rows.kept)
-    for is_searched in (is_first, ~is_first):
-        proposals = halves.propose(columns, rows.take(is_searched & rows.kept))
-        tested, tested_kept = rows.take(~is_searched), rows.take(~is_searched & rows.kept)
-        weights = 1 / np.arange(1, len(proposals) + 1) ** 2
-        for proposal, share in zip(proposals, weights / weights.sum() / 2, strict=True):
-            outcome = halves.run_test(proposal, columns, tested_kept, has_clusters)
-            if outcome.p_value <= delta * share:
-                finding = _describe(proposal, outcome, columns, tested, delta, share)
-                confirmed.setdefault(_scored_on(all_kept, proposal, columns), finding)
-    best = halves.without_repeats(
-        sorted(confirmed, reverse=True), columns, all_kept.take(all_kept.wrong), len(confirmed)
-    )
-    findings = tuple(confirmed[proposal] for proposal in best)
+    # Ids are looked for in the whole table, also when only some of its columns are searched.
+    table = {}
+    for key in column_names(result.table):
+        with contextlib.suppress(TypeError):
+            table[key] = read_column(key, result.table[key])
+    named = {*(keys or ()), *result.task.scheme.keys}
+    trusted = {key for key in named & set(table) if table[key].num_values <= MANY_VALUES}
+    reasons = {key: roles.why_not_searched(column, sample) for key, column in table.items() if key not in trusted}
+    candidates = [table[key] for key, reason in reasons.items() if reason in (None, roles.AN_ID)]
+    for key in keys or ():
+        if key in table and table[key].kind != "category":
+            reasons.pop(key, None)
 
-    cautions += [f"In doubt: {doubt}" for doubt in result.doubts]
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=3)
-    where = f"in {len(columns):,} column(s), when {percent(coverage, 0)} of the rows are answered"
-    if findings:
-        summary = (
-            f"Found {len(findings)} failing group(s) {where}. The chance that any is false is at most {100 * delta:g}%."
-        )
-        notes = ["Each figure is of the half of the rows that did not suggest the group."]
+    notes, cluster = [], None
+    if has_clusters:
+        cluster = _key_of_clusters(result, list(table.values()), rows)
     else:
-        summary, notes = f"No failing group was found {where}.", _could_have_missed(all_kept, columns)
+        ids = roles.repeating_ids(candidates, list(table.values()), rows)
+        reasons |= {column.key: roles.AN_ID for column in ids if column.kind == "category"}
+        if ids:
+            cluster = ids[0].key
+            rows = rows._replace(unit=roles.units_of(ids[0], rows))
+            notes.append(f"The values of {cluster!r} repeat as ids do, so rows that share one count as a cluster.")
+    reasons[cluster] = "it names the clusters"
+    columns, left_out = _choose_columns(wanted, table, reasons)
+
+    # A column that settles the errors would cover every other finding, so such columns are searched on their own.
+    perfect = [column for column in columns if roles.settles_errors(column, sample)]
+    perfect_keys = [column.key for column in perfect]
+    families = list(filter(None, [perfect, [column for column in columns if column.key not in perfect_keys]]))
+    is_first = halves.in_first_half(rows.unit, seed)
+    found = [each for family in families for each in _search(family, rows, is_first, delta, 1 / len(families))]
+    findings = tuple(finding for finding, _ in found)
+
+    where = f"in {len(columns):,} column(s), when {percent(rows.kept.mean(), 0)} of the rows are answered"
+    if findings:
+        summary = f"Found {len(findings)} failing group(s) {where}."
+        summary += f" The chance that any is false is at most {100 * delta:g}%."
+        notes.append(_HOW_TO_READ)
+    else:
+        summary = f"No failing group was found {where}."
+        notes += _could_have_missed(rows.take(rows.kept), columns)
+    if perfect and findings:
+        names = listing(list(map(repr, perfect_keys)))
+        notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
+    notes += [f"In doubt: {doubt}" for doubt in result.doubts]
     if result.task.labels is not None and result.rule.column is not None:
         summary = f"{result.task.labels[result.rule.column]}: {summary}"
-    groups = _as_groups(result, {confirmed[each].name: (confirmed[each], each) for each in best}, columns, rows)
-    return FoundGroups(findings, groups, left_out, summary, (*notes, *cautions))
+    return FoundGroups(findings, _as_groups(result, found, rows, cluster), left_out, summary, tuple(notes))
 
 
-def _split_rows(result: Result, coverage: float, seed: int) -> tuple[Rows, np.ndarray]:
+def _read_rows(result: Result, coverage: float) -> tuple[Rows, bool]:
+    """The counted rows in the table's order, and whether the user gave their clusters."""
     assert result.held_out is not None
     stored, target = result.held_out
     counted = (stored.cell < first_slot(len(result.group_names))).cpu().numpy()
     cell, confidence = stored.cell.cpu().numpy(), stored.confidence.cpu().numpy()
     table_row = np.arange(len(cell)) if stored.table_rows is None else stored.table_rows.cpu().numpy()
-    ids = table_row
-    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
-    if stored.clusters is not None and (stored.table_rows is None or result.task.cluster is not None):
-        clusters = stored.clusters.cpu().numpy()
-        ids = np.where(clusters == NO_CLUSTER, NO_CLUSTER + 1 + table_row, clusters)
     rows = Rows(
         table_row=table_row,
-        unit=ids,
+        unit=table_row,
         label=((cell >> 1) & 1 if target is None else target.cpu().numpy()).astype(np.int64),
         wrong=cell % 2 == 0,
         kept=confidence >= float(result.curves_at((coverage,)).thresholds[0]),
         confidence=confidence,
-    ).take(counted)
+    )
+    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
+    has_clusters = stored.clusters is not None and (stored.table_rows is None or result.task.cluster is not None)
+    if stored.clusters is not None and has_clusters:
+        clusters = stored.clusters.cpu().numpy()
+        rows = rows._replace(unit=np.where(clusters == NO_CLUSTER, NO_CLUSTER + 1 + table_row, clusters))
+    rows = rows.take(counted)
     rows = rows.take(np.argsort(rows.table_row, kind="stable"))
-    return rows._replace(unit=np.unique(rows.unit, return_inverse=True)[1]), halves.in_first_half(rows.unit, seed)
+    return rows._replace(unit=pd.factorize(rows.unit)[0]), has_clusters
 
 
-def _usable_columns(
-    result: Result, keys: Sequence[Key] | None, rows: Rows, has_clusters: bool
-) -> tuple[list[Column], dict[Key, str], list[str]]:
-    """The columns to search, the reason for leaving out each other one, and any cautions."""
-    keys = [keys] if isinstance(keys, str) else keys
-    if len(column_names(result.table) if keys is None else keys) > MAX_COLUMNS:
-        raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
-    sample = rows.take(np.arange(0, len(rows.label), 1 + len(rows.label) // 5000))
-    columns, left_out, cautions = [], {}, []
-    for key, cells in columns_of(result.table, keys).items():
-        try:
-            if key == result.task.cluster:
-                raise NoGroupError("it names the clusters")
-            column = read_column(key, cells, is_asked_for=keys is not None)
-            if keys is None and (copied := what_it_copies(column, sample)):
-                raise NoGroupError(f"it is a copy of {copied}")
-            columns.append(column)
-        except NoGroupError as error:
-            left_out[key] = str(error)
-            if error.repeats and not has_clusters:
-                cautions.append(
-                    f"The ids in {key!r} repeat. If rows that share one are alike, as a patient's are, chance alone "
-                    "gives findings: give that column as the clusters."
-                )
+def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Rows) -> Key:
+    """The column that holds the user's clusters. If none does, "clusters" makes a later evaluation ask for them."""
+    if result.task.cluster is not None:
+        return result.task.cluster
+    for column in columns:
+        if roles.is_whole(column) and np.array_equal(roles.units_of(column, rows), rows.unit):
+            return column.key
+    return "clusters"
+
+
+def _choose_columns(
+    wanted: Sequence[Key], table: dict[Key, Column], reasons: dict[Any, str | None]
+) -> tuple[list[Column], dict[Key, str]]:
+    """The columns to search, and the reason for leaving out each other one."""
+    left_out = {}
+    for key in wanted:
+        if key not in table:
+            left_out[key] = "it does not hold single values"
+        elif reasons.get(key):
+            left_out[key] = str(reasons[key])
+        elif np.ptp(table[key].bins) == 0 or not table[key].conditions:
+            left_out[key] = "it has one value, or only rare ones"
+    columns = [table[key] for key in wanted if key not in left_out]
     if not columns:
-        raise ValueError(f"The table has no column that could describe a group: {left_out}. Name some with `columns`.")
-    if (size := sum(len(column.conditions) for column in columns)) > MAX_CONDITIONS:
+        why = listing([f"{key!r} ({reason})" for key, reason in left_out.items()])
+        raise ValueError(f"The table has no column that could describe a group. Left out: {why}.")
+    size = sum(len(column.conditions) for column in columns)
+    if size > MAX_CONDITIONS:
         raise ValueError(f"These columns make {size:,} conditions, and the limit is {MAX_CONDITIONS:,}. Use `columns`.")
-    return columns, left_out, cautions
+    return columns, left_out
+
+
+def _search(
+    columns: Sequence[Column], rows: Rows, is_first: np.ndarray, delta: float, budget: float
+) -> list[tuple[FoundGroup, np.ndarray]]:
+    """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all.
+
+    Each finding comes with the rows that meet its conditions.
+    """
+    confirmed: dict[Proposal, FoundGroup] = {}
+    kept = rows.take(rows.kept)
+    for is_proposing in (is_first, ~is_first):
+        proposals = halves.propose(columns, rows.take(is_proposing & rows.kept))
+        weights = 1 / np.arange(1, len(proposals) + 1) ** 2
+        for proposal, share in zip(proposals, budget / 2 * weights / weights.sum(), strict=True):
+            tested = rows.take(~is_proposing & rows.kept & (rows.label == proposal.label))
+            inside = proposal.meets(columns, tested)
+            p_value, effect = halves.fisher_test(inside, tested)
+            if p_value > delta * share:
+                continue
+            members = proposal.members(columns, rows)
+            finding = FoundGroup(
+                label=proposal.label,
+                conditions=_conditions(proposal, columns),
+                rows=int((members & ~is_proposing).sum()),
+                kept=int(inside.sum()),
+                accuracy=1 - float(tested.wrong[inside].mean()),
+                interval=_interval(tested.wrong[inside], effect, delta * share),
+                rest_accuracy=1 - float(tested.wrong[~inside].mean()),
+                full_accuracy=1 - float(rows.wrong[members & ~is_proposing].mean()),
+                p_value=float(p_value / share),
+                total_rows=int(members.sum()),
+            )
+            confirmed.setdefault(_scored_on(kept, proposal, columns), finding)
+    best = halves.without_repeats(sorted(confirmed, reverse=True), columns, kept.take(kept.wrong), len(confirmed))
+    return [(confirmed[proposal], proposal.meets(columns, rows)) for proposal in best]
 
 
 def _scored_on(rows: Rows, proposal: Proposal, columns: Sequence[Column]) -> Proposal:
@@ -132,28 +196,19 @@ def _scored_on(rows: Rows, proposal: Proposal, columns: Sequence[Column]) -> Pro
     return proposal._replace(score=float(score) - halves.pair_penalty(columns) * (len(proposal.places) - 1))
 
 
-def _describe(
-    proposal: Proposal, outcome: Outcome, columns: Sequence[Column], tested: Rows, delta: float, share: float
-) -> FoundGroup:
+def _interval(wrong: np.ndarray, effect: float, alpha: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval for the accuracy, on counts that are divided by the design effect."""
+    correct, errors = (~wrong).sum() / effect, wrong.sum() / effect
+    low = special.betaincinv(correct, errors + 1, alpha / 2) if correct else 0.0
+    return float(low), float(special.betaincinv(correct + 1, errors, 1 - alpha / 2))
+
+
+def _conditions(proposal: Proposal, columns: Sequence[Column]) -> dict[Key, Any]:
     conditions: dict[Key, Any] = {}
     for at, place in proposal.places:
         key, condition = columns[at].key, columns[at].conditions[place]
         conditions[key] = _both(conditions[key], condition) if key in conditions else condition
-    right, wrong = (outcome.rows - outcome.wrong) / outcome.design_effect, outcome.wrong / outcome.design_effect
-    low = special.betaincinv(right, wrong + 1, delta * share / 2) if right else 0.0
-    high = special.betaincinv(right + 1, wrong, 1 - delta * share / 2)
-    whole = tested.wrong[proposal.members(columns, tested)]
-    return FoundGroup(
-        label=proposal.label,
-        conditions=conditions,
-        rows=len(whole),
-        kept=outcome.rows,
-        accuracy=1 - outcome.wrong / outcome.rows,
-        interval=(float(low), float(high)),
-        rest_accuracy=1 - outcome.other_wrong / outcome.other_rows,
-        full_accuracy=1 - float(whole.mean()),
-        p_value=float(outcome.p_value / share),
-    )
+    return conditions
 
 
 def _both(first: Any, second: Any) -> Any:
@@ -165,38 +220,36 @@ def _both(first: Any, second: Any) -> Any:
 
 
 def _as_groups(
-    result: Result, found: dict[str, tuple[FoundGroup, Proposal]], columns: Sequence[Column], rows: Rows
+    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], rows: Rows, cluster: Key | None
 ) -> Groups | None:
     if not found:
-        return None
+        return None if cluster is None else Groups(cluster=cluster)
     classes = range(result.rule.classes)
-    in_rules = [proposal.meets(columns, rows) for _, proposal in found.values()]
-    sizes = np.stack([np.bincount(rows.label[inside], minlength=len(classes)) for inside in in_rules], 1)
+    in_rules = {finding.name: inside for finding, inside in found}
+    sizes = np.stack([np.bincount(rows.label[inside], minlength=len(classes)) for inside in in_rules.values()], 1)
     return Groups(
-        rules={name: finding.conditions for name, (finding, _) in found.items()},
+        rules={finding.name: finding.conditions for finding, _ in found},
         by_label=[f"class {label}" for label in classes],
-        cluster=result.task.cluster,
+        cluster=cluster,
         searched=[len(rows.label), *sizes.ravel().tolist()],
     )
 
 
 def _could_have_missed(kept: Rows, columns: Sequence[Column]) -> list[str]:
     """For the largest classes, the accuracy at which a tenth of the class would be found about four times in five."""
-    needed, sentences = math.sqrt(halves.pair_penalty(columns)) + 1.5, []
-    sizes = np.bincount(kept.label)
-    for label in sorted(np.argsort(-sizes, kind="stable")[: min(3, np.count_nonzero(sizes))].tolist()):
+    needed = math.sqrt(halves.pair_penalty(columns)) + 1.5
+    sentences = []
+    for label in sorted(pd.Series(kept.label).value_counts().index[:3]):
         own = kept.take(kept.label == label)
         error = float(own.wrong.mean())
-        residuals = own.wrong - error
-        effect = max(1.0, (np.bincount(own.unit, residuals) ** 2).sum() / max((residuals**2).sum(), 1e-12))
-        angle = math.asin(math.sqrt(error)) + needed / math.sqrt(4 * 0.09 * len(residuals) / 2 / effect)
-        size = (
-            "however bad it is"
-            if angle >= math.pi / 2
-            else f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
-        )
+        tested = len(own.wrong) / 2 / halves.design_effect(own.unit, own.wrong - error)
+        # On the arcsine scale, a tenth of n rows differs from the rest with variance 1 / (4 * 0.1 * 0.9 * n).
+        angle = math.asin(math.sqrt(error)) + needed / math.sqrt(0.36 * tested)
+        size = "however bad it is"
+        if angle < math.pi / 2:
+            size = f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
         sentences.append(
-            f"Class {label} has accuracy {percent(1 - error)} on {len(residuals):,} answered rows. A failing group "
+            f"Class {label} has accuracy {percent(1 - error)} on {len(own.wrong):,} answered rows. A failing group "
             f"of a tenth of them could have been missed {size}, and a smaller one more easily."
         )
     return sentences
