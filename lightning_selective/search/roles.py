@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from lightning_selective.search.columns import FEW_VALUES, MANY_VALUES, Column
 from lightning_selective.search.halves import Rows
@@ -35,10 +34,11 @@ def why_not_searched(column: Column, sample: Rows) -> str | None:
         return AN_ID
     if np.ptp(column.bins[sample.table_row]) > 0 and determines(sample.label, values):
         return "it is a copy of the label"
-    right = ~sample.wrong & (sample.label == stats.mode(sample.label).mode)
-    pairs = pd.DataFrame({"value": values[right], "confidence": sample.confidence[right]})
-    if column.kind == "number" and abs(pairs.corr("spearman", min_periods=30).to_numpy()[0, 1]) > 0.95:
-        return "it is a copy of the model's confidence"
+    if column.kind == "number" and not sample.wrong.all():
+        correct = pd.DataFrame({"value": values, "confidence": sample.confidence})[~sample.wrong]
+        correlations = correct.groupby(sample.label[~sample.wrong]).corr("spearman", min_periods=30)
+        if correlations["value"].xs("confidence", level=1).abs().max() > 0.95:
+            return "it is a copy of the model's confidence"
     return None
 
 
