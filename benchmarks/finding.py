@@ -104,5 +104,5 @@ def run(device: str) -> None:
     findings, before, after = waterbirds()
     report("Waterbirds, with 30 columns of noise", f"{findings}; worst group at 80% from {before:.1%} to {after:.1%}")
     for by_patient in (True, False):
-        what = f"NIH, 8 random columns about each patient, clusters {'given' if by_patient else 'ignored'}"
+        what = f"NIH, 8 random columns about each patient, clusters {'given' if by_patient else 'left to the search'}"
         report(what, f"a false finding in {nih_false_findings(200, by_patient):.1%} of 200 draws")

@@ -58,7 +58,8 @@ def test_a_planted_group_is_found_and_nothing_else(name, classes):
         found = evaluate(scores, target, table=table).find_groups()
     assert [(each.label, each.conditions) for each in found] == [(1, conditions)]
     assert set(found.left_out) == {"row_id", "note", "truth", "sure"} and "'truth'" in str(found)
-    assert found[0].interval[0] < 0.5 < found[0].interval[1] and "<b>" not in found._repr_html_()
+    accuracy = (scores.argmax(1) == target)[is_failing & (target == 1)].mean()
+    assert found[0].interval[0] < accuracy < found[0].interval[1] and "<b>" not in found._repr_html_()
     counts = evaluate(scores, target, found.groups, table=table).to_frame()["rows"]
     assert counts.tolist() == np.bincount(target[is_failing], minlength=classes).tolist()
 
@@ -185,6 +186,13 @@ def test_ids_count_when_other_columns_are_named_and_crossed_ids_are_refused():
         evaluate(scores, target, table=table.assign(x=patient, doctor_id=doctor)).find_groups()
 
 
+def test_a_measurement_that_moves_the_errors_smoothly_is_no_id():
+    age = np.random.default_rng(3).integers(18, 90, 200_000)
+    is_failing = np.random.default_rng(4).random(len(age)) < (age - 18) / 72
+    found = evaluate(*with_failures(is_failing), table={"age": age}).find_groups()
+    assert "age" in found[0].conditions and found.groups.cluster is None
+
+
 def test_one_failing_site_of_forty_is_no_id():
     site = np.random.default_rng(3).integers(40, size=12_000)
     found = evaluate(*with_failures(site == 7), table={"site": [f"s{each}" for each in site]}).find_groups()
@@ -214,6 +222,14 @@ def test_nih_pneumonia_is_searched_by_patient(real_data, capsys):
     main(["audit", str(real_data / "nih/predictions.csv"), *flags])
     text = capsys.readouterr().out
     assert "failing group" in text and "'patient' repeat" in text
+
+
+def test_nih_patients_are_the_clusters_under_any_name(real_data):
+    frame = pd.read_csv(real_data / "nih/predictions.csv").rename(columns={"patient": "x"})
+    options = {"input_type": "probabilities", "decision_threshold": 0.12}
+    for keys in (["x", "sex", "age", "view"], ["x", "age", "view"]):
+        report = evaluate(frame.prob_Effusion, frame.y_Effusion, table=frame[keys], **options)
+        assert report.find_groups().groups.cluster == "x"
 
 
 def test_the_callback_finds_the_same_when_rows_are_shuffled_and_certifying_on_them_is_loud():

@@ -118,17 +118,21 @@ def _is_an_attribute(other: Column, codes: np.ndarray) -> bool:
 
 
 def _clustering_of_errors(codes: np.ndarray, residuals: np.ndarray) -> float:
-    """How far the error rates of neighbouring codes differ, in standard deviations above those of shuffled rows.
+    """How far the error rate peaks and dips from code to code, in standard deviations above that of shuffled rows.
 
-    A measurement such as age moves the error rate smoothly, and an id does not. The two largest differences are left
-    out, as one failing group explains them.
+    With a measurement such as age, a value's error rate lies between those of the values below and above it. With an
+    id it does not. The two largest peaks are left out, as they may be failing groups.
     """
     codes = _codes_of(codes)
     sizes = np.bincount(codes)
 
     def roughness(errors: np.ndarray) -> float:
-        differences = np.diff(np.bincount(codes, errors) / sizes) ** 2 / (1 / sizes[1:] + 1 / sizes[:-1])
-        return float(np.sort(differences)[:-2].sum())
+        sums = np.bincount(codes, errors)
+        rate_of_three = np.convolve(sums, np.ones(3)) / np.convolve(sizes, np.ones(3))
+        neighbours = np.sort([rate_of_three[:-4], rate_of_three[4:]], axis=0)
+        rates = (sums / sizes)[1:-1]
+        peaks = sizes[1:-1] * (rates - rates.clip(*neighbours)) ** 2
+        return float(np.sort(peaks)[:-2].sum())
 
     random = np.random.default_rng(0)
     shuffled = random.permutation(residuals)

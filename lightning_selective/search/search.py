@@ -1,6 +1,5 @@
 """From a result and its table to the groups that fail, with a bound on the chance that any is false."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,19 +42,18 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
     rows, has_clusters = _read_rows(result, coverage)
     sample = rows.take(np.arange(0, len(rows.label), 1 + len(rows.label) // 5000))
+    table, reasons = _read_table(result.table, sample)
 
-    # Ids are looked for in the whole table, also when only some of its columns are searched.
-    table = {}
-    for key in column_names(result.table):
-        with contextlib.suppress(TypeError):
-            table[key] = read_column(key, result.table[key])
-    named = {*(keys or ()), *result.task.scheme.keys}
-    trusted = {key for key in named & set(table) if table[key].num_values <= MANY_VALUES}
-    reasons = {key: roles.why_not_searched(column, sample) for key, column in table.items() if key not in trusted}
-    candidates = [table[key] for key, reason in reasons.items() if reason in (None, roles.AN_ID)]
-    for key in keys or ():
-        if key in table and table[key].kind != "category":
-            reasons.pop(key, None)
+    # A column that the user named describes groups, unless it has as many values as only an id has.
+    candidates = []
+    for key, column in table.items():
+        is_named = key in (keys or ()) or key in result.task.scheme.keys
+        if not column.conditions or np.ptp(column.bins) == 0:
+            reasons[key] = reasons[key] or "it has one value, or only rare ones"
+        elif is_named and (column.num_values <= MANY_VALUES or column.kind != "category"):
+            reasons[key] = None
+        if reasons[key] in (None, roles.AN_ID) and (not is_named or column.num_values > MANY_VALUES):
+            candidates.append(column)
 
     notes, cluster = [], None
     if has_clusters:
@@ -68,7 +66,9 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
             rows = rows._replace(unit=roles.units_of(ids[0], rows))
             notes.append(f"The values of {cluster!r} repeat as ids do, so rows that share one count as a cluster.")
     reasons[cluster] = "it names the clusters"
-    columns, left_out = _choose_columns(wanted, table, reasons)
+    left_out = {key: reasons[key] for key in wanted if reasons[key]}
+    columns = [table[key] for key in wanted if key not in left_out]
+    _check_columns(columns, left_out)
 
     # A column that settles the errors would cover every other finding, so such columns are searched on their own.
     perfect = [column for column in columns if roles.settles_errors(column, sample)]
@@ -130,26 +130,25 @@ def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Rows) -> K
     return "clusters"
 
 
-def _choose_columns(
-    wanted: Sequence[Key], table: dict[Key, Column], reasons: dict[Any, str | None]
-) -> tuple[list[Column], dict[Key, str]]:
-    """The columns to search, and the reason for leaving out each other one."""
-    left_out = {}
-    for key in wanted:
-        if key not in table:
-            left_out[key] = "it does not hold single values"
-        elif reasons.get(key):
-            left_out[key] = str(reasons[key])
-        elif np.ptp(table[key].bins) == 0 or not table[key].conditions:
-            left_out[key] = "it has one value, or only rare ones"
-    columns = [table[key] for key in wanted if key not in left_out]
+def _read_table(table: Any, sample: Rows) -> tuple[dict[Key, Column], dict[Any, Any]]:
+    """Every column, as an id counts also where it is not searched, and any reason not to search each."""
+    columns, reasons = {}, {}
+    for key in column_names(table):
+        try:
+            columns[key] = read_column(key, table[key])
+            reasons[key] = roles.why_not_searched(columns[key], sample)
+        except TypeError:
+            reasons[key] = "it does not hold single values"
+    return columns, reasons
+
+
+def _check_columns(columns: Sequence[Column], left_out: dict[Key, str]) -> None:
     if not columns:
         why = listing([f"{key!r} ({reason})" for key, reason in left_out.items()])
         raise ValueError(f"The table has no column that could describe a group. Left out: {why}.")
     size = sum(len(column.conditions) for column in columns)
     if size > MAX_CONDITIONS:
         raise ValueError(f"These columns make {size:,} conditions, and the limit is {MAX_CONDITIONS:,}. Use `columns`.")
-    return columns, left_out
 
 
 def _search(
