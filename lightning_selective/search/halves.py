@@ -116,9 +116,8 @@ def without_repeats(ranked: Sequence[Proposal], columns: Sequence[Column], error
     for proposal in ranked:
         inside, keys = proposal.members(columns, errors), {at for at, _ in proposal.places}
         related = (own for better, own in chosen.items() if keys & {at for at, _ in better.places})
-        if 2 * (inside & covered).sum() < inside.sum() and all(
-            2 * (own & inside).sum() <= own.sum() for own in related
-        ):
+        widens = any(2 * (own & inside).sum() > own.sum() for own in related)
+        if 2 * (inside & covered).sum() < inside.sum() and not widens:
             chosen[proposal] = inside
             covered |= inside
         if len(chosen) == most:

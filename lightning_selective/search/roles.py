@@ -10,7 +10,7 @@ from lightning_selective.search.columns import FEW_VALUES, MANY_VALUES, Column
 from lightning_selective.search.halves import Rows
 
 AN_ID = "it is an id, or free text"
-_ID_NAME = "(id|index|idx|uid|mrn|name|patient|person|subject|user|customer)s?( no| number)?$"
+_ID_NAME = "(id|index|idx|uid|mrn|patient|person|subject|user|customer)s?( no| number| name)?$|^(full |last )?name$"
 _OUTPUT_NAME = r"(logits?|prob(a|s|ability)?|softmax|pred(s|icted|iction)?)\b|(correct|wrong|error)$"
 _CLEAR = 3.5  # Standard deviations above chance.
 
