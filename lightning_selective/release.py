@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from lightning_selective.decisions.certify import Certificate
+from lightning_selective.decisions.certify import Certificate, check_class_targets
+from lightning_selective.decisions.obstacles import TELLING_ROWS, lost_class, useless_model
 from lightning_selective.decisions.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.result import Result
@@ -19,7 +21,6 @@ from lightning_selective.text import hundredths, listing, percent
 Outcome = Literal["passed", "passed with reservations", "failed", "not checked"]
 
 _MOST_OVERSHOOT = 0.05  # of the coverage, which tied confidences can push above the request
-_TELLING_ROWS = 10  # fewer rows than this say little about a group or a class
 _CLASSES = (("negatives", "specificity"), ("positives", "sensitivity"))
 
 
@@ -29,6 +30,8 @@ class Limits(NamedTuple):
     coverage: float = 0.8
     min_worst_accuracy: float | None = None
     max_gap: float | None = None
+    class_accuracy: float | Sequence[float] | None = None
+    """As in `certify`. If None, neither of two classes may be unanswered or mostly wrong."""
 
 
 class Check(NamedTuple):
@@ -87,8 +90,6 @@ def judge(
             reservations += [prefix + text for text in _reservations(each, limits, own_rules, bool(own))]
         else:
             unchecked.append(label)
-        for claim in filter(None, [each.certificate, *own_rules]):
-            reservations += [caution for caution in claim.cautions if not caution.startswith("In doubt")]
     if checks and unchecked:
         reservations.append(
             f"{len(unchecked)} of the {len(result.labels)} labels were not checked: {listing(unchecked, 20)}."
@@ -97,7 +98,10 @@ def judge(
         reservations.append(result.verdict.lines[0])
     if found:
         reservations.append(f"The search found failing groups, which no limit covers: {listing(list(found), 10)}.")
-    reservations += [f"In doubt: {doubt}" for doubt in result.doubts]
+    for doubt in result.doubts:
+        if checks:
+            checks.append(Check("that the rows were read beyond doubt", doubt, False))
+        reservations.append(f"In doubt: {doubt}")
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
 
 
@@ -138,10 +142,36 @@ class _Point(NamedTuple):
 
 
 def _checks(result: Result, limits: Limits) -> list[Check]:
-    checks = _check_limits(_Point.of(result, limits.coverage), limits) if _any_is_set(limits) else []
+    checks = []
+    if _any_is_set(limits):
+        point = _Point.of(result, limits.coverage)
+        checks += _check_limits(point, limits)
+        if result.certificate is None:  # which has passed the same guards at the threshold that ships
+            checks += _check_classes(point, limits)
     if result.certificate is not None:
         checks.append(_check_certificate(result.certificate))
     return checks
+
+
+def _check_classes(point: _Point, limits: Limits) -> Iterator[Check]:
+    """The checks that fail where every group passes only because the model neglects a class."""
+    evidence = point.result.evidence()
+    reason = useless_model(evidence)
+    if reason:
+        yield Check("a model that is better than guessing", reason, False)
+        return
+    samples, classes = evidence.samples, evidence.rule.classes
+    is_kept = samples.confidence >= float(point.curves.thresholds[point.at])
+    kept = np.bincount(samples.target[is_kept], minlength=classes)
+    correct = np.bincount(samples.target[is_kept & samples.is_correct], minlength=classes)
+    reason = lost_class(evidence, kept, correct)
+    if reason and limits.class_accuracy is None:
+        yield Check(f"that each class is answered and mostly right {point.where}", reason, False)
+    for label, target in enumerate(check_class_targets(limits.class_accuracy, classes)):
+        if target:
+            found = f"Class {label} has {correct[label]:,} of {kept[label]:,} right {point.where}"
+            passed = bool(correct[label] / max(1, kept[label]) >= target)
+            yield Check(f"at least {100 * target:.12g}% accuracy in class {label}", found, passed)
 
 
 def _any_is_set(limits: Limits) -> bool:
@@ -241,7 +271,7 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
         yield f"These groups have too few rows, and no limit was applied to them: {names}."
     if asked:
         kept = asked.curves.group_kept[:, asked.at]
-        if names := _with_rows(result, ~exempt & (kept > 0) & (kept < _TELLING_ROWS), kept):
+        if names := _with_rows(result, ~exempt & (kept > 0) & (kept < TELLING_ROWS), kept):
             yield f"So few rows of these groups are answered that their accuracy says little: {names}."
 
 

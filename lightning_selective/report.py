@@ -10,25 +10,14 @@ from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.triage import Triage, triage
 from lightning_selective.files import write_file
 from lightning_selective.functional.options import Numbers
-from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.release import judge
 from lightning_selective.reporting.columns import group_columns
 from lightning_selective.reporting.scalars import scalars_of, with_prefix
 from lightning_selective.reporting.summarize import summarize_report
-from lightning_selective.result import Result
+from lightning_selective.result import NO_ROWS, Result
 from lightning_selective.search.found import FoundGroups
 from lightning_selective.search.search import find_groups
 from lightning_selective.text import printable
-
-_SEEN_ROWS = (
-    "These are validation rows. If they helped to pick the model, by early stopping, a checkpoint or its settings, the "
-    "guarantee does not hold. Certify after `trainer.test` on fresh rows."
-)
-_NO_ROWS = "This needs the rows, which exact=False does not keep. Use exact=True."
-_SEARCHED_ROWS = (
-    "These are the rows on which the groups were found, so the groups depend on their errors and the guarantee does "
-    "not hold. Certify on fresh rows."
-)
 
 
 class Report(Result):
@@ -38,7 +27,7 @@ class Report(Result):
         curves: The `SelectiveCurves`, on the CPU. With several labels, those of the label whose worst group is lowest.
         criteria: The classic criteria at full coverage, as `GroupFairness` gives them.
         reading: One line on what was read, from where, and how many rows were counted.
-        doubts: The reasons, if any, why the numbers may be wrong. Each was also a warning.
+        doubts: The reasons, if any, why the numbers may be wrong. Nothing is certified while there is one.
         problem: Why there are no numbers, if there are none. The curves are then NaN.
         labels: With several labels, a report for each.
         second_opinion: With ``repair``, the report of the same predictions under the head's confidence.
@@ -121,7 +110,7 @@ class Report(Result):
         """
         report = self._of_label(label)
         if self.problem or report.held_out is None:
-            raise ValueError(self.problem or _NO_ROWS)
+            raise ValueError(self.problem or NO_ROWS)
         return find_groups(report, coverage, delta, seed, columns)
 
     def _of_label(self, label: str | None) -> "Report":
@@ -130,29 +119,9 @@ class Report(Result):
         return self.labels[label or ""] if self.labels else self
 
     def _evidence(self, label: str | None) -> Evidence:
-        """The one way from a report to a claim, so that the same rules protect them all."""
-        report = self._of_label(label)
-        if reason := self.refusal or self.problem:
-            raise ValueError(f"Nothing can be certified. {reason}")
-        if report.held_out is None:
-            raise ValueError(_NO_ROWS)
-        cautions = [_SEEN_ROWS] * (self.is_validation or report.is_validation)
-        sizes = [int(report.curves.outcome_count.sum()), *report.curves.group_count.tolist()]
-        cautions += [_SEARCHED_ROWS] * (sizes == getattr(self.task.scheme, "searched", None))
-        cautions += [f"In doubt: {doubt}" for doubt in self.doubts]
-        column, labels = report.rule.column, self.task.labels
-        return Evidence(
-            ranking=ExactRows(report.held_out.rows, len(self.group_names)),
-            rule=report.rule,
-            group_names=self.group_names,
-            target=report.held_out.target,
-            exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
-            witness=self.witness,
-            cautions=tuple(cautions),
-            label=None if labels is None or column is None else labels[column],
-            is_crossed=self.task.scheme.is_crossed,
-            is_weighted=self.task.group_weights is not None,
-        )
+        """A label's rows, under the whole report's refusal too."""
+        evidence = self._of_label(label).evidence()
+        return evidence._replace(refusal=self.refusal or evidence.refusal, witness=self.witness)
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions.certify import Certificate
+from lightning_selective.decisions.evidence import Evidence, Samples
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.counting import Counts, count
@@ -23,6 +24,8 @@ from lightning_selective.functional.tensors import to_host
 from lightning_selective.task import Task
 
 Self = TypeVar("Self", bound="Result")
+NO_ROWS = "This needs the rows, which exact=False does not keep. Use exact=True."
+_SEARCHED_ROWS = "These are the rows on which the groups were found, so they depend on their errors. Use fresh rows."
 
 
 class HeldOut(NamedTuple):
@@ -147,6 +150,26 @@ class Result:
             return result.verdict.serious, not result.verdict.useless, before - after
 
         return max(self.labels, key=lambda label: urgency(self.labels[label]))
+
+    def evidence(self) -> Evidence:
+        """The one way from a result to a claim, so that the same rules protect them all."""
+        if self.problem or self.held_out is None:
+            raise ValueError(f"Nothing can be certified. {self.problem or NO_ROWS}")
+        reasons = [self.refusal, *(f"How the rows were read is in doubt: {doubt}" for doubt in self.doubts)]
+        sizes = [int(self.curves.outcome_count.sum()), *self.curves.group_count.tolist()]
+        if sizes == getattr(self.task.scheme, "searched", None):
+            reasons.append(_SEARCHED_ROWS)
+        column, labels = self.rule.column, self.task.labels
+        return Evidence(
+            samples=Samples.decode(self.held_out.rows, len(self.group_names), self.held_out.target),
+            rule=self.rule,
+            group_names=self.group_names,
+            exempt=self.curves.group_is_small.nonzero()[:, 0].tolist(),
+            refusal=next(filter(None, reasons), None),
+            label=None if labels is None or column is None else labels[column],
+            is_crossed=self.task.scheme.is_crossed,
+            group_weights=self.task.group_weights,
+        )
 
     def class_rates(self, at: int) -> tuple[Tensor, Tensor]:
         """``[K]`` each: every true class's accuracy, and the share of it that is kept, at the point ``at``."""

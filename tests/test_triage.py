@@ -70,13 +70,6 @@ def test_a_budget_gives_the_clopper_pearson_bound_and_ties_cannot_break_it():
     assert evaluate(tied, y, table.sex).certify(review=0.2).coverage == 1
 
 
-def test_a_budget_that_buys_no_more_than_guessing_is_a_reservation():
-    z, y, _ = clinic()
-    report = evaluate(z, y, np.arange(3000) < 4)
-    assert report.certify(review=0.2).accuracy < 0.5 and not report.verdict.serious
-    assert "guessing" in judge(report).reservations[0]
-
-
 def test_copies_in_a_cluster_add_nothing():
     z, y, table = clinic(600)
     once = evaluate(z, y, table).triage(missed=0.2, false_alarms=0.1)
@@ -171,7 +164,7 @@ def test_a_useless_model_is_serious_and_said_first():
         report = evaluate(preds, target, np.arange(2000) % 2)
         assert report.verdict.serious and words in report.verdict.lines[0]
         outcomes = [judge(report, Limits(min_worst_accuracy=0.1), strict=each).outcome for each in (False, True)]
-        assert outcomes == ["passed with reservations", "failed"]
+        assert outcomes == ["failed", "failed"]
     assert not evaluate(*clinic()).verdict.useless
 
 

@@ -5,15 +5,14 @@ class 1. The limit on false alarms is the mirror image of the limit on missed ca
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from lightning_selective.decisions.cuts import Size, cuts_above
+from lightning_selective.decisions.cuts import cuts_above, safe_rank
 from lightning_selective.decisions.evidence import Evidence
-from lightning_selective.functional.rows import in_group
 
 
 class Cases(NamedTuple):
@@ -21,11 +20,11 @@ class Cases(NamedTuple):
 
     scores: np.ndarray
     """Sorted, so the cases that are most easily decided wrongly come first."""
-    size: Size
+    effective: float
 
     def pivot(self, limit: float, level: float) -> float:
         """The score that a threshold must stay under."""
-        rank = self.size.safe_rank(limit, level)
+        rank = safe_rank(len(self.scores), self.effective, limit, level)
         return float(self.scores[rank - 1]) if rank else -math.inf
 
 
@@ -34,6 +33,8 @@ class Side(NamedTuple):
 
     scores: np.ndarray
     """Of all the rows, sorted."""
+    groups: np.ndarray
+    """Of the rows in that order."""
     cases: list[Cases]
     """Of all the rows, then of each group."""
     bound: list[int]
@@ -41,7 +42,7 @@ class Side(NamedTuple):
 
     def tightest(self, limit: float, level: float) -> int:
         """The place of the group that sets the threshold."""
-        return min(self.bound, key=lambda at: (self.cases[at].pivot(limit, level), self.cases[at].size.effective))
+        return min(self.bound, key=lambda at: (self.cases[at].pivot(limit, level), self.cases[at].effective))
 
     def cut(self, limit: float, level: float) -> float:
         return self.cut_below(self.cases[self.tightest(limit, level)].pivot(limit, level))
@@ -56,89 +57,61 @@ class Side(NamedTuple):
             return -math.inf
         return float(self.scores.dtype.type(-float(cut)))  # as it will be when it is compared with such scores
 
-    def end_of_review(self, start: float, rank: int) -> float:
-        """The threshold before the ``rank``-th row from ``start`` up, and before its ties."""
+    def end_of_review(self, start: float, budget: Callable[[np.ndarray], int]) -> float:
+        """The highest threshold that keeps the rows from ``start`` up to it within the budget."""
         first = int(np.searchsorted(self.scores, start))
-        if not rank:
+        reviewed = budget(self.groups[first:])
+        if not reviewed:
             return start
-        if first + rank > len(self.scores):
+        if first + reviewed == len(self.scores):
             return math.inf
-        return max(start, self.cut_below(float(self.scores[first + rank - 1])))
+        return max(start, self.cut_below(float(self.scores[first + reviewed])))
 
 
-class Sample(NamedTuple):
-    """The counted rows of a binary task."""
+class Search(NamedTuple):
+    """Both sides of a binary task. Each limit may fail with the chance ``level``."""
 
     positives: Side
     negatives: Side
-    size: Size
-    ungrouped: int
-    """How many rows are in no group."""
-    is_crossed: bool
-    """Whether each group holds one class only, and so has only one of the two limits."""
+    level: float
+    budget: Callable[[np.ndarray], int]
+    """See `review_budget`."""
 
-    def band(self, limits: Mapping[str, float], level: float) -> tuple[float, float]:
+    def band(self, limits: Mapping[str, float]) -> tuple[float, float]:
         """The scores below which a row is cleared, and above which it is flagged."""
-        if "review" not in limits:
-            low, high = self.positives.cut(limits["missed"], level), -self.negatives.cut(limits["false_alarms"], level)
-            if low <= high:
-                return low, high
-            middle = max(high, self.positives.cut_below((low + high) / 2))  # any threshold between them meets both
-            return middle, middle
-        rank = self.size.safe_rank(limits["review"], level)
-        if "missed" in limits:
-            low = self.positives.cut(limits["missed"], level)
-            return low, self.positives.end_of_review(low, rank)
-        mirrored_high = self.negatives.cut(limits["false_alarms"], level)
-        return -self.negatives.end_of_review(mirrored_high, rank), -mirrored_high
+        if "false_alarms" not in limits:
+            low = self.positives.cut(limits["missed"], self.level)
+            return low, self.positives.end_of_review(low, self.budget)
+        high = -self.negatives.cut(limits["false_alarms"], self.level)
+        if "missed" not in limits:
+            return -self.negatives.end_of_review(-high, self.budget), high
+        low = self.positives.cut(limits["missed"], self.level)
+        if low <= high:
+            return low, high
+        middle = max(high, self.positives.cut_below((low + high) / 2))  # any threshold between them meets both
+        return middle, middle
 
 
-def read_sample(evidence: Evidence) -> Sample:
-    rows, counted = evidence.ranking.rows, evidence.is_counted
-    cell, confidence = rows.cell[counted].cpu().numpy(), rows.confidence[counted].cpu().numpy()
-    is_positive, is_correct = (cell & 2) > 0, (cell & 1) > 0
-    score = np.where(is_positive == is_correct, confidence, -confidence)
-    clusters = evidence.counted_clusters()
-    members = _rows_of_groups(evidence)
-    is_grouped = np.zeros(len(score), dtype=bool)
-    for own in members:
-        is_grouped[own] = True
-    classes = _classes_of_groups(evidence)
-
-    def side(label: int, signed: np.ndarray) -> Side:
-        cases = []
-        for own in (np.arange(len(score)), *members):
-            own = own[is_positive[own] == label]
-            cases.append(Cases(np.sort(signed[own]), Size.of(len(own), None if clusters is None else clusters[own])))
-        bound = [1 + at for at, held in enumerate(classes) if held in (None, label) and at not in evidence.exempt]
-        return Side(np.sort(signed), cases, bound)
-
-    return Sample(
-        positives=side(1, score),
-        negatives=side(0, -score),
-        size=Size.of(len(score), clusters),
-        ungrouped=int((~is_grouped).sum()),
-        is_crossed=any(held is not None for held in classes),
-    )
+def side_of(evidence: Evidence, label: int) -> Side:
+    score = evidence.samples.score * (2 * label - 1)
+    order = np.lexsort([evidence.samples.group, score])
+    samples, score = evidence.samples.take(order), score[order]
+    members = samples.of_groups(len(evidence.group_names))
+    cases = []
+    for places in (np.arange(samples.size), *members):
+        own = places[samples.target[places] == label]
+        cases.append(Cases(score[own], samples.effective_sizes(own)[-1]))
+    classes = _classes_of_groups(evidence, [samples.target[places] for places in members])
+    bound = [1 + at for at, held in enumerate(classes) if held in (None, label) and at not in evidence.exempt]
+    return Side(score, samples.group, cases, bound)
 
 
-def _rows_of_groups(evidence: Evidence) -> list[np.ndarray]:
-    """For each group, the places of its rows among those that are counted."""
-    rows, counted, size = evidence.ranking.rows, evidence.is_counted, evidence.ranking.num_groups
-    group = (rows.cell[counted] >> 2).cpu().numpy()
-    if rows.members is None:
-        order = np.argsort(group, kind="stable")
-        return np.split(order, np.searchsorted(group[order], np.arange(1, size + 1)))[:size]
-    members = rows.members[counted].cpu()
-    return [np.flatnonzero(in_group(members, at).numpy() | (group == at)) for at in range(size)]
-
-
-def _classes_of_groups(evidence: Evidence) -> list[int | None]:
+def _classes_of_groups(evidence: Evidence, targets: list[np.ndarray]) -> list[int | None]:
     """The only class that each group can hold, or None if it may hold both."""
-    size = evidence.ranking.num_groups
+    size = len(targets)
     if evidence.is_crossed:
         return [2 * at // size for at in range(size)]
-    has_class = evidence.ranking.total[:-1].sum(2).cpu().numpy() > 0
+    has_class = np.array([np.bincount(target, minlength=2) > 0 for target in targets])
     # Ids such as 2 * label + attribute cross the groups without saying so. One group without positives does not.
     if has_class.all(1).any() or not has_class.any(0).all():
         return [None] * size

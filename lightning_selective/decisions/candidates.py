@@ -1,131 +1,134 @@
-"""The thresholds that a certificate chooses from, and the exact tests of each."""
+"""The thresholds that a certificate chooses from, and the exact tests of each. docs/decisions.md has the method."""
 
+import hashlib
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.special import betainc, betaincinv
-from torch import Tensor
 
-from lightning_selective.decisions.cuts import NOISE, Size, cuts_above
-from lightning_selective.decisions.evidence import Evidence
-from lightning_selective.decisions.obstacles import Trials
+from lightning_selective.decisions.cuts import NOISE, cuts_above, review_budget
+from lightning_selective.decisions.evidence import Evidence, Samples, places_of
 from lightning_selective.functional import options
-from lightning_selective.functional.clusters import Moments, cluster_moments
-from lightning_selective.functional.counting import find_thresholds
-from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rows import Rows, first_slot
+
+_SHARE_SET_ASIDE, _LEAST_SET_ASIDE = 0.03, 60
 
 
 class Candidates(NamedTuple):
-    """The counts have a column for each threshold, and a row for each group, for all the rows, and for each class."""
+    """The tables have a row for each group and then each class, and a column for each threshold, highest first."""
 
-    grid: tuple[float, ...]
-    thresholds: Tensor
-    possible: np.ndarray
-    """Whether the threshold keeps any row, and is within any budget for review."""
-    level: float
-    """The chance of error that each may spend."""
-    names: list[str]
-    num_groups: int
+    thresholds: np.ndarray
+    coverage: np.ndarray
     total: np.ndarray
-    """The wrong and the correct rows at full coverage."""
+    """The rows at full coverage, as one column."""
     kept: np.ndarray
     correct: np.ndarray
-    effective: np.ndarray
-    """The independent observations that the kept rows make."""
+    successes: np.ndarray
+    """With ``failures``, the independent observations among the kept rows that were not set aside."""
+    failures: np.ndarray
 
-    def _outcomes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        successes = self.effective * self.correct / np.maximum(self.kept, 1)
-        return successes[rows], (self.effective - successes)[rows]
+    def p_values(self, targets: np.ndarray) -> np.ndarray:
+        """Of the binomial test that accuracy exceeds each row's target. A row whose target is 0 passes."""
+        tail = np.where(self.successes > 0, betainc(self.successes, self.failures + 1, targets[:, None]), 1.0)
+        return tail * (targets[:, None] > 0)
 
-    def trials(self, targets: np.ndarray, least_kept: float) -> Trials:
-        """The binomial test of each row that has a target above 0."""
-        bound = np.flatnonzero(targets)
-        successes, failures = self._outcomes(bound)
-        tail = betainc(successes, failures + 1, targets[bound, None])
-        return Trials(
-            names=[self.names[row] for row in bound],
-            is_class=bound > self.num_groups,
-            target=targets[bound, None],
-            total=self.total[bound],
-            kept=(self.kept * self.possible)[bound],
-            correct=(self.correct * self.possible)[bound],
-            roomy=(self.kept >= least_kept * self.total.sum(1)[:, None] * (1 - 1e-12))[bound],
-            p_values=np.where((self.correct[bound] > 0) & self.possible, tail, 1.0),
-            level=self.level,
-        )
+    def lower_bounds(self, level: float) -> np.ndarray:
+        """Clopper–Pearson bounds on accuracy."""
+        return np.nan_to_num(betaincinv(self.successes, self.failures + 1, level))
 
-    def lowest_bounds(self, groups: np.ndarray) -> np.ndarray:
-        """For each threshold, the lowest of these groups' Clopper–Pearson bounds."""
-        successes, failures = self._outcomes(groups)
-        return np.nan_to_num(betaincinv(successes, failures + 1, self.level)).min(0)
+
+def fallback_levels(p_values: np.ndarray, delta: float) -> np.ndarray:
+    """Wiens's (2003) levels: each test has an equal share of ``delta``, and one that passes hands on what it had.
+
+    Examples:
+        >>> fallback_levels(np.array([0.0, 0.15, 0.9, 0.0]), 0.4).round(1).tolist()
+        [0.1, 0.2, 0.3, 0.1]
+    """
+    levels = np.full(len(p_values), delta / len(p_values))
+    for at in range(1, len(levels)):
+        if p_values[at - 1] <= levels[at - 1]:
+            levels[at] += levels[at - 1]
+    return levels
 
 
 def find_candidates(
     evidence: Evidence, coverages: options.Numbers | None, review: float | None, delta: float
 ) -> Candidates:
-    ranking, size = evidence.ranking, len(evidence.group_names)
-    rows = int(ranking.total[-1].sum())
-    most_dropped = rows
-    if review is not None:
-        delta /= 2  # half for the budget, and half for the accuracy
-        most_dropped = max(0, Size.of(rows, evidence.counted_clusters()).safe_rank(review, delta) - 1)
-    least = 1 - max(0, most_dropped - 1) / max(rows, 1)  # a candidate also drops the row at its own coverage
-    if coverages is None:
-        steps = min(200, max(10, round(math.sqrt(rows) / 2)))
-        coverages = [*(np.arange(steps, 0, -1) / steps), *([] if review is None else [least])]
-    grid = {each for each in options.check_coverages(coverages, size) if review is None or each >= least}
-    ordered = tuple(sorted(grid or {1.0}, reverse=True))
-    thresholds, possible = _thresholds(evidence, ordered)
-    parts = [_counts(ranking, thresholds), _counts(_by_class(evidence), thresholds)]
-    total, kept, correct, effective = (np.concatenate(pair)[:-1] for pair in zip(*parts, strict=True))
-    return Candidates(
-        grid=ordered,
-        thresholds=thresholds,
-        possible=possible & (rows - kept[size] <= most_dropped),
-        level=delta / len(ordered),
-        names=[*evidence.group_names, "all rows", *(f"class {label}" for label in range(evidence.rule.classes))],
-        num_groups=size,
-        total=total,
-        kept=kept,
-        correct=correct,
-        effective=effective,
-    )
+    """Place the thresholds and count the rows above each. With ``review``, ``delta`` is spent on that limit."""
+    samples, size = _in_order(evidence.samples), len(evidence.group_names)
+    steps = min(200, max(10, round(math.sqrt(samples.size) / 2)))
+    grid = np.unique(options.check_coverages(np.arange(1, steps + 1) / steps if coverages is None else coverages, size))
+    is_tested = np.ones(samples.size, dtype=bool)
+    if review is None:
+        if grid[0] < 1 and samples.size:
+            is_tested = ~_set_aside(samples)
+        thresholds = _thresholds(evidence, samples, samples.confidence[~is_tested], grid)
+    else:
+        # The rows above an order statistic are an independent sample given that statistic, so none is set aside.
+        most_dropped = review_budget(evidence, review, delta)(samples.group[::-1])
+        least = 1 - max(0, most_dropped - 1) / max(samples.size, 1)  # a candidate also drops the row at its coverage
+        grid = np.unique([*grid, least]) if coverages is None else grid
+        thresholds = _thresholds(evidence, samples, samples.confidence, grid)
+        thresholds = thresholds[samples.size - _count_kept(samples.confidence, thresholds) <= most_dropped]
+        if not len(thresholds):
+            thresholds = _thresholds(evidence, samples, samples.confidence, np.ones(1))
+
+    tables = []
+    for places in [*samples.of_groups(size), *places_of(samples.target, evidence.rule.classes)]:
+        kept, correct, _ = _count(samples, places, thresholds)
+        tested, tested_correct, effective = _count(samples, places[is_tested[places]], thresholds)
+        successes = effective * tested_correct / np.maximum(tested, 1)
+        tables.append(([len(places)], kept, correct, successes, effective - successes))
+    coverage = _count_kept(samples.confidence, thresholds) / max(samples.size, 1)
+    return Candidates(thresholds, coverage, *map(np.array, zip(*tables, strict=True)))
 
 
-def _thresholds(evidence: Evidence, grid: tuple[float, ...]) -> tuple[Tensor, np.ndarray]:
-    """The thresholds, and which of them keep any row.
-
-    Each keeps the rows above an order statistic. Given that statistic, those rows are an independent sample of what
-    the candidate keeps in deployment, so the tests hold although the data placed it.
-    """
-    ranking, kind = evidence.ranking, evidence.rule.confidence
-    pivots = find_thresholds(ranking, grid, None).cpu().nan_to_num(0.0, torch.inf, -torch.inf)
-    scores = torch.from_numpy(np.sort(ranking.rows.confidence.cpu().numpy()))
-    # Of a user's own confidence, only the order is known to mean anything.
-    thresholds, dropped = cuts_above(scores, pivots, 0.0 if kind == "own" else NOISE)
-    possible = (dropped < len(scores)).numpy()
-    if grid[0] == 1:
-        thresholds[0], possible[0] = 0.0 if kind == "softmax_response" else -torch.inf, True
-    return thresholds.to(ranking.total.device), possible
+def _outcomes(samples: Samples) -> list[np.ndarray]:
+    """The columns that tell rows of equal confidence apart."""
+    members = [] if samples.members is None else samples.members.T
+    return [samples.target, samples.is_correct, *members, samples.group]
 
 
-def _by_class(evidence: Evidence) -> ExactRows:
-    """The same rows, with their true classes as the groups."""
-    rows, classes = evidence.ranking.rows, evidence.rule.classes
-    cell = torch.where(evidence.is_counted, 4 * evidence.true_class + (rows.cell & 1), first_slot(classes))
-    return ExactRows(Rows(rows.confidence, cell, None, rows.clusters), classes)
+def _in_order(samples: Samples) -> Samples:
+    """By falling confidence, in an order that does not depend on the order of arrival."""
+    return samples.take(np.lexsort([*_outcomes(samples), -samples.confidence]))
 
 
-def _counts(ranking: ExactRows, thresholds: Tensor) -> tuple[np.ndarray, ...]:
-    """Each group's totals, kept rows, kept correct rows, and the independent observations that the kept rows make."""
-    outcomes = ranking.kept(thresholds).sum(1).cpu().numpy()
-    kept = outcomes.sum(1)
-    effective = kept.astype(np.float64)
-    if ranking.rows.clusters is not None:
-        # This assumes the worst, that a cluster's rows are all right or all wrong, and so estimates nothing.
-        squares = Moments(*cluster_moments(ranking, thresholds).cpu()).squared_sizes[:, :-1].numpy()
-        effective = effective**2 / np.maximum(squares, 1)
-    return ranking.total.sum(1).cpu().numpy(), kept, outcomes[:, 1], effective
+def _set_aside(samples: Samples) -> np.ndarray:
+    """Which of the ordered rows place the thresholds, and so may not test them. Clusters go whole."""
+    outcomes = np.stack(_outcomes(samples), 1).astype("<i4")
+    unit = np.arange(samples.size)
+    if samples.cluster is not None:
+        is_new = (outcomes[1:] != outcomes[:-1]).any(1) | (samples.confidence[1:] != samples.confidence[:-1])
+        rank = np.append(0, is_new.cumsum()).astype(">i8")  # equal rows share one, and the bytes sort as numbers do
+        contents = [rank[places].tobytes() for places in places_of(samples.cluster, samples.cluster.max() + 1)]
+        unit = np.argsort(sorted(range(len(contents)), key=contents.__getitem__))[samples.cluster]
+    units = unit.max() + 1
+    # A fixed seed would always set aside the same ranks, and the tested rows would be no random sample.
+    seed = int.from_bytes(hashlib.sha256(outcomes.tobytes()).digest(), "big")
+    wanted = min(max(_LEAST_SET_ASIDE, round(_SHARE_SET_ASIDE * units)), math.ceil(units / 2))
+    return (np.random.RandomState(seed % 2**32).permutation(units) < wanted)[unit]
+
+
+def _thresholds(evidence: Evidence, samples: Samples, placing: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """For each coverage, a threshold just above that quantile of the falling confidences ``placing``."""
+    kind = evidence.rule.confidence
+    thresholds = np.full(len(grid), 0.0 if kind == "softmax_response" else -np.inf, dtype=samples.confidence.dtype)
+    if len(placing):
+        pivots = placing[np.ceil(grid[grid < 1] * len(placing) - 1e-9).astype(int).clip(1) - 1]
+        scores = torch.from_numpy(samples.confidence[::-1].copy())
+        # Of a user's own confidence, only the order is known to mean anything.
+        cuts, dropped = cuts_above(scores, torch.from_numpy(pivots), 0.0 if kind == "own" else NOISE)
+        thresholds[grid < 1] = np.where(dropped < len(scores), cuts, np.nan)  # NaN keeps no row
+    return thresholds
+
+
+def _count_kept(falling: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return len(falling) - np.searchsorted(falling[::-1], thresholds)
+
+
+def _count(samples: Samples, places: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At each threshold: how many of these rows are kept, how many of those are correct, and their effective size."""
+    kept = _count_kept(samples.confidence[places], thresholds)
+    return kept, np.append(0, samples.is_correct[places].cumsum())[kept], samples.effective_sizes(places)[kept]

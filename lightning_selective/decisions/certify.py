@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_selective.decisions.candidates import Candidates, find_candidates
+from lightning_selective.decisions.candidates import Candidates, fallback_levels, find_candidates
 from lightning_selective.decisions.evidence import CarriesWitness, Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
-from lightning_selective.decisions.obstacles import diagnose
+from lightning_selective.decisions.obstacles import is_lost, lost_class, useless_model, weakest
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.text import listing, percent
 
-_ANY_ACCURACY = 1e-4  # with a budget for review, a promise below this is none
+_STEP = 1e-4  # with a budget for review, the promise is rounded down to this
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,8 +47,6 @@ class Certificate(CarriesWitness):
     """How the model's output was read. `SelectiveModel` reads it the same way."""
     sacrificed_class: int | None = None
     """A class that fares badly at the threshold, although every group reaches the target."""
-    cautions: tuple[str, ...] = ()
-    """Reasons why the guarantee may not hold. Each was also a warning."""
     review: float | None = None
     """The limit on the share of abstentions, if that was given. ``accuracy`` is then the best that can be promised."""
     goal: str = ""
@@ -97,15 +95,17 @@ def certify_threshold(
             and 200: more would weaken each test, and fewer would waste coverage.
         group_names: For the message.
         class_accuracy: A target for the kept rows of each true class as well: one for all, or one each, with 0 for
-            none. With two classes these are (specificity, sensitivity).
+            none. With two classes these are (specificity, sensitivity), and without them no threshold is certified at
+            which a class is unanswered or mostly wrong.
 
     Examples:
         >>> import torch
-        >>> logits, groups = torch.linspace(0.01, 5, 2000), torch.arange(2000) % 2
-        >>> target = (logits > 1).long()  # wrong on the least confident fifth
-        >>> certificate = certify_threshold(logits, target, groups, 2, accuracy=0.99)
-        >>> certificate.certified, round(certificate.coverage, 2), certificate.group_accuracy
-        (True, 0.77, (1.0, 1.0))
+        >>> margins, rows = torch.linspace(0.01, 5, 2000), torch.arange(2000)
+        >>> logits = torch.where(rows % 4 < 2, margins, -margins)
+        >>> target = ((logits > 0) == (margins > 1)).long()  # wrong on the least confident fifth
+        >>> certificate = certify_threshold(logits, target, rows % 2, 2, accuracy=0.99)
+        >>> certificate.certified, 0.7 < certificate.coverage < 0.81, certificate.group_accuracy
+        (True, True, (1.0, 1.0))
     """
     inputs.check_preds(preds)
     rule = Rule(
@@ -145,32 +145,22 @@ def certify(
     class_accuracy: float | Sequence[float] | None = None,
     coverages: Numbers | None = None,
 ) -> Certificate:
-    """The lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``."""
+    """The lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``.
+
+    Every certificate is made here, so all pass the same guards.
+    """
     if (accuracy is None) == (review is None):
         raise ValueError("Give either `accuracy`, the target for every group, or `review`, the most to abstain on.")
     accuracy = None if accuracy is None else options.check_float("accuracy", accuracy, "(0, 1)")
     review = None if review is None else options.check_float("review", review, "(0, 1)")
     delta = options.check_float("delta", delta, "(0, 1)")
     min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
-    class_targets = _class_targets(class_accuracy, evidence.rule.classes)
+    class_targets = check_class_targets(class_accuracy, evidence.rule.classes)
     if len(evidence.exempt) == len(evidence.group_names) and not (any(class_targets) and review is None):
         raise ValueError("No group has `min_rows` rows, so there is nothing to certify. Lower `min_rows`.")
-    evidence.warn()
 
-    candidates = find_candidates(evidence, coverages, review, delta)
     size = len(evidence.group_names)
-    targets = np.array([accuracy or _ANY_ACCURACY] * size + [0.0] + class_targets)
-    targets[list(evidence.exempt)] = 0
-    trials = candidates.trials(targets, min_group_coverage)
-    passing = np.flatnonzero(((trials.p_values <= trials.level) & trials.roomy).all(0))
-    at = passing[0] if len(passing) else None
-    if review is not None and at is not None:
-        floors = candidates.lowest_bounds(np.flatnonzero(targets[:size]))
-        at = passing[floors[passing].argmax()]
-        accuracy = math.floor(floors[at] * 1e4) / 1e4
-
-    goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
-    failure = Certificate(
+    blank = Certificate(
         certified=False,
         threshold=None,
         coverage=0.0,
@@ -183,53 +173,99 @@ def certify(
         message="",
         own_confidence=evidence.rule.confidence == "own",
         rule=evidence.rule,
-        cautions=evidence.cautions,
         review=review,
-        goal=goal,
+        goal=_goal(evidence, accuracy, review, class_targets, min_group_coverage),
         label=evidence.label,
         witness=evidence.witness,
     )
-    if at is not None:
-        return _granted(failure, evidence, candidates, int(at), np.flatnonzero(targets))
-    blocker, could_help, reason = diagnose(trials)
-    blocker = int(np.flatnonzero(targets)[blocker])
-    advice = "could help." if could_help else "is unlikely to help: change the model or the target."
-    return replace(
-        failure,
-        blocking_group=blocker if blocker < size else None,
-        more_data_could_help=could_help,
-        message=f"No threshold can be certified for {goal}. {reason} More data {advice}",
-    )
+
+    def refused(reason: str, row: int = size, could_help: bool = False) -> Certificate:
+        message = f"No threshold can be certified for {blank.goal}. {reason}"
+        return replace(
+            blank, blocking_group=row if row < size else None, more_data_could_help=could_help, message=message
+        )
+
+    candidates = find_candidates(evidence, coverages, review, delta / 2)
+    names = [*evidence.group_names, *(f"class {label}" for label in range(evidence.rule.classes))]
+    targets = np.array([accuracy or 1 / evidence.rule.classes + _STEP] * size + class_targets)
+    targets[list(evidence.exempt)] = 0
+    bound = np.flatnonzero(targets)
+    reason = evidence.refusal or useless_model(evidence)
+    if reason:
+        return refused(reason)
+    for row in bound[candidates.total[bound, 0] == 0].tolist():
+        return refused(f"{names[row]} blocks: it has no rows. Add some, or leave it out.", row)
+
+    p_values = candidates.p_values(targets)
+    if review is None:
+        levels = fallback_levels(p_values.max(0), delta)
+    else:
+        levels = np.full(len(candidates.thresholds), delta / 2 / len(candidates.thresholds))
+    passes = p_values <= levels
+    shares = candidates.kept / np.maximum(candidates.total, 1)
+    allowed = (shares[bound] >= min_group_coverage * (1 - 1e-12)).all(0)
+    passing = np.flatnonzero(passes.all(0) & allowed)[::-1]
+
+    at = passing[0] if len(passing) else -1
+    if review is not None and len(passing):
+        floors = candidates.lower_bounds(levels[0])[bound[bound < size]].min(0)
+        at = passing[floors[passing].argmax()]
+        accuracy = math.floor(floors[at] / _STEP) / round(1 / _STEP)
+    kept, correct = candidates.kept[size:], candidates.correct[size:]
+    # Where nothing passes, a class that every candidate loses is the deeper cause.
+    if class_accuracy is None and (len(passing) or is_lost(kept, correct).any(0).all()):
+        reason = lost_class(evidence, kept[:, at], correct[:, at])
+        if reason:
+            return refused(reason)
+    if len(passing):
+        goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
+        return _granted(replace(blank, accuracy=accuracy or 0.0, goal=goal), evidence, candidates, at, names, bound)
+
+    if passes.all(0).any() or not allowed.any():
+        at = max(np.flatnonzero(passes.all(0)), default=-1)
+        row = int(bound[shares[bound, at].argmin()])
+        return refused(f"`min_group_coverage` blocks: at best {percent(shares[row, at])} of {names[row]} is kept.", row)
+    suits_groups = passes[:size].all(0) & allowed
+    is_class, lead = np.arange(len(targets)) >= size, ""
+    if suits_groups.any():
+        targets, allowed = targets * is_class, suits_groups
+        lead = "The groups alone could be certified, but `class_accuracy` is not met. "
+    else:
+        targets = targets * ~is_class
+    row, could_help, reason = weakest(candidates, names, targets, allowed, levels[0])
+    return refused(lead + reason, row, could_help)
 
 
-def _granted(blank: Certificate, evidence: Evidence, candidates: Candidates, at: int, bound: np.ndarray) -> Certificate:
-    """The certificate of the candidate ``at``. ``bound`` are the rows of its counts that have a target."""
-    names, total, kept, correct = candidates.names, candidates.total, candidates.kept[:, at], candidates.correct[:, at]
-    size, threshold = len(evidence.group_names), float(candidates.thresholds[at])
+def _granted(
+    blank: Certificate, evidence: Evidence, candidates: Candidates, at: int, names: list[str], bound: np.ndarray
+) -> Certificate:
+    """The certificate of the candidate ``at``. ``bound`` are the rows of its tables that have a target."""
+    total, kept, correct = candidates.total[:, 0], candidates.kept[:, at], candidates.correct[:, at]
+    size, threshold, coverage = len(evidence.group_names), float(candidates.thresholds[at]), candidates.coverage[at]
     with np.errstate(invalid="ignore"):
-        shares, observed = kept / total.sum(1), correct / kept
-    what = "every row" if candidates.grid[at] == 1 else f"the rows with {evidence.rule.describe(threshold)}"
+        shares, observed = kept / total, correct / kept
+    what = "every row" if coverage == 1 else f"the rows with {evidence.rule.describe(threshold)}"
     least = bound[shares[bound].argmin()]
     sentences = [
         f"Certified: with probability {100 * (1 - blank.delta):g}%, keeping {what} gives {blank.goal}. That is "
-        f"{percent(shares[size])} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least "
-        "kept.",
-        *evidence.small_print(limits_review=blank.review is not None),
+        f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept.",
+        *evidence.assumptions(limits_review=blank.review is not None),
     ]
-    classes = slice(size + 1, None)
-    sacrificed = _sacrificed(total[classes], kept[classes], correct[classes])
+    if bound[-1] >= size:
+        sentences.append("A class's target needs the same mix of groups within that class.")
+    sacrificed = _sacrificed(total[size:], kept[size:], correct[size:])
     if sacrificed is not None:
-        row = size + 1 + sacrificed
+        row = size + sacrificed
         sentences.insert(
             0,
-            f"This threshold sacrifices {names[row]}: of its {total[row].sum():,} rows it keeps {kept[row]:,} and "
+            f"This threshold sacrifices {names[row]}: of its {total[row]:,} rows it keeps {kept[row]:,} and "
             f"gets {correct[row]:,} right. Set `class_accuracy` to rule that out.",
         )
     return replace(
         blank,
         certified=True,
         threshold=threshold,
-        coverage=float(shares[size]),
+        coverage=float(coverage),
         group_coverage=tuple(shares[:size].tolist()),
         group_accuracy=tuple(observed[:size].tolist()),
         message=" ".join(sentences),
@@ -237,7 +273,7 @@ def _granted(blank: Certificate, evidence: Evidence, candidates: Candidates, at:
     )
 
 
-def _class_targets(given: Any, classes: int) -> list[float]:
+def check_class_targets(given: Any, classes: int) -> list[float]:
     each = [given or 0.0] * classes if np.ndim(given) == 0 else list(given)
     if len(each) != classes:
         raise ValueError(f"`class_accuracy` must be one number, or one for each of the {classes} classes, got {given}.")
@@ -247,19 +283,19 @@ def _class_targets(given: Any, classes: int) -> list[float]:
 def _goal(
     evidence: Evidence, accuracy: float | None, review: float | None, class_targets: list[float], least_kept: float
 ) -> str:
-    goal = f"{'any' if accuracy is None else f'{100 * accuracy:.10g}%'} accuracy in {evidence.every_group()}"
+    promise = "an accuracy better than guessing" if accuracy is None else f"{100 * accuracy:.10g}% accuracy"
+    goal = f"{promise} in {evidence.every_group()}"
     if classes := [f"{100 * target:.10g}% in class {label}" for label, target in enumerate(class_targets) if target]:
         goal += f", and {listing(classes)}"
     if least_kept:
         goal += f", with at least {100 * least_kept:.10g}% of each one's held-out rows kept"
     if review is not None:
         goal += f", with at most {100 * review:.10g}% of all rows sent to review"
-    return goal if evidence.ranking.rows.clusters is None else f"{goal}, with each cluster as one observation"
+    return goal if evidence.samples.cluster is None else f"{goal}, with each cluster as one observation"
 
 
-def _sacrificed(total: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
+def _sacrificed(sizes: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
     """A class that the threshold gets mostly wrong, or keeps at under half the usual rate."""
-    sizes = total.sum(1)
     suffers = (2 * correct < kept) | (2 * kept * sizes.sum() < kept.sum() * sizes)
     found = np.flatnonzero(suffers & (sizes >= FEW_ROWS))
     return int(found[(correct[found] / sizes[found]).argmin()]) if len(found) else None

@@ -1,46 +1,56 @@
 """Where a threshold may lie: how far a sample lets it go, and how to keep it clear of every score."""
 
+import bisect
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from scipy import stats
+from scipy.special import betaincinv
 from torch import Tensor
 
-from lightning_selective.decisions.evidence import cluster_sizes
+from lightning_selective.decisions.evidence import Evidence
 
 NOISE = 1e-6  # softmax responses this close count as tied, as another type or runtime may swap them
 
 
-class Size(NamedTuple):
-    """How much a sample of rows says."""
+def safe_rank(rows: int, effective: float, share: float, level: float) -> int:
+    """The largest ``k`` such that at most ``share`` of the population lies below the ``k``-th lowest of ``rows``.
 
-    rows: int
-    effective: float
-    """The independent observations that they make at worst, when all the rows of a cluster are alike."""
+    That fails with a chance of at most ``level``. It is 0 if even the lowest row will not do.
 
-    @classmethod
-    def of(cls, rows: int, clusters: np.ndarray | None) -> "Size":
-        if clusters is None or not rows:
-            return cls(rows, rows)
-        return cls(rows, rows**2 / int(np.square(cluster_sizes(clusters)).sum()))
+    Examples:
+        >>> [safe_rank(rows, rows, 0.2, 0.025) for rows in (16, 17, 100)]  # 0.8¹⁷ is just under 0.025
+        [0, 1, 12]
+    """
+    observations = math.floor(effective)
+    if not observations:
+        return 0
+    rank = int(stats.binom.ppf(level, observations, share))
+    rank += int(stats.binom.cdf(rank, observations, share) <= level)
+    return math.floor(rank * rows / effective)
 
-    def safe_rank(self, share: float, level: float) -> int:
-        """The largest ``k`` such that at most ``share`` of the population lies below the ``k``-th lowest row.
 
-        That fails with a chance of at most ``level``. It is 0 if even the lowest row will not do.
+def review_budget(evidence: Evidence, limit: float, level: float) -> Callable[[np.ndarray], int]:
+    """A function from the groups of the rows that are next in line for review to how many of those rows may go.
 
-        Examples:
-            >>> [Size(rows, rows).safe_rank(0.2, 0.025) for rows in (16, 17, 100)]  # 0.8¹⁷ is just under 0.025
-            [0, 1, 12]
-        """
-        observations = math.floor(self.effective)
-        if not observations:
-            return 0
-        rank = int(stats.binom.ppf(level, observations, share))
-        rank += int(stats.binom.cdf(rank, observations, share) <= level)
-        return math.floor(rank * self.rows / self.effective)
+    The share that goes is bounded by Clopper–Pearson. With ``group_weights`` each group has a bound of its own, and
+    they are summed by weight.
+    """
+    samples, weights = evidence.samples, evidence.group_weights
+    strata = [np.arange(samples.size)] if weights is None else samples.of_groups(len(weights))
+    effective = np.array([samples.effective_sizes(places)[-1] for places in strata])
+    per_row = effective / np.maximum(list(map(len, strata)), 1)
+
+    def is_full(groups: np.ndarray) -> bool:
+        """Whether one more row, of any group, could break the limit."""
+        rows = len(groups) if weights is None else np.bincount(groups, minlength=len(weights))
+        reviewed = (rows + 1) * per_row
+        bounds = betaincinv(reviewed + 1, effective - reviewed, 1 - level / len(strata))
+        return bool(np.average(np.where(reviewed < effective, bounds, 1.0), weights=weights) > limit)
+
+    return lambda groups: bisect.bisect_left(range(len(groups)), True, key=lambda rows: is_full(groups[:rows]))
 
 
 def cuts_above(scores: Tensor, pivots: Tensor, noise: float = NOISE) -> tuple[Tensor, Tensor]:

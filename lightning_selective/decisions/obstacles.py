@@ -1,77 +1,94 @@
-"""Why no threshold could be certified."""
+"""Why no threshold may be certified, with the remedy."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
+from lightning_selective.decisions.candidates import Candidates
+from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
+from lightning_selective.decisions.sentences import why_useless
 from lightning_selective.text import hundredths
 
-_TELLING_ROWS = 10  # fewer kept rows than this are no evidence that a threshold might work
+TELLING_ROWS = 10  # fewer kept rows than this say little about a group or a class
+_GOOD_AUC = 0.6
+_CLASSES = ("negatives", "positives")
 
 
-class Trials(NamedTuple):
-    """The groups and classes that must reach a target (rows), at each candidate threshold (columns)."""
-
-    names: Sequence[str]
-    is_class: np.ndarray
-    target: np.ndarray
-    """One column."""
-    total: np.ndarray
-    """The wrong and the correct rows at full coverage."""
-    kept: np.ndarray
-    correct: np.ndarray
-    roomy: np.ndarray
-    """Whether the candidate keeps ``min_group_coverage``."""
-    p_values: np.ndarray
-    level: float
+def useless_model(evidence: Evidence) -> str | None:
+    """Why the model is no use at any threshold: it predicts one class, or is no better than chance."""
+    samples, classes = evidence.samples, evidence.rule.classes
+    by_class = np.bincount(2 * samples.target + samples.is_correct, minlength=2 * classes).reshape(-1, 2)
+    predicted = by_class[:, 1] + by_class[::-1, 0] if classes == 2 else None
+    reason = why_useless(by_class, predicted)
+    return reason and f"{reason} {_remedy(evidence)}"
 
 
-def diagnose(trials: Trials) -> tuple[int, bool, str]:
-    """The row that blocks, whether more data could help, and a sentence on why."""
-    passes, allowed = trials.p_values <= trials.level, np.asarray(trials.roomy.all(0))
-    if passes.all(0).any() or not allowed.any():
-        shares = trials.kept / np.maximum(trials.total.sum(1), 1)[:, None]
-        at = int(passes.all(0).argmax())
-        row = int(shares[:, at].argmin())
-        kept = f"{trials.kept[row, at]:,} of the {trials.total[row].sum():,} rows of {trials.names[row]}"
-        best = "the lowest threshold that reaches the target" if passes.all(0).any() else "the lowest threshold"
-        return row, False, f"`min_group_coverage` blocks: {best} keeps only {kept}."
-    suits_groups = passes[~trials.is_class].all(0) & allowed
-    if not suits_groups.any():
-        return _weakest(trials, np.flatnonzero(~trials.is_class), allowed)
-    row, could_help, reason = _weakest(trials, np.flatnonzero(trials.is_class), suits_groups)
-    return row, could_help, f"The groups alone could be certified, but `class_accuracy` is not met. {reason}"
+def lost_class(evidence: Evidence, kept: np.ndarray, correct: np.ndarray) -> str | None:
+    """Why a threshold fails one of two classes, given how many rows of each it keeps and gets right."""
+    lost = np.flatnonzero(is_lost(kept, correct))
+    if len(kept) != 2 or not len(lost):
+        return None
+    label = lost[-1]
+    total = np.count_nonzero(evidence.samples.target == label)
+    counts = f"Of {total:,} {_CLASSES[label]}, {kept[label]:,} are answered and {correct[label]:,} are right."
+    remedy = _remedy(evidence) if total else "Add rows of that class."
+    return f"{counts} {remedy} Set `class_accuracy` to require more of each class, or to 0 to accept this."
 
 
-def _weakest(trials: Trials, rows: np.ndarray, allowed: np.ndarray) -> tuple[int, bool, str]:
-    """Which of these ``rows`` stands most in the way at the ``allowed`` thresholds."""
-    names, level = [trials.names[row] for row in rows], trials.level
-    accuracy, total, p_values = trials.target[rows], trials.total[rows], trials.p_values[rows]
-    kept, correct = trials.kept[rows], trials.correct[rows]
-    sizes, observed = total.sum(1), correct / np.maximum(kept, 1)
+def is_lost(kept: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """Whether a class has no answered row, or is wrong on most of them."""
+    return (kept == 0) | (2 * correct < kept)
+
+
+def _remedy(evidence: Evidence) -> str:
+    """Tell a misplaced decision threshold from scores that do not part the classes."""
+    samples, rule = evidence.samples, evidence.rule
+    if rule.classes != 2 or rule.confidence != "softmax_response" or len(np.unique(samples.target)) != 2:
+        return "Improve the model, or with two classes move `decision_threshold`."
+    positives, negatives = samples.score[samples.target == 1], samples.score[samples.target == 0]
+    auc = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic / len(positives) / len(negatives)
+    if auc < _GOOD_AUC:
+        return f"The scores do not rank the classes well (AUC {auc:.2f}). Improve the model."
+    reaching = np.count_nonzero(samples.score > 0)
+    how_many = f"{reaching:,} of {samples.size:,} scores reach" if reaching else "No score reaches"
+    return (
+        f"{how_many} the decision threshold of {rule.decision_threshold:g}, though the ranking is good (AUC "
+        f"{auc:.2f}). Move `decision_threshold`, or use triage."
+    )
+
+
+def weakest(
+    candidates: Candidates, names: Sequence[str], targets: np.ndarray, allowed: np.ndarray, level: float
+) -> tuple[int, bool, str]:
+    """The row with a target that most blocks the ``allowed`` thresholds, whether more data could help, and why."""
+    rows = np.flatnonzero(targets)
+    target, total, p_values = targets[rows, None], candidates.total[rows], candidates.p_values(targets)[rows]
+    kept, correct = candidates.kept[rows], candidates.correct[rows]
+    observed, is_plausible = correct / np.maximum(kept, 1), stats.binom.cdf(correct, kept, target) > 0.05
     # A small group leaves the question open unless even its few rows are clearly below the target.
-    unknown = ((sizes < FEW_ROWS) & (stats.binom.cdf(total[:, 1], sizes, accuracy[:, 0]) > 0.05))[:, None]
-    hopeful = ((observed > accuracy) & (kept >= _TELLING_ROWS)) | unknown
-    if (open_points := np.flatnonzero(hopeful.all(0) & allowed)).size:
-        at = open_points[p_values[:, open_points].max(0).argmin()]
-        group = int(p_values[:, at].argmax())
-        perfect = math.ceil(math.log(level) / math.log(accuracy[group, 0]))
+    is_unknown = (total < FEW_ROWS) & is_plausible[:, -1:]
+    is_hopeful = (((observed > target) & (kept >= TELLING_ROWS)) | is_unknown) & allowed
+    hopeful_points = np.flatnonzero(is_hopeful.all(0))
+    if len(hopeful_points):
+        at = hopeful_points[p_values[:, hopeful_points].max(0).argmin()]
+        row = p_values[:, at].argmax()
+        needed = math.ceil(math.log(level) / math.log(target[row, 0]))
+        could_help = True
         reason = (
-            f"{names[group]} blocks: at best {correct[group, at]:,} of its {kept[group, at]:,} kept rows are "
-            f"correct, too few to be sure (even without an error it takes {perfect:,} independent ones)."
+            f"at best {correct[row, at]:,} of its {kept[row, at]:,} kept rows are correct, too few to be sure (even "
+            f"without an error it takes about {needed:,} independent ones). More data could help."
         )
-        return int(rows[group]), True, reason
-    best = np.where((kept >= np.minimum(_TELLING_ROWS, sizes)[:, None]) & allowed, observed, 0).max(1)
-    group = int(np.lexsort((best, (hopeful & allowed).sum(1)))[0])
-    if hopeful[group, allowed].any():
-        reason = f"{names[group]} blocks: it reaches the target only at thresholds where another group does not."
-        return int(rows[group]), False, reason
-    # Just short of the target is within the noise of the sample.
-    close = ((stats.binom.cdf(correct, kept, accuracy) > 0.05) & (kept >= np.minimum(FEW_ROWS, sizes)[:, None])).all(0)
-    most = hundredths(float(best[group]), float(accuracy[group, 0]))
-    reason = f"{names[group]} blocks: no allowed threshold that keeps enough of it lifts it above {most}%."
-    return int(rows[group]), bool((close & allowed).any()), reason
+    else:
+        best = np.where((kept >= np.minimum(TELLING_ROWS, total)) & allowed, observed, 0).max(1)
+        row = np.lexsort((best, is_hopeful.sum(1)))[0]
+        # Just short of the target is within the noise of the sample.
+        could_help = bool((is_plausible & (kept >= np.minimum(FEW_ROWS, total)) & allowed).all(0).any())
+        most = hundredths(best[row], target[row, 0])
+        reason = f"no allowed threshold that keeps enough of it lifts it above {most}%."
+        if is_hopeful[row].any():
+            reason = "it reaches the target only at thresholds where another group does not."
+        reason += " More data could help." if could_help else " Improve the model, or lower the target."
+    return int(rows[row]), could_help, f"{names[rows[row]]} blocks: {reason}"

@@ -6,13 +6,13 @@ from dataclasses import InitVar, astuple, dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import expit, logit, ndtri
 from torch import Tensor
 
-from lightning_selective.decisions.band import Sample, Side, read_sample
+from lightning_selective.decisions.band import Search, side_of
+from lightning_selective.decisions.cuts import review_budget
 from lightning_selective.decisions.evidence import CarriesWitness, Evidence
-from lightning_selective.decisions.rule import Rule
+from lightning_selective.decisions.rule import Rule, decide
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import predict
 from lightning_selective.text import align, percent, printable, probability
@@ -118,7 +118,7 @@ class Triage(CarriesWitness):
     """
 
     certified: bool
-    """False if every row would go to review."""
+    """False if every row would go to review, or if nothing may be certified on these rows."""
     low: float
     """−inf if nothing may be cleared."""
     high: float
@@ -139,8 +139,6 @@ class Triage(CarriesWitness):
     shortages: tuple[Shortage, ...] = ()
     exempt: tuple[str, ...] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
-    cautions: tuple[str, ...] = ()
-    """Reasons why the guarantee may not hold. Each was also a warning."""
     witness: InitVar[Any] = None
 
     @property
@@ -173,7 +171,8 @@ class Triage(CarriesWitness):
             preds = preds[:, self.rule.column]
         if inputs.num_classes(preds) != 2:
             raise ValueError(f"`preds` must be scores of two classes, got the shape {list(preds.shape)}.")
-        return decide(*predict(preds, self.rule.input_type, self.rule.decision_threshold), *self.cuts)
+        prediction, response = predict(preds, self.rule.input_type, self.rule.decision_threshold)
+        return decide(prediction, response, 0.0, self.cuts)
 
     def __str__(self) -> str:
         table = align(self.table())
@@ -184,18 +183,6 @@ class Triage(CarriesWitness):
         if not self.certified:
             return f"<{name}: not certified>"
         return f"<{name}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
-
-
-def decide(prediction: Tensor, response: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Each row's class (int64), and whether it goes to review. ``low`` and ``high`` are `Triage.cuts`.
-
-    A row under review has the model's own class, and a NaN score goes to review. TorchScript and ONNX can take this.
-    """
-    is_positive = prediction.long() == 1
-    score = torch.where(is_positive, response, -response)
-    flagged = score > high
-    review = ~(flagged | (score < low))
-    return (flagged | (review & is_positive)).long(), review
 
 
 def triage(
@@ -217,20 +204,21 @@ def triage(
     """
     limits = _check_limits({"missed": missed, "false_alarms": false_alarms, "review": review})
     delta = options.check_float("delta", delta, "(0, 1)")
-    level = delta / 2  # for each limit
-    sample, names = _checked_sample(evidence, limits), ["all rows", *evidence.group_names]
-    evidence.warn()
+    search, names = _checked_search(evidence, limits, delta / 2), ["all rows", *evidence.group_names]
 
-    cuts = sample.band(limits, level)
-    groups = _count(sample, names, cuts)
+    cuts = search.band(limits)
+    groups = _count(search, names, cuts)
+    reviewed = groups[0].review
+    if evidence.group_weights is not None and "review" in limits:
+        reviewed = np.nan_to_num([group.review for group in groups[1:]]) @ evidence.group_weights
     # Scores of exactly 0 or 1 lie on an infinite threshold, where they go to review whatever the limit.
-    certified = groups[0].review < limits.get("review", 1)
+    certified = bool(reviewed < limits.get("review", 1)) and not evidence.refusal
     if not certified:
         cuts = (-math.inf, math.inf)
-        groups = _count(sample, names, cuts)
+        groups = _count(search, names, cuts)
     shift = logit(evidence.rule.decision_threshold)
     low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
-    found = (_shortage(sample, names, name, limits[name], level) for name in limits if name != "review")
+    found = (_shortage(search, names, name, limits[name]) for name in limits if name != "review")
     shortages = tuple(filter(None, found))
 
     promise = _promise(evidence, limits)
@@ -243,7 +231,9 @@ def triage(
     if not shortages and groups[0].review >= _NEARLY_ALL:
         sentences.append("No group lacks cases: the scores do not part the classes. Loosen a limit, or retrain.")
     if certified:
-        sentences += _scope(sample) + evidence.small_print(limits_review="review" in limits)
+        sentences += _scope(evidence, search) + evidence.assumptions(limits_review="review" in limits)
+    if evidence.refusal:
+        sentences = ["No triage rule can be certified on these rows.", evidence.refusal]
     return Triage(
         certified=certified,
         low=low,
@@ -255,11 +245,10 @@ def triage(
         label=evidence.label,
         message=" ".join(sentences),
         groups=groups,
-        tradeoff=_tradeoff(sample, names, limits, level),
+        tradeoff=_tradeoff(search, names, limits),
         cuts=cuts,
         shortages=shortages,
         exempt=tuple(evidence.group_names[at] for at in evidence.exempt),
-        cautions=evidence.cautions,
         witness=evidence.witness,
     )
 
@@ -274,7 +263,7 @@ def _check_limits(given: Mapping[str, float | None]) -> dict[str, float]:
     return limits
 
 
-def _checked_sample(evidence: Evidence, limits: Mapping[str, float]) -> Sample:
+def _checked_search(evidence: Evidence, limits: Mapping[str, float], level: float) -> Search:
     if evidence.rule.classes != 2:
         raise ValueError(
             f"Triage needs two classes, but these rows have {evidence.rule.classes}. For a limit on review with any "
@@ -285,18 +274,19 @@ def _checked_sample(evidence: Evidence, limits: Mapping[str, float]) -> Sample:
             "Triage needs each row's probability, but these rows are ranked by another confidence, such as the second "
             "opinion or your own. Use the report of the model's own logits or probabilities, or `certify(review=...)`."
         )
-    sample = read_sample(evidence)
-    for name, side in (("missed", sample.positives), ("false_alarms", sample.negatives)):
+    budget = review_budget(evidence, limits.get("review", 1), level)
+    search = Search(side_of(evidence, 1), side_of(evidence, 0), level, budget)
+    for name, side in (("missed", search.positives), ("false_alarms", search.negatives)):
         if name in limits and not side.bound:
             raise ValueError(f"No group that `{name}` is about has `min_rows` rows. Lower `min_rows`.")
-    return sample
+    return search
 
 
 def _share(part: int, whole: int) -> float:
     return part / whole if whole else math.nan
 
 
-def _count(sample: Sample, names: list[str], cuts: tuple[float, float]) -> tuple[TriageGroup, ...]:
+def _count(search: Search, names: list[str], cuts: tuple[float, float]) -> tuple[TriageGroup, ...]:
     low, high = cuts
 
     def outcomes(scores: np.ndarray) -> Outcomes:
@@ -305,7 +295,7 @@ def _count(sample: Sample, names: list[str], cuts: tuple[float, float]) -> tuple
 
     return tuple(
         TriageGroup(name, outcomes(positives.scores), outcomes(-negatives.scores))
-        for name, positives, negatives in zip(names, sample.positives.cases, sample.negatives.cases, strict=True)
+        for name, positives, negatives in zip(names, search.positives.cases, search.negatives.cases, strict=True)
     )
 
 
@@ -316,26 +306,26 @@ def _free_quantity(groups: tuple[TriageGroup, ...], limits: Mapping[str, float])
     return name, max(defined, key=lambda group: getattr(group, name), default=groups[0])
 
 
-def _tradeoff(sample: Sample, names: list[str], limits: dict[str, float], level: float) -> Tradeoff:
+def _tradeoff(search: Search, names: list[str], limits: dict[str, float]) -> Tradeoff:
     varied = next(iter(limits))
     tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
     for limit in tried:
-        outcome, group = _free_quantity(_count(sample, names, sample.band(limits | {varied: limit}, level)), limits)
+        outcome, group = _free_quantity(_count(search, names, search.band(limits | {varied: limit})), limits)
         shares.append(getattr(group, outcome))
     return Tradeoff(varied, tuple(tried), outcome, tuple(shares))
 
 
-def _shortage(sample: Sample, names: list[str], name: str, limit: float, level: float) -> Shortage | None:
-    side: Side = sample.positives if name == "missed" else sample.negatives
+def _shortage(search: Search, names: list[str], name: str, limit: float) -> Shortage | None:
+    side, level = search.positives if name == "missed" else search.negatives, search.level
     tightest = side.tightest(limit, level)
-    size = side.cases[tightest].size
-    rows_each = size.rows / size.effective if size.rows else 1.0
+    rows, effective = len(side.cases[tightest].scores), side.cases[tightest].effective
+    rows_each = rows / effective if rows else 1.0
     least = math.ceil(math.log(level) / math.log1p(-limit))
     enough = max(2 * least, 4 * ndtri(level) ** 2 * (1 - limit) / limit)  # by the normal approximation
-    if size.effective >= enough:
+    if effective >= enough:
         return None
     cases = "positives" if name == "missed" else "negatives"
-    return Shortage(names[tightest], cases, size.rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
+    return Shortage(names[tightest], cases, rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
 
 
 # The text
@@ -367,10 +357,13 @@ def _price(groups: tuple[TriageGroup, ...], limits: Mapping[str, float]) -> str:
     return f"{price}, and {fate} {percent(getattr(group, name))} of the {cases} of {group.name}, which has no limit."
 
 
-def _scope(sample: Sample) -> list[str]:
-    sentences = ["Each group holds one class, so only that class's limit applies to it."] if sample.is_crossed else []
-    if sample.ungrouped:
-        sentences.append(f"No group's limit covers the {sample.ungrouped:,} row(s) that are in no group.")
+def _scope(evidence: Evidence, search: Search) -> list[str]:
+    sentences, samples = [], evidence.samples
+    if search.positives.bound != search.negatives.bound:
+        sentences.append("Each group holds one class, so only that class's limit applies to it.")
+    ungrouped = samples.size - len(np.unique(np.concatenate(samples.of_groups(len(evidence.group_names)))))
+    if ungrouped:
+        sentences.append(f"No group's limit covers the {ungrouped:,} row(s) that are in no group.")
     return sentences
 
 
