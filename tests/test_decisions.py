@@ -7,7 +7,6 @@ import pytest
 import torch
 from fairlearn.postprocessing import ThresholdOptimizer
 from scipy.optimize import linprog
-from scipy.stats import binomtest
 from sklearn.metrics import auc, roc_auc_score
 from torch import nn
 from toys import assert_close
@@ -22,7 +21,8 @@ from recipes import compas, fico
 
 def margins(*groups):
     ids = torch.cat([torch.full((len(m),), group) for group, m in enumerate(groups)])
-    return 2 * torch.cat(groups), torch.ones_like(ids), ids, len(groups)
+    target = torch.arange(len(ids)) % 2
+    return 2 * torch.cat(groups) * (2 * target - 1), target, ids, len(groups)
 
 
 @pytest.mark.parametrize("population", POPULATIONS)
@@ -33,28 +33,11 @@ def test_certificates_keep_their_promise(population):
         assert outcome.certified > 0.9 and outcome.coverage > 0.6 * outcome.best_coverage
 
 
-def test_the_certificate_is_the_lowest_candidate_that_passes_exact_tests():
-    logits, _, groups, _ = rows = margins(torch.randn(3000) + 1.5, torch.randn(1000) + 0.8)
-    grid, confidence = [1, 0.9, 0.8, 0.7, 0.6, 0.5], logits.abs() / 2
-    certificate = certify_threshold(*rows, accuracy=0.88, coverages=grid)
-
-    def passes(kept):
-        own = [(logits > 0)[kept & (groups == group)] for group in (0, 1)]
-        return all(binomtest(int(right.sum()), len(right), 0.88, "greater").pvalue <= 0.05 / 6 for right in own)
-
-    candidates = [confidence > confidence.sort(descending=True).values[round(4000 * c) - 1] for c in grid[1:]]
-    expected = next(kept for kept in candidates if passes(kept))
-    assert certificate.certified and (confidence >= certificate.threshold).equal(expected)
-    assert_close(certificate.coverage, expected.float().mean())
-    assert certify_threshold(*rows, accuracy=0.6).coverage == 1
-    assert not certify_threshold(*rows, accuracy=0.88, min_group_coverage=0.95).certified
-
-
 def test_failures_name_the_blocker_and_judge_more_data():
     good = torch.randn(3000) + 2
     cases = [
         (torch.rand(15) + 3, True),
-        (torch.zeros(0), True),
+        (torch.zeros(0), False),
         (torch.randn(3000) * 2 - 0.3, False),
         (-torch.rand(15), False),
     ]

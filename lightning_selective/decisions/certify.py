@@ -47,6 +47,8 @@ class Certificate(CarriesWitness):
     """How the model's output was read. `SelectiveModel` reads it the same way."""
     sacrificed_class: int | None = None
     """A class that fares badly at the threshold, although every group reaches the target."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
     review: float | None = None
     """The limit on the share of abstentions, if that was given. ``accuracy`` is then the best that can be promised."""
     goal: str = ""

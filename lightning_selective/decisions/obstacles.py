@@ -65,7 +65,7 @@ def weakest(
 ) -> tuple[int, bool, str]:
     """The row with a target that most blocks the ``allowed`` thresholds, whether more data could help, and why."""
     rows = np.flatnonzero(targets)
-    target, total, p_values = targets[rows, None], candidates.total[rows], candidates.p_values(targets)[rows]
+    target, total = targets[rows, None], candidates.total[rows]
     kept, correct = candidates.kept[rows], candidates.correct[rows]
     observed, is_plausible = correct / np.maximum(kept, 1), stats.binom.cdf(correct, kept, target) > 0.05
     # A small group leaves the question open unless even its few rows are clearly below the target.
@@ -73,6 +73,7 @@ def weakest(
     is_hopeful = (((observed > target) & (kept >= TELLING_ROWS)) | is_unknown) & allowed
     hopeful_points = np.flatnonzero(is_hopeful.all(0))
     if len(hopeful_points):
+        p_values = stats.binom.sf(correct - 1, kept, target)
         at = hopeful_points[p_values[:, hopeful_points].max(0).argmin()]
         row = p_values[:, at].argmax()
         needed = math.ceil(math.log(level) / math.log(target[row, 0]))

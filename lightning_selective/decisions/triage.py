@@ -139,6 +139,8 @@ class Triage(CarriesWitness):
     shortages: tuple[Shortage, ...] = ()
     exempt: tuple[str, ...] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
     witness: InitVar[Any] = None
 
     @property

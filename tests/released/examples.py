@@ -25,7 +25,7 @@ def readers_own_objects(page):
     names = {f"{stage}_loader": loader(*columns, batch_size=200) for stage, columns in rows.items()}
     names |= {"model": shortcut_model(), "MyModule": Model, "val_groups": rows["val"][2]}
     if page in ("README.md", "finding.md"):
-        names["model"] = shortcut_model(lean=3)
+        names["model"] = shortcut_model(lean=2.5)  # the repair must leave each group better than guessing
     if page == "callback.md":
         names["model"] = Model(net=nn.Sequential(nn.Dropout(0.1), nn.Linear(6, 2)))
     for stage, (x, _, groups) in rows.items():

@@ -68,7 +68,8 @@ def test_derived_classifier():
 
 def test_audit_keys(capsys):
     Path("rows.csv").write_text("z,y,g\n4,1,a\n3,0,b\n")
-    main(["audit", "rows.csv", "--logits", "z", "--target", "y", "--group", "g", "--json", "--certify", "0.5"])
+    flags = "--logits z --target y --group g --json --certify 0.5 --class-accuracy 0"  # no negative is right
+    main(["audit", "rows.csv", *flags.split()])
     report, keys = json.loads(capsys.readouterr().out), json.loads((FIXTURES / "audit_keys_v1.json").read_text())
     assert set(keys["report"]) <= set(report) and set(keys["certificate"]) <= set(report["certificate"])
 
