@@ -15,6 +15,7 @@ from lightning_selective.decisions.obstacles import is_lost, lost_class, useless
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.scores import settle
 from lightning_selective.text import listing, percent
 
 _STEP = 1e-4  # with a budget for review, the promise is rounded down to this
@@ -77,8 +78,8 @@ def certify_threshold(
     coverages: Numbers | None = None,
     confidence: Tensor | None = None,
     group_names: Sequence[str] | None = None,
-    input_type: InputType = "logits",
-    ignore_index: int | None = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = -100,
     class_accuracy: float | Sequence[float] | None = None,
     decision_threshold: float = 0.5,
     clusters: Tensor | None = None,
@@ -109,7 +110,7 @@ def certify_threshold(
         >>> certificate.certified, 0.7 < certificate.coverage < 0.81, certificate.group_accuracy
         (True, True, (1.0, 1.0))
     """
-    inputs.check_preds(preds)
+    input_type, target = settle(preds, target, input_type, ignore_index)
     rule = Rule(
         classes=inputs.num_classes(preds),
         input_type=input_type,
