@@ -232,7 +232,7 @@ def test_nih_patients_are_the_clusters_under_any_name(real_data):
         assert report.find_groups().groups.cluster == "x"
 
 
-def test_the_callback_finds_the_same_when_rows_are_shuffled_and_certifying_on_them_is_loud():
+def test_the_callback_finds_the_same_when_rows_are_shuffled_and_they_cannot_certify():
     scores, target = with_failures(FAILING["text"][0])
     expected = evaluate(scores.astype("float32"), target, table=TABLE).find_groups()
     rows = loader(torch.tensor(scores).float(), torch.tensor(target), batch_size=500, shuffle=True)
@@ -241,10 +241,8 @@ def test_the_callback_finds_the_same_when_rows_are_shuffled_and_certifying_on_th
     assert callback.report.find_groups().findings == expected.findings
     callback = SelectiveCallback(groups=expected.groups, dataset_groups={"test": TABLE}, **options)
     trainer(callback).test(model, rows, verbose=False)
-    with pytest.warns(UserWarning, match="rows on which the groups were found"):
-        callback.report.certify(accuracy=0.4)
-    with quiet():
-        evaluate(*with_failures(FAILING["text"][0], seed=5), expected.groups, table=TABLE).certify(accuracy=0.4)
+    refused = callback.report.certify(review=0.5)
+    assert not refused.certified and "found" in refused.message
 
 
 def test_a_search_that_cannot_be_made_says_why():

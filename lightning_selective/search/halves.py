@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special, stats
 
+from lightning_selective.decisions.evidence import Samples
 from lightning_selective.search.columns import Column
 
 _MOST_PROPOSALS = 10
@@ -18,23 +19,6 @@ Place = tuple[int, int]
 """A column, and one of its conditions."""
 
 
-class Rows(NamedTuple):
-    """The counted rows. Each field is ``[N]``."""
-
-    table_row: np.ndarray
-    unit: np.ndarray
-    """The independent unit: the cluster, or else the row of the table."""
-    label: np.ndarray
-    """The true class. A group is compared with the other rows of its class."""
-    wrong: np.ndarray
-    kept: np.ndarray
-    confidence: np.ndarray
-
-    def take(self, chosen: np.ndarray) -> "Rows":
-        places = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        return Rows(*(column[places] for column in self))
-
-
 class Proposal(NamedTuple):
     """A class and one or two conditions, which may describe a failing group."""
 
@@ -42,39 +26,34 @@ class Proposal(NamedTuple):
     label: int
     places: tuple[Place, ...]
 
-    def meets(self, columns: Sequence[Column], rows: Rows) -> np.ndarray:
+    def meets(self, columns: Sequence[Column], rows: Samples) -> np.ndarray:
         """Which rows meet the conditions, whatever their class."""
         each = (columns[at].meets[condition][columns[at].bins[rows.table_row]] for at, condition in self.places)
         return np.logical_and.reduce(list(each))
 
-    def members(self, columns: Sequence[Column], rows: Rows) -> np.ndarray:
-        return self.meets(columns, rows) & (rows.label == self.label)
+    def members(self, columns: Sequence[Column], rows: Samples) -> np.ndarray:
+        return self.meets(columns, rows) & (rows.target == self.label)
 
 
-def in_first_half(units: np.ndarray, seed: int) -> np.ndarray:
-    """Toss a coin for each unit. Units are numbered from 0."""
-    return (np.random.default_rng(seed).random(units.max() + 1) < 0.5)[units]
-
-
-def propose(columns: Sequence[Column], rows: Rows) -> list[Proposal]:
+def propose(columns: Sequence[Column], rows: Samples) -> list[Proposal]:
     """The best conditions and pairs of them, among kept ``rows``, leaving out those that repeat a better one."""
     places = [(at, each) for at, column in enumerate(columns) for each in range(len(column.conditions))]
     meets = linalg.block_diag(*(column.meets for column in columns)).astype(np.float64)
     first, second = np.triu_indices(len(places))  # a condition paired with itself stands alone
     found = []
-    for label in np.flatnonzero(np.bincount(rows.label[rows.wrong]) >= _FEWEST_ERRORS).tolist():
-        own = rows.label == label
+    for label in np.flatnonzero(np.bincount(rows.target[~rows.is_correct]) >= _FEWEST_ERRORS).tolist():
+        own = rows.target == label
         wrong, right = (
             (meets @ _pairs_of_bins(columns, rows.table_row[own & which]) @ meets.T)[first, second]
-            for which in (rows.wrong, ~rows.wrong)
+            for which in (~rows.is_correct, rows.is_correct)
         )
-        scores = g_statistic(wrong, wrong + right, int((own & rows.wrong).sum()), int(own.sum()))
+        scores = g_statistic(wrong, wrong + right, int((own & ~rows.is_correct).sum()), int(own.sum()))
         scores -= pair_penalty(columns) * (first != second)
         best = np.argpartition(-scores, min(_SHORTLIST, len(scores) - 1))[:_SHORTLIST]
         for at in {*best.tolist(), *np.flatnonzero((first == second) & (scores > 4)).tolist()}:
             if scores[at] > 0:
                 found.append(Proposal(float(scores[at]), label, tuple(sorted({places[first[at]], places[second[at]]}))))
-    return without_repeats(sorted(found, reverse=True), columns, rows.take(rows.wrong), _MOST_PROPOSALS)
+    return without_repeats(sorted(found, reverse=True), columns, rows.take(~rows.is_correct), _MOST_PROPOSALS)
 
 
 def pair_penalty(columns: Sequence[Column]) -> float:
@@ -109,10 +88,12 @@ def g_statistic(wrong: np.ndarray, rows: np.ndarray, all_wrong: int, all_rows: i
     return scores
 
 
-def without_repeats(ranked: Sequence[Proposal], columns: Sequence[Column], errors: Rows, most: int) -> list[Proposal]:
+def without_repeats(
+    ranked: Sequence[Proposal], columns: Sequence[Column], errors: Samples, most: int
+) -> list[Proposal]:
     """The first proposals whose ``errors`` are not mostly covered by earlier ones, and which do not just widen one."""
     chosen: dict[Proposal, np.ndarray] = {}
-    covered = np.zeros(len(errors.label), dtype=bool)
+    covered = np.zeros(errors.size, dtype=bool)
     for proposal in ranked:
         inside, keys = proposal.members(columns, errors), {at for at, _ in proposal.places}
         related = (own for better, own in chosen.items() if keys & {at for at, _ in better.places})
@@ -125,16 +106,17 @@ def without_repeats(ranked: Sequence[Proposal], columns: Sequence[Column], error
     return list(chosen)
 
 
-def design_effect(units: np.ndarray, terms: np.ndarray) -> float:
-    """How many times larger the variance of a sum of centred ``terms`` is, because rows of one unit are alike."""
-    clustered = np.square(np.bincount(units, terms)).sum()
+def design_effect(rows: Samples, terms: np.ndarray) -> float:
+    """How many times larger the variance of a sum of centred ``terms`` is, because rows of one cluster are alike."""
+    assert rows.cluster is not None
+    clustered = np.square(np.bincount(rows.cluster, terms)).sum()
     return max(1.0, float(clustered / max(np.square(terms).sum(), 1e-12)))
 
 
-def fisher_test(inside: np.ndarray, rows: Rows) -> tuple[float, float]:
+def fisher_test(inside: np.ndarray, rows: Samples) -> tuple[float, float]:
     """Test whether the ``rows`` that are ``inside`` are wrong more often. Return the p-value and the design effect."""
-    if not (inside & rows.wrong).any():
+    if not (inside & ~rows.is_correct).any():
         return 1.0, 1.0
-    effect = design_effect(rows.unit, (inside - inside.mean()) * (rows.wrong - rows.wrong.mean()))
-    counts = np.bincount(2 * inside + rows.wrong, minlength=4).reshape(2, 2)
+    effect = design_effect(rows, (inside - inside.mean()) * (rows.is_correct - rows.is_correct.mean()))
+    counts = np.bincount(2 * inside + ~rows.is_correct, minlength=4).reshape(2, 2)
     return float(stats.fisher_exact(np.rint(counts / effect), "greater").pvalue), effect

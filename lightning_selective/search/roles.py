@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from lightning_selective.decisions.evidence import Samples
 from lightning_selective.search.columns import FEW_VALUES, MANY_VALUES, Column
-from lightning_selective.search.halves import Rows
 
 AN_ID = "it is an id, or free text"
 _ID_NAME = "(id|index|idx|uid|mrn|patient|person|subject|user|customer)s?( no| number| name)?$|^(full |last )?name$"
 _OUTPUT_NAME = r"(logits?|prob(a|s|ability)?|softmax|pred(s|icted|iction)?)\b|(correct|wrong|error)$"
-_CLEAR = 3.5  # Standard deviations above chance.
+_CLEAR = 4  # Standard deviations above chance.
 
 
 def _is_called(column: Column, pattern: str) -> bool:
@@ -25,18 +25,18 @@ def determines(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(pd.Series(second).groupby(first).nunique(dropna=False).max() == 1)
 
 
-def why_not_searched(column: Column, sample: Rows) -> str | None:
+def why_not_searched(column: Column, sample: Samples) -> str | None:
     """The reason, if the column is plainly an id or a copy. ``sample`` is a few thousand of the rows."""
     values = column.values[sample.table_row]
     if _is_called(column, _OUTPUT_NAME):
         return "its name is that of a model's output"
     if _is_plainly_an_id(column):
         return AN_ID
-    if np.ptp(column.bins[sample.table_row]) > 0 and determines(sample.label, values):
+    if np.ptp(column.bins[sample.table_row]) > 0 and determines(sample.target, values):
         return "it is a copy of the label"
-    if column.kind == "number" and not sample.wrong.all():
-        correct = pd.DataFrame({"value": values, "confidence": sample.confidence})[~sample.wrong]
-        correlations = correct.groupby(sample.label[~sample.wrong]).corr("spearman", min_periods=30)
+    if column.kind == "number" and sample.is_correct.any():
+        correct = pd.DataFrame({"value": values, "confidence": sample.confidence})[sample.is_correct]
+        correlations = correct.groupby(sample.target[sample.is_correct]).corr("spearman", min_periods=30)
         if correlations["value"].xs("confidence", level=1).abs().max() > 0.95:
             return "it is a copy of the model's confidence"
     return None
@@ -53,10 +53,10 @@ def _is_plainly_an_id(column: Column) -> bool:
     return bool(counts_rows and is_whole(column))
 
 
-def settles_errors(column: Column, sample: Rows) -> bool:
+def settles_errors(column: Column, sample: Samples) -> bool:
     """Whether the column and the class tell which rows are wrong, and the class alone does not."""
-    cells = column.bins[sample.table_row] + 256 * sample.label
-    return determines(cells, sample.wrong) and not determines(sample.label, sample.wrong)
+    cells = column.bins[sample.table_row] + 256 * sample.target
+    return determines(cells, sample.is_correct) and not determines(sample.target, sample.is_correct)
 
 
 def _codes_of(values: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def _codes_of(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True, equal_nan=False)[1]
 
 
-def units_of(column: Column, rows: Rows) -> np.ndarray:
+def units_of(column: Column, rows: Samples) -> np.ndarray:
     """Each row's cluster according to this column, numbered in the order of first appearance."""
     return pd.factorize(_codes_of(column.values)[rows.table_row])[0]
 
@@ -74,10 +74,10 @@ def is_whole(column: Column) -> bool:
     return not (np.modf(column.values)[0] > 0).any()
 
 
-def repeating_ids(candidates: Sequence[Column], columns: Sequence[Column], rows: Rows) -> list[Column]:
+def repeating_ids(candidates: Sequence[Column], columns: Sequence[Column], rows: Samples) -> list[Column]:
     """The ``candidates`` that act as ids which several rows share. The first is the one to use as the clusters."""
-    frame = pd.DataFrame({"wrong": rows.wrong.astype(float)}, index=rows.table_row)
-    residuals = (frame - frame.groupby(rows.label).transform("mean"))["wrong"].groupby(level=0).mean()
+    correct = pd.Series(rows.is_correct, index=rows.table_row, dtype=float)
+    residuals = (correct - correct.groupby(rows.target).transform("mean")).groupby(level=0).mean()
     ranked = []
     for column in candidates:
         if column.kind == "date" or not FEW_VALUES < column.num_values < 0.95 * pd.notna(column.values).sum():

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from lightning_selective.decisions.evidence import Samples
 from lightning_selective.functional import options
-from lightning_selective.functional.rows import NO_CLUSTER, first_slot
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
 from lightning_selective.result import Result
 from lightning_selective.search import halves, roles
 from lightning_selective.search.columns import MANY_VALUES, Column, read_column
 from lightning_selective.search.found import FoundGroup, FoundGroups
-from lightning_selective.search.halves import Proposal, Rows
+from lightning_selective.search.halves import Proposal
 from lightning_selective.text import listing, percent
 
 MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # The work for each row grows with the square of the conditions.
@@ -36,12 +36,14 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
     delta, seed = options.check_float("delta", delta, "(0, 1)"), options.check_int("seed", seed, 0)
     if result.table is None:
         raise ValueError(_NO_TABLE)
+    if result.doubts:
+        raise ValueError(f"Nothing can be searched while the reading of the rows is in doubt: {result.doubts[0]}")
     keys = [keys] if isinstance(keys, str) else keys
     wanted = list(columns_of(result.table, keys))
     if len(wanted) > MAX_COLUMNS:
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
-    rows, has_clusters = _read_rows(result, coverage)
-    sample = rows.take(np.arange(0, len(rows.label), 1 + len(rows.label) // 5000))
+    rows, has_clusters = _read_rows(result)
+    sample = rows.take(np.arange(0, rows.size, 1 + rows.size // 5000))
     table, reasons = _read_table(result.table, sample)
 
     # A column that the user named describes groups, unless it has as many values as only an id has.
@@ -63,7 +65,7 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
         reasons |= {column.key: roles.AN_ID for column in ids if column.kind == "category"}
         if ids:
             cluster = ids[0].key
-            rows = rows._replace(unit=roles.units_of(ids[0], rows))
+            rows = rows._replace(cluster=roles.units_of(ids[0], rows))
             notes.append(f"The values of {cluster!r} repeat as ids do, so rows that share one count as a cluster.")
     reasons[cluster] = "it names the clusters"
     left_out = {key: reasons[key] for key in wanted if reasons[key]}
@@ -74,63 +76,51 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
     perfect = [column for column in columns if roles.settles_errors(column, sample)]
     perfect_keys = [column.key for column in perfect]
     families = list(filter(None, [perfect, [column for column in columns if column.key not in perfect_keys]]))
-    is_first = halves.in_first_half(rows.unit, seed)
-    found = [each for family in families for each in _search(family, rows, is_first, delta, 1 / len(families))]
+    is_kept = rows.confidence >= float(result.curves_at((coverage,)).thresholds[0])
+    is_first = np.random.default_rng(seed).random(rows.size)[rows.cluster] < 0.5  # A coin for each cluster.
+    found = []
+    for family in families:
+        found += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
     findings = tuple(finding for finding, _ in found)
 
-    where = f"in {len(columns):,} column(s), when {percent(rows.kept.mean(), 0)} of the rows are answered"
+    where = f"in {len(columns):,} column(s), when {percent(is_kept.mean(), 0)} of the rows are answered"
     if findings:
         summary = f"Found {len(findings)} failing group(s) {where}."
         summary += f" The chance that any is false is at most {100 * delta:g}%."
         notes.append(_HOW_TO_READ)
     else:
         summary = f"No failing group was found {where}."
-        notes += _could_have_missed(rows.take(rows.kept), columns)
+        notes += _could_have_missed(rows.take(is_kept), columns)
     if perfect and findings:
         names = listing(list(map(repr, perfect_keys)))
         notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
-    notes += [f"In doubt: {doubt}" for doubt in result.doubts]
     if result.task.labels is not None and result.rule.column is not None:
         summary = f"{result.task.labels[result.rule.column]}: {summary}"
     return FoundGroups(findings, _as_groups(result, found, rows, cluster), left_out, summary, tuple(notes))
 
 
-def _read_rows(result: Result, coverage: float) -> tuple[Rows, bool]:
-    """The counted rows in the table's order, and whether the user gave their clusters."""
-    assert result.held_out is not None
-    stored, target = result.held_out
-    counted = (stored.cell < first_slot(len(result.group_names))).cpu().numpy()
-    cell, confidence = stored.cell.cpu().numpy(), stored.confidence.cpu().numpy()
-    table_row = np.arange(len(cell)) if stored.table_rows is None else stored.table_rows.cpu().numpy()
-    rows = Rows(
-        table_row=table_row,
-        unit=table_row,
-        label=((cell >> 1) & 1 if target is None else target.cpu().numpy()).astype(np.int64),
-        wrong=cell % 2 == 0,
-        kept=confidence >= float(result.curves_at((coverage,)).thresholds[0]),
-        confidence=confidence,
-    )
-    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
-    has_clusters = stored.clusters is not None and (stored.table_rows is None or result.task.cluster is not None)
-    if stored.clusters is not None and has_clusters:
-        clusters = stored.clusters.cpu().numpy()
-        rows = rows._replace(unit=np.where(clusters == NO_CLUSTER, NO_CLUSTER + 1 + table_row, clusters))
-    rows = rows.take(counted)
+def _read_rows(result: Result) -> tuple[Samples, bool]:
+    """The rows in the table's order, each with a cluster, and whether those clusters are the user's."""
+    rows = result.evidence().samples
     rows = rows.take(np.argsort(rows.table_row, kind="stable"))
-    return rows._replace(unit=pd.factorize(rows.unit)[0]), has_clusters
+    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
+    assert result.held_out is not None
+    has_clusters = rows.cluster is not None and (result.held_out.table_rows is None or result.task.cluster is not None)
+    clusters = rows.cluster if has_clusters else rows.table_row
+    return rows._replace(cluster=pd.factorize(clusters)[0]), has_clusters
 
 
-def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Rows) -> Key:
+def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Samples) -> Key:
     """The column that holds the user's clusters. If none does, "clusters" makes a later evaluation ask for them."""
     if result.task.cluster is not None:
         return result.task.cluster
     for column in columns:
-        if roles.is_whole(column) and np.array_equal(roles.units_of(column, rows), rows.unit):
+        if roles.is_whole(column) and np.array_equal(roles.units_of(column, rows), rows.cluster):
             return column.key
     return "clusters"
 
 
-def _read_table(table: Any, sample: Rows) -> tuple[dict[Key, Column], dict[Any, Any]]:
+def _read_table(table: Any, sample: Samples) -> tuple[dict[Key, Column], dict[Any, Any]]:
     """Every column, as an id counts also where it is not searched, and any reason not to search each."""
     columns, reasons = {}, {}
     for key in column_names(table):
@@ -152,19 +142,19 @@ def _check_columns(columns: Sequence[Column], left_out: dict[Key, str]) -> None:
 
 
 def _search(
-    columns: Sequence[Column], rows: Rows, is_first: np.ndarray, delta: float, budget: float
+    columns: Sequence[Column], rows: Samples, is_kept: np.ndarray, is_first: np.ndarray, delta: float, budget: float
 ) -> list[tuple[FoundGroup, np.ndarray]]:
     """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all.
 
     Each finding comes with the rows that meet its conditions.
     """
     confirmed: dict[Proposal, FoundGroup] = {}
-    kept = rows.take(rows.kept)
+    kept = rows.take(is_kept)
     for is_proposing in (is_first, ~is_first):
-        proposals = halves.propose(columns, rows.take(is_proposing & rows.kept))
+        proposals = halves.propose(columns, rows.take(is_proposing & is_kept))
         weights = 1 / np.arange(1, len(proposals) + 1) ** 2
         for proposal, share in zip(proposals, budget / 2 * weights / weights.sum(), strict=True):
-            tested = rows.take(~is_proposing & rows.kept & (rows.label == proposal.label))
+            tested = rows.take(~is_proposing & is_kept & (rows.target == proposal.label))
             inside = proposal.meets(columns, tested)
             p_value, effect = halves.fisher_test(inside, tested)
             if p_value > delta * share:
@@ -175,29 +165,29 @@ def _search(
                 conditions=_conditions(proposal, columns),
                 rows=int((members & ~is_proposing).sum()),
                 kept=int(inside.sum()),
-                accuracy=1 - float(tested.wrong[inside].mean()),
-                interval=_interval(tested.wrong[inside], effect, delta * share),
-                rest_accuracy=1 - float(tested.wrong[~inside].mean()),
-                full_accuracy=1 - float(rows.wrong[members & ~is_proposing].mean()),
+                accuracy=float(tested.is_correct[inside].mean()),
+                interval=_interval(tested.is_correct[inside], effect, delta * share),
+                rest_accuracy=float(tested.is_correct[~inside].mean()),
+                full_accuracy=float(rows.is_correct[members & ~is_proposing].mean()),
                 p_value=float(p_value / share),
                 total_rows=int(members.sum()),
             )
             confirmed.setdefault(_scored_on(kept, proposal, columns), finding)
-    best = halves.without_repeats(sorted(confirmed, reverse=True), columns, kept.take(kept.wrong), len(confirmed))
+    best = halves.without_repeats(sorted(confirmed, reverse=True), columns, kept.take(~kept.is_correct), len(confirmed))
     return [(confirmed[proposal], proposal.meets(columns, rows)) for proposal in best]
 
 
-def _scored_on(rows: Rows, proposal: Proposal, columns: Sequence[Column]) -> Proposal:
+def _scored_on(rows: Samples, proposal: Proposal, columns: Sequence[Column]) -> Proposal:
     """With its score on both halves, which only decides which of two alike findings is shown."""
-    inside, own = proposal.members(columns, rows), rows.label == proposal.label
-    counts = np.array([[(inside & rows.wrong).sum()], [inside.sum()]], dtype=np.float64)
-    (score,) = halves.g_statistic(counts[0], counts[1], int((own & rows.wrong).sum()), int(own.sum()))
+    inside, own = proposal.members(columns, rows), rows.target == proposal.label
+    counts = np.array([[(inside & ~rows.is_correct).sum()], [inside.sum()]], dtype=np.float64)
+    (score,) = halves.g_statistic(counts[0], counts[1], int((own & ~rows.is_correct).sum()), int(own.sum()))
     return proposal._replace(score=float(score) - halves.pair_penalty(columns) * (len(proposal.places) - 1))
 
 
-def _interval(wrong: np.ndarray, effect: float, alpha: float) -> tuple[float, float]:
+def _interval(is_correct: np.ndarray, effect: float, alpha: float) -> tuple[float, float]:
     """Clopper and Pearson's interval for the accuracy, on counts that are divided by the design effect."""
-    correct, errors = (~wrong).sum() / effect, wrong.sum() / effect
+    correct, errors = is_correct.sum() / effect, (~is_correct).sum() / effect
     low = special.betaincinv(correct, errors + 1, alpha / 2) if correct else 0.0
     return float(low), float(special.betaincinv(correct + 1, errors, 1 - alpha / 2))
 
@@ -219,36 +209,36 @@ def _both(first: Any, second: Any) -> Any:
 
 
 def _as_groups(
-    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], rows: Rows, cluster: Key | None
+    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], rows: Samples, cluster: Key | None
 ) -> Groups | None:
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
     classes = range(result.rule.classes)
     in_rules = {finding.name: inside for finding, inside in found}
-    sizes = np.stack([np.bincount(rows.label[inside], minlength=len(classes)) for inside in in_rules.values()], 1)
+    sizes = np.stack([np.bincount(rows.target[inside], minlength=len(classes)) for inside in in_rules.values()], 1)
     return Groups(
         rules={finding.name: finding.conditions for finding, _ in found},
         by_label=[f"class {label}" for label in classes],
         cluster=cluster,
-        searched=[len(rows.label), *sizes.ravel().tolist()],
+        searched=[rows.size, *sizes.ravel().tolist()],
     )
 
 
-def _could_have_missed(kept: Rows, columns: Sequence[Column]) -> list[str]:
+def _could_have_missed(kept: Samples, columns: Sequence[Column]) -> list[str]:
     """For the largest classes, the accuracy at which a tenth of the class would be found about four times in five."""
     needed = math.sqrt(halves.pair_penalty(columns)) + 1.5
     sentences = []
-    for label in sorted(pd.Series(kept.label).value_counts().index[:3]):
-        own = kept.take(kept.label == label)
-        error = float(own.wrong.mean())
-        tested = len(own.wrong) / 2 / halves.design_effect(own.unit, own.wrong - error)
+    for label in sorted(pd.Series(kept.target).value_counts().index[:3]):
+        own = kept.take(kept.target == label)
+        accuracy = float(own.is_correct.mean())
+        tested = own.size / 2 / halves.design_effect(own, own.is_correct - accuracy)
         # On the arcsine scale, a tenth of n rows differs from the rest with variance 1 / (4 * 0.1 * 0.9 * n).
-        angle = math.asin(math.sqrt(error)) + needed / math.sqrt(0.36 * tested)
+        angle = math.acos(math.sqrt(accuracy)) + needed / math.sqrt(0.36 * tested)
         size = "however bad it is"
         if angle < math.pi / 2:
             size = f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
         sentences.append(
-            f"Class {label} has accuracy {percent(1 - error)} on {len(own.wrong):,} answered rows. A failing group "
+            f"Class {label} has accuracy {percent(accuracy)} on {own.size:,} answered rows. A failing group "
             f"of a tenth of them could have been missed {size}, and a smaller one more easily."
         )
     return sentences
