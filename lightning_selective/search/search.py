@@ -44,18 +44,7 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
     rows, has_clusters = _read_rows(result)
     sample = rows.take(np.arange(0, rows.size, 1 + rows.size // 5000))
-    table, reasons = _read_table(result.table, sample)
-
-    # A column that the user named describes groups, unless it has as many values as only an id has.
-    candidates = []
-    for key, column in table.items():
-        is_named = key in (keys or ()) or key in result.task.scheme.keys
-        if not column.conditions or np.ptp(column.bins) == 0:
-            reasons[key] = reasons[key] or "it has one value, or only rare ones"
-        elif is_named and (column.num_values <= MANY_VALUES or column.kind != "category"):
-            reasons[key] = None
-        if reasons[key] in (None, roles.AN_ID) and (not is_named or column.num_values > MANY_VALUES):
-            candidates.append(column)
+    table, reasons, candidates = _read_table(result.table, sample, [*(keys or ()), *result.task.scheme.keys])
 
     notes, cluster = [], None
     if has_clusters:
@@ -120,16 +109,31 @@ def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Samples) -
     return "clusters"
 
 
-def _read_table(table: Any, sample: Samples) -> tuple[dict[Key, Column], dict[Any, Any]]:
-    """Every column, as an id counts also where it is not searched, and any reason not to search each."""
-    columns, reasons = {}, {}
+def _read_table(
+    table: Any, sample: Samples, named: Sequence[Key]
+) -> tuple[dict[Key, Column], dict[Any, Any], list[Column]]:
+    """Read every column, as an id counts also where it is not searched.
+
+    Return the columns, any reason not to search each, and those that might be ids. A column that the user ``named``
+    describes groups, unless it has as many values as only an id has.
+    """
+    columns, reasons, candidates = {}, {}, []
     for key in column_names(table):
         try:
-            columns[key] = read_column(key, table[key])
-            reasons[key] = roles.why_not_searched(columns[key], sample)
+            column = columns[key] = read_column(key, table[key])
         except TypeError:
             reasons[key] = "it does not hold single values"
-    return columns, reasons
+            continue
+        is_trusted = key in named and column.num_values <= MANY_VALUES
+        reason = None if is_trusted else roles.why_not_searched(column, sample)
+        if not is_trusted and reason in (None, roles.AN_ID):
+            candidates.append(column)
+        if key in named and column.kind != "category":
+            reason = None  # Its bands name no one.
+        if not reason and (not column.conditions or np.ptp(column.bins) == 0):
+            reason = "it has one value, or only rare ones"
+        reasons[key] = reason
+    return columns, reasons, candidates
 
 
 def _check_columns(columns: Sequence[Column], left_out: dict[Key, str]) -> None:
