@@ -1,16 +1,17 @@
-"""Groups and clusters mean what the user meant, and cluster ids are never stored."""
+"""Groups and clusters mean what the user meant, and no report or callback stores cluster ids."""
 
-import copy
 import io
 import pickle
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
 from toys import Model, assert_close, assert_same_curves, data, loader, trainer
 
-from lightning_selective import Groups, SelectiveCallback, SelectiveCurve, SelectiveMonitor, evaluate
+from lightning_selective import Groups, SelectiveCallback, SelectiveMonitor, evaluate
 
 # Each of 150 patients has four copies of one row.
 X, Y, G = (column.repeat_interleave(4, 0) for column in data(150))
@@ -67,13 +68,31 @@ def test_a_cluster_alone_reaches_the_repair():
 WARD = 1 + G % 2
 
 
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        (WARD, [1, 2]),
+        ((WARD + 2018).numpy(), [2019, 2020]),
+        (WARD.double()[:, None], [1, 2]),
+        ((WARD * 10**9).tolist(), [10**9, 2 * 10**9]),
+        (pd.Series(pd.Categorical(WARD.tolist(), [5, 2, 1])), [1, 2]),
+        (pa.array(WARD.tolist()), [1, 2]),
+    ],
+)
+def test_the_groups_are_the_codes_that_occur(column, values):
+    report = evaluate(LOGITS, Y, column)
+    assert report.group_names == tuple(f"group {value}" for value in values)
+    assert_same_curves(report.curves, evaluate(LOGITS, Y, WARD - 1, num_groups=2).curves)
+    assert (evaluate(LOGITS, Y, column, cross_with_label=True).curves.group_count > 0).tolist() == [True] * 4
+
+
 def test_codes_are_positions_if_their_number_or_names_are_given():
     for given in ({"num_groups": 3}, {"group_names": list("abc")}):
         assert evaluate(LOGITS, Y, WARD, **given).curves.group_count.tolist() == WARD.bincount().tolist()
     for missing in (-1, np.nan):
         with pytest.raises(ValueError, match="1 row.*missing"):
             evaluate(LOGITS, Y, [missing, *WARD[1:].tolist()])
-    with pytest.raises(ValueError, match="missing"):
+    with pytest.raises(ValueError, match="masked"):
         evaluate(LOGITS, Y, np.ma.masked_equal(WARD.numpy(), 2))
 
 
@@ -85,15 +104,9 @@ def test_numbers_in_a_batch_are_values_and_not_positions():
 
 
 def saved(thing):
-    torch.save(thing, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(thing, file)
     return file.getvalue()
-
-
-def filled(metric, patients):
-    metric.persistent(True)
-    for rows in (slice(0, 250), slice(250, 600)):
-        metric.update(LOGITS[rows], Y[rows], G[rows], clusters=patients[rows])
-    return metric
 
 
 def everything_stored(patients):
@@ -102,11 +115,7 @@ def everything_stored(patients):
     callback = callback_for(ALONE, dataset_groups={"val": {"patient": patients}})
     trainer(callback).validate(Model(), loader(X, Y), verbose=False)
     labelled = evaluate(LOGITS, torch.stack([Y, 1 - Y], 1), labels=["a", "b"], clusters=patients)
-    stored = [monitor.compute(), monitor, callback, callback.state_dict(), callback.report, labelled]
-    if isinstance(patients, torch.Tensor):
-        metrics = [filled(metric, patients) for metric in (SelectiveMonitor(4), SelectiveCurve(4))]
-        stored += [*metrics, *(torch.nn.Sequential(metric).state_dict() for metric in metrics)]
-    return stored
+    return [monitor.compute(), callback, callback.state_dict(), callback.report, labelled]
 
 
 @pytest.mark.parametrize("patients", [PATIENT, PATIENT.double().numpy(), NAMES], ids=["whole", "float", "text"])
@@ -117,27 +126,18 @@ def test_no_id_nor_its_hash_is_stored(patients):
             assert in_memory not in content and b"7654321" not in content, type(thing)
 
 
-def test_stored_codes_give_the_same_results_but_take_no_more_rows():
+def test_a_pickled_report_has_codes_from_0_and_the_same_certificate():
     patients = PATIENT.masked_fill(torch.arange(600) < 40, -(2**63))  # The first rows have no cluster.
-    monitor, loaded = filled(SelectiveMonitor(4), patients), SelectiveMonitor(4)
-    loaded.load_state_dict(monitor.state_dict())
-    report = monitor.compute()
-    codes = pickle.loads(pickle.dumps(report)).held_out.rows.clusters
-    assert codes[40:].tolist() == torch.arange(140).repeat_interleave(4).tolist()
-    for restored in (loaded, pickle.loads(pickle.dumps(monitor))):
-        assert_same_curves(restored.compute().curves, report.curves)
-        restored.update(LOGITS, Y, G, clusters=patients)
-        with pytest.raises(ValueError, match="cannot be matched to its clusters"):
-            restored.compute()
-        restored.reset()
-        assert_same_curves(filled(restored, patients).compute().curves, report.curves)
+    report = evaluate(LOGITS + 3 * torch.eye(2)[Y], Y, G, clusters=patients)
+    opened = pickle.loads(pickle.dumps(report))
+    assert opened.held_out.rows.clusters[40:].tolist() == torch.arange(140).repeat_interleave(4).tolist()
+    assert str(opened.certify(accuracy=0.6)) == str(report.certify(accuracy=0.6))
 
 
-def test_saving_or_copying_a_monitor_leaves_its_clusters_joinable():
+def test_a_saved_monitor_joins_later_rows_to_its_clusters():
     monitor = SelectiveMonitor(4)
-    monitor.persistent(True)
     monitor.update(LOGITS[::2], Y[::2], G[::2], clusters=PATIENT[::2])
-    saved([monitor, monitor.state_dict()])
-    for each in (copy.deepcopy(monitor), monitor):
-        each.update(LOGITS[1::2], Y[1::2], G[1::2], clusters=PATIENT[1::2])
-        assert_same_curves(each.compute().curves, evaluate(LOGITS, Y, G, clusters=PATIENT).curves)
+    monitor.compute()
+    resumed = torch.load(io.BytesIO(saved(monitor)), weights_only=False)
+    resumed.update(LOGITS[1::2], Y[1::2], G[1::2], clusters=PATIENT[1::2])
+    assert_same_curves(resumed.compute().curves, evaluate(LOGITS, Y, G, clusters=PATIENT).curves)

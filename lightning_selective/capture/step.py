@@ -12,7 +12,7 @@ from lightning_selective.capture.errors import NoGroupsError
 from lightning_selective.capture.graph import Graph
 from lightning_selective.capture.nodes import Node
 from lightning_selective.capture.watcher import Watcher
-from lightning_selective.groups import Key, Scheme
+from lightning_selective.groups import Groups, Key
 
 Source = Literal["dataset_groups", "group_fn", "the batch", "the step's dict"]
 
@@ -43,7 +43,7 @@ class LoadedBatch(NamedTuple):
 class Step:
     """Create it before the step runs, since the step may change its batch."""
 
-    def __init__(self, batch: Any, scheme: Scheme, group_fn: Callable[[Any], Any] | None, loaded: LoadedBatch) -> None:
+    def __init__(self, batch: Any, scheme: Groups, group_fn: Callable[[Any], Any] | None, loaded: LoadedBatch) -> None:
         self.batch, self.scheme, self.graph, self.loaded = batch, scheme, loaded.graph, loaded.origin
         self.origin = Origin(self.graph, batch)
         self.doubts = loaded.doubts

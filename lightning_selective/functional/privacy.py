@@ -1,4 +1,4 @@
-"""Cluster ids, such as patients' record numbers, are never stored. Codes take their place."""
+"""Codes that take the place of cluster ids, such as patients' record numbers, in a stored report or callback."""
 
 from torch import Tensor
 

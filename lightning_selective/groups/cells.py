@@ -69,11 +69,13 @@ class Coded(NamedTuple):
 
 def distinct(column: Any) -> Coded:
     """Read a list, array or tensor, or a pandas, Arrow or polars column. Python code runs once for each value."""
-    codes, found = pd.factorize(_for_pandas(column), use_na_sentinel=False)
+    codes, found = pd.factorize(_for_pandas(column))
     if found.dtype == np.float32:
         found = np.asarray(found)  # An Index would widen 0.1 to 0.10000000149.
     positions: dict[Any, int] = {}
     merged = [positions.setdefault(plain(value), len(positions)) for value in found]
+    if codes.min(initial=0) < 0:  # pandas gives a missing value the code −1, which picks the last entry.
+        merged.append(positions.setdefault(None, len(positions)))
     return Coded(list(positions), np.array(merged, dtype=np.int64)[codes])
 
 
@@ -91,18 +93,18 @@ def _for_pandas(column: Any) -> Any:
 
 def plain(cell: Any) -> Any:
     """A cell as a bool, a number, a text or a `datetime` in UTC, and None for every kind of missing value."""
+    if isinstance(cell, str):
+        return str(cell) if cell.strip() else None
     if pd.isna(cell) is True:
         return None
     if isinstance(cell, date | np.datetime64):
         moment = pd.Timestamp(cell)
         return (moment.tz_convert(None) if moment.tz else moment).to_pydatetime(warn=False)
     if isinstance(cell, np.float32 | np.float16):
-        cell = float(str(cell))  # 0.1, not 0.10000000149
+        return float(str(cell))  # 0.1, not 0.10000000149
     if isinstance(cell, Tensor | np.generic | np.ndarray) and not isinstance(cell, np.timedelta64):
-        cell = cell.tolist()
-    if isinstance(cell, int | float):
-        return None if math.isnan(cell) else cell
-    return str(cell) if str(cell).strip() else None
+        return plain(cell.tolist())
+    return cell if isinstance(cell, int | float) else str(cell)
 
 
 def storable(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.functional.tensors import constant
 from lightning_selective.groups.cells import TRUTH_WORDS, Coded, Key, as_number, as_numbers, distinct
-from lightning_selective.groups.conditions import MISPLACED, MISSING, UNKNOWN, Band, Slots, share_a_slot
+from lightning_selective.groups.conditions import MISPLACED, MISSING, UNKNOWN, Band, Slots
 
 _READ = -(2**62)
 """Added to a slot, so that a column that has been read is never taken for a user's numbers."""
@@ -29,16 +28,17 @@ class Attribute:
     """A column with ``listed`` values or bands, one of which each row must have, and with ``asked`` ones from rules."""
 
     def __init__(self, key: Key, listed: Sequence[Any], asked: Sequence[Any] = ()) -> None:
-        self.key, self._listed, conditions = key, list(listed), [*listed, *asked]
+        self.key, self._listed = key, list(listed)
+        conditions = [*listed, *asked]
         self._slots = Slots(key, conditions)
         self.ranges = [self._slots.range_of(condition) for condition in conditions]
-        own = sorted(self.ranges[: len(listed)], key=lambda each: each.start)
-        if any(share_a_slot(*pair) for pair in pairwise(own)):
+        own = [slot for each in self.ranges[: len(listed)] for slot in each]
+        if len(set(own)) < len(own):
             raise ValueError(
                 f"The values of {key!r} must all differ, got {listed}. For bands that overlap, use `rules`."
             )
         self._is_allowed = [not listed] * self._slots.size
-        for slot in (slot for each in own for slot in each):
+        for slot in own:
             self._is_allowed[slot] = True
         self._is_allowed[MISSING], self._is_allowed[MISPLACED] = True, False
         self._is_allowed[UNKNOWN] = not listed and not self._slots.has_bands
@@ -68,8 +68,8 @@ class Attribute:
             is_missing = torch.tensor([value is None for value in column.values])
             return column.spread(self._encode(numbers).masked_fill(is_missing, _READ + MISSING))
         slots = [self._slots.of_value(value) for value in column.values]
-        if self._takes_minus_one_as_missing:
-            slots = [MISSING if value == -1 else slot for value, slot in zip(column.values, slots, strict=True)]
+        if self._takes_minus_one_as_missing and -1 in column.values:
+            slots[column.values.index(-1)] = MISSING
         is_unlisted = [not self._is_allowed[slot] for slot in slots]
         if any(is_unlisted):
             example = column.values[is_unlisted.index(True)]
@@ -195,7 +195,7 @@ class Cluster:
 
 
 def _cluster_id(cell: Any) -> int:
-    """The same on every process, unlike `hash`. It can be guessed from the id, so it must never be stored."""
+    """The same on every process, unlike `hash`. It does not hide the id: see `cluster_codes`."""
     if cell is None:
         return NO_CLUSTER
     if isinstance(cell, int | float) and float(cell).is_integer() and abs(cell) < 2**63:

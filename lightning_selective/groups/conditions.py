@@ -118,7 +118,3 @@ class Slots:
         low, high = condition
         start = _FIRST_NUMBER if low is None else self._of_number(self._measure(low))
         return range(start, self._end_of_numbers if high is None else self._of_number(self._measure(high)))
-
-
-def share_a_slot(first: range, second: range) -> bool:
-    return max(first.start, second.start) < min(first.stop, second.stop)

@@ -1,6 +1,5 @@
 """`Groups`: who belongs where."""
 
-import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, pairwise, product
@@ -12,7 +11,7 @@ from torch import Tensor
 from lightning_selective.functional import options
 from lightning_selective.groups.cells import Key, columns_of, distinct, sorted_values, storable
 from lightning_selective.groups.columns import Attribute, Cluster, Flag
-from lightning_selective.groups.conditions import Band, is_band, name_condition, read_condition, share_a_slot
+from lightning_selective.groups.conditions import Band, is_band, name_condition, read_condition
 from lightning_selective.groups.numbered import Ids, cross_members
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
@@ -182,9 +181,10 @@ class Groups:
 
     def with_classes(self, classes: int) -> "Groups":
         """A copy that names the true classes as its groups, once a batch has shown how many there are."""
-        named = copy.copy(self)
-        named.names, named.is_crossed = Groups.of_classes(range(classes)).names, True
-        return named
+        named = Groups.of_classes(range(classes), self.min_rows)
+        if not self.is_described:
+            return named
+        return Groups._from_state(**self.__getstate__() | {"names": named.names, "is_crossed": True})
 
     def to_config(self) -> dict[str, Any]:
         """The options as lists, dicts, numbers and texts, for JSON or YAML. ``Groups(**config)`` reads them back."""
@@ -266,7 +266,7 @@ class Groups:
 
     def _can_meet_both(self, first: dict[Key, int], second: dict[Key, int]) -> bool:
         shared = {key: self._columns[key].ranges for key in first if key in second}
-        return all(share_a_slot(ranges[first[key]], ranges[second[key]]) for key, ranges in shared.items())
+        return all(set(ranges[first[key]]) & set(ranges[second[key]]) for key, ranges in shared.items())
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
         """One column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""

@@ -1,22 +1,15 @@
 """The one place where rows are stored: as torchmetrics list states, a piece for each batch or for many."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import BadValuesError
-from lightning_selective.functional.privacy import cluster_codes
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, join_rows, no_rows
+from lightning_selective.functional.rows import Rows, join_rows, no_rows
 from lightning_selective.metrics.base import GroupMetric
 
 _MERGE_EVERY = 128  # pieces; a tensor object costs as much memory as 60 rows, so small pieces are joined
 _FULL_PIECE = 32_768  # rows; joining larger pieces again would make the cost of `update` grow
-_CANNOT_JOIN = (
-    "A saved state holds codes in place of its cluster ids, so other rows cannot be matched to its clusters. Call "
-    "reset() and add all the rows again. To join the metrics of running processes, use merge_state(other.metric_state)."
-)
 
 
 def to_bits(confidence: Tensor) -> Tensor:
@@ -30,13 +23,14 @@ class RowStore(GroupMetric):
     _columns: tuple[str, ...] = ("confidence_bits", "cells", "members", "clusters")
     """The states that hold the first fields of `Rows`. An absent column is stored as an empty piece."""
     cells: list[Tensor]
-    clusters: list[Tensor]
-    """The user's ids as int64. A saved state has one int32 piece instead: codes from 0, and −1 for no cluster."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A cached Report views the rows as another type, which torch.save refuses.
+        return super().__getstate__() | {"_computed": None}
 
     def _store(self, rows: Rows) -> None:
         start = len(self.cells)
         if start % _MERGE_EVERY == _MERGE_EVERY - 1:
-            self._check_joinable()
             while start and self.cells[start - 1].shape[0] < _FULL_PIECE:
                 start -= 1
             rows = join_rows([*self._pieces(start), rows.to(self.cells[-1].device)])
@@ -59,44 +53,10 @@ class RowStore(GroupMetric):
         self._flush()
         if not self.cells:
             return no_rows(self.device)
-        self._check_joinable()
         columns = [getattr(self, name) for name in self._columns]
         if all(len({(piece.dtype, len(piece) > 0) for piece in column}) == 1 for column in columns):
             for column in columns:  # one at a time, which lowers the peak
                 column[:] = column if len(column) == 1 else [torch.cat(column)]
         rows = join_rows(self._pieces())
         self._replace_pieces(0, rows)
-        if rows.clusters is None or rows.clusters.dtype == torch.int64:
-            return rows
-        return rows._replace(clusters=rows.clusters.long().masked_fill(rows.clusters < 0, NO_CLUSTER))
-
-    def _check_joinable(self) -> None:
-        has_codes = any(len(piece) and piece.dtype == torch.int32 for piece in self.clusters)
-        if has_codes and len(self.clusters) > 1:
-            raise BadValuesError(_CANNOT_JOIN)
-
-    def _saved_clusters(self) -> list[Tensor] | None:
-        """The state ``clusters`` as it may be saved. None if no row has a cluster."""
-        if not any(len(piece) for piece in getattr(self, "clusters", ())):
-            return None
-        ids = self._rows().clusters
-        assert ids is not None
-        return [cluster_codes(ids).clamp_min(-1).int()]
-
-    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
-        codes = self._saved_clusters() if self._persistent.get("clusters") else None
-        state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        if codes is not None:
-            state[f"{prefix}clusters"] = codes
-        return state
-
-    def __getstate__(self) -> dict[str, Any]:
-        codes = self._saved_clusters()
-        state = super().__getstate__() | {"_computed": None}  # A Report shares the rows, which torch.save refuses.
-        return state if codes is None else state | {"clusters": codes}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "RowStore":
-        """Unlike a pickle, a copy in memory keeps the ids, and so can take more rows."""
-        copied = memo[id(self)] = type(self).__new__(type(self))
-        copied.__setstate__(copy.deepcopy(super().__getstate__(), memo))
-        return copied
+        return rows

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional.rows import NO_CLUSTER, with_ungrouped
-from lightning_selective.groups import Scheme
+from lightning_selective.groups import Groups
 from lightning_selective.predictions import LEFT_OUT, Predictions, join
 from lightning_selective.processes import Processes
 from lightning_selective.repair.balancing import bytes_needed
@@ -25,7 +25,7 @@ class SampledRows(NamedTuple):
 class Sample:
     """Keeps every row until the cap is reached, without waiting for the device. Then the large cells are thinned."""
 
-    def __init__(self, scheme: Scheme, max_bytes: int, seed: int, processes: Processes) -> None:
+    def __init__(self, scheme: Groups, max_bytes: int, seed: int, processes: Processes) -> None:
         self._scheme, self._processes, self._max_bytes = scheme, processes, max_bytes
         self._generator = torch.Generator().manual_seed(seed + processes.rank)
         self._new: list[Predictions] = []
@@ -99,9 +99,9 @@ class Sample:
         return SampledRows(join(rows), *map(torch.cat, columns))
 
 
-def members_of(scheme: Scheme, rows: Predictions, label: Tensor) -> Tensor | None:
+def members_of(scheme: Groups, rows: Predictions, label: Tensor) -> Tensor | None:
     """Boolean ``[N, G]``, or None if the groups are only the classes."""
-    if not scheme.keys or getattr(scheme, "are_classes", False):
+    if scheme.are_classes:
         return None
     groups = scheme.assign(rows.groups, label, rows.num_classes).groups
     return groups if groups.ndim == 2 else groups[:, None] == torch.arange(len(scheme.names), device=groups.device)

@@ -35,10 +35,7 @@ def without_sentences(report):
 
 @pytest.mark.parametrize("name", STORED["pickles"])
 def test_a_pickled_object_gives_what_it_gave(name):
-    item = opened(name)
-    if name not in ("metric/overlapping", "monitor/clusters"):  # Saved anew, their clusters take no more rows.
-        item = pickle.loads(pickle.dumps(item))
-    assert_as_before(name, item)
+    assert_as_before(name, pickle.loads(pickle.dumps(opened(name))))
 
 
 @pytest.mark.parametrize("name", STORED["states"])
