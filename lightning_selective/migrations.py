@@ -216,7 +216,7 @@ def selective_model_state(version: int, values: list[float]) -> dict[str, Any]:
         saved = _selective_model_from_numbers([*values, 0.5, 0, -1, 0] if version == 1 else values)
     rules = [{**gate["rule"], "threshold": gate["threshold"], "cuts": gate["band"]} for gate in saved["gates"]]
     claims = [gate["claim"] for gate in saved["gates"]]
-    return {**saved, "rules": rules, "claims": claims, "claimed_for": None, "scores_to_check": 0}
+    return {**saved, "rules": rules, "claims": claims, "claimed_for": None, "is_type_stated": False}
 
 
 def _selective_model_from_numbers(values: list[float]) -> dict[str, Any]:
@@ -252,5 +252,6 @@ def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
         "_rules": [replace(rule, threshold=threshold, cuts=cuts) for rule, threshold, cuts, _ in gates],
         "_claims": [claim for *_, claim in gates],
         "_claimed_for": None,
+        "_is_type_stated": False,
         "_scores_to_check": 16 if state.pop("_doubts_logits", False) else 0,
     }

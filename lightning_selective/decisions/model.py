@@ -29,6 +29,10 @@ from lightning_selective.repair import fingerprints
 
 STATE_VERSION = 4
 _ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
+_WRONG_TYPE = (
+    'The rule is for {0}, but the model seems to return {1}. Pass input_type="{1}" to SelectiveModel, or '
+    'input_type="{0}" if that is what they are.'
+)
 _NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does:"
 _ROUNDED = "Not verified: this model rounds otherwise than the certified one, which may move rows near the threshold."
 
@@ -92,7 +96,8 @@ class SelectiveModel(nn.Module):
         self._rules = [_rule_of(each, label, head) for label, each in given.items()]
         self._layers: list[str] = []
         self.input_type = self.rule.input_type if input_type is None else options.check_input_type(input_type)
-        self._scores_to_check = _ENOUGH_SCORES if input_type is None else 0
+        self._is_type_stated = input_type is not None
+        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
         if head is not None and any(rule.head is not None for rule in self._rules):
             self._take_head(head, input_type)
         may_change_type = input_type is None and not self._has_head
@@ -130,9 +135,8 @@ class SelectiveModel(nn.Module):
 
     def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The same, and the confidence: the softmax response, or the head's second opinion."""
-        preds, features = self._run(args, kwargs)
-        if self._scores_to_check > 0:
-            self._check_input_type(preds, args, kwargs)
+        run = self._run_and_check_type if self._scores_to_check > 0 else self._run
+        preds, features = run(args, kwargs)
         decided = []
         for rule in self._rules:
             rule.check_precision(preds, self.input_type)
@@ -235,37 +239,33 @@ class SelectiveModel(nn.Module):
         warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
         return f"{_ROUNDED} For that one: {certificate.message}"
 
-    def _check_input_type(self, preds: Tensor, args: Any, kwargs: Any) -> None:
-        """With no certified batch, the first scores must show that they are of the certified type."""
-        if torch.compiler.is_dynamo_compiling():
-            torch.compiler.disable(self._check_input_type)(preds, args, kwargs)
-            return
-        is_logits = self.input_type == "logits"
-        if torch.compiler.is_compiling():  # an export, which has no values
-            is_wrong = is_logits and self._ends_in_activation(args, kwargs)
-        else:
-            scores = preds if self.rule.column is None else preds.flatten()
-            scores = scores[~scores.isnan() if scores.ndim == 1 else ~scores.isnan().any(1)]
-            if not len(scores):
-                return
-            are_probabilities = look_like_probabilities(scores)
-            left = self._scores_to_check - int(scores.numel())
-            is_wrong = not are_probabilities
-            if is_logits:
-                is_wrong = are_probabilities and (left <= 0 or self._ends_in_activation(args, kwargs))
-            if not is_wrong:
-                self._scores_to_check = left if are_probabilities else 0
-        if is_wrong:
-            other = "probabilities" if is_logits else "logits"
-            raise ValueError(
-                f'The rule is for {self.input_type}, but the model seems to return {other}. Pass input_type="{other}" '
-                f'to SelectiveModel, or input_type="{self.input_type}" if that is what they are.'
-            )
+    def _run_and_check_type(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        """`_run`, for as long as nothing has shown that the scores are of the rule's type."""
+        activation, is_logits = running.FinalActivation(), self.input_type == "logits"
+        if torch.compiler.is_compiling():  # there are no values to look at
+            with activation:
+                preds, features = self._run(args, kwargs)
+            if is_logits and activation.is_seen:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
+            return preds, features
 
-    def _ends_in_activation(self, args: Any, kwargs: Any) -> bool:
-        with torch.no_grad(), running.FinalActivation() as activation:
-            self._run(args, kwargs)
-        return activation.is_seen
+        preds, features = self._run(args, kwargs)
+        scores = preds if self.rule.column is None else preds.flatten()
+        scores = scores[~scores.isnan() if scores.ndim == 1 else ~scores.isnan().any(1)]
+        if not len(scores):
+            return preds, features
+        left = self._scores_to_check - int(scores.numel())
+        if not look_like_probabilities(scores):
+            if not is_logits:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "logits"))
+            left = 0
+        elif is_logits:
+            with torch.no_grad(), activation:  # a second pass, as any mode turns off a Transformer's fast path
+                self._run(args, kwargs)
+            if activation.is_seen or left <= 0:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
+        self._scores_to_check = left
+        return preds, features
 
     def _fingerprint(self) -> int:
         """A checksum of all that a claim rests on, besides the rule."""
@@ -317,7 +317,7 @@ class SelectiveModel(nn.Module):
             "layers": self._layers,
             "heads": len(self.head) if self._has_head and isinstance(self.head, LabelHeads) else None,
             "input_type": self.input_type,
-            "scores_to_check": self._scores_to_check,
+            "is_type_stated": self._is_type_stated,
         }
         return torch.tensor([STATE_VERSION, *json.dumps(state).encode()], dtype=torch.float64)
 
@@ -336,7 +336,9 @@ class SelectiveModel(nn.Module):
         self._rules = [Rule(**{**each, "cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
         self._claims, self._claimed_for = saved["claims"], saved["claimed_for"]
         self.labels, self._layers = saved["labels"] and tuple(saved["labels"]), saved["layers"]
-        self.input_type, self._scores_to_check = saved["input_type"], saved["scores_to_check"]
+        if not self._is_type_stated:  # the state may be loaded into a model with another last step
+            self.input_type, self._is_type_stated = saved["input_type"], saved["is_type_stated"]
+        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
         self._modules.pop("head", None)
         if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
             heads = saved["heads"]
