@@ -336,8 +336,9 @@ class SelectiveModel(nn.Module):
         self._rules = [Rule(**{**each, "cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
         self._claims, self._claimed_for = saved["claims"], saved["claimed_for"]
         self.labels, self._layers = saved["labels"] and tuple(saved["labels"]), saved["layers"]
-        if not self._is_type_stated:  # the state may be loaded into a model with another last step
-            self.input_type, self._is_type_stated = saved["input_type"], saved["is_type_stated"]
+        is_stated_here = self._is_type_stated and self.input_type == saved["input_type"]
+        self.input_type, self._is_type_stated = saved["input_type"], saved["is_type_stated"] or is_stated_here
+        # The state may be loaded into a model with another last step.
         self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
         self._modules.pop("head", None)
         if any(rule.head is not None for rule in self._rules):  # its weights are loaded next

@@ -13,6 +13,10 @@ from torch.overrides import TorchFunctionMode
 from lightning_selective.decisions.head import BalancedHead
 from lightning_selective.repair import fingerprints
 
+_PRODUCTS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
+_LAYERS = (*_PRODUCTS, F.conv1d, F.conv2d, F.conv3d, torch.einsum, Tensor.mul, torch.log, Tensor.log, torch.logit)
+_ACTIVATIONS = (torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, torch.softmax, Tensor.softmax, F.softmax)
+
 _lock = threading.Lock()
 _borrowed: dict[int, tuple[int, list[nn.Module]]] = {}
 """For each model that is running: on how many threads, and which of its modules were in training mode."""
@@ -103,8 +107,7 @@ class _LastProduct(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_product = func in (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
-        if is_product and args and args[0].shape[-1] == self.width:
+        if func in _PRODUCTS and args and args[0].shape[-1] == self.width:
             self.seen[:] = [(args[0], result)]
         return result
 
@@ -112,13 +115,13 @@ class _LastProduct(TorchFunctionMode):
 class FinalActivation(TorchFunctionMode):
     """Sees whether a sigmoid or a softmax comes after a model's last layer. It needs no values, so it can export."""
 
-    _LAYERS = ("linear", "conv", "matmul", "mm", "bmm", "addmm", "einsum", "mul", "sum", "log")
-    is_seen = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_seen = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
-        if name in ("sigmoid", "softmax", "special_expit"):
+        if func in _ACTIVATIONS:
             self.is_seen = True
-        elif name.startswith(self._LAYERS):
+        elif func in _LAYERS:
             self.is_seen = False
         return func(*args, **(kwargs or {}))
