@@ -83,7 +83,7 @@ def judge(
     unchecked = []
     for label, each in (result.labels or {"": result}).items():
         prefix = f"{label}: " if label else ""
-        own_rules = [rule for rule in rules if rule.rule == each.rule]
+        own_rules = [rule for rule in rules if rule.rule.reads_like(each.rule)]
         own = _checks(each, limits) + list(map(_check_triage, own_rules))
         checks += [check._replace(found=prefix + check.found) for check in own]
         if own or not result.labels:
@@ -108,7 +108,7 @@ def judge(
 def _was_made_from(rule: Triage, result: Result) -> bool:
     sizes = [group.rows.total for group in rule.groups[1:]]
     candidates = result.labels.values() or [result]
-    return any(rule.rule == each.rule and sizes == each.curves.group_count.tolist() for each in candidates)
+    return any(rule.rule.reads_like(each.rule) and sizes == each.curves.group_count.tolist() for each in candidates)
 
 
 def certified_coverage(result: Result) -> float | None:

@@ -267,6 +267,7 @@ def _granted(
     return replace(
         blank,
         certified=True,
+        rule=replace(evidence.rule, precision=evidence.samples.confidence.dtype.name, threshold=threshold),
         threshold=threshold,
         coverage=float(coverage),
         group_coverage=tuple(shares[:size].tolist()),

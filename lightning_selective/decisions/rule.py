@@ -1,7 +1,7 @@
 """The decision rule: how a model's output becomes a prediction, or an abstention."""
 
 import math
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -60,6 +60,10 @@ class Rule:
             confidence = head.confidence(features, preds)
         prediction, abstain = decide(prediction, confidence, self.threshold, self.cuts)
         return prediction, abstain, confidence
+
+    def reads_like(self, other: "Rule") -> bool:
+        """Whether both read scores in the same way, wherever they cut them."""
+        return replace(self, precision=other.precision, threshold=other.threshold, cuts=other.cuts) == other
 
     def check_precision(self, preds: Tensor, input_type: InputType) -> None:
         """Raise if probabilities round so coarsely at a threshold that ``preds`` would keep other rows."""

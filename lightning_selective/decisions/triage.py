@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import InitVar, astuple, dataclass
+from dataclasses import InitVar, astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,8 @@ from torch import Tensor
 from lightning_selective.decisions.band import Search, side_of
 from lightning_selective.decisions.cuts import review_budget
 from lightning_selective.decisions.evidence import CarriesWitness, Evidence
-from lightning_selective.decisions.rule import Rule, decide
-from lightning_selective.functional import inputs, options
-from lightning_selective.functional.confidence import predict
+from lightning_selective.decisions.rule import Rule
+from lightning_selective.functional import options
 from lightning_selective.text import align, percent, printable, probability
 
 QUANTITIES = {"missed": "missed cases", "false_alarms": "false alarms", "review": "rows sent to review"}
@@ -135,7 +134,7 @@ class Triage(CarriesWitness):
     """All the rows, then each group. The guarantee is about ``limits``, not about these counts."""
     tradeoff: Tradeoff
     cuts: tuple[float, float]
-    """``low`` and ``high`` as `decide` takes them, on a scale where no probability rounds to 0 or 1."""
+    """``low`` and ``high`` as `Rule.cuts`, on a scale where no probability rounds to 0 or 1."""
     shortages: tuple[Shortage, ...] = ()
     exempt: tuple[str, ...] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
@@ -168,13 +167,8 @@ class Triage(CarriesWitness):
 
     def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's class, and whether it goes to review, from scores like those that were certified."""
-        inputs.check_preds(preds)
-        if self.rule.column is not None and preds.ndim == 2:
-            preds = preds[:, self.rule.column]
-        if inputs.num_classes(preds) != 2:
-            raise ValueError(f"`preds` must be scores of two classes, got the shape {list(preds.shape)}.")
-        prediction, response = predict(preds, self.rule.input_type, self.rule.decision_threshold)
-        return decide(prediction, response, 0.0, self.cuts)
+        prediction, review, _ = replace(self.rule, cuts=self.cuts).apply(preds)  # an older pickle's rule has no cuts
+        return prediction, review
 
     def __str__(self) -> str:
         table = align(self.table())
@@ -243,7 +237,7 @@ def triage(
         review=groups[0].review,
         limits=limits,
         delta=delta,
-        rule=evidence.rule,
+        rule=replace(evidence.rule, precision=evidence.samples.confidence.dtype.name, cuts=cuts),
         label=evidence.label,
         message=" ".join(sentences),
         groups=groups,
