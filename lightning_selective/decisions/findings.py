@@ -21,6 +21,13 @@ class Sacrifice(NamedTuple):
     p_value: float
 
 
+class Reversal(NamedTuple):
+    """A confidence that runs backwards: over all the rows, abstention lowers the accuracy."""
+
+    point: int
+    p_value: float
+
+
 class Findings(NamedTuple):
     """The arrays are ``[G]``."""
 
@@ -34,6 +41,7 @@ class Findings(NamedTuple):
     sacrifice: Sacrifice | None
     referred: list[int]
     """The groups that are abstained on clearly more often than the other rows, the most often first."""
+    reversal: Reversal | None = None
 
 
 def _checkpoints(requested: np.ndarray) -> list[int]:
@@ -83,7 +91,23 @@ def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
         trends=trends,
         sacrifice=_sacrifice(curves, usual, alpha, min_gap),
         referred=[group for group in referred if tested[group]],
+        reversal=_reversal(curves, points, alpha, min_gap),
     )
+
+
+def _reversal(curves: SelectiveCurves, points: list[int], alpha: float, min_gap: float) -> Reversal | None:
+    """One test, which compares the surer half of the rows with the other half."""
+    point = points[np.abs(curves.requested_coverage.numpy()[points] - 0.5).argmin()]
+    total, kept = curves.outcome_count.numpy().sum(0), curves.outcome_kept[:, :, point].numpy().sum(0)
+    if not kept.sum():
+        return None
+    fall = total[1] / total.sum() - kept[1] / kept.sum()
+    weighted_fall = float(curves.accuracy[curves.requested_coverage.argmax()] - curves.accuracy[point])
+    effect = np.array(float(curves.group_design_effect[:, point].max()))
+    p_value = 2 * float(change_p(*deflate(total, kept, effect))[1])
+    if fall >= min_gap and weighted_fall >= 0 and p_value <= alpha:
+        return Reversal(point, p_value)
+    return None
 
 
 def _referred(

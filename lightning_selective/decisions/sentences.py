@@ -31,6 +31,19 @@ def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | Non
     return None
 
 
+def why_backwards(curves: SelectiveCurves, point: int) -> str:
+    wrong, correct = curves.outcome_count.sum(0).tolist()
+    kept_wrong, kept_correct = curves.outcome_kept[:, :, point].sum(0).tolist()
+    kept = kept_wrong + kept_correct
+    rest = wrong + correct - kept
+    return (
+        f"The confidence runs backwards: {percent(kept_correct / kept, 0)} of the {kept:,} surest rows are right, "
+        f"against {percent((correct - kept_correct) / rest, 0)} of the other {rest:,}, so abstaining removes right "
+        "answers first. What to do: if it is an uncertainty, such as an entropy, negate it. Otherwise do not abstain "
+        "on it."
+    )
+
+
 def tell(
     curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: float, min_gap: float, advice: Advice
 ) -> list[str]:
@@ -74,7 +87,7 @@ def tell(
 
     if found.referred:
         findings.insert(1, _referral(curves, names, found.referred, found.usual))
-    remedies = [advice.classes] if found.sacrifice else []
+    remedies = [advice.classes] if found.sacrifice and not found.reversal else []
     if len(flagged) > len(levelled):
         remedies.append(f"for the groups, {advice.groups}" if remedies else advice.groups)
     urgent = found.sacrifice or found.is_large.any()

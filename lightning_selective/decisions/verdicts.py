@@ -51,6 +51,8 @@ class Verdict:
     """Whether the model predicts only one class, or its mean accuracy over the classes is no better than chance."""
     referred: tuple[str, ...] = ()
     """The groups that are abstained on clearly more often than the rest. That alone is not `serious`."""
+    backwards: bool = False
+    """Whether the surer half of the rows is significantly less accurate than the other half."""
 
     @property
     def alarm(self) -> bool:
@@ -59,8 +61,10 @@ class Verdict:
 
     @property
     def serious(self) -> bool:
-        """Whether a group's finding is serious, a class is sacrificed, or the model is useless. It is shown in red."""
-        return self.useless or self.sacrificed_class is not None or any(group.serious for group in self.groups)
+        """Whether a group's finding is serious, a class is sacrificed, the model is useless or its confidence backwards."""
+        if self.useless or self.backwards or self.sacrificed_class is not None:
+            return True
+        return any(group.serious for group in self.groups)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.lines))
@@ -131,6 +135,9 @@ def judge_curves(
     if found.sacrifice:
         p_values.append(found.sacrifice.p_value)
     lines = sentences.tell(curves, names, found, alpha, min_gap, advice)
+    if found.reversal:
+        p_values.append(found.reversal.p_value)
+        lines.insert(0, sentences.why_backwards(curves, found.reversal.point))
     if useless := sentences.why_useless(by_class, predicted):
         lines.insert(0, f"{useless} What to do: {advice.model}.")
     return Verdict(
@@ -140,6 +147,7 @@ def judge_curves(
         p_value=0.0 if useless else min(p_values, default=1.0),
         useless=useless is not None,
         referred=tuple(names[group] for group in found.referred),
+        backwards=found.reversal is not None,
     )
 
 
@@ -151,6 +159,9 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     if serious:
         tally = f"{len(serious)} of the {len(verdicts)} labels have a serious finding: {listing(serious, 20)}."
     lines = [f"{leading}: {first}", *rest[:2], tally, *rest[2:]]
+    backwards = [name for name, each in verdicts.items() if each.backwards]
+    if backwards and backwards != [leading]:
+        lines.insert(0, f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate.")
     useless = [name for name, each in verdicts.items() if each.useless]
     if useless and useless != [leading]:
         which = f"{len(useless)} of the {len(verdicts)} labels"
@@ -166,6 +177,7 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
         p_value=min(each.p_value for each in verdicts.values()),
         useless=bool(useless),
         referred=tuple(f"{name}: {group}" for name, each in verdicts.items() for group in each.referred),
+        backwards=bool(backwards),
     )
 
 
