@@ -32,15 +32,16 @@ def as_file(path: Path) -> Iterator[Path]:
     if str(path) != "-" and (path.is_file() or path.is_dir() or not path.exists()):
         yield path
         return
-    with tempfile.NamedTemporaryFile() as copy, open(0 if str(path) == "-" else path, "rb") as pipe:
-        while block := pipe.read(2**22):
-            copy.write(block)
-            check_size(path, 0, copy.tell())
-        copy.flush()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        copy = Path(folder, "rows")
+        with open(0 if str(path) == "-" else path, "rb") as pipe, copy.open("wb") as file:
+            while block := pipe.read(2**22):
+                file.write(block)
+                check_size(path, 0, file.tell())
         try:
-            yield Path(copy.name)
+            yield copy
         except DataError as error:
-            raise DataError(str(error).replace(copy.name, str(path))) from None
+            raise DataError(str(error).replace(str(copy), str(path))) from None
 
 
 def check_size(path: Path, rows: int, size: int = 0, line: int = 0) -> None:

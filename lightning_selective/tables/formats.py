@@ -116,13 +116,15 @@ class Delimited(Text):
 
 
 class Json(Text):
-    """One object a line, or one array of objects."""
+    """One object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
 
     def __init__(self, file: TextFile, is_array: bool) -> None:
         self.file, self._is_array = file, is_array
         if is_array and file.size > MAX_LINE:
             raise DataError(f"{file.path} is a JSON array over the limit of {MAX_LINE:,} bytes. Save it as JSON Lines.")
-        self.header = list({key: None for _, record in islice(self.records(), 100) for key in record})
+        first_records = [record for _, record in islice(self.records(), 100)]
+        self._paths = list(dict.fromkeys(path for record in first_records for path in _paths_in(record)))
+        self.header = [".".join(path) for path in self._paths]
         if not self.header:
             raise DataError(f"{file.path} is empty.")
 
@@ -144,7 +146,9 @@ class Json(Text):
         return (f"row {row}" for row in count(1)) if self._is_array else super().places()
 
     def column(self, rows: Sequence[Any], position: int) -> pa.Array:
-        values = [row.get(self.header[position]) for row in rows]
+        values = rows
+        for key in self._paths[position]:
+            values = [each.get(key) if isinstance(each, dict) else None for each in values]
         if set(map(type, values)) == {float}:
             return pa.array(values)
         return pa.array(
@@ -152,10 +156,25 @@ class Json(Text):
         )
 
 
+def _paths_in(record: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each value, through nested objects."""
+    for key, value in record.items():
+        yield (key,)
+        if isinstance(value, dict):
+            yield from ((key, *path) for path in _paths_in(value))
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    """Nested fields as columns with dotted names."""
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return table
+
+
 class Parquet:
     def __init__(self, path: Path) -> None:
         self._file = pyarrow.parquet.ParquetFile(path)
-        self.header = self._file.schema_arrow.names
+        self.header = _flattened(self._file.schema_arrow.empty_table()).column_names
         check_size(path, self._file.metadata.num_rows)
 
     def places(self) -> Iterator[str]:
@@ -164,7 +183,8 @@ class Parquet:
     def chunks(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
         names = [self.header[position] for position in positions]
         for batch in self._file.iter_batches(20_000, columns=list(dict.fromkeys(names))):
-            yield [batch[name] for name in names]
+            table = _flattened(pa.Table.from_batches([batch]))
+            yield [table[name].combine_chunks() for name in names]
 
 
 class Npz(Parquet):

@@ -20,6 +20,8 @@ from lightning_selective.tables.formats import fold, open_format
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 PRINTED = r",\s*(device|dtype|grad_fn|requires_grad|shape)=(\(\S*\)|[^,)]*)|\b(tensor|array|(np|numpy|tf)\.\w+)\(|[()]"
 """What printing a tensor, an array or a NumPy scalar puts around its numbers."""
+_PAIR = r"""(?i)[\[(]+['"]?([^\s,'"]+)['"]?,\s*['"]?(true|false)['"]?[\])]+"""
+"""A choice's log-likelihood, and whether it is the greedy one, as lm-evaluation-harness logs them."""
 _NO_VALUE = ["", "nan", "NaN", "NA"]
 _LIBRARY_ERRORS = (zlib.error, csv.Error, zipfile.BadZipFile, pa.ArrowException)
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
@@ -186,6 +188,8 @@ class Chunk:
         first = cells[0].as_py()
         if not (isinstance(first, str) and re.match(r"\s*(\[|[\w.]+\(|\(.*,.*\))", first)):
             return cells
+        if len(re.findall(_PAIR, first)) > 1:
+            cells = pc.replace_substring_regex(cells, _PAIR, r"\1")
         cells = pc.replace_substring_regex(cells.cast(pa.large_string()), PRINTED, "")
         is_list = "[" in first or first.lstrip()[0] == "("
         return pc.split_pattern_regex(pc.utf8_trim(cells, "[], \t\r\n"), r"[\s,]+") if is_list else cells
