@@ -7,25 +7,22 @@ import math
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from lightning_selective.cli.membership import note
-from lightning_selective.cli.predictions import Loaded, load
-from lightning_selective.cli.scores import score_columns
+from lightning_selective.cli.evaluating import evaluate_rows, note
+from lightning_selective.cli.page import protect_input
+from lightning_selective.cli.rows import Rows
 from lightning_selective.decisions.triage import Triage
-from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.files import write_file
 from lightning_selective.release import Judgement, Limits, judge
 from lightning_selective.report import Report
 from lightning_selective.reporting.review import review_page
 from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.reporting.tables import text_table
 from lightning_selective.search.found import FoundGroups
-from lightning_selective.tables import DataError
 from lightning_selective.tables.files import as_file
-from lightning_selective.task import Task
 from lightning_selective.text import listing, percent, printable
 
 JSON_VERSION = 1
@@ -34,10 +31,8 @@ _FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 
 def audit_file(arguments: Namespace) -> bool:
     """Print the report, and return whether the release checks are met."""
-    page = arguments.html
     for file in filter(None, [arguments.file, arguments.truth]):
-        if page and page.exists() and file.exists() and page.samefile(file):
-            raise DataError(f"--html would overwrite the rows in {file}. Choose another name.")
+        protect_input(file, arguments.html)
     report = _evaluate(arguments)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # each is a reservation or a note below
@@ -46,10 +41,9 @@ def audit_file(arguments: Namespace) -> bool:
     found = [name for search in searches for name in search.names]
     judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
 
-    if page:
+    if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(review_page(report, title, judgement, rules, searches, arguments.coverage), encoding="utf-8")
+        write_file(arguments.html, review_page(report, title, judgement, rules, searches, arguments.coverage))
     if arguments.json:
         _print_json(report, judgement, rules, searches)
     else:
@@ -64,39 +58,23 @@ def audit_file(arguments: Namespace) -> bool:
 
 def _evaluate(arguments: Namespace) -> Report:
     with contextlib.ExitStack() as stack:
-        files = {
-            name: stack.enter_context(as_file(path)) for name in ("file", "truth") if (path := getattr(arguments, name))
-        }
-        loaded = load(Namespace(**vars(arguments) | files))
-    cuts = [0.5] if arguments.score else arguments.decision_threshold or [0.5]  # a score comes with its cut taken off
-    task = Task.checked(
-        loaded.scheme,
-        [arguments.coverage],
-        group_weights=_weights(arguments.group_weights, loaded.scheme.names),
-        labels=loaded.labels,
-        decision_threshold=cuts[0] if len(cuts) == 1 else cuts,
-        min_gap=arguments.min_gap,
-    )
-    input_type: Any = "probabilities" if arguments.probabilities else "logits"
-    reduced_from = input_type, bool(arguments.confidence or arguments.score)
-    monitor = StepMonitor(task)
-    monitor.update(loaded.predictions._replace(cluster_name=arguments.cluster, reduced_from=reduced_from))
-    report = monitor.finish(_describe(arguments, loaded), loaded.doubts, setting="audit", table=loaded.table)
-    if report.problem:
-        raise DataError(report.problem)
-    for reason, rows in loaded.skipped.items():
-        note(f"{rows:,} row(s) with {reason} are left out.")
-    for doubt in loaded.doubts:
-        note(printable(doubt))
+        readable = Namespace(**vars(arguments))
+        readable.file = stack.enter_context(as_file(arguments.file))
+        readable.truth = arguments.truth and stack.enter_context(as_file(arguments.truth))
+        rows = Rows(readable)
+        report = evaluate_rows(rows, arguments)
+    for reason, count in rows.skipped.items():
+        note(f"{count:,} row(s) with {reason} are left out.")
     for label, each in (report.labels or {"": report}).items():
         _note_misreading(f"{label}: " if label else "", each)
-    return report
+    _, _, counted = report.reading.partition("; ")
+    return report.with_fields(reading=f"Read {_describe(arguments, rows.skipped)}; {counted}")
 
 
-def _describe(arguments: Namespace, loaded: Loaded) -> str:
+def _describe(arguments: Namespace, skipped: dict[str, int]) -> str:
     kind = "logits" if arguments.logits else "probabilities" if arguments.probabilities else "scores"
     roles = {
-        kind: score_columns(arguments),
+        kind: arguments.scores,
         "prediction": [arguments.prediction],
         "confidence": [arguments.confidence],
         "target": arguments.labels or arguments.target,
@@ -106,24 +84,9 @@ def _describe(arguments: Namespace, loaded: Loaded) -> str:
     parts = [f"{role} {listing(list(map(repr, names)))}" for role, names in roles.items() if any(names)]
     if arguments.decision_threshold:
         parts.append(f"decision threshold {listing([f'{cut:g}' for cut in arguments.decision_threshold], 20)}")
-    parts += [f"{rows:,} row(s) skipped for {reason}" for reason, rows in loaded.skipped.items()]
+    parts += [f"{rows:,} row(s) skipped for {reason}" for reason, rows in skipped.items()]
     files = " and ".join(file.name for file in (arguments.file, arguments.truth) if file)
     return f"{files}: {'; '.join(parts)}"
-
-
-def _weights(given: list[str] | None, names: Sequence[str]) -> list[float] | None:
-    """From ``NAME=W`` pairs, or from bare numbers in the order of the groups."""
-    if given is None:
-        return None
-    pairs = [item.rpartition("=") for item in given]
-    keys = [name.strip() for name, _, _ in pairs] if any(sign for _, sign, _ in pairs) else names
-    if len(given) != len(names) or set(keys) != set(names):
-        raise DataError(f"--group-weights must give one weight to each of the {len(names)} groups: {list(names[:20])}.")
-    try:
-        by_name = {name: float(value) for name, (_, _, value) in zip(keys, pairs, strict=True)}
-    except ValueError:
-        raise DataError(f"--group-weights must be numbers or NAME=NUMBER pairs, got {given}.") from None
-    return [by_name[name] for name in names]
 
 
 def _note_misreading(prefix: str, report: Report) -> None:
@@ -131,13 +94,13 @@ def _note_misreading(prefix: str, report: Report) -> None:
     check = "Check that the columns are what the flags say"
     if report.predicted is not None and (never := (report.predicted == 0).nonzero()[:, 0].tolist()):
         note(
-            f"{printable(prefix)}class {listing(list(map(str, never)))} is never predicted. {check}. A score with a "
+            f"{prefix}class {listing(list(map(str, never)))} is never predicted. {check}. A score with a "
             "cut takes --score and --decision-threshold."
         )
     accuracy = report.class_rates(0)[0]
     if (mean := float(accuracy.nanmean())) < _FAR_BELOW_CHANCE / len(accuracy):
         note(
-            f"{printable(prefix)}the mean accuracy over the classes is {percent(mean)}, far below chance "
+            f"{prefix}the mean accuracy over the classes is {percent(mean)}, far below chance "
             f"({percent(1 / len(accuracy))}). {check}, and in the order of the classes."
         )
 
@@ -177,7 +140,7 @@ def _print_text(
 ) -> None:
     rows = int(report.curves.outcome_count.sum())
     table = text_table(summarize_report(report, coverages=[coverage]), coverage)
-    blocks = [printable(report.verdict.lines[0])] if report.verdict.useless else []
+    blocks = [printable(report.verdict.lines[0])] if report.verdict.useless or report.verdict.backwards else []
     blocks += [f"{rows:,} rows in {len(report.group_names):,} group(s). {table}", str(report)]
     blocks += map(printable, _certificates(report))
     blocks += [str(rule) if rule.label is None else f"{printable(rule.label)}: {rule}" for rule in rules]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.cli.stale import withdraw_page
+from lightning_selective.cli.page import withdraw_page
 from lightning_selective.version import __version__
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
@@ -99,7 +99,7 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         help="the verdict calls a smaller gap small (default: 0.02)",
     )
     add("--json", action="store_true", help="print the numbers as JSON")
-    add("--html", type=Path, metavar="FILE", help="write a report for a reviewer, as one file")
+    add("--html", metavar="FILE", help="write a report for a reviewer, as one file; a URL such as s3://... will do")
     add("--title", help="of that report")
 
     add = audit.add_argument_group(
@@ -145,8 +145,13 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     separate = arguments.attribute or arguments.flag
     errors = [limit for limit in (arguments.missed, arguments.false_alarms) if limit is not None]
     has_review = arguments.review is not None
+    truth = arguments.labels or arguments.target
+    columns = truth if arguments.truth else [*arguments.scores, *truth]
     conflicts = {
         "the following arguments are required: FILE": arguments.file is None,
+        "a score or target column is named twice": any(
+            len(set(names)) < len(names) for names in (arguments.scores, columns)
+        ),
         "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2)),
         "triage takes exactly two of --missed, --false-alarms and --review": errors and len(errors) + has_review != 2,
         "triage needs --logits or --probabilities, and no --confidence": errors
@@ -157,8 +162,6 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         "--prediction takes no --labels or --decision-threshold": arguments.prediction
         and (arguments.labels or arguments.decision_threshold),
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
-        "--decision-threshold takes one number, or one for each of --labels": len(arguments.labels or []) > 1
-        and len(arguments.decision_threshold or [0]) not in (1, len(arguments.labels)),
         "--intersections needs --attribute or --flag": arguments.intersections and not separate,
         "with --labels, --cross-with-label needs --attribute or --flag": arguments.labels
         and arguments.cross_with_label
@@ -171,16 +174,24 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    code: Any = EXIT_BAD_INPUT
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        code = _run(_parse(argv))
+        return _run(_parse(argv))
     except SystemExit as stop:
-        code = stop.code
-        raise
-    finally:
-        if code == EXIT_BAD_INPUT:
+        if stop.code:
             withdraw_page(argv)
-    return code
+        raise
+    except (OSError, ImportError) as error:  # the output is at fault, so the last good page stays
+        problem = str(error)
+    except (ValueError, MemoryError) as error:
+        problem = str(error) if isinstance(error, ValueError) else "there is not enough memory. Use fewer rows."
+        withdraw_page(argv)
+    except Exception:
+        withdraw_page(argv)
+        raise
+    print(f"lightning-selective: {' '.join(problem.splitlines())}", file=sys.stderr)
+    return EXIT_BAD_INPUT
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -198,27 +209,19 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     if arguments.command == "audit":
         if arguments.file is None and len(arguments.target or ()) > 1:  # as in `--target y FILE`
             arguments.file = Path(arguments.target.pop())
-        if conflict := _conflict(arguments):
+        arguments.scores = arguments.logits or arguments.probabilities or arguments.score or []
+        conflict = _conflict(arguments)
+        if conflict:
             audit.error(conflict)
     return arguments
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments.command == "demo":
+        from lightning_selective.cli.demo import run
 
-    try:
-        if arguments.command == "demo":
-            from lightning_selective.cli.demo import run
+        run(arguments.output, arguments.seed)
+        return 0
+    from lightning_selective.cli.audit import audit_file
 
-            run(arguments.output, arguments.seed)
-            return 0
-        from lightning_selective.cli.audit import audit_file
-
-        return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED
-    except (ValueError, OSError) as error:
-        print(f"lightning-selective: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return EXIT_BAD_INPUT
-    except MemoryError:
-        print("lightning-selective: there is not enough memory. Use a sample of the rows.", file=sys.stderr)
-        return EXIT_BAD_INPUT
+    return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED

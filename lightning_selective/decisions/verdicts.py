@@ -161,7 +161,9 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     lines = [f"{leading}: {first}", *rest[:2], tally, *rest[2:]]
     backwards = [name for name, each in verdicts.items() if each.backwards]
     if backwards and backwards != [leading]:
-        lines.insert(0, f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate.")
+        lines.insert(
+            0, f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate."
+        )
     useless = [name for name, each in verdicts.items() if each.useless]
     if useless and useless != [leading]:
         which = f"{len(useless)} of the {len(verdicts)} labels"

@@ -77,6 +77,13 @@ class Table:
     def has(self, name: str) -> bool:
         return bool(self._positions(name))
 
+    def other_columns(self, names: Sequence[str]) -> list[str]:
+        """The columns that have a name of their own, apart from these."""
+        named = {position for name in names for position in self._positions(name)}
+        return [
+            name for at, name in enumerate(self.header) if name and at not in named and self.header.count(name) == 1
+        ]
+
     def first_of(self, *names: str) -> str:
         """The first of these alternative names that the table has."""
         for name in names:
