@@ -163,9 +163,6 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         and (arguments.labels or arguments.decision_threshold),
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
         "--intersections needs --attribute or --flag": arguments.intersections and not separate,
-        "with --labels, --cross-with-label needs --attribute or --flag": arguments.labels
-        and arguments.cross_with_label
-        and not separate,
         "--class-accuracy needs --certify, or --review alone": arguments.class_accuracy
         and arguments.certify is None
         and (errors or not has_review),

@@ -12,7 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from lightning_selective.cli import names
+from lightning_selective import names
+from lightning_selective.arrays import read_outputs
 from lightning_selective.cli.classes import class_ids
 from lightning_selective.cli.rows import UNLABELLED, Rows
 from lightning_selective.evaluation import evaluate
@@ -38,13 +39,14 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
         preds = _scores(rows, arguments, labels)
         if not labels and len(classes) != _count_classes(preds):
             raise DataError(
-                f"The truth has {len(classes)} entries a row, but the scores are of {_count_classes(preds)}."
+                f"The truth has {len(classes)} entries a row, but there are {_count_classes(preds)} scores."
             )
     else:
         preds = _scores(rows, arguments, None)
         target, classes = _true_classes(rows, arguments, _count_classes(preds))
     if arguments.scores and preds.ndim == 1:
-        _check_lone_column(arguments.scores[0], preds, target, classes)
+        advice = f"Give the other class's column, or turn the classes round with --classes {classes[1]} {classes[0]}."
+        names.check_lone_column(arguments.scores[0], preds, target, classes, advice)
 
     groups, table = _groups(rows, arguments, target, classes)
     clusters = confidence = None
@@ -93,7 +95,8 @@ def _scores(rows: Rows, arguments: Namespace, labels: Sequence[str] | None) -> n
         raise DataError(f"A cut needs two classes, and --score one number a row, but there are {width} scores a row.")
 
     by_prediction = torch.from_numpy(scores.reshape(-1, 1) if labels else scores)
-    if arguments.logits and look_like_probabilities(by_prediction):
+    is_one_hot = by_prediction.shape[1] > 1 and not by_prediction.frac().any()  # which reads alike as logits
+    if arguments.logits and look_like_probabilities(by_prediction) and not is_one_hot:
         raise DataError(
             "The --logits lie between 0 and 1 in every row, as probabilities do. If they are, use --probabilities. "
             "If not, use --score with --decision-threshold 0."
@@ -169,17 +172,16 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
     return predicted.set_categories(classes).codes, truth.set_categories(classes).codes, classes
 
 
-def _groups(rows: Rows, arguments: Namespace, target: np.ndarray, classes: list[str]) -> tuple[Groups, dict[str, Any]]:
+def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -> tuple[Groups, dict[str, Any]]:
     """The groups, and the columns that they are made from."""
     columns = {name: rows.get("categories", name) for name in arguments.group + arguments.attribute}
     for name, column in columns.items():
         _note_twins(name, column)
+    if arguments.cross_with_label and target.ndim > 1 and not arguments.attribute + arguments.flag:
+        raise DataError("With several labels, --cross-with-label needs --attribute or --flag.")
     if arguments.group:
         if arguments.cross_with_label:
-            if target.ndim > 1:
-                raise DataError("With several labels, --cross-with-label needs --attribute or --flag.")
-            codes = target >= 0.5 if target.dtype.kind == "f" else target
-            columns = {arguments.target[0]: pd.Categorical.from_codes(codes.astype(np.int32), classes)} | columns
+            columns = {arguments.target[0]: _named(target, classes)} | columns
         group_names, ids = _combinations(columns)
         return Groups.numbered(len(group_names), group_names, min_rows=arguments.min_rows), {"group": ids}
     if not arguments.attribute and not arguments.flag:
@@ -196,6 +198,13 @@ def _groups(rows: Rows, arguments: Namespace, target: np.ndarray, classes: list[
     return groups, {name: pd.Series(column) for name, column in columns.items()}
 
 
+def _named(target: Any, classes: list[str]) -> pd.Categorical:
+    """Each row's true class by name."""
+    if isinstance(target, pd.Categorical):
+        return target
+    return pd.Categorical.from_codes(np.floor(target + 0.5).astype(np.int32), classes)
+
+
 def _combinations(columns: dict[str, pd.Categorical]) -> tuple[list[str], np.ndarray]:
     """The names of the combinations of values that occur, in order, and each row's position among them."""
     grouped = pd.DataFrame(columns).groupby(list(columns), observed=True)
@@ -203,9 +212,8 @@ def _combinations(columns: dict[str, pd.Categorical]) -> tuple[list[str], np.nda
         raise DataError(f"{list(columns)} make {grouped.ngroups:,} groups, and the limit is {MAX_GROUPS:,}.")
     combinations = grouped.size().index.to_frame().astype(str)
     if len(columns) > 1:  # "y=1/place=0" says more than "1/0"
-        combinations = combinations.apply(
-            lambda values: values.mask(values.str.isdecimal(), f"{values.name}=" + values)
-        )
+        for name, values in combinations.items():
+            combinations[name] = values.mask(values.str.isdecimal(), f"{name}=" + values)
     group_names = ["/".join(values) for values in combinations.to_numpy()]
     if len(set(group_names)) < len(group_names):  # the values hold slashes of their own
         group_names = ["/".join(map(repr, values)) for values in combinations.to_numpy()]

@@ -32,9 +32,7 @@ def protect_input(path: Path, page: str | None) -> None:
     # Which file feeds a pipe, or lies behind a URL, cannot be known.
     could_be_input = url_of(page) or not os.path.isfile(source)
     if could_be_input and _start_of(page) and not page.lower().endswith((".html", ".htm")):
-        raise FileExistsError(
-            f"--html would overwrite {page}, which may be the input. Choose a name that ends in .html."
-        )
+        raise FileExistsError(f"--html would overwrite {page}, which may be the input. End its name in .html.")
 
 
 def _is_same_file(source: Path | int, target: str | int) -> bool:

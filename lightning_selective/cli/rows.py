@@ -73,11 +73,11 @@ class Rows:
         holds_lists = next(tables[-1].chunks(truth_names)).holds_lists(truth_names[0])
         self.truth_is_numeric = bool(arguments.labels) or len(truth_names) > 1 or holds_lists
         """Whether the truth is zeros and ones, in place of a class."""
-        self.searched = arguments.find or []
-        """The columns for the search."""
-        if arguments.find == []:
-            used = [name for _, name in output] + truth_names + arguments.on + [arguments.cluster]
-            self.searched = [name for table in tables for name in table.other_columns(list(filter(None, used)))]
+        self.searched = list(arguments.find or [])
+        """The columns for the search. It looks for ids that repeat in all of them, whichever it is asked to search."""
+        if arguments.find is not None:
+            used = [name for _, name in output] + truth_names + arguments.on + [arguments.cluster or ""]
+            self.searched += [name for table in tables for name in table.other_columns(used + arguments.find)]
 
         wanted: list[list[tuple[str, str]]] = [[] for _ in tables]
         wanted[0] += output + [("text", key) for key in arguments.on[:1]]

@@ -61,7 +61,7 @@ class Verdict:
 
     @property
     def serious(self) -> bool:
-        """Whether a group's finding is serious, a class is sacrificed, the model is useless or its confidence backwards."""
+        """Whether a group's finding is serious, a class is sacrificed, or it is `useless` or `backwards`."""
         if self.useless or self.backwards or self.sacrificed_class is not None:
             return True
         return any(group.serious for group in self.groups)

@@ -36,7 +36,8 @@ def _is_score_of(upper: Tensor, lower: Tensor) -> bool:
         return False
     orders = math.comb(above + below, min(above, below, _FEW_ROWS))  # at most one in so many orders parts them so
     is_probability = lower.min() >= 0 and upper.max() <= 1
-    if lower.max() <= (0.5 if is_probability else 0) <= upper.min():
+    middle = 0.5 if is_probability else 0
+    if lower.max() <= middle <= upper.min() and middle < upper.max():
         return orders >= 20
     # A rare class's few predictions may well be the least sure of all.
     return orders >= 1000 and below >= _FEW_ROWS

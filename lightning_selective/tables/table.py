@@ -80,9 +80,8 @@ class Table:
     def other_columns(self, names: Sequence[str]) -> list[str]:
         """The columns that have a name of their own, apart from these."""
         named = {position for name in names for position in self._positions(name)}
-        return [
-            name for at, name in enumerate(self.header) if name and at not in named and self.header.count(name) == 1
-        ]
+        others = [name for position, name in enumerate(self.header) if position not in named]
+        return [name for name in others if name and others.count(name) == 1]
 
     def first_of(self, *names: str) -> str:
         """The first of these alternative names that the table has."""
