@@ -4,17 +4,16 @@ import codecs
 import contextlib
 import gzip
 import io
-import json
-import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
 import numpy as np
-from charset_normalizer import from_bytes
 
 MAX_ROWS, MAX_LINE, MAX_BYTES = 25_000_000, 64 * 2**20, 8 * 2**30
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 
 
 class DataError(ValueError):
@@ -54,30 +53,24 @@ def check_size(path: Path, rows: int, size: int = 0, line: int = 0) -> None:
             raise DataError(f"{path} has more than the limit of {limit:,} {what}. Use a sample of it.")
 
 
-def _guess_encoding(sample: bytes) -> str:
-    """On a few rows the library's ranking is a toss-up, so of the encodings that can decode them, Unicode wins."""
-    unicode = json.detect_encoding(sample).removesuffix("-sig")
-    matches = from_bytes(sample, cp_isolation=[unicode, "cp1252"], threshold=math.inf)
-    return min((match.encoding for match in matches), key=lambda name: name == "cp1252", default="utf_8")
-
-
 class TextFile:
+    """Reads the file once, to hold it to the limits and to find a block whose bytes tell encodings apart."""
+
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.longest_line = path, 1
         sample, rows, size, line_start = b"", 0, 0, 0
         with open_bytes(path) as file:
-            while block := file.read(2**22):
+            while block := file.read(2**22) + file.readline(2**16):
                 ends = size + np.flatnonzero(np.frombuffer(block, np.uint8) == (10 if b"\n" in block else 13))
                 rows, size = rows + len(ends), size + len(block)
                 self.longest_line = max(self.longest_line, int(np.diff(ends, prepend=line_start, append=size).max()))
-                line_start = int(ends[-1]) if len(ends) else line_start
+                line_start = int(ends.max(initial=line_start))
                 check_size(path, rows - 1, size, self.longest_line)
-                if sample.isascii() and (not sample or not block.isascii()):  # only such bytes tell encodings apart
-                    sample = (
-                        block if b"\0" in block or len(block) < 2**22 else block[block.find(b"\n") : block.rfind(b"\n")]
-                    )
-        self.size, self.encoding = size, encoding or _guess_encoding(sample)
+                if not sample or (sample.isascii() and b"\0" not in sample and not block.isascii()):
+                    sample = block
+        self.size = size
+        self.encoding = encoding or chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=2**23)["encoding"]
 
     def open(self) -> IO[str]:
-        is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
+        is_utf8 = codecs.lookup(self.encoding or "utf-8").name == "utf-8"
         return io.TextIOWrapper(open_bytes(self.path), "utf_8_sig" if is_utf8 else self.encoding, newline="")
