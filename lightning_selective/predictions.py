@@ -1,7 +1,7 @@
 """The record of one batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,8 +44,8 @@ class Predictions(NamedTuple):
     classes: int | None = None
     cluster_name: str | None = None
     """What ``clusters`` are, if they are the user's own and not the batch rows."""
-    reduced_from: tuple[InputType, bool] | None = None
-    """If the scores were reduced to save memory: their type at first, and whether the confidence is the user's own."""
+    confidence_kind: Literal["own", "second_opinion"] = "own"
+    """Where ``confidence`` comes from, if there is one."""
     assumes_logits: bool = False
     """Whether nothing says what the scores are. They are then refused if all of them could be probabilities."""
 

@@ -189,7 +189,7 @@ def test_two_codings_of_the_labels_are_never_mixed(audit):
         "p_1,p_2,p_3,y,g\n1,0,0,1,a\n0,1,0,2,a\n", "--probabilities", "p_1", "p_2", "p_3", *rest, code=2
     )
     assert "Code both alike" in audit(
-        "d,c,y,g\n0,1,-1,a\n1,1,1,a\n", "--prediction", "d", "--confidence", "c", *rest, code=2
+        "d,c,y,g\n0,1,2,a\n1,1,1,a\n", "--prediction", "d", "--confidence", "c", *rest, code=2
     )
 
 

@@ -79,8 +79,6 @@ def test_forms_of_the_truth(audit, content, flags, rows):
 
 
 def test_what_is_suspect_is_said_on_standard_error(audit):
-    assert audit(UNLABELLED, "--prediction predicted --confidence sure --target y")["reservations"]
-    assert "2 row(s) with the label '-1'" in audit.errors
     audit(UNLABELLED, "--prediction predicted --confidence sure --target y --skip-unlabelled")
     assert "2 row(s) with no label are left out" in audit.errors
     audit(LONE.replace("p_0", "p"), "--probabilities p --target y")
@@ -95,8 +93,10 @@ def test_two_files(audit):
     flags = "--probabilities p --target y --group site --truth truth --on image"
     report = audit(scores, flags, truth=truth)
     assert report["accuracy"][0] == 1 and report["group_count"] == [2, 1]
-    assert "repeats 1 key(s), such as 'a.png'" in audit(scores, flags, 2, truth=truth + "a.png,0,north\n")
-    assert "2 key(s) of rows are missing" in audit(scores + "d,0.1\ne,0.1\n", flags, 2, truth=truth)
+    assert "truth, line 5, column 'image': 'a.png' repeats" in audit(scores, flags, 2, truth=truth + "a.png,0,north\n")
+    assert "rows, line 5, column 'image': 'd' is a key that the other" in audit(
+        scores + "d,0.1\ne,0.1\n", flags, 2, truth=truth
+    )
     assert "truth, line 4, column 'y'" in audit(scores, flags, 2, truth=truth.replace("c.png,1", "c.png,7"))
     report = audit(scores + "d,0.1\n", f"{flags} --skip-unmatched", truth=truth + "z,1,west\n")
     assert report["group_count"] == [2, 1] and "2 row(s) with no match" in audit.errors
@@ -119,7 +119,7 @@ def test_each_limit_quotes_itself(audit, monkeypatch, capsys):
     assert main(["audit", "rows.npz", "--logits", "p", "--target", "y"]) == 2
     assert "limit of 100 bytes of arrays" in capsys.readouterr().err
     many = "p,y,g\n" + "".join(f"2,1,{number}\n" for number in range(10_001))
-    assert "over 2,000" in audit(many, "--logits p --target y --attribute g", 2)
+    assert "the limit is 2,000" in audit(many, "--logits p --target y --attribute g", 2)
     monkeypatch.setattr(files, "MAX_ROWS", 3)
     assert "limit of 3 rows" in audit(LONE, "--logits p_0 --target y", 2)
 

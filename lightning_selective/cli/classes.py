@@ -42,7 +42,9 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
     by_number = [int(label) if label.isdecimal() and int(label) < count else -1 for label in labels]
     named = [column_of(label, columns) if len(columns) > 1 else None for label in labels]
     by_column = [-1 if position is None else position for position in named]
+    advice = "List them so, or list the labels in the columns' order with --classes."
     if min(by_number + by_column) >= 0 and by_number != by_column:
+        check_class_order(columns, advice)
         raise DataError(
             f"The labels {list(labels[:10])} could be positions among the columns {list(columns[:10])}, or the "
             "endings of their names. List the labels in the columns' order with --classes."
@@ -50,5 +52,5 @@ def class_ids(labels: Sequence[str], classes: Sequence[str] | None, columns: Seq
     by_truth = [TRUTH_VALUES.get(label.casefold(), -1) if count == 2 else -1 for label in labels]
     best = max([by_column, by_number, by_truth], key=lambda ids: sum(index >= 0 for index in ids))
     if best is not by_column:
-        check_class_order(columns, "List them so, or list the labels in the columns' order with --classes.")
+        check_class_order(columns, advice)
     return np.array(best)

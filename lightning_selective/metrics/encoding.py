@@ -25,11 +25,10 @@ class ScoreKind(NamedTuple):
 
     @classmethod
     def of(cls, batch: Predictions) -> "ScoreKind":
-        input_type, is_own = batch.reduced_from or (batch.input_type, batch.confidence is not None)
         return cls(
             classes=batch.num_classes,
-            input_type=input_type,
-            confidence="own" if is_own else "softmax_response",
+            input_type=batch.input_type,
+            confidence="softmax_response" if batch.confidence is None else batch.confidence_kind,
             has_positives=batch.num_classes == 2 and batch.classes is None,
             cluster_name=batch.cluster_name,
         )

@@ -10,6 +10,7 @@ from lightning_selective.functional import inputs, rates
 from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.own_confidence import check_own_confidence
 from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.scores import SOFT_TARGETS, Survey
 from lightning_selective.functional.tensors import to_host
@@ -52,6 +53,9 @@ def report_of(totals: Totals, survey: Survey, source: str, doubts: tuple[str, ..
     raise_on_faults(task, kind, torch.stack([each.slots for each in counted]).sum(0).tolist(), cell_faults.tolist())
     if survey.is_ambiguous:
         raise BadValuesError(inputs.UNTYPED_SCORES)
+    for ranking in rankings:
+        if kind.confidence == "own" and kind.classes == 2 and isinstance(ranking, ExactRows):
+            check_own_confidence(ranking.rows, len(task.scheme.names))
 
     reading = _describe(totals, source, counted, cell_faults.tolist())
     if survey.soft:
