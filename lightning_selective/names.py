@@ -68,7 +68,9 @@ def column_of(label: str, columns: Sequence[str]) -> int | None:
     spelled = " ".join(words(label))
     if not spelled or label.startswith("-"):
         return None
-    for parts in ([" ".join(words(column)) for column in columns], own_parts(columns)):
+    whole = [" ".join(words(column)) for column in columns]
+    endings = [" ".join(words(column)[-len(words(label)) :]) for column in columns]
+    for parts in (whole, own_parts(columns), endings):
         if parts.count(spelled) == 1:
             return parts.index(spelled)
     return None

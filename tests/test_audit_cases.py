@@ -135,7 +135,8 @@ def test_nested_records_and_pairs(audit, tmp_path):
 
 
 def test_a_saturated_probability_is_equal_to_one(audit):
-    message = audit("saturated.csv", "--probabilities p --target y --certify 0.51")["certificate"]["message"]
+    frame = pd.concat([pd.read_csv(INPUTS / "saturated.csv").query("p in (0, 1)")] * 40)
+    message = audit(frame, "--probabilities p --target y --certify 0.9")["certificate"]["message"]
     assert "equal to 1" in message and "above 1" not in message
 
 

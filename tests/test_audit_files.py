@@ -137,16 +137,16 @@ def test_triage_a_budget_and_the_search_agree_with_python(audit):
 
 
 def test_strict_fails_a_reservation_and_a_page_never_outlives_its_run(audit):
-    useless = "p,y\n" + "0.1,0\n" * 95 + "0.2,1\n" * 5
+    few = "p,y\n" + "0.1,0\n" * 95 + "0.8,1\n" * 5
     flags = "--probabilities p --target y --max-gap 0.5 --coverage 1 --html page.html"
-    assert audit(useless, flags)["outcome"] == "passed with reservations" and "predicts only class 0" in audit.errors
-    assert audit(useless, f"{flags} --strict", 3)["outcome"] == "failed"
+    assert audit(few, flags)["outcome"] == "passed with reservations" and "So few rows" in audit.errors
+    assert audit(few, f"{flags} --strict", 3)["outcome"] == "failed"
     page = Path("page.html").read_text()
     audit("p,y\nx,1\n", flags, 2)
     assert "No result" in Path("page.html").read_text() and Path("page.html.old").read_text() == page
-    audit(useless, flags)
+    audit(few, flags)
     with pytest.raises(SystemExit):
         main(["audit", "rows", "--html", "page.html", "--max-gap", "5"])
     assert "No result" in Path("page.html").read_text()
-    audit(useless, "--probabilities p --target y --html rows", 2)
-    assert Path("rows").read_text() == useless
+    audit(few, "--probabilities p --target y --html rows", 2)
+    assert Path("rows").read_text() == few

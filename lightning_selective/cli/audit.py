@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import sys
-import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -34,10 +33,8 @@ def audit_file(arguments: Namespace) -> bool:
     for file in filter(None, [arguments.file, arguments.truth]):
         protect_input(file, arguments.html)
     report = _evaluate(arguments)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # each is a reservation or a note below
-        rules, searches = _decide(report, arguments)
-    limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap)
+    rules, searches = _decide(report, arguments)
+    limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     found = [name for search in searches for name in search.names]
     judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
 
@@ -110,7 +107,6 @@ def _decide(report: Report, arguments: Namespace) -> tuple[list[Triage], list[Fo
     rules, searches = [], []
     limits = {name: getattr(arguments, name) for name in ("missed", "false_alarms", "review")}
     is_triage = arguments.missed is not None or arguments.false_alarms is not None
-    by_class = arguments.class_accuracy or [0.0]
     labels: list[str | None] = [*report.labels] or [None]
     for label in labels:
         if is_triage:
@@ -121,7 +117,7 @@ def _decide(report: Report, arguments: Namespace) -> tuple[list[Triage], list[Fo
                 review=None if is_triage else arguments.review,
                 delta=arguments.delta,
                 min_group_coverage=arguments.min_group_coverage,
-                class_accuracy=by_class[0] if len(by_class) == 1 else by_class,
+                class_accuracy=arguments.class_accuracy,
                 label=label,
             )
         if arguments.find is not None:

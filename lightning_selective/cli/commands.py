@@ -118,7 +118,7 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         type=_fraction(False, True),
         nargs="+",
         metavar="A",
-        help="that threshold must also give each class A; one, or one for each class",
+        help="each class must reach A too; one, or one for each class; 0 accepts a class that is lost",
     )
     add("--missed", type=inner, metavar="M", help="triage: at most M of any group's positives may be cleared")
     add("--false-alarms", type=inner, metavar="F", help="triage: at most F of any group's negatives may be flagged")
@@ -145,6 +145,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     separate = arguments.attribute or arguments.flag
     errors = [limit for limit in (arguments.missed, arguments.false_alarms) if limit is not None]
     has_review = arguments.review is not None
+    has_limit = {arguments.certify, arguments.min_worst_accuracy, arguments.max_gap} != {None}
     truth = arguments.labels or arguments.target
     columns = truth if arguments.truth else [*arguments.scores, *truth]
     conflicts = {
@@ -163,9 +164,9 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         and (arguments.labels or arguments.decision_threshold),
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
         "--intersections needs --attribute or --flag": arguments.intersections and not separate,
-        "--class-accuracy needs --certify, or --review alone": arguments.class_accuracy
-        and arguments.certify is None
-        and (errors or not has_review),
+        "--class-accuracy needs a limit on the accuracy or the gap, --certify, or --review alone": (
+            arguments.class_accuracy is not None and not has_limit and (errors or not has_review)
+        ),
     }
     return next((message for message, applies in conflicts.items() if applies), None)
 
@@ -207,6 +208,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         if arguments.file is None and len(arguments.target or ()) > 1:  # as in `--target y FILE`
             arguments.file = Path(arguments.target.pop())
         arguments.scores = arguments.logits or arguments.probabilities or arguments.score or []
+        if len(arguments.class_accuracy or ()) == 1:
+            (arguments.class_accuracy,) = arguments.class_accuracy
         conflict = _conflict(arguments)
         if conflict:
             audit.error(conflict)
