@@ -134,9 +134,9 @@ def test_nested_records_and_pairs(audit, tmp_path):
     assert "'item.topic'" in audit("choices.jsonl", "--logits answers --target target --group item.kind", 2)
 
 
-def test_a_saturated_probability_is_equal_to_one(audit):
-    frame = pd.concat([pd.read_csv(INPUTS / "saturated.csv").query("p in (0, 1)")] * 40)
-    message = audit(frame, "--probabilities p --target y --certify 0.9")["certificate"]["message"]
+def test_a_saturated_probability_is_equal_to_one(capsys):
+    assert main(["audit", str(INPUTS / "saturated.csv"), *FLAGS]) == 0
+    message = capsys.readouterr().out
     assert "equal to 1" in message and "above 1" not in message
 
 

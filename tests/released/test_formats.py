@@ -81,7 +81,8 @@ def test_recipe_results(capsys):
 
 def test_audit_json(capsys):
     Path("rows.csv").write_text("z,y,g\n4,1,a\n3,0,b\n2,1,a\n1,1,b\n0.5,0,b\n")
-    main(["audit", "rows.csv", "--logits", "z", "--target", "y", "--group", "g", "--json", "--certify", "0.5"])
+    flags = "--logits z --target y --group g --json --certify 0.5 --class-accuracy 0"  # no negative is right
+    main(["audit", "rows.csv", *flags.split()])
     report = json.loads(capsys.readouterr().out)
     stored = json.loads(gzip.decompress((FIXTURES / "audit_v1.json.gz").read_bytes()))
     for key in ("verdict", "missed_limits"):  # sentences, which may be reworded
