@@ -204,4 +204,5 @@ def _numbered(groups: Any, size: int | None, names: Sequence[str] | None) -> tup
     if numbers is not None and size is not None:
         return numbers, size, None
     ids, found = number_groups(groups)
-    return ids, len(found), found
+    is_numbered_from_0 = found == [f"group {index}" for index in range(len(found))]
+    return ids, len(found), None if is_numbered_from_0 else found

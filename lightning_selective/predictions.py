@@ -11,7 +11,7 @@ from lightning_selective.functional.inputs import LEFT_OUT, num_classes
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.scores import class_ids
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.groups import Key, Scheme
+from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import columns_of, is_table
 
 TABLE_ROW = "row of the table"
@@ -75,7 +75,7 @@ class Predictions(NamedTuple):
     def with_labels(self) -> "Predictions":
         return self._replace(target=self.labels(), ignore_index=LEFT_OUT, counted=None)
 
-    def as_dict(self, scheme: Scheme) -> dict[str, Tensor]:
+    def as_dict(self, scheme: Groups) -> dict[str, Tensor]:
         """The columns that `SelectiveCallback.on_predictions` shows. They are copies, as the user may change them."""
         label = self.labels()
         target = self.target if self.counted is None else label
@@ -105,7 +105,7 @@ def join(batches: Sequence[Predictions]) -> Predictions:
 
 
 def from_arguments(
-    scheme: Scheme, labels: Sequence[str] | None, preds: Any, target: Any, groups: Any, confidence: Any, clusters: Any
+    scheme: Groups, labels: Sequence[str] | None, preds: Any, target: Any, groups: Any, confidence: Any, clusters: Any
 ) -> Predictions:
     """The arguments of `SelectiveMonitor.update`, with their types and shapes checked."""
     inputs.check_preds(preds)
@@ -136,7 +136,7 @@ def from_arguments(
     )
 
 
-def _group_columns(scheme: Scheme, groups: Any, preds: Tensor) -> dict[Key, Tensor]:
+def _group_columns(scheme: Groups, groups: Any, preds: Tensor) -> dict[Key, Tensor]:
     if not scheme.keys:
         if groups is not None:
             raise ValueError("`groups` were passed, but the monitor was made without any. Give it their number.")

@@ -89,6 +89,7 @@ def test_the_groups_are_the_codes_that_occur(column, values):
 def test_codes_are_positions_if_their_number_or_names_are_given():
     for given in ({"num_groups": 3}, {"group_names": list("abc")}):
         assert evaluate(LOGITS, Y, WARD, **given).curves.group_count.tolist() == WARD.bincount().tolist()
+    assert evaluate(LOGITS, Y, WARD - 1, cross_with_label=True).group_names[3] == "group 3"
     for missing in (-1, np.nan):
         with pytest.raises(ValueError, match="1 row.*missing"):
             evaluate(LOGITS, Y, [missing, *WARD[1:].tolist()])

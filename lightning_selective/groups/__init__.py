@@ -5,6 +5,5 @@ from lightning_selective.groups.named import Assigned, Groups
 from lightning_selective.groups.numbered import number_groups
 
 Scheme = Groups
-NumberedGroups = Groups.numbered
 
 __all__ = ["Assigned", "Groups", "Key", "columns_of", "is_table", "number_groups"]

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,23 +24,21 @@ class Band(NamedTuple):
     high: Any
 
 
-def is_band(given: Any) -> bool:
-    """Whether it is a pair of numbers or of dates, in which None may stand for either."""
-    if not isinstance(given, tuple | list) or len(given) != 2:
-        return False
-    ends = [plain(end) for end in given if end is not None]
-    return all(isinstance(end, int | float) for end in ends) or all(as_seconds(end) is not None for end in ends)
-
-
 def read_condition(key: Key, given: Any) -> Any:
     """A user's condition as a `Band`, or as a value that JSON can hold."""
-    if not is_band(given):
+    if not isinstance(given, tuple | list | set | range | Mapping):
         return storable(plain(given))
     ends = [storable(plain(end)) for end in given]
-    low, high = (as_seconds(end) if isinstance(end, str) else end for end in ends)
-    if (-math.inf if low is None else low) >= (math.inf if high is None else high):
+    is_dated = any(isinstance(end, str) for end in ends)
+    limits = [as_seconds(end) if is_dated else end for end in ends]
+    if not isinstance(given, tuple | list) or len(ends) != 2 or limits.count(None) > ends.count(None):
+        raise TypeError(
+            f"A condition on {key!r} must be one value, None, or a band: a pair of numbers or of dates. Got {given!r}. "
+            "For several values, write a rule for each."
+        )
+    if None not in limits and limits[0] >= limits[1]:
         raise ValueError(f"A band of {key!r} must go from a lower end up to a higher one, got {given!r}.")
-    return Band(*(None if end in (-math.inf, math.inf) else end for end in ends))
+    return Band(None if ends[0] == -math.inf else ends[0], None if ends[1] == math.inf else ends[1])
 
 
 def name_condition(key: Key, condition: Any) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_selective.functional import options
 from lightning_selective.groups.cells import Key, columns_of, distinct, sorted_values, storable
 from lightning_selective.groups.columns import Attribute, Cluster, Flag
-from lightning_selective.groups.conditions import Band, is_band, name_condition, read_condition
+from lightning_selective.groups.conditions import Band, name_condition, read_condition
 from lightning_selective.groups.numbered import Ids, cross_members
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
@@ -171,7 +171,7 @@ class Groups:
     @classmethod
     def of_classes(cls, classes: Iterable[int | str] = (), min_rows: int = 1) -> "Groups":
         """A group for each true class. Without ``classes``, it has no names until `with_classes`."""
-        return cls._from_state(names=tuple(f"class {label}" for label in classes), min_rows=min_rows)
+        return cls._from_state(names=_class_names(classes), min_rows=min_rows)
 
     @classmethod
     def _from_state(cls, **state: Any) -> "Groups":
@@ -181,10 +181,8 @@ class Groups:
 
     def with_classes(self, classes: int) -> "Groups":
         """A copy that names the true classes as its groups, once a batch has shown how many there are."""
-        named = Groups.of_classes(range(classes), self.min_rows)
-        if not self.is_described:
-            return named
-        return Groups._from_state(**self.__getstate__() | {"names": named.names, "is_crossed": True})
+        state = self.__getstate__() | {"names": _class_names(range(classes)), "is_crossed": True}
+        return Groups._from_state(**state)
 
     def to_config(self) -> dict[str, Any]:
         """The options as lists, dicts, numbers and texts, for JSON or YAML. ``Groups(**config)`` reads them back."""
@@ -331,6 +329,10 @@ class Groups:
         return f"Groups({what} from {list(self.keys)})"
 
 
+def _class_names(classes: Iterable[int | str]) -> tuple[str, ...]:
+    return tuple(f"class {label}" for label in classes)
+
+
 def _a_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
         raise TypeError(f"`{name}` must be a list, got {values!r}.")
@@ -354,13 +356,6 @@ def _read_rules(rules: Any) -> dict[str, dict[Key, Any]]:
         raise TypeError(
             f'`rules` must be a dict like {{"older men": {{"sex": "M", "age": (70, None)}}}}, got {rules!r}.'
         )
-    for name, conditions in rules.items():
-        for key, given in conditions.items():
-            if isinstance(given, tuple | list | set | range | Mapping) and not is_band(given):
-                raise TypeError(
-                    f"In the rule {name!r}, {key!r} must have one value, None, or a band: a pair of numbers or of "
-                    f"dates. Got {given!r}. For several values, write a rule for each."
-                )
     return {str(name): {key: read_condition(key, each[key]) for key in each} for name, each in rules.items()}
 
 

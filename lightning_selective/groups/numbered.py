@@ -30,7 +30,7 @@ class Ids:
     def _look_up(self, values: Any) -> Tensor:
         column = distinct(values)
         if all(isinstance(value, int | float) for value in column.values):
-            return column.spread(torch.tensor(column.values, dtype=torch.float32))
+            return column.spread(column.values)
         is_unknown = [value not in self.positions for value in column.values]
         if any(is_unknown):
             raise BadValuesError(

@@ -1,3 +1,0 @@
-from lightning_selective.groups.cells import Key
-
-__all__ = ["Key"]
