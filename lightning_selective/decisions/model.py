@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import json
 import math
 import zlib
@@ -103,7 +104,7 @@ class SelectiveModel(nn.Module):
         may_change_type = input_type is None and not self._has_head
         self._claims = [self._verify(at, each, may_change_type) for at, each in enumerate(given.values())]
         self._claimed_for = self._fingerprint()
-        self._take_signature()
+        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
 
     @property
     def rule(self) -> Rule:
@@ -173,7 +174,7 @@ class SelectiveModel(nn.Module):
         if input_type not in (None, first.input_type):
             raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
         outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias)}
-        if len(first.bias) == 2 and isinstance(head, BalancedHead):
+        if outputs == {2} and isinstance(head, BalancedHead):
             outputs.add(1)
         self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
         self.head = without_rows(head).to(self._device())
@@ -195,7 +196,7 @@ class SelectiveModel(nn.Module):
 
     def _apply_rule(self, rule: Rule, input_type: InputType, preds: Tensor, features: Tensor | None) -> Any:
         if rule.column is not None and preds.ndim != 2:
-            raise ValueError(f"The model must return a column for each label, got the shape {list(preds.shape)}.")
+            raise ValueError("The model must return a column for each label, but it returns one score a row.")
         head = None if rule.head is None else heads_of(self.head)[rule.column or 0]
         return replace(rule, input_type=input_type).apply(preds, features, head)
 
@@ -205,36 +206,33 @@ class SelectiveModel(nn.Module):
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
         if not isinstance(certificate, Certificate | Triage):
             return ""
-        batch, rule = certificate.witness, self._rules[at]
-        if batch is None:
-            return f"{_NOT_SHOWN} {certificate.message}"
-        outputs, failure = batch.outputs(self.model, self._run)
+        batch, rule, outputs = certificate.witness, self._rules[at], []
+        if batch is not None:
+            outputs = batch.outputs(self.model, self._run)
         if not outputs:
-            warn(f"The model cannot be run on a certified batch ({failure}), so its `claim` says it is not verified.")
             return f"{_NOT_SHOWN} {certificate.message}"
 
-        types: list[InputType] = [self.input_type]
-        if may_change_type:  # `forward` may add a sigmoid or a softmax, or leave one out
-            types.append("probabilities" if self.input_type == "logits" else "logits")
-        distance, closest = math.inf, outputs[0][0]
-        for input_type in types:
-            for preds, features in outputs:
-                with contextlib.suppress(ValueError, IndexError):  # scores of another shape
-                    prediction, _, confidence = self._apply_rule(rule, input_type, preds, features)
-                    found = batch.distance(rule, prediction, confidence, input_type)
-                    if found < distance and distance > witness.SAME:
-                        distance, closest, self.input_type = found, preds, input_type
-        is_half = 2 in (closest.element_size(), batch.preds.element_size())
-        may_round = is_half or not (closest.is_cpu and batch.preds.is_cpu)
-        if distance > (witness.ROUNDED if may_round else witness.SAME):
+        def distance(input_type: InputType, output: Any) -> float:
+            try:
+                prediction, _, confidence = self._apply_rule(rule, input_type, *output)
+            except (ValueError, IndexError):  # scores of another shape
+                return math.inf
+            return batch.distance(rule, prediction, confidence, input_type)
+
+        # `forward` may add a sigmoid or a softmax, or leave one out.
+        types = ["logits", "probabilities"] if may_change_type else [self.input_type]
+        self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
+        nearest, preds = distance(self.input_type, output), output[0]
+        may_round = any(each.element_size() == 2 or not each.is_cpu for each in (preds, batch.preds))
+        if nearest > (witness.ROUNDED if may_round else witness.SAME):
             raise ValueError(
                 "The model gives other scores on a certified batch than those that were certified, so the certificate "
                 "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
                 "with any temperature."
             )
         self._rules[at], self._scores_to_check = replace(rule, precision=name_of(batch.preds.dtype)), 0
-        self._rules[at].check_precision(closest, self.input_type)
-        if distance <= witness.SAME:
+        self._rules[at].check_precision(preds, self.input_type)
+        if nearest <= witness.SAME:
             return certificate.message
         warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
         return f"{_ROUNDED} For that one: {certificate.message}"
@@ -278,15 +276,12 @@ class SelectiveModel(nn.Module):
 
     # Saving and exporting
 
-    def _take_signature(self) -> None:
-        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "forward"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.pickled_selective_model(state))
-        self._take_signature()
+        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
 
     def _replicate_for_data_parallel(self) -> Any:
         replica = super()._replicate_for_data_parallel()
@@ -374,6 +369,6 @@ def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | N
         raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
     if rule.head is None and head is not None and head.helps and label is None:
         raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
-    if isinstance(given, Triage):
-        return replace(rule, module=None, cuts=given.cuts)
-    return replace(rule, module=None, threshold=given.threshold)
+    # The rule of an older pickle lacks its thresholds.
+    thresholds = {"cuts": given.cuts} if isinstance(given, Triage) else {"threshold": given.threshold}
+    return replace(rule, module=None, **thresholds)

@@ -67,33 +67,27 @@ class Rule:
 
     def check_precision(self, preds: Tensor, input_type: InputType) -> None:
         """Raise if probabilities round so coarsely at a threshold that ``preds`` would keep other rows."""
-        is_same = input_type == self.input_type and preds.dtype == getattr(torch, self.precision)
-        if is_same or self.head is not None or not self.classes or not preds.is_floating_point():
+        certified, shipped = (self.input_type, self.precision), (input_type, name_of(preds.dtype))
+        is_certified = self.classes and self.head is None and (self.cuts or self.threshold > 0)
+        if certified == shipped or not is_certified:
             return
-        sides = [(self.input_type, getattr(torch, self.precision)), (input_type, preds.dtype)]
-        formats = [torch.finfo(dtype) for kind, dtype in sides if kind == "probabilities"]
-        is_single = self.column is not None or inputs.is_single_score(preds)
-        for odds in self._log_odds():
-            odds = odds if is_single else abs(odds)
-            for each in formats:
-                step = each.eps / 2 * (1 + math.exp(min(odds, 700)))
-                if step > _LOG_ODDS_TOLERANCE or odds < math.log(each.tiny):
-                    raise ValueError(
-                        f"The rule was certified on {self.precision} {self.input_type}, and the model returns "
-                        f"{name_of(preds.dtype)} {input_type}. Probabilities in {each.dtype} are too coarse at its "
-                        f"threshold (log-odds {odds:.3g}), so other rows would be kept. Certify and ship logits, or "
-                        "probabilities of one type with at least 32 bits."
-                    )
-
-    def _log_odds(self) -> list[float]:
-        """The finite thresholds, as log-odds of class 1 or of the top class."""
-        shift = math.log(self.decision_threshold / (1 - self.decision_threshold)) - math.log(self.classes - 1)
-        if self.cuts is None and self.threshold <= 0:
-            return []
-        cuts = self.cuts or (-self.threshold, self.threshold)
-        if self.classes > 2:
-            cuts = (self.threshold, self.threshold)
-        return [2 * cut + shift for cut in cuts if math.isfinite(cut)]
+        shift = math.log(self.decision_threshold / (1 - self.decision_threshold) / (self.classes - 1))
+        log_odds = [2 * cut + shift for cut in self.cuts or [self.threshold] if math.isfinite(cut)]
+        is_mirrored = self.column is None and not inputs.is_single_score(preds)  # class 0's probability is near 1
+        for kind, dtype in (certified, shipped):
+            if kind == "logits":
+                continue
+            limits = torch.finfo(getattr(torch, dtype))
+            # Near log-odds x, a probability's last bit moves x by about eps / 2 · (1 + eˣ).
+            room = 2 * _LOG_ODDS_TOLERANCE / limits.eps - 1
+            highest = math.log(room) if room > 2 else -math.inf
+            lowest = -highest if is_mirrored else math.log(limits.tiny)
+            if not all(lowest < odds < highest for odds in log_odds):
+                raise ValueError(
+                    f"The rule was certified on {self.precision} {self.input_type}, and the model returns {shipped[1]} "
+                    f"{input_type}. Probabilities in {dtype} are too coarse at its threshold, so other rows would be "
+                    "kept. Certify and ship logits, or probabilities of one type with at least 32 bits."
+                )
 
     def as_probability(self, threshold: float) -> str | None:
         """What a threshold asks of the probabilities, if it is on them."""

@@ -10,6 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_selective.decisions.rule import Rule
+from lightning_selective.errors import warn
 
 _COMPARED_ROWS = 256
 SAME, ROUNDED = 1e-4, 0.03  # as shares of the largest confidence
@@ -33,8 +34,8 @@ class Witness(NamedTuple):
     confidence: Tensor | None = None
     """The second opinion, if there is one."""
 
-    def outputs(self, model: Any, run: Callable[..., Any]) -> tuple[list[Any], str]:
-        """What ``run`` gives for each call that ``model`` can take, and the first error of the others."""
+    def outputs(self, model: Any, run: Callable[..., Any]) -> list[Any]:
+        """What ``run`` gives for each call that ``model`` can take. It warns if there is none."""
         own = [call for call in self.calls if call.module is not None and call.module() is model]
         like = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         outputs, failure = [], ""
@@ -44,8 +45,10 @@ class Witness(NamedTuple):
                 with torch.no_grad():
                     outputs.append(run(args, kwargs))
             except Exception as error:  # these are not its arguments
-                failure = failure or f"{type(error).__name__}: {str(error)[:200]}"
-        return outputs, failure
+                failure = failure or repr(error)[:200]
+        if not outputs:
+            warn(f"The model cannot be run on a certified batch ({failure}), so its `claim` says it is not verified.")
+        return outputs
 
     def distance(self, rule: Rule, found_class: Tensor, found: Tensor, input_type: str) -> float:
         """How far the confidences ``found`` are from the certified ones, as a share of the largest.
