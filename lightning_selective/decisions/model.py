@@ -220,7 +220,7 @@ class SelectiveModel(nn.Module):
             return batch.distance(rule, prediction, confidence, input_type)
 
         # `forward` may add a sigmoid or a softmax, or leave one out.
-        types = ["logits", "probabilities"] if may_change_type else [self.input_type]
+        types = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
         self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
         nearest, preds = distance(self.input_type, output), output[0]
         may_round = any(each.element_size() == 2 or not each.is_cpu for each in (preds, batch.preds))

@@ -73,7 +73,7 @@ class Rule:
             return
         shift = math.log(self.decision_threshold / (1 - self.decision_threshold) / (self.classes - 1))
         log_odds = [2 * cut + shift for cut in self.cuts or [self.threshold] if math.isfinite(cut)]
-        is_mirrored = self.column is None and not inputs.is_single_score(preds)  # class 0's probability is near 1
+        is_mirrored = self.column is None and preds.shape[1:] == (2,)  # class 0's probability may be near 1
         for kind, dtype in (certified, shipped):
             if kind == "logits":
                 continue
