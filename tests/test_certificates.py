@@ -78,6 +78,14 @@ def test_the_certificate_is_that_of_the_literal_fallback(is_clustered):
     assert len(found) > 6
 
 
+def test_too_few_rows_to_set_any_aside_are_all_tested():
+    target = torch.arange(100) % 2
+    logits = (2 * target - 1) * torch.linspace(1, 2, 100)
+    most = (0.05 / 10) ** (1 / 100)  # 100 rows without an error, and ten candidates
+    found = [certify_threshold(logits, target, 0 * target, 1, accuracy=most + step) for step in (-1e-4, 1e-4)]
+    assert [each.coverage for each in found] == [1, 0]
+
+
 @pytest.mark.parametrize("layout", ["rows", "clusters", "overlapping groups"])
 def test_neither_the_order_of_rows_nor_the_scale_of_confidence_matters(layout):
     logits, target, groups = exam(3000)

@@ -319,6 +319,6 @@ def test_the_nih_table_through_a_trainer_and_through_the_audit(nih, tuned, capsy
 def test_a_certificate_that_sacrifices_a_class_says_so_first(nih):
     columns = (nih["prob_Pneumothorax"], nih["y_Pneumothorax"], (nih["sex"] == "M").astype(int))
     rows = [torch.tensor(column.to_numpy()) for column in columns]
-    certificate = ls.certify_threshold(*rows, 2, accuracy=0.98, input_type="probabilities")
+    certificate = ls.certify_threshold(*rows, 2, accuracy=0.98, input_type="probabilities", class_accuracy=0)
     assert certificate.certified and str(certificate).startswith("This threshold sacrifices class 1: of its 1,089 rows")
     assert not ls.certify_threshold(*rows, 2, accuracy=0.98, input_type="probabilities", class_accuracy=0.5).certified

@@ -27,61 +27,62 @@ class Candidates(NamedTuple):
     successes: np.ndarray
     """With ``failures``, the independent observations among the kept rows that were not set aside."""
     failures: np.ndarray
+    level: float
+    """Each candidate's share of the chance of error."""
+    is_split: bool
+    """Whether rows were set aside to place the thresholds."""
 
-    def p_values(self, targets: np.ndarray) -> np.ndarray:
-        """Of the binomial test that accuracy exceeds each row's target. A row whose target is 0 passes."""
-        tail = np.where(self.successes > 0, betainc(self.successes, self.failures + 1, targets[:, None]), 1.0)
-        return tail * (targets[:, None] > 0)
+    def passes(self, targets: np.ndarray) -> np.ndarray:
+        """Whether a binomial test shows that each row's accuracy exceeds its target. A target of 0 always passes."""
+        p_values = np.where(self.successes > 0, betainc(self.successes, self.failures + 1, targets[:, None]), 1.0)
+        p_values[targets == 0] = 0
+        levels = np.full(len(self.thresholds), self.level)
+        # Wiens's (2003) fallback: a candidate that passes hands its level on. That needs thresholds from other rows.
+        for at in range(1, len(levels)):
+            if self.is_split and p_values[:, at - 1].max() <= levels[at - 1]:
+                levels[at] += levels[at - 1]
+        return p_values <= levels
 
-    def lower_bounds(self, level: float) -> np.ndarray:
+    def lower_bounds(self) -> np.ndarray:
         """Clopper–Pearson bounds on accuracy."""
-        return np.nan_to_num(betaincinv(self.successes, self.failures + 1, level))
-
-
-def fallback_levels(p_values: np.ndarray, delta: float) -> np.ndarray:
-    """Wiens's (2003) levels: each test has an equal share of ``delta``, and one that passes hands on what it had.
-
-    Examples:
-        >>> fallback_levels(np.array([0.0, 0.15, 0.9, 0.0]), 0.4).round(1).tolist()
-        [0.1, 0.2, 0.3, 0.1]
-    """
-    levels = np.full(len(p_values), delta / len(p_values))
-    for at in range(1, len(levels)):
-        if p_values[at - 1] <= levels[at - 1]:
-            levels[at] += levels[at - 1]
-    return levels
+        return np.nan_to_num(betaincinv(self.successes, self.failures + 1, self.level))
 
 
 def find_candidates(
     evidence: Evidence, coverages: options.Numbers | None, review: float | None, delta: float
 ) -> Candidates:
-    """Place the thresholds and count the rows above each. With ``review``, ``delta`` is spent on that limit."""
+    """Place the thresholds and count the rows above each."""
     samples, size = _in_order(evidence.samples), len(evidence.group_names)
     steps = min(200, max(10, round(math.sqrt(samples.size) / 2)))
     grid = np.unique(options.check_coverages(np.arange(1, steps + 1) / steps if coverages is None else coverages, size))
-    is_tested = np.ones(samples.size, dtype=bool)
-    if review is None:
-        if grid[0] < 1 and samples.size:
-            is_tested = ~_set_aside(samples)
-        thresholds = _thresholds(evidence, samples, samples.confidence[~is_tested], grid)
-    else:
-        # The rows above an order statistic are an independent sample given that statistic, so none is set aside.
+    most_dropped = samples.size
+    if review is not None:
+        delta /= 2  # half for the budget, and half for the accuracy
         most_dropped = review_budget(evidence, review, delta)(samples.group[::-1])
-        least = 1 - max(0, most_dropped - 1) / max(samples.size, 1)  # a candidate also drops the row at its coverage
-        grid = np.unique([*grid, least]) if coverages is None else grid
-        thresholds = _thresholds(evidence, samples, samples.confidence, grid)
-        thresholds = thresholds[samples.size - _count_kept(samples.confidence, thresholds) <= most_dropped]
-        if not len(thresholds):
-            thresholds = _thresholds(evidence, samples, samples.confidence, np.ones(1))
+        if coverages is None:  # a candidate also drops the row at its own coverage
+            grid = np.unique([*grid, 1 - max(0, most_dropped - 1) / max(samples.size, 1)])
+
+    # With no row set aside, the rows above an order statistic are still an independent sample given that statistic.
+    units = samples.size if samples.cluster is None else len(np.unique(samples.cluster))
+    is_split = review is None and len(grid) > 1 and units >= 2 * _LEAST_SET_ASIDE
+    is_aside = _set_aside(samples, units) if is_split else np.zeros(samples.size, dtype=bool)
+    placing = samples.confidence[is_aside] if is_split else samples.confidence
+    thresholds = _thresholds(evidence, samples, placing, np.append(grid, 1))
+    is_affordable = samples.size - _count_kept(samples.confidence, thresholds) <= most_dropped
+    is_affordable[-1] = not is_affordable[:-1].any()  # full coverage stands in if no candidate is within the budget
+    thresholds = thresholds[is_affordable]
 
     tables = []
     for places in [*samples.of_groups(size), *places_of(samples.target, evidence.rule.classes)]:
         kept, correct, _ = _count(samples, places, thresholds)
-        tested, tested_correct, effective = _count(samples, places[is_tested[places]], thresholds)
+        tested, tested_correct, effective = _count(samples, places[~is_aside[places]], thresholds)
         successes = effective * tested_correct / np.maximum(tested, 1)
         tables.append(([len(places)], kept, correct, successes, effective - successes))
     coverage = _count_kept(samples.confidence, thresholds) / max(samples.size, 1)
-    return Candidates(thresholds, coverage, *map(np.array, zip(*tables, strict=True)))
+    total, kept, correct, successes, failures = map(np.array, zip(*tables, strict=True))
+    return Candidates(
+        thresholds, coverage, total, kept, correct, successes, failures, delta / len(thresholds), is_split
+    )
 
 
 def _outcomes(samples: Samples) -> list[np.ndarray]:
@@ -95,19 +96,18 @@ def _in_order(samples: Samples) -> Samples:
     return samples.take(np.lexsort([*_outcomes(samples), -samples.confidence]))
 
 
-def _set_aside(samples: Samples) -> np.ndarray:
+def _set_aside(samples: Samples, units: int) -> np.ndarray:
     """Which of the ordered rows place the thresholds, and so may not test them. Clusters go whole."""
     outcomes = np.stack(_outcomes(samples), 1).astype("<i4")
     unit = np.arange(samples.size)
     if samples.cluster is not None:
         is_new = (outcomes[1:] != outcomes[:-1]).any(1) | (samples.confidence[1:] != samples.confidence[:-1])
         rank = np.append(0, is_new.cumsum()).astype(">i8")  # equal rows share one, and the bytes sort as numbers do
-        contents = [rank[places].tobytes() for places in places_of(samples.cluster, samples.cluster.max() + 1)]
-        unit = np.argsort(sorted(range(len(contents)), key=contents.__getitem__))[samples.cluster]
-    units = unit.max() + 1
+        contents = [rank[places].tobytes() for places in places_of(samples.cluster, units)]
+        unit = np.argsort(sorted(range(units), key=contents.__getitem__))[samples.cluster]
     # A fixed seed would always set aside the same ranks, and the tested rows would be no random sample.
     seed = int.from_bytes(hashlib.sha256(outcomes.tobytes()).digest(), "big")
-    wanted = min(max(_LEAST_SET_ASIDE, round(_SHARE_SET_ASIDE * units)), math.ceil(units / 2))
+    wanted = max(_LEAST_SET_ASIDE, round(_SHARE_SET_ASIDE * units))
     return (np.random.RandomState(seed % 2**32).permutation(units) < wanted)[unit]
 
 

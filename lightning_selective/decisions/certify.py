@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_selective.decisions.candidates import Candidates, fallback_levels, find_candidates
+from lightning_selective.decisions.candidates import Candidates, find_candidates
 from lightning_selective.decisions.evidence import CarriesWitness, Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
-from lightning_selective.decisions.obstacles import is_lost, lost_class, useless_model, weakest
+from lightning_selective.decisions.obstacles import diagnose, is_lost, lost_class, useless_model
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.options import InputType, Numbers
@@ -188,7 +188,7 @@ def certify(
             blank, blocking_group=row if row < size else None, more_data_could_help=could_help, message=message
         )
 
-    candidates = find_candidates(evidence, coverages, review, delta / 2)
+    candidates = find_candidates(evidence, coverages, review, delta)
     names = [*evidence.group_names, *(f"class {label}" for label in range(evidence.rule.classes))]
     targets = np.array([accuracy or 1 / evidence.rule.classes + _STEP] * size + class_targets)
     targets[list(evidence.exempt)] = 0
@@ -196,47 +196,27 @@ def certify(
     reason = evidence.refusal or useless_model(evidence)
     if reason:
         return refused(reason)
-    for row in bound[candidates.total[bound, 0] == 0].tolist():
-        return refused(f"{names[row]} blocks: it has no rows. Add some, or leave it out.", row)
 
-    p_values = candidates.p_values(targets)
-    if review is None:
-        levels = fallback_levels(p_values.max(0), delta)
-    else:
-        levels = np.full(len(candidates.thresholds), delta / 2 / len(candidates.thresholds))
-    passes = p_values <= levels
+    passes = candidates.passes(targets)
     shares = candidates.kept / np.maximum(candidates.total, 1)
     allowed = (shares[bound] >= min_group_coverage * (1 - 1e-12)).all(0)
     passing = np.flatnonzero(passes.all(0) & allowed)[::-1]
 
     at = passing[0] if len(passing) else -1
     if review is not None and len(passing):
-        floors = candidates.lower_bounds(levels[0])[bound[bound < size]].min(0)
+        floors = candidates.lower_bounds()[bound[bound < size]].min(0)
         at = passing[floors[passing].argmax()]
         accuracy = math.floor(floors[at] / _STEP) / round(1 / _STEP)
     kept, correct = candidates.kept[size:], candidates.correct[size:]
     # Where nothing passes, a class that every candidate loses is the deeper cause.
-    if class_accuracy is None and (len(passing) or is_lost(kept, correct).any(0).all()):
+    if class_accuracy is None and evidence.samples.size and (len(passing) or is_lost(kept, correct).any(0).all()):
         reason = lost_class(evidence, kept[:, at], correct[:, at])
         if reason:
             return refused(reason)
-    if len(passing):
-        goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
-        return _granted(replace(blank, accuracy=accuracy or 0.0, goal=goal), evidence, candidates, at, names, bound)
-
-    if passes.all(0).any() or not allowed.any():
-        at = max(np.flatnonzero(passes.all(0)), default=-1)
-        row = int(bound[shares[bound, at].argmin()])
-        return refused(f"`min_group_coverage` blocks: at best {percent(shares[row, at])} of {names[row]} is kept.", row)
-    suits_groups = passes[:size].all(0) & allowed
-    is_class, lead = np.arange(len(targets)) >= size, ""
-    if suits_groups.any():
-        targets, allowed = targets * is_class, suits_groups
-        lead = "The groups alone could be certified, but `class_accuracy` is not met. "
-    else:
-        targets = targets * ~is_class
-    row, could_help, reason = weakest(candidates, names, targets, allowed, levels[0])
-    return refused(lead + reason, row, could_help)
+    if not len(passing):
+        return refused(*diagnose(candidates, names, size, targets, allowed))
+    goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
+    return _granted(replace(blank, accuracy=accuracy or 0.0, goal=goal), evidence, candidates, at, names, bound)
 
 
 def _granted(

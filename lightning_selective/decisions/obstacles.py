@@ -10,7 +10,7 @@ from lightning_selective.decisions.candidates import Candidates
 from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
 from lightning_selective.decisions.sentences import why_useless
-from lightning_selective.text import hundredths
+from lightning_selective.text import hundredths, percent
 
 TELLING_ROWS = 10  # fewer kept rows than this say little about a group or a class
 _GOOD_AUC = 0.6
@@ -60,11 +60,30 @@ def _remedy(evidence: Evidence) -> str:
     )
 
 
-def weakest(
-    candidates: Candidates, names: Sequence[str], targets: np.ndarray, allowed: np.ndarray, level: float
-) -> tuple[int, bool, str]:
-    """The row with a target that most blocks the ``allowed`` thresholds, whether more data could help, and why."""
-    rows = np.flatnonzero(targets)
+def diagnose(
+    candidates: Candidates, names: Sequence[str], num_groups: int, targets: np.ndarray, allowed: np.ndarray
+) -> tuple[str, int, bool]:
+    """Why no ``allowed`` candidate passes, the row of the tables that blocks, and whether more data could help."""
+    rows, passes = np.flatnonzero(targets), candidates.passes(targets)
+    smallest = int(rows[candidates.total[rows].argmin()])
+    if not candidates.total[smallest]:
+        return f"{names[smallest]} blocks: it has no rows. Add some, or leave it out.", smallest, False
+    if passes.all(0).any() or not allowed.any():
+        at = max(np.flatnonzero(passes.all(0)), default=-1)
+        shares = candidates.kept[rows, at] / candidates.total[rows, 0]
+        row = int(rows[shares.argmin()])
+        return f"`min_group_coverage` blocks: at best {percent(shares.min())} of {names[row]} is kept.", row, False
+    suits_groups = passes[:num_groups].all(0) & allowed
+    if not suits_groups.any():
+        return _weakest(candidates, names, targets, rows[rows < num_groups], allowed)
+    reason, row, could_help = _weakest(candidates, names, targets, rows[rows >= num_groups], suits_groups)
+    return f"The groups alone could be certified, but `class_accuracy` is not met. {reason}", row, could_help
+
+
+def _weakest(
+    candidates: Candidates, names: Sequence[str], targets: np.ndarray, rows: np.ndarray, allowed: np.ndarray
+) -> tuple[str, int, bool]:
+    """Which of these ``rows`` stands most in the way at the ``allowed`` thresholds."""
     target, total = targets[rows, None], candidates.total[rows]
     kept, correct = candidates.kept[rows], candidates.correct[rows]
     observed, is_plausible = correct / np.maximum(kept, 1), stats.binom.cdf(correct, kept, target) > 0.05
@@ -76,7 +95,7 @@ def weakest(
         p_values = stats.binom.sf(correct - 1, kept, target)
         at = hopeful_points[p_values[:, hopeful_points].max(0).argmin()]
         row = p_values[:, at].argmax()
-        needed = math.ceil(math.log(level) / math.log(target[row, 0]))
+        needed = math.ceil(math.log(candidates.level) / math.log(target[row, 0]))
         could_help = True
         reason = (
             f"at best {correct[row, at]:,} of its {kept[row, at]:,} kept rows are correct, too few to be sure (even "
@@ -92,4 +111,4 @@ def weakest(
         if is_hopeful[row].any():
             reason = "it reaches the target only at thresholds where another group does not."
         reason += " More data could help." if could_help else " Improve the model, or lower the target."
-    return int(rows[row]), could_help, f"{names[rows[row]]} blocks: {reason}"
+    return f"{names[rows[row]]} blocks: {reason}", int(rows[row]), could_help
