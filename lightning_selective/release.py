@@ -5,14 +5,14 @@ A limit that cannot be checked counts as missed. A reservation is what someone w
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lightning_selective.decisions.certify import Certificate, check_class_targets
-from lightning_selective.decisions.obstacles import TELLING_ROWS, lost_class, useless_model
+from lightning_selective.decisions.evidence import Samples
+from lightning_selective.decisions.obstacles import TELLING_ROWS, is_lost, lost_class, useless_model
 from lightning_selective.decisions.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.result import Result
@@ -21,7 +21,6 @@ from lightning_selective.text import hundredths, listing, percent
 Outcome = Literal["passed", "passed with reservations", "failed", "not checked"]
 
 _MOST_OVERSHOOT = 0.05  # of the coverage, which tied confidences can push above the request
-_CLASSES = (("negatives", "specificity"), ("positives", "sensitivity"))
 
 
 class Limits(NamedTuple):
@@ -98,10 +97,9 @@ def judge(
         reservations.append(result.verdict.lines[0])
     if found:
         reservations.append(f"The search found failing groups, which no limit covers: {listing(list(found), 10)}.")
-    for doubt in result.doubts:
-        if checks:
-            checks.append(Check("that the rows were read beyond doubt", doubt, False))
-        reservations.append(f"In doubt: {doubt}")
+    reservations += [f"In doubt: {doubt}" for doubt in result.doubts]
+    if checks and result.doubts:
+        checks.append(Check("that the rows were read beyond doubt", result.doubts[0], False))
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
 
 
@@ -140,6 +138,12 @@ class _Point(NamedTuple):
     def where(self) -> str:
         return f"when {percent(float(self.curves.coverage[self.at]))} of the rows are answered"
 
+    def class_counts(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows of each class are answered, and how many of those are right."""
+        answered = samples.take(samples.confidence >= float(self.curves.thresholds[self.at]))
+        wrong, correct = answered.by_class(self.result.rule.classes).T
+        return wrong + correct, correct
+
 
 def _checks(result: Result, limits: Limits) -> list[Check]:
     checks = []
@@ -160,14 +164,11 @@ def _check_classes(point: _Point, limits: Limits) -> Iterator[Check]:
     if reason:
         yield Check("a model that is better than guessing", reason, False)
         return
-    samples, classes = evidence.samples, evidence.rule.classes
-    is_kept = samples.confidence >= float(point.curves.thresholds[point.at])
-    kept = np.bincount(samples.target[is_kept], minlength=classes)
-    correct = np.bincount(samples.target[is_kept & samples.is_correct], minlength=classes)
+    kept, correct = point.class_counts(evidence.samples)
     reason = lost_class(evidence, kept, correct)
     if reason and limits.class_accuracy is None:
         yield Check(f"that each class is answered and mostly right {point.where}", reason, False)
-    for label, target in enumerate(check_class_targets(limits.class_accuracy, classes)):
+    for label, target in enumerate(check_class_targets(limits.class_accuracy, len(kept))):
         if target:
             found = f"Class {label} has {correct[label]:,} of {kept[label]:,} right {point.where}"
             passed = bool(correct[label] / max(1, kept[label]) >= target)
@@ -258,8 +259,11 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
     shipped = certified_coverage(result)
     asked = _Point.of(result, limits.coverage) if _any_is_set(limits) else None
     certified = None if shipped is None else _Point.of(result, shipped)
-    if point := certified or asked:
-        yield from _lost_classes(point)
+    point = certified or asked
+    if point and result.held_out is not None:
+        lost = np.flatnonzero(is_lost(*point.class_counts(result.evidence().samples)))
+        if len(lost):
+            yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {point.where}."
     if asked and certified:
         for before, after in zip(_check_limits(asked, limits), _check_limits(certified, limits), strict=True):
             if before.passed and not after.passed:
@@ -273,21 +277,6 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
         kept = asked.curves.group_kept[:, asked.at]
         if names := _with_rows(result, ~exempt & (kept > 0) & (kept < TELLING_ROWS), kept):
             yield f"So few rows of these groups are answered that their accuracy says little: {names}."
-
-
-def _lost_classes(point: _Point) -> Iterator[str]:
-    result, curves, at = point
-    if not result.has_positives:
-        if result.held_out is not None:
-            accuracy, share = replace(result, curves=curves).class_rates(at)
-            if lost := ((accuracy < 0.5) | (share == 0)).nonzero()[:, 0].tolist():
-                yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {point.where}."
-        return
-    for label, (rows, rate) in enumerate(_CLASSES):
-        total, (wrong, correct) = int(curves.outcome_count[label].sum()), curves.outcome_kept[label, :, at].tolist()
-        if total and (correct < wrong or not correct):
-            counts = f"Of {total:,} {rows}, {wrong + correct:,} are answered and {correct:,} are right {point.where}"
-            yield f"{counts}: {rate} is {percent(correct / max(1, wrong + correct))}."
 
 
 def _with_rows(result: Result, chosen: Tensor, rows: Tensor) -> str:

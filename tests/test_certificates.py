@@ -128,7 +128,7 @@ def test_class_accuracy_accepts_a_lost_class_but_no_useless_model():
 
 def test_rows_of_one_class_and_a_guessing_model_are_not_certified():
     logits, target, groups = exam(2000)
-    assert "Add rows of that class" in evaluate(-np.abs(logits), 0 * target, groups).certify(accuracy=0.9).message
+    assert "Add rows of the class" in evaluate(-np.abs(logits), 0 * target, groups).certify(accuracy=0.9).message
     guesses = np.random.default_rng(1).normal(size=(2000, 3))
     certificate = evaluate(guesses, np.arange(2000) % 3, groups).certify(accuracy=0.2)
     assert not certificate.certified and "no better than chance" in certificate.message

@@ -186,7 +186,7 @@ def test_each_reservation_is_named():
     assert judge(evaluate(z + 0.3, y, table.sex), limits).outcome == "passed"
     exempt = evaluate(z, y, Groups({"sex": ["F", "M"]}, flags=["rare"], min_rows=10), table=table)
     assert "rare (5 rows)" in str(judge(exempt, limits).reservations)
-    assert "sensitivity is" in str(judge(evaluate(z - 3, y, table.sex), limits).reservations)
+    assert "Class 1 is mostly wrong" in str(judge(evaluate(z - 3, y, table.sex), limits).reservations)
     both = evaluate(np.stack([z, z], 1), np.stack([y, y], 1), labels=["a", "b"])
     both.certify(accuracy=0.6, label="a")
     assert "1 of the 2 labels were not checked: b" in str(judge(both).reservations)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from lightning_selective.decisions.cuts import cuts_above, safe_rank
 from lightning_selective.decisions.evidence import Evidence
@@ -51,11 +50,9 @@ class Side(NamedTuple):
         """A threshold between the rows that tie with ``pivot`` and the next one down, or −inf if there is none."""
         if not len(self.scores):
             return -math.inf
-        mirrored = torch.from_numpy(-self.scores[::-1].astype(np.float64))
-        cut, not_below = cuts_above(mirrored, mirrored.new_tensor([-pivot]))
-        if not_below == len(mirrored):
-            return -math.inf
-        return float(self.scores.dtype.type(-float(cut)))  # as it will be when it is compared with such scores
+        cut = -cuts_above(-self.scores[::-1].astype(np.float64), np.array([-pivot]))
+        # Rounded as it will be when it is compared with such scores.
+        return float(np.fmax(cut, -math.inf).astype(self.scores.dtype)[0])
 
     def end_of_review(self, start: float, budget: Callable[[np.ndarray], int]) -> float:
         """The highest threshold that keeps the rows from ``start`` up to it within the budget."""

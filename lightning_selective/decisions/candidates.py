@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.special import betainc, betaincinv
 
 from lightning_selective.decisions.cuts import NOISE, cuts_above, review_budget
@@ -117,10 +116,8 @@ def _thresholds(evidence: Evidence, samples: Samples, placing: np.ndarray, grid:
     thresholds = np.full(len(grid), 0.0 if kind == "softmax_response" else -np.inf, dtype=samples.confidence.dtype)
     if len(placing):
         pivots = placing[np.ceil(grid[grid < 1] * len(placing) - 1e-9).astype(int).clip(1) - 1]
-        scores = torch.from_numpy(samples.confidence[::-1].copy())
         # Of a user's own confidence, only the order is known to mean anything.
-        cuts, dropped = cuts_above(scores, torch.from_numpy(pivots), 0.0 if kind == "own" else NOISE)
-        thresholds[grid < 1] = np.where(dropped < len(scores), cuts, np.nan)  # NaN keeps no row
+        thresholds[grid < 1] = cuts_above(samples.confidence[::-1], pivots, 0.0 if kind == "own" else NOISE)
     return thresholds
 
 

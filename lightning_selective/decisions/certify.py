@@ -25,24 +25,24 @@ _STEP = 1e-4  # with a budget for review, the promise is rounded down to this
 class Certificate(CarriesWitness):
     """The outcome of `certify_threshold`. ``str()`` explains it. Per-group fields are None unless ``certified``."""
 
-    certified: bool
-    threshold: float | None
+    certified: bool = False
+    threshold: float | None = None
     """Keep a row when its confidence is at least this: by default its softmax response, which is no probability.
 
     It lies halfway between the held-out scores that it separates. None if nothing is certified.
     """
-    coverage: float
+    coverage: float = 0.0
     """The share of the held-out rows kept; 0 if nothing is certified."""
-    group_coverage: tuple[float, ...] | None
-    group_accuracy: tuple[float, ...] | None
+    group_coverage: tuple[float, ...] | None = None
+    group_accuracy: tuple[float, ...] | None = None
     """As observed on the held-out rows. The guarantee is about ``accuracy``, not about these."""
-    blocking_group: int | None
-    """The group that most stands in the way, if nothing is certified and it is not a class that does."""
-    more_data_could_help: bool
-    accuracy: float
-    delta: float
-    message: str
-    own_confidence: bool
+    blocking_group: int | None = None
+    """The group that most stands in the way, if nothing is certified and it is a group that does."""
+    more_data_could_help: bool = False
+    accuracy: float = 0.0
+    delta: float = 0.05
+    message: str = ""
+    own_confidence: bool = False
     """Whether ``threshold`` is on a ``confidence`` that was passed in, and not on the softmax response."""
     rule: Rule | None = None
     """How the model's output was read. `SelectiveModel` reads it the same way."""
@@ -164,16 +164,8 @@ def certify(
 
     size = len(evidence.group_names)
     blank = Certificate(
-        certified=False,
-        threshold=None,
-        coverage=0.0,
-        group_coverage=None,
-        group_accuracy=None,
-        blocking_group=None,
-        more_data_could_help=False,
         accuracy=accuracy or 0.0,
         delta=delta,
-        message="",
         own_confidence=evidence.rule.confidence == "own",
         rule=evidence.rule,
         review=review,
@@ -280,6 +272,6 @@ def _goal(
 
 def _sacrificed(sizes: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
     """A class that the threshold gets mostly wrong, or keeps at under half the usual rate."""
-    suffers = (2 * correct < kept) | (2 * kept * sizes.sum() < kept.sum() * sizes)
+    suffers = is_lost(kept, correct) | (2 * kept * sizes.sum() < kept.sum() * sizes)
     found = np.flatnonzero(suffers & (sizes >= FEW_ROWS))
     return int(found[(correct[found] / sizes[found]).argmin()]) if len(found) else None

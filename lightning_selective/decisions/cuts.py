@@ -5,10 +5,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from scipy import stats
 from scipy.special import betaincinv
-from torch import Tensor
 
 from lightning_selective.decisions.evidence import Evidence
 
@@ -53,14 +51,14 @@ def review_budget(evidence: Evidence, limit: float, level: float) -> Callable[[n
     return lambda groups: bisect.bisect_left(range(len(groups)), True, key=lambda rows: is_full(groups[:rows]))
 
 
-def cuts_above(scores: Tensor, pivots: Tensor, noise: float = NOISE) -> tuple[Tensor, Tensor]:
+@np.errstate(invalid="ignore", over="ignore")
+def cuts_above(scores: np.ndarray, pivots: np.ndarray, noise: float = NOISE) -> np.ndarray:
     """For each pivot, a threshold halfway between the sorted ``scores`` that tie with it and the next one up.
 
-    Returns the thresholds, and how many scores lie below each. Where that is all of them, there is no threshold.
+    It is NaN, which keeps no row, where no score lies above.
     """
-    pivots = torch.where(pivots.isfinite(), pivots + noise * pivots.abs().clamp_min(1), pivots)
-    lower = torch.searchsorted(scores, pivots, right=True)
-    below, above = scores[(lower - 1).clamp_min(0)], scores[lower.clamp_max(len(scores) - 1)]
-    halfway = torch.where(above.isfinite(), below / 2 + above / 2, below + below.abs() + 1)
-    halfway = torch.where(below.isfinite(), halfway, (above - above.abs() - 1).nan_to_num(0.0))
-    return torch.where(halfway > below, halfway, above), lower
+    lower = np.searchsorted(scores, np.fmax(pivots, pivots + noise * np.abs(pivots).clip(1)), side="right")
+    below, above = scores[(lower - 1).clip(0)], scores.take(lower, mode="clip")
+    halfway = np.where(np.isfinite(above), below / 2 + above / 2, below + np.abs(below) + 1)
+    halfway = np.where(np.isfinite(below), halfway, np.nan_to_num(above - np.abs(above) - 1))
+    return np.where(lower < len(scores), np.where(halfway > below, halfway, above), np.nan)

@@ -60,6 +60,10 @@ class Samples(NamedTuple):
         columns: list = [None if column is None else column[chosen] for column in self]
         return Samples(*columns)
 
+    def by_class(self, classes: int) -> np.ndarray:
+        """``[K, 2]``: the wrong and the correct rows of each class."""
+        return np.bincount(2 * self.target + self.is_correct, minlength=2 * classes).reshape(-1, 2)
+
     def of_groups(self, num_groups: int) -> list[np.ndarray]:
         """The places of each group's rows, in order."""
         if self.members is None:

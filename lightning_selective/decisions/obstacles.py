@@ -19,9 +19,8 @@ _CLASSES = ("negatives", "positives")
 
 def useless_model(evidence: Evidence) -> str | None:
     """Why the model is no use at any threshold: it predicts one class, or is no better than chance."""
-    samples, classes = evidence.samples, evidence.rule.classes
-    by_class = np.bincount(2 * samples.target + samples.is_correct, minlength=2 * classes).reshape(-1, 2)
-    predicted = by_class[:, 1] + by_class[::-1, 0] if classes == 2 else None
+    by_class = evidence.samples.by_class(evidence.rule.classes)
+    predicted = by_class[:, 1] + by_class[::-1, 0] if len(by_class) == 2 else None
     reason = why_useless(by_class, predicted)
     return reason and f"{reason} {_remedy(evidence)}"
 
@@ -31,10 +30,9 @@ def lost_class(evidence: Evidence, kept: np.ndarray, correct: np.ndarray) -> str
     lost = np.flatnonzero(is_lost(kept, correct))
     if len(kept) != 2 or not len(lost):
         return None
-    label = lost[-1]
-    total = np.count_nonzero(evidence.samples.target == label)
-    counts = f"Of {total:,} {_CLASSES[label]}, {kept[label]:,} are answered and {correct[label]:,} are right."
-    remedy = _remedy(evidence) if total else "Add rows of that class."
+    label, totals = lost[-1], evidence.samples.by_class(2).sum(1)
+    counts = f"Of {totals[label]:,} {_CLASSES[label]}, {kept[label]:,} are answered and {correct[label]:,} are right."
+    remedy = _remedy(evidence) if totals.all() else "Add rows of the class that has none."
     return f"{counts} {remedy} Set `class_accuracy` to require more of each class, or to 0 to accept this."
 
 
@@ -46,9 +44,9 @@ def is_lost(kept: np.ndarray, correct: np.ndarray) -> np.ndarray:
 def _remedy(evidence: Evidence) -> str:
     """Tell a misplaced decision threshold from scores that do not part the classes."""
     samples, rule = evidence.samples, evidence.rule
-    if rule.classes != 2 or rule.confidence != "softmax_response" or len(np.unique(samples.target)) != 2:
-        return "Improve the model, or with two classes move `decision_threshold`."
     positives, negatives = samples.score[samples.target == 1], samples.score[samples.target == 0]
+    if rule.classes != 2 or rule.confidence != "softmax_response":
+        return "Improve the model, or with two classes move `decision_threshold`."
     auc = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic / len(positives) / len(negatives)
     if auc < _GOOD_AUC:
         return f"The scores do not rank the classes well (AUC {auc:.2f}). Improve the model."

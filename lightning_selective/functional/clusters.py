@@ -73,14 +73,6 @@ def all_moments(ranking: ExactRows, thresholds: Tensor) -> tuple[Tensor, Tensor]
     return moments, _of_small_clusters(ranking.positives(), thresholds) if has_positives else moments.new_zeros(0)
 
 
-def cluster_moments(ranking: ExactRows, thresholds: Tensor) -> Tensor:
-    """The `Moments`, stacked. This waits for the device."""
-    sizes = _large_runs(ranking, len(thresholds))
-    return (
-        _of_small_clusters(ranking, thresholds) if sizes is None else _of_large_clusters(ranking, thresholds, sizes)[0]
-    )
-
-
 def _large_runs(ranking: ExactRows, points: int) -> list[int] | None:
     """The clusters' sizes, if each has its rows together, as an image's pixels are, and a table for each pays."""
     clusters = ranking.rows.clusters
