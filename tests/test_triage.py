@@ -103,7 +103,7 @@ def test_what_triage_refuses():
     for report, given, message in [
         (evaluate(z, y, table), {"missed": 0.2}, "exactly two"),
         (evaluate(z, y, table.sex, exact=False), limits, "exact=True"),
-        (evaluate(z, y, confidence=z), limits, "another confidence"),
+        (evaluate(z, y, confidence=abs(z)), limits, "another confidence"),
         (evaluate(np.stack([z, -z, 0 * z], 1), y), limits, "two classes"),
     ]:
         with pytest.raises(ValueError, match=message):
