@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_selective.callback import internals
+from lightning_selective.callback.choices import Choices, input_keys
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.transfer import BatchFollower, StartedStep
@@ -26,8 +26,8 @@ from lightning_selective.capture.hiding import NetworkWatcher
 from lightning_selective.capture.reading import Padding, StepReader
 from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import unwatched
-from lightning_selective.decisions.head import FITTED_ROWS
 from lightning_selective.decisions.witness import Witness
+from lightning_selective.errors import warn
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import Predictions
@@ -43,9 +43,15 @@ _SKIPPED = "they leave out batches for which the step computed no loss or metric
 _UNCHECKED_ORDER = (
     "nothing in the batches showed that the loader's collate_fn keeps its rows in order, which `dataset_groups` needs"
 )
-_ROW_CLUSTERS = "exact=False takes each prediction as independent, so with several a row the intervals are too narrow"
-_PARTIAL = "the run resumed in the middle of this validation, so they cover only a part of the rows"
-_IN_SAMPLE = "these rows fitted the head, so its figures on them are too good. Test on fresh rows"
+_ROW_CLUSTERS = (
+    "The step makes several predictions for each row, and exact=False would take them as independent, which makes "
+    "every interval too narrow. Use exact=True: past a budget it samples them, so its memory is bounded too."
+)
+_PARTIAL = "The run resumed in the middle of this validation, so its first rows are lost. The next one is whole again."
+_IN_SAMPLE = (
+    "SelectiveCallback reports no second opinion or refit for test loader {}: its rows, or some of them, fitted the "
+    "head, so those figures would be too good. Test on fresh rows, or read the out-of-fold ones of `trainer.validate`."
+)
 
 
 @dataclass
@@ -106,6 +112,7 @@ class Evaluation:
         self._doubts: dict[str, None] = {}
         self._suspicions: dict[str, Tensor | bool] = {}
         """Doubts, with whether they apply to any batch so far."""
+        self._inputs: list[Tensor] = []
         self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
         self._padded, doubt = (None, None) if trainer.world_size == 1 else loaders.find_padding(self._loaders[index])
@@ -119,6 +126,8 @@ class Evaluation:
             return run(*args)
         started = None
         with self._guarded():
+            if not self._trainer.sanity_checking and self._settings.task.exact:
+                self._inputs.append(input_keys(args[0]))
             spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
             started = self._follower.start_step(self._stage, self._loaders, self._index, args[0])
         if started is None:
@@ -186,7 +195,7 @@ class Evaluation:
             )
             rows = min((len(column.values) for column in step.columns.values()), default=0)
             if not self._settings.task.exact and len(predictions.target) > rows:
-                self._doubt(_ROW_CLUSTERS)
+                raise WiringError(_ROW_CLUSTERS)
         self._monitor.update(predictions)
         if not self._state.is_wired:
             self._check_first_batch()
@@ -218,7 +227,7 @@ class Evaluation:
         except Exception as error:
             if isinstance(error, NoGroupsError) and not state.is_wired and self._may_lack_groups():
                 state.has_no_groups = True
-                warnings.warn(f"{error} Until then it skips this stage.", stacklevel=2)
+                warn(f"{error} Until then it skips this stage.")
             elif state.is_wired or (isinstance(error, BadValuesError) and self._processes.size > 1):
                 reason = f"A batch could not be read. {type(error).__name__}: {error}"
                 self._monitor.fail(reason)
@@ -241,9 +250,9 @@ class Evaluation:
         if text not in self._state.warned:
             self._state.warned.add(text)
             where = f"{self._stage} loader {self._index}"
-            warnings.warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}", stacklevel=2)
+            warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}")
 
-    def finish(self) -> Report | None:
+    def finish(self, choices: Choices) -> Report | None:
         """None if this stage has no groups."""
         state = self._state
         if any(self._processes.exchange(state.has_no_groups)):
@@ -257,7 +266,7 @@ class Evaluation:
         if doubt := state.reader.doubt_on_layout(stacks_rows):
             self._doubt(doubt)
         if self._was_resumed():
-            self._doubt(_PARTIAL)
+            self._monitor.fail(_PARTIAL)
         state.has_been_evaluated = True
         tables = self._settings.tables.get(self._stage, [])
         report = self._monitor.finish(
@@ -271,13 +280,15 @@ class Evaluation:
         )
         for doubt in report.doubts:
             self._doubt(doubt)
+        own = [keys for keys in self._inputs if len(keys)]
+        inputs = self._processes.exchange(torch.cat(own).cpu() if own else torch.empty(0, dtype=torch.int64))
+        report = choices.mark(self._trainer, self._index, report, torch.cat(inputs))
         if self._settings.repair is not None and all(self._processes.exchange(self._variants is not None)):
             assert self._variants is not None
-            if saw_fitted_rows := self._variants.saw_fitted_rows():
-                self._doubt(_IN_SAMPLE)
-            report = self._variants.finish(
-                report, self._source, tuple(self._doubts), FITTED_ROWS if saw_fitted_rows else None
-            )
+            if self._variants.saw_fitted_rows():
+                warn(_IN_SAMPLE.format(self._index))
+            else:
+                report = self._variants.finish(report, self._source, tuple(self._doubts))
         return report
 
     def _was_resumed(self) -> bool:

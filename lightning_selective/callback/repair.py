@@ -1,7 +1,6 @@
 """Fitting a head on a validation's rows, and judging it on those of another evaluation."""
 
 import copy
-import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightning_selective.decisions.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
 from lightning_selective.decisions.witness import Witness
+from lightning_selective.errors import warn
 from lightning_selective.functional.confidence import log_odds
 from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
@@ -56,7 +56,7 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
     ]
     doubts = [ABSENT_GROUP.format(name).rstrip(".") for name in absent[:5] if not report.labels]
     for doubt in doubts:
-        warnings.warn(f"{doubt}.", stacklevel=2)
+        warn(f"{doubt}.")
     shown, task = _fair_share(sampled, report)
     variants = Variants(head, task, Processes(processes.device))
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
@@ -151,9 +151,10 @@ class Variants:
         self._refit.fail(reason)
 
     def saw_fitted_rows(self) -> bool:
+        """All processes must ask together."""
         own = [torch.cat(self._signatures).cpu()] if self._signatures else []
         parts = [part for each in self._processes.exchange(own) for part in each]
-        return bool(parts) and heads_of(self._head)[0].has_seen(torch.cat(parts))
+        return bool(parts) and any(head.has_seen(torch.cat(parts)) for head in heads_of(self._head))
 
     def finish(self, report: Report, source: str, doubts: tuple[str, ...], refusal: str | None = None) -> Report:
         """The report with its two variants."""
@@ -162,7 +163,7 @@ class Variants:
         variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
             witness = self._witness(report.witness, is_refit=name == "refit")
-            variant = monitor.finish(source, doubts, refusal=refusal, witness=witness, in_use=in_use, **shared)
+            variant = monitor.finish(source, doubts, refusal=refusal or report.refusal, witness=witness, in_use=in_use, **shared)
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
         repair = Repair(

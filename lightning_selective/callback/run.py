@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from lightning_selective.callback import internals
+from lightning_selective.callback.choices import Choices
 from lightning_selective.callback.evaluation import Evaluation, LoaderState
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head, SampledValidation
 from lightning_selective.callback.settings import Settings
+from lightning_selective.callback.skips import SkipGuard
 from lightning_selective.callback.switch import DroSwitch
 from lightning_selective.callback.transfer import BatchFollower
 from lightning_selective.capture import isolation, loaders
@@ -30,6 +32,7 @@ class Owner(Protocol):
 
     dro: GroupDRO | None
     dro_start_epoch: int
+    _choices: Choices
 
 
 class ValidationLoader(NamedTuple):
@@ -56,6 +59,7 @@ class Run:
         self.switch = (
             DroSwitch(trainer, settings, owner.dro, self._follower, self.processes) if trains and owner.dro else None
         )
+        self._own_dro: list[SkipGuard] = []
         self._evaluations: list[Evaluation] = []
         self._states: dict[int, LoaderState] = {}
         self._start_evaluations: Callable[[], list[Evaluation]] | None = None
@@ -74,6 +78,7 @@ class Run:
             patches.wrap(trainer.strategy, internals.STEP_NAMES[stage], self._evaluation_step)
         if self.switch is not None:
             patches.wrap(trainer.strategy, "training_step", self._training_step)
+            patches.wrap(trainer.strategy, "backward", self.switch.guard.backward)
         if self.processes.size > 1 and internals.allows_empty_ranks(trainer):
             if self.processes.group is not None:
                 raise ValueError("SelectiveCallback cannot combine tensor parallelism with ranks that have no batches.")
@@ -94,6 +99,28 @@ class Run:
             if self._all_processes.group is not None:
                 sampler.shard = self._all_processes.rank, self._all_processes.size
         return loader
+
+    def start_training(self) -> None:
+        if self.switch is not None:
+            self.switch.prepare()
+            return
+        for dro in self.trainer.lightning_module.modules():
+            if isinstance(dro, GroupDRO):  # the module applies the loss itself
+                self._own_dro.append(SkipGuard(self.trainer, dro, self._all_processes))
+                self.patches.wrap(self.trainer.strategy, "backward", self._own_dro[-1].backward)
+        if self._own_dro:
+            self.patches.wrap(self.trainer.strategy, "training_step", self._own_training_step)
+
+    def end_training_batch(self) -> None:
+        if self.switch is not None:
+            self.switch.end_batch()
+        for guard in self._own_dro:
+            guard.end_batch(None)
+
+    def _own_training_step(self, original: Callable[..., Any], *args: Any) -> Any:
+        for guard in self._own_dro:
+            guard.start_batch()
+        return original(*args)
 
     def _training_step(self, original: Callable[..., Any], *args: Any) -> Any:
         if self.switch is None or self.trainer.current_epoch < self._owner.dro_start_epoch:
@@ -155,7 +182,7 @@ class Run:
         self._evaluations, self._start_evaluations = [], None
         if self.trainer.sanity_checking or not evaluations:
             return [], None
-        reports = [evaluation.finish() for evaluation in evaluations]
+        reports = [evaluation.finish(self._owner._choices) for evaluation in evaluations]
         return reports, evaluations[0].sampled(reports[0])
 
     def validation_loader(self) -> ValidationLoader | None:
@@ -187,4 +214,4 @@ class Run:
                     batch = getattr(owner, name)(batch)
                 args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
                 trainer.strategy.validation_step(*args)
-            return evaluation.sampled(evaluation.finish())
+            return evaluation.sampled(evaluation.finish(self._owner._choices))

@@ -1,8 +1,6 @@
 """The DRO switch over the steps of one ``fit``. `capture.takeover` does the work of each step."""
 
 import copy
-import warnings
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +10,11 @@ from torch import Tensor
 from lightning_selective.callback import internals
 from lightning_selective.callback.census import count_training_rows
 from lightning_selective.callback.settings import Settings
+from lightning_selective.callback.skips import SkipGuard
 from lightning_selective.callback.transfer import BatchFollower
-from lightning_selective.capture.errors import no_takeover
 from lightning_selective.capture.hiding import watch
-from lightning_selective.capture.takeover import NOT_TRAINED_ON, Takeover, Training, raise_on_faults
+from lightning_selective.capture.takeover import Takeover, Training, raise_on_faults
+from lightning_selective.errors import warn
 from lightning_selective.processes import Processes
 from lightning_selective.training.dro import GroupDRO, add_group, set_counts
 
@@ -32,7 +31,9 @@ class DroSwitch:
         self._trainer, self._settings, self._dro, self._follower = trainer, settings, dro, follower
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
-        self._training = Training(dro, settings.num_labels, processes.group, faults, deque(maxlen=1))
+        self._training = Training(dro, settings.num_labels, processes.group, faults, [])
+        self.guard = SkipGuard(trainer, dro, processes)
+        self._is_alone, self._is_checked, self._sees_gradients = processes.size == 1, False, False
         self._wraps = internals.wraps_for(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
         self._warned: set[str] = set()
@@ -49,7 +50,7 @@ class DroSwitch:
 
     def step(self, run: Callable[..., Any], args: tuple[Any, ...], trial: bool) -> Any:
         """Run the training step with the DRO loss. A ``trial`` of `Tuner` trains a throwaway copy of the weights."""
-        trainer, is_first = self._trainer, self._batch_number < 0
+        trainer = self._trainer
         step, _ = self._follower.start_step("train", internals.loaders(trainer, "train"), 0, args[0])
         step.require_columns("train")
         if not self._is_prepared:
@@ -63,26 +64,46 @@ class DroSwitch:
         number = internals.training_batch_number(trainer)
         takeover = Takeover(step, self._training, update=number != self._batch_number, time_major=self._time_major)
 
+        if trial:
+            self._training.gradients.clear()
+        else:
+            self.guard.start_batch()
         steps_before = trainer.global_step
         outputs = watch(takeover, self._wraps, run, *args)
 
-        is_automatic = trainer.lightning_module.automatic_optimization
-        has_moved = trainer.global_step > steps_before
-        if not takeover.calls and outputs is None and not has_moved:
-            return None  # that is how a step skips a batch
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        takeover.check(loss if is_automatic and isinstance(loss, Tensor) else None)
-        if not is_automatic and has_moved and takeover.calls[0].nodes:
-            if not self._training.gradients:
-                raise no_takeover(NOT_TRAINED_ON)
-            self._training.gradients.clear()
+        self._sees_gradients = bool(takeover.calls and takeover.calls[0].nodes)
+        if not takeover.calls and trainer.global_step == steps_before and self._is_skip(outputs):
+            return outputs
+        takeover.check()
         self._batch_number, self._time_major = number, takeover.time_major
         for doubt in set(takeover.doubts) - self._warned:
             self._warned.add(doubt)
-            warnings.warn(f"The groups that SelectiveCallback trains on are in doubt: {doubt}", stacklevel=2)
-        if is_first or self._training.faults.is_cpu:
+            warn(f"The groups that SelectiveCallback trains on are in doubt: {doubt}")
+        if self._training.faults.is_cpu:
             self.check()
         return outputs
+
+    def _is_skip(self, outputs: Any) -> bool:
+        """A step skips a batch by returning None or a zero. Other processes would wait for this one's loss."""
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        return outputs is None or (self._is_alone and isinstance(loss, Tensor) and not loss.any())
+
+    def end_batch(self) -> None:
+        """Undo the update of a skipped batch. Training on a loss that DRO's is no part of is a fault."""
+        faults, gradients = self._training.faults, self._training.gradients
+        has_gradient = None
+        if self._sees_gradients:
+            total = sum((gradient.abs() for gradient in gradients), faults.new_zeros(()))
+            has_gradient = total != 0
+        gradients.clear()
+        trained = self.guard.end_batch(has_gradient)
+        if trained is None:
+            return
+        if has_gradient is not None:
+            faults[1] += trained & ~has_gradient
+        if faults.is_cpu or not self._is_checked:
+            self._is_checked = True
+            self.check()
 
     def check(self) -> None:
         """Raise on the faults that only values show. On an accelerator that waits, so it is left to the epoch's end."""
@@ -95,9 +116,8 @@ def warn_if_often_absent(dro: GroupDRO, names: tuple[str, ...]) -> bool:
         return False
     rare = [name for name, absent in zip(names, dro.batches_absent.tolist(), strict=False) if absent > batches / 2]
     if rare:
-        warnings.warn(
+        warn(
             f"{len(rare)} group(s), such as {rare[0]!r}, are absent from most training batches, so group DRO lets "
-            "their weight decay. Use GroupDRO(..., rebalance=True), or draw batches with GroupBalancedSampler.",
-            stacklevel=2,
+            "their weight decay. Use GroupDRO(..., rebalance=True), or draw batches with GroupBalancedSampler."
         )
     return bool(rare)

@@ -1,7 +1,6 @@
 """The DRO switch: taking over the loss of one training step that knows nothing of groups."""
 
 import traceback
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,8 +19,7 @@ from lightning_selective.groups import Scheme
 from lightning_selective.predictions import LEFT_OUT, Predictions
 from lightning_selective.training.dro import GroupDRO, weigh
 
-NOT_TRAINED_ON = "its loss call is not part of the loss that it trains on"
-_NO_GRADIENT = f"{NOT_TRAINED_ON}: its gradient is 0"
+_NO_GRADIENT = "its loss call is not part of the loss that it trains on: its gradient is 0"
 
 
 class Training(NamedTuple):
@@ -32,16 +30,12 @@ class Training(NamedTuple):
     process_group: Any
     faults: Tensor
     """``[2 + keys]``, added to on the device: untraced rows, losses with no gradient, and each key's bad values."""
-    gradients: deque[Tensor]
-    """The latest that reached the DRO loss."""
+    gradients: list[Tensor]
+    """Those that reached the DRO loss in this batch."""
 
     def note_gradient(self, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        self.gradients.append(gradient)
-        self.faults[1] += gradient == 0
-        if gradient.is_cpu and not gradient:
-            raise no_takeover(_NO_GRADIENT)
+        if gradient is not None:
+            self.gradients.append(gradient)
 
 
 class Takeover(Watcher):
@@ -50,7 +44,6 @@ class Takeover(Watcher):
     def __init__(self, step: Step, training: Training, update: bool, time_major: bool) -> None:
         super().__init__(step.graph, step.batch_tensors)
         self.step, self.training, self.update, self.time_major = step, training, update, time_major
-        self.result: Tensor | None = None
         self.problem: str | None = None
         self.doubts = list(step.doubts)
         self._unreduced: Tensor | None = None
@@ -127,7 +120,6 @@ class Takeover(Watcher):
         loss = weighed.loss if divisor is None else weighed.loss * (weighed.rows * scale / max(divisor, 1))
         if call.nodes:
             loss.register_hook(self.training.note_gradient)
-        self.result = loss
         return loss
 
     def _rows(self, call: LossCall) -> tuple[Predictions, layouts.Cells | None]:
@@ -183,14 +175,12 @@ class Takeover(Watcher):
             return assigned.groups, known
         return with_ungrouped(assigned.groups), known
 
-    def check(self, loss: Tensor | None) -> None:
+    def check(self) -> None:
         """Raise unless the step's one loss call was taken over, and is the only head that it trains."""
         if len(self.calls) != 1 or self.problem:
             seen = losses.too_many(self.calls) if len(self.calls) > 1 else self.problem or losses.NOTHING_SEEN
             raise no_takeover(seen)
         (call,) = self.calls
-        if loss is not None and self.result is not None and not _depends_on(loss, self.result.grad_fn):
-            raise no_takeover(NOT_TRAINED_ON)
         if not call.nodes:
             return
         sources = self.step.origin.sources_of(call.nodes["target"])
@@ -211,18 +201,6 @@ def raise_on_faults(training: Training, scheme: Scheme) -> None:
         if count:
             raise WiringError(f"In training, {scheme.unlisted_message(key, count)}")
     training.dro.check()
-
-
-def _depends_on(loss: Tensor, node: Any) -> bool:
-    pending, seen = deque([loss.grad_fn]), set()
-    while pending:
-        current = pending.popleft()
-        if current is node:
-            return True
-        if current is not None and current not in seen:
-            seen.add(current)
-            pending += [parent for parent, _ in current.next_functions]
-    return False
 
 
 def _inside_checkpoint() -> bool:

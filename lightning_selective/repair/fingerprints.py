@@ -1,13 +1,12 @@
-"""Telling whether weights, or rows, are the ones seen before."""
+"""Checksums of weights, and signatures of the rows that fitted a head."""
 
 from functools import lru_cache
 
-import numpy as np
 import torch
-from scipy import spatial, stats
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_selective import seen
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.training import GroupDRO
 
@@ -49,24 +48,13 @@ def signatures(features: Tensor) -> Tensor:
 
 
 def share_rows(fitted: Tensor, other: Tensor) -> bool:
-    """Whether more of the ``other`` `signatures` are twins of ``fitted`` ones than repeated inputs explain.
-
-    A twin is far nearer to one fitted row than to any other. Each fitted row, held against the rest, shows how often
-    a fresh row would be one.
-    """
-    other = other[other.isfinite().all(1)]
-    if len(fitted) < 3 or not len(other):
+    """Whether any of the ``other`` `signatures` are of ``fitted`` rows."""
+    if len(fitted) < 2 or not len(other):
         return False
-    known = fitted.reshape(len(fitted), -1).numpy()  # a head of version 0.2 has one projection
-    asked = other.numpy()[:, : known.shape[1]]
-    if known.shape == asked.shape and np.allclose(np.sort(known, 0), np.sort(asked, 0), rtol=1e-4, atol=1e-5):
-        return True
-    tree, floor = spatial.KDTree(known), 1e-5 * known.std()
-    of_known, of_asked = tree.query(known, [2, 3])[0], tree.query(asked, 2)[0]
-    for nearness in (0.2, 0.01):  # for rows that were rounded to half precision, and for exact ones
-        counts = [int((each[:, 0] + floor < nearness * each[:, 1]).sum()) for each in (of_asked, of_known)]
-        # Twins come in pairs, so each count is halved.
-        twins, by_chance, size, known_size = (number // 2 for number in (*counts, len(asked), len(known)))
-        if stats.hypergeom.sf(twins - 1, size + known_size, twins + by_chance, size) < 1e-5:
+    fitted = fitted.reshape(len(fitted), -1)  # a head of version 0.2 has one projection
+    other = other[other.isfinite().all(1), : fitted.shape[1]]
+    for grid in fitted.std() * torch.tensor([2**-3, 2**-7, 2**-14]):  # from half precision to full
+        known, asked = (seen.keys_of([(rows / grid).round().long()]) for rows in (fitted, other))
+        if seen.have_returned(asked, [seen.Fingerprint.of(known, len(known))]):
             return True
     return False

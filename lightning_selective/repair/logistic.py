@@ -1,39 +1,7 @@
 """Weighted L2 logistic regression, for several weightings of the same rows at once."""
 
-from collections import deque
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
-
-_MAX_STEPS, _MEMORY, _TOLERANCE = 200, 10, 1e-5
-
-
-def _minimise(objective: Callable[[Tensor], tuple[Tensor, Tensor]], point: Tensor) -> Tensor:
-    """L-BFGS with backtracking, for a convex ``objective`` that gives its value and gradient."""
-    value, gradient = objective(point)
-    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_MEMORY)
-    for _ in range(_MAX_STEPS):
-        direction, amounts = -gradient, []
-        for step, change, curvature in reversed(history):
-            amounts.append(step.dot(direction) / curvature)
-            direction = direction - amounts[-1] * change
-        if history:
-            direction = direction * (history[-1][2] / history[-1][1].square().sum())
-        for step, change, curvature in history:
-            direction = direction + (amounts.pop() - change.dot(direction) / curvature) * step
-
-        for _ in range(20):
-            new_value, new_gradient = objective(point + direction)
-            if new_value <= value + 1e-4 * gradient.dot(direction):
-                break
-            direction = direction / 2
-        change, gain = new_gradient - gradient, value - new_value
-        point, value, gradient = point + direction, new_value, new_gradient
-        if not gain > _TOLERANCE * value or not direction.dot(change) > 0:
-            break
-        history.append((direction, change, direction.dot(change)))
-    return point
 
 
 class Regression:
@@ -62,17 +30,22 @@ class Regression:
         shape = (len(row_weights), len(self._truth), len(self._inputs))
         scale = (0.1 * self._variance + penalty * self._penalised).rsqrt()
 
-        def objective(point: Tensor) -> tuple[Tensor, Tensor]:
-            coefficients = point.view(shape) * scale
+        point = self._inputs.new_zeros(shape) if start is None else start / scale
+
+        def objective() -> Tensor:
+            coefficients = point * scale
             log_chances = self.logits(coefficients).log_softmax(1)
             loss = -((log_chances * self._truth).sum(1) * row_weights).sum()
             errors = log_chances.exp_().sub_(self._truth).mul_(row_weights[:, None])
             pull = penalty * self._penalised * coefficients
-            gradient = (errors.flatten(0, 1) @ self._inputs.T).view(shape) + pull
-            return loss + (pull * coefficients).sum() / 2, (gradient * scale).flatten()
+            point.grad = ((errors.flatten(0, 1) @ self._inputs.T).view(shape) + pull) * scale
+            return loss + (pull * coefficients).sum() / 2
 
-        first = self._inputs.new_zeros(shape) if start is None else start / scale
-        return _minimise(objective, first.flatten()).view(shape) * scale
+        optimizer = torch.optim.LBFGS(
+            [point], max_iter=200, tolerance_change=1e-5, history_size=10, line_search_fn="strong_wolfe"
+        )
+        optimizer.step(objective)
+        return point * scale
 
     def logits(self, coefficients: Tensor) -> Tensor:
         """``[F, K, N]``."""

@@ -28,6 +28,8 @@ class GroupDRO(nn.Module):
     returns ``Σ_g q_g · ℓ_g``. ``ℓ_g`` is the group's mean loss over the batches of all processes together, and 0 if it
     is absent. In eval mode ``q`` stays as it is and processes do not communicate.
 
+    If a step may skip its batch after the call, attach `SelectiveCallback`, which then takes the update back.
+
     Args:
         num_groups: The number of groups.
         step_size: How fast ``q`` moves.
