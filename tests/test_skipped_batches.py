@@ -1,0 +1,86 @@
+"""A batch that is not trained on leaves group DRO as if it had never come."""
+
+import pytest
+import torch
+from toys import Model, assert_close, data, trainer, watch, weights
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from lightning_selective import GroupDRO
+
+CLEAN = [list(data(16, seed=seed)) for seed in range(6)]
+CORRUPT = list(data(16, seed=9))
+CORRUPT[0] = CORRUPT[0] * 1e6
+
+GUARDS = {
+    "None": lambda loss: loss if loss < 100 else None,
+    "a new zero": lambda loss: loss if loss < 100 else torch.zeros((), requires_grad=True),
+    "times zero": lambda loss: loss * (loss < 100),
+    "where": lambda loss: torch.where(loss < 100, loss, 0.0),
+}
+
+
+class Guarded(Model):
+    def __init__(self, how, by_hand):
+        torch.manual_seed(0)
+        super().__init__(net=torch.nn.Linear(6, 2))
+        self.how, self.dro = how, GroupDRO(4, rebalance=True) if by_hand else None
+        self.automatic_optimization = how in GUARDS
+
+    def training_step(self, batch, batch_idx):
+        x, y, g = batch
+        if self.dro is None:
+            loss = F.cross_entropy(self(x), y)
+        else:
+            loss = self.dro(F.cross_entropy(self(x), y, reduction="none"), g)
+        if self.how in GUARDS:
+            return GUARDS[self.how](loss)
+        optimizer = self.optimizers()
+        if self.how != "no backward" or loss < 100:
+            self.manual_backward(loss)
+        if loss < 100:
+            optimizer.step()
+        optimizer.zero_grad()
+        return None
+
+
+def train(model, batches, **options):
+    callback = watch(dro=model.dro is None)
+    trainer(callback, limit_val_batches=0, **options).fit(model, DataLoader(batches, batch_size=None))
+    return callback.dro or model.dro
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("how", [*GUARDS, "no backward", "no step"])
+def test_a_skipped_batch_leaves_no_trace(how, by_hand):
+    clean, spoilt = Guarded(how, by_hand), Guarded(how, by_hand)
+    expected, found = train(clean, CLEAN), train(spoilt, [CORRUPT, *CLEAN[:3], CORRUPT, *CLEAN[3:], CORRUPT])
+    assert int(expected.batches_seen) == 6
+    for name, value in expected.state_dict().items():
+        assert_close(found.state_dict()[name], value)
+    assert_close(weights(spoilt), weights(clean))
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_gradients_that_are_kept_count_and_those_cleared_later_do_not(clears):
+    class Accumulates(Guarded):
+        def training_step(self, batch, batch_idx):
+            if clears:
+                self.optimizers().zero_grad()
+            self.manual_backward(self.loss(self, batch))
+            if batch_idx % 2:
+                self.optimizers().step()
+
+    assert int(train(Accumulates("manual", False), CLEAN).batches_seen) == (3 if clears else 6)
+
+
+def test_dro_true_keeps_the_weight_of_a_rare_group_that_does_badly():
+    x, y, _ = data(2000)
+    rare = torch.arange(2000) % 100 == 0
+    rows = DataLoader(list(zip(x, y ^ rare, rare.long(), strict=True)), 8)
+    corrected, published = watch(2, dro=True), watch(2, dro=GroupDRO(2))
+    trainer(corrected, limit_val_batches=0).fit(Model(), rows)
+    with pytest.warns(UserWarning, match="absent from most"):
+        trainer(published, limit_val_batches=0).fit(Model(), rows)
+    assert corrected.dro.weights[1] > 0.4 > 0.3 > published.dro.weights[1]
