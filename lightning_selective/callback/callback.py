@@ -3,10 +3,7 @@
 import copy
 import re
 import uuid
-import warnings
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,12 +12,14 @@ from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.callback import internals, settings
+from lightning_selective.callback.choices import Choices
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
 from lightning_selective.callback.run import Run, ValidationLoader
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.decisions.head import LabelHeads
+from lightning_selective.errors import warn
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
@@ -54,7 +53,7 @@ class SelectiveCallback(internals.Callback):
             dataset, or to a table of the columns of ``groups``. With several loaders, give a list of those.
         coverages: The average coverages at which scalars are logged.
         group_weights: The groups' shares or counts in the population that averages should describe.
-        dro: True, or a `GroupDRO`, to take over the training step's loss.
+        dro: True, or a `GroupDRO`, to take over the training step's loss. True stands for ``rebalance=True``.
         dro_start_epoch: Train on the step's own loss before this epoch.
         repair: Fit a `BalancedHead` on the last validation, and test with it too. It is fitted again if the weights
             under test are others. True finds the layer that makes the logits. Or give that layer's name, or a
@@ -88,6 +87,7 @@ class SelectiveCallback(internals.Callback):
 
     _validation: SampledValidation | None = None
     _validation_loader: ValidationLoader | None = None
+    _has_validated = False
 
     def __init__(
         self,
@@ -160,8 +160,7 @@ class SelectiveCallback(internals.Callback):
         self._run: Run | None = None
         self._position = RunPosition()
         self._step = 0
-        self._validations: deque[int] = deque(maxlen=1000)
-        """A hash of each, to know their rows again in a test."""
+        self._choices = Choices()
         self._initial_dro: GroupDRO | None = None
         self._restored = self._warned_absent = self._has_news = False
 
@@ -206,7 +205,8 @@ class SelectiveCallback(internals.Callback):
             None if module is None else {key: value.cpu().clone() for key, value in module.state_dict().items()}
             for module in (self.dro, self.head)
         )
-        history = {"run": self._position.last_validated_run, "looks": self._position.look}
+        history: dict[str, Any] = {"run": self._position.last_validated_run, "looks": self._position.look}
+        history["monitored"] = dict(self._choices.monitored)
         return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent, "head": head, **history}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -225,6 +225,7 @@ class SelectiveCallback(internals.Callback):
             self.head = heads[0] if self.labels is None else LabelHeads(heads)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
+        self._choices.monitored = dict(state_dict.get("monitored", {}))
         self._position = self._position._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -238,7 +239,7 @@ class SelectiveCallback(internals.Callback):
             state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
         elif "labels" not in state:
             state = migrations.callback_from_0_2(state)
-        vars(self).update(state)
+        vars(self).update({"_choices": Choices(), **state})
         for tables in self._settings.tables.values():
             for table in tables:
                 table.cluster = self._settings.task.cluster  # so that ids in an old pickle are not saved again
@@ -263,6 +264,7 @@ class SelectiveCallback(internals.Callback):
         self._run = Run(self, trainer, self._settings, trains)
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._choices.start_fit(pl_module, is_resumed=trainer.ckpt_path is not None)
         if self.dro is not None and self._initial_dro is not None and trainer.global_step == 0 and not self._restored:
             vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))  # a reused callback starts afresh
             self._warned_absent = False
@@ -291,8 +293,12 @@ class SelectiveCallback(internals.Callback):
     # Training
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None and self._run.switch is not None:
-            self._run.switch.prepare()
+        if self._run is not None:
+            self._run.start_training()
+
+    def on_train_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._run.end_training_batch()
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         dro, names = self.dro, self.group_names
@@ -319,7 +325,7 @@ class SelectiveCallback(internals.Callback):
             return
         is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
         on_rows = self.on_predictions if is_overridden else None
-        run.start_epoch(on_rows, bool(self._validations), partial(self._head_under_test, run))
+        run.start_epoch(on_rows, self._has_validated, partial(self._head_under_test, run))
         self._validation = None
         if self._settings.repair is not None and not trainer.testing:
             self._validation_loader = run.validation_loader()
@@ -333,8 +339,9 @@ class SelectiveCallback(internals.Callback):
         if not reports:
             return
         stage = internals.stage_of(trainer)
-        self.reports = [None if each is None else self._recognise_rows(each, stage) for each in reports]
-        self._has_news = True
+        self.reports, self._has_news = reports, True
+        if stage == "val" and any(each is not None for each in reports):
+            self._has_validated = True
         self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
         scalars: dict[str, Tensor] = {}
         if trainer.state.fn == "fit":
@@ -344,8 +351,8 @@ class SelectiveCallback(internals.Callback):
             values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
             scalars |= {key + suffix: value for key, value in zip(found, values, strict=True)}
             if report.problem:
-                warnings.warn(
-                    f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}", stacklevel=2
+                warn(
+                    f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}"
                 )
         internals.log_evaluation(trainer, run.logging_patches, scalars, then=partial(self._publish, run))
 
@@ -361,20 +368,6 @@ class SelectiveCallback(internals.Callback):
         return [
             (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
         ]
-
-    def _recognise_rows(self, report: Report, stage: str) -> Report:
-        """The report, marked if it has the rows of a validation, as a test that gives its very numbers does."""
-        curves = report.curves
-        mark = hash(
-            (*curves.group_count_correct.tolist(), *curves.thresholds[20::20].nan_to_num().mul(1e3).round().tolist())
-        )
-        if stage == "val":
-            self._validations.append(mark)
-        if mark not in self._validations or report.is_validation:
-            return report
-        variants = {name: getattr(report, name) for name in ("second_opinion", "refit")}
-        marked = {name: each and each.with_fields(is_validation=True) for name, each in variants.items()}
-        return replace(report.with_fields(is_validation=True), **marked)
 
     def _publish(self, run: Run, step: int, only_variants: bool = False) -> None:
         self._step = step
@@ -416,6 +409,6 @@ class SelectiveCallback(internals.Callback):
             self.head, report = fit_head(self._settings.repair, validation, run.processes)
         except Exception as error:
             self.head = self.head if run.trainer.testing else None
-            warnings.warn(f"SelectiveCallback could not fit the repair head. {error}{advice}", stacklevel=2)
+            warn(f"SelectiveCallback could not fit the repair head. {error}{advice}")
             return None
         return report

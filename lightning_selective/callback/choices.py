@@ -45,6 +45,10 @@ class Choices:
             self.monitored = {}
         self._module = weakref.ref(module)
 
+    def looks_at(self, trainer: Any, index: int) -> bool:
+        """Whether the rows of loader ``index`` are to be remembered or recognised."""
+        return not trainer.sanity_checking and bool(self.monitored or _monitored_metric(trainer, index))
+
     def mark(self, trainer: Any, index: int, report: Report, inputs: Tensor) -> Report:
         """Remember the rows of loader ``index`` if they make a choice, and refuse a report of rows that did."""
         if 2 * int(report.curves.outcome_count.sum()) <= len(inputs):
@@ -54,11 +58,11 @@ class Choices:
         if metric is not None:
             self.monitored |= {str(seen.Fingerprint.of(keys, 256)): metric for keys in views}
             self.monitored = dict(list(self.monitored.items())[-_MOST_FINGERPRINTS:])
-        elif self.monitored:
+        else:
             fingerprints = [seen.Fingerprint.parse(text) for text in self.monitored]
             if any(seen.have_returned(keys, fingerprints) for keys in views):
                 metric = next(reversed(self.monitored.values()))
-        return report if metric is None else report.refused(_REFUSAL.format(metric))
+        return report if metric is None else report.with_fields(refusal=_REFUSAL.format(metric))
 
 
 def _monitored_metric(trainer: Any, index: int) -> str | None:

@@ -95,6 +95,7 @@ class Evaluation:
         state: LoaderState,
         follower: BatchFollower,
         processes: Processes,
+        choices: Choices,
         head: Head | None,
         on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
     ) -> None:
@@ -112,6 +113,7 @@ class Evaluation:
         self._doubts: dict[str, None] = {}
         self._suspicions: dict[str, Tensor | bool] = {}
         """Doubts, with whether they apply to any batch so far."""
+        self._choices = choices if choices.looks_at(trainer, index) and settings.task.exact else None
         self._inputs: list[Tensor] = []
         self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
@@ -126,7 +128,7 @@ class Evaluation:
             return run(*args)
         started = None
         with self._guarded():
-            if not self._trainer.sanity_checking and self._settings.task.exact:
+            if self._choices is not None:
                 self._inputs.append(input_keys(args[0]))
             spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
             started = self._follower.start_step(self._stage, self._loaders, self._index, args[0])
@@ -252,7 +254,7 @@ class Evaluation:
             where = f"{self._stage} loader {self._index}"
             warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}")
 
-    def finish(self, choices: Choices) -> Report | None:
+    def finish(self) -> Report | None:
         """None if this stage has no groups."""
         state = self._state
         if any(self._processes.exchange(state.has_no_groups)):
@@ -280,9 +282,7 @@ class Evaluation:
         )
         for doubt in report.doubts:
             self._doubt(doubt)
-        own = [keys for keys in self._inputs if len(keys)]
-        inputs = self._processes.exchange(torch.cat(own).cpu() if own else torch.empty(0, dtype=torch.int64))
-        report = choices.mark(self._trainer, self._index, report, torch.cat(inputs))
+        report = self._refuse_seen_rows(report)
         if self._settings.repair is not None and all(self._processes.exchange(self._variants is not None)):
             assert self._variants is not None
             if self._variants.saw_fitted_rows():
@@ -290,6 +290,13 @@ class Evaluation:
             else:
                 report = self._variants.finish(report, self._source, tuple(self._doubts))
         return report
+
+    def _refuse_seen_rows(self, report: Report) -> Report:
+        if self._choices is not None:
+            own = [keys for keys in self._inputs if len(keys)] or [torch.empty(0, dtype=torch.int64)]
+            inputs = torch.cat(self._processes.exchange(torch.cat(own).cpu()))
+            report = self._choices.mark(self._trainer, self._index, report, inputs)
+        return report.with_fields(refusal=report.refusal or report.search_refusal())
 
     def _was_resumed(self) -> bool:
         trainer = self._trainer

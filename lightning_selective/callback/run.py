@@ -170,8 +170,18 @@ class Run:
     def _evaluation(
         self, stage_loaders: list[Any], index: int, state: LoaderState, head: Head | None = None, on_rows: Any = None
     ) -> Evaluation:
-        shared: dict[str, Any] = {"follower": self._follower, "processes": self.processes, "on_rows": on_rows}
-        return Evaluation(self.trainer, self._settings, stage_loaders, index, state=state, head=head, **shared)
+        return Evaluation(
+            self.trainer,
+            self._settings,
+            stage_loaders,
+            index,
+            state=state,
+            follower=self._follower,
+            processes=self.processes,
+            choices=self._owner._choices,
+            head=head,
+            on_rows=on_rows,
+        )
 
     def _parameters(self, stage: str) -> list[str]:
         return list(inspect.signature(getattr(self.trainer.lightning_module, internals.STEP_NAMES[stage])).parameters)
@@ -182,7 +192,7 @@ class Run:
         self._evaluations, self._start_evaluations = [], None
         if self.trainer.sanity_checking or not evaluations:
             return [], None
-        reports = [evaluation.finish(self._owner._choices) for evaluation in evaluations]
+        reports = [evaluation.finish() for evaluation in evaluations]
         return reports, evaluations[0].sampled(reports[0])
 
     def validation_loader(self) -> ValidationLoader | None:
@@ -214,4 +224,4 @@ class Run:
                     batch = getattr(owner, name)(batch)
                 args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
                 trainer.strategy.validation_step(*args)
-            return evaluation.sampled(evaluation.finish(self._owner._choices))
+            return evaluation.sampled(evaluation.finish())

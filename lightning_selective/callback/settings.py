@@ -61,7 +61,7 @@ def check_dro(dro: Any, task: Task) -> GroupDRO | None:
     if task.labels is not None and scheme.is_crossed:
         raise ValueError("With several `labels` a row has no one label, so `dro` cannot use groups crossed with it.")
     if dro is True:
-        return add_ungrouped(GroupDRO(size), task)
+        return add_ungrouped(GroupDRO(size, rebalance=True), task)
     if dro.num_groups != size and not (scheme.is_described and dro.num_groups == size + 1):
         raise ValueError(f"`dro` has {dro.num_groups} groups but `num_groups` is {size}.")
     return dro
