@@ -141,8 +141,7 @@ def test_validate_fits_once_and_test_reports_all_three(capsys):
     )
     lowest = next(line for line in table.splitlines() if line.startswith("lowest group at 80%"))
     assert lowest.split()[-2] == f"{float(out_of_fold.min_group_accuracy):.1%}"
-    with pytest.raises(ValueError, match="These rows fitted the head"):
-        callback.report.second_opinion.certify(accuracy=0.7)
+    assert not callback.report.second_opinion.certify(accuracy=0.7).certified
 
     with quiet():
         (logged,) = fitter.test(model, loader(*TEST, batch_size=256), verbose=False)
@@ -155,16 +154,21 @@ def test_validate_fits_once_and_test_reports_all_three(capsys):
     assert logged[f"test_selective_second_opinion/{key}"] > logged[f"test_selective/{key}"] + 0.3
 
 
-def test_testing_on_the_fitted_rows_is_loud_and_cannot_be_certified():
+def test_the_fitted_rows_get_no_figures_and_no_certificate():
     model, callback, fitter = repaired()
-    with pytest.warns(UserWarning, match="these rows fitted the head"):
-        fitter.test(model, loader(*VAL, batch_size=100), verbose=False)
-    with pytest.raises(ValueError, match="These rows fitted the head"):
-        callback.report.second_opinion.certify(accuracy=0.7)
-    with pytest.raises(ValueError, match="These rows fitted the head"):
-        callback.head.certify(VAL[0], model(VAL[0]).detach(), *VAL[1:], 4, accuracy=0.7)
-    with pytest.warns(UserWarning, match="validation rows"):
-        callback.report.certify(accuracy=0.2)
+    with pytest.warns(UserWarning, match="fitted the head"):
+        (logged,) = fitter.test(model, loader(*VAL, batch_size=100), verbose=False)
+    assert callback.report.second_opinion is None and all(key.startswith("test_selective/") for key in logged)
+    assert callback.report.refusal is None  # the model itself owes nothing to these rows
+    certificate = callback.head.certify(VAL[0], model(VAL[0]).detach(), *VAL[1:], 4, accuracy=0.7)
+    assert not certificate.certified and "fitted the head" in str(certificate)
+
+
+def test_a_head_of_one_score_refuses_two_columns():
+    x, y, g = VAL
+    head = BalancedHead().fit(x, 2 * x[:, 0] + 3 * x[:, 1], y, g)
+    with pytest.raises(ValueError, match="one score a row"):
+        head(x, x[:, :2])
 
 
 def test_a_head_is_never_used_with_other_weights():
