@@ -28,9 +28,9 @@ class SkipGuard:
 
     def start_batch(self) -> None:
         if not self._before_batch:  # LBFGS runs its step again on the same batch
-            self._version = self._weights_version()
-            self._undo_cleared_gradients()
             self._before_batch = [each.clone() for each in self._state()]
+            self._undo_cleared_gradients()
+            self._version = self._weights_version()
 
     def backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._before_batch:
@@ -60,21 +60,24 @@ class SkipGuard:
             self._before_gradients = []
         else:
             self._before_gradients = self._before_gradients or self._before_batch
+        self._undo_cleared_gradients(keep_batch=False)
         self._before_batch, self._losses = [], []
-        self._undo_cleared_gradients()
         return trained
 
-    def _undo_cleared_gradients(self) -> None:
+    def _undo_cleared_gradients(self, keep_batch: bool = True) -> None:
+        """If a manual step has cleared gradients without applying them, take their batches back."""
         if not self._before_gradients or self._weights_version() != self._version:
             return
         if all(parameter.grad is None for parameter in self._module.parameters()):
-            for current, saved in zip(self._state(), self._before_gradients, strict=True):
-                current.copy_(saved)
-            self._before_batch = self._before_gradients if self._before_batch else []
-            self._before_gradients = []
+            for current, before, earlier in zip(self._state(), self._before_batch, self._before_gradients, strict=True):
+                own_update = (current - before).nan_to_num(0, 0, 0) if keep_batch else 0
+                current.copy_(earlier + own_update)
+            if keep_batch:
+                self._dro.log_weights.copy_(self._dro.log_weights.log_softmax(0))
+            self._before_batch, self._before_gradients = self._before_gradients, []
 
     def _state(self) -> list[Tensor]:
-        return [self._dro.log_weight_bits, self._dro.rows_seen, self._dro.batches_seen, self._dro.batches_absent]
+        return [self._dro.log_weights, self._dro.rows_seen, self._dro.batches_seen, self._dro.batches_absent]
 
     def _weights_version(self) -> tuple[int, int]:
         """It changes with each optimizer step, also a manual one that Lightning does not see."""
