@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_selective import seen
 from lightning_selective.decisions import verdicts
 from lightning_selective.decisions.advice import Setting, advise
 from lightning_selective.decisions.certify import Certificate
@@ -21,11 +23,12 @@ from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, first_slot, no_rows
 from lightning_selective.functional.tensors import to_host
+from lightning_selective.groups.cells import columns_of
 from lightning_selective.task import Task
 
 Self = TypeVar("Self", bound="Result")
 NO_ROWS = "This needs the rows, which exact=False does not keep. Use exact=True."
-_SEARCHED_ROWS = "These are the rows on which the groups were found, so they depend on their errors. Use fresh rows."
+_SEARCHED_ROWS = "The groups were found on these rows, or on some, and so depend on their errors. Use fresh rows."
 
 
 class HeldOut(NamedTuple):
@@ -156,9 +159,7 @@ class Result:
         if self.problem or self.held_out is None:
             raise ValueError(f"Nothing can be certified. {self.problem or NO_ROWS}")
         reasons = [self.refusal, *(f"How the rows were read is in doubt: {doubt}" for doubt in self.doubts)]
-        sizes = [int(self.curves.outcome_count.sum()), *self.curves.group_count.tolist()]
-        if sizes == getattr(self.task.scheme, "searched", None):
-            reasons.append(_SEARCHED_ROWS)
+        reasons.append(self.search_refusal())
         column, labels = self.rule.column, self.task.labels
         return Evidence(
             samples=Samples.decode(self.held_out.rows, len(self.group_names), self.held_out.target),
@@ -191,6 +192,47 @@ class Result:
         weights, is_binary = self.task.group_weights, self.has_positives
         counts = Counts(*to_host(count(ExactRows(self.held_out.rows, len(self.group_names)), coverages, weights)))
         return curves_from_counts(counts, coverages, weights, binary=is_binary, min_rows=self.task.scheme.min_rows)
+
+    # Knowing the rows again
+
+    def fingerprint(self) -> str:
+        """What `search_refusal` knows these rows by: their scores, or with another model their whole table."""
+        return f"{seen.Fingerprint.of(self.score_keys(), 32)}/{seen.Fingerprint.of(self._table_keys(), 0)}"
+
+    def search_refusal(self) -> str | None:
+        """Why nothing may be certified, if the groups were found on these rows."""
+        searched = self.task.scheme.searched
+        for each in self.labels.values() or [self]:
+            if isinstance(searched, str):
+                scores, table = map(seen.Fingerprint.parse, searched.split("/"))
+                if seen.have_returned(each.score_keys(), [scores]) or seen.have_returned(each._table_keys(), [table]):
+                    return _SEARCHED_ROWS
+            elif searched == [int(each.curves.outcome_count.sum()), *each.curves.group_count.tolist()]:
+                return _SEARCHED_ROWS  # version 0.3 stored these counts
+        return None
+
+    def score_keys(self) -> Tensor:
+        """A key for each counted row, from its class and its confidence, rounded to allow for another batch size."""
+        held_out = next(iter(self.labels.values()), self).held_out
+        if held_out is None:
+            return torch.empty(0, dtype=torch.int64)
+        return self._keys(held_out, (held_out.rows.confidence.float().view(torch.int32) + 64) >> 7)
+
+    def _table_keys(self) -> Tensor:
+        if self.table is None or self.held_out is None:
+            return torch.empty(0, dtype=torch.int64)
+        from pandas.util import hash_array
+
+        hashes = [hash_array(np.array(list(map(str, each)), dtype=object)) for each in columns_of(self.table).values()]
+        keys = torch.from_numpy(np.sum(hashes, 0, dtype=np.uint64).view(np.int64))
+        places = self.held_out.table_rows
+        return self._keys(self.held_out, keys if places is None else keys[places.cpu()])
+
+    def _keys(self, held_out: HeldOut, column: Tensor) -> Tensor:
+        cell = held_out.rows.cell.cpu()
+        true_class = (cell >> 1) & 1 if held_out.target is None else held_out.target
+        values = torch.stack([column.cpu().long(), true_class.cpu().long()], 1)
+        return seen.keys_of([values])[cell < first_slot(len(self.group_names))]
 
     def without_rows(self) -> "Result":
         """A small copy, which cannot certify."""

@@ -135,7 +135,7 @@ def test_searched_rows_are_known_by_their_scores_or_their_table():
     shuffled = torch.randperm(3000).numpy()
     for same in ({}, {"rows": shuffled}, {"rows": shuffled[:1000]}, {"lean": 0.0, "rows": shuffled}):
         certificate = evaluated(1, groups, **same).certify(accuracy=0.6)
-        assert not certificate.certified and "were searched" in str(certificate)
+        assert not certificate.certified and "groups were found" in str(certificate)
     for seed in range(2, 8):
         assert evaluated(seed, groups, lean=0.0).certify(accuracy=0.6).certified
-        assert "were searched" not in str(evaluated(seed, groups).certify(accuracy=0.6))
+        assert "groups were found" not in str(evaluated(seed, groups).certify(accuracy=0.6))

@@ -51,17 +51,11 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
     else:
         head, scores = heads[0], (confidences[0], logits[0])
 
-    absent = [
-        name for name, rows in zip(report.group_names, report.curves.group_count.tolist(), strict=True) if not rows
-    ]
-    doubts = [ABSENT_GROUP.format(name).rstrip(".") for name in absent[:5] if not report.labels]
-    for doubt in doubts:
-        warn(f"{doubt}.")
     shown, task = _fair_share(sampled, report)
     variants = Variants(head, task, Processes(processes.device))
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
     source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
-    return head, variants.finish(report, source, (*report.doubts, *doubts), FITTED_ROWS)
+    return head, variants.finish(report, source, report.doubts, FITTED_ROWS)
 
 
 def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> tuple[BalancedHead, Tensor, Tensor]:
@@ -88,6 +82,9 @@ def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> 
         input_type=rows.input_type,
         decision_threshold=report.rule.decision_threshold,
     )
+    for group in (report.curves.group_count == 0).nonzero()[:5, 0].tolist():
+        head.notes += (ABSENT_GROUP.format(report.group_names[group]),)
+        warn(head.notes[-1])
     assert head.out_of_fold is not None
     confidence, logits = (
         each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold
@@ -144,7 +141,8 @@ class Variants:
         if self._first is None and len(logits):
             self._first = confidence, logits
         self._opinion.update(rows._replace(confidence=confidence))
-        self._refit.update(rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None))
+        refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
+        self._refit.update(refitted)
 
     def fail(self, reason: str) -> None:
         self._opinion.fail(reason)
@@ -183,5 +181,5 @@ class Variants:
     def _with_rules(self, variant: Report, is_refit: bool) -> Report:
         if isinstance(self._head, BalancedHead):
             return replace(variant, rule=self._head.rule(is_refit))
-        pairs = enumerate(zip(variant.labels.items(), heads_of(self._head), strict=True))
-        return Report.over({label: replace(each, rule=head.rule(is_refit, at)) for at, ((label, each), head) in pairs})
+        pairs = zip(variant.labels.items(), self._head.rules(is_refit), strict=True)
+        return Report.over({label: replace(each, rule=rule) for (label, each), rule in pairs})

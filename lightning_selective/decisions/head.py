@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from lightning_selective.decisions.certify import Certificate, certify
 from lightning_selective.decisions.evidence import Evidence
 from lightning_selective.decisions.rule import Rule
+from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, predict
 from lightning_selective.functional.curves import check_encoding, rank_rows
@@ -175,16 +175,16 @@ class BalancedHead(nn.Module):
         group_names: Sequence[str] | None = None,
         **goal: Any,
     ) -> Certificate:
-        """`certify_threshold` for the second opinion, or for the ``refit``. The rows that fitted the head are refused.
+        """`certify_threshold` for the second opinion, or for the ``refit``. Rows that fitted the head certify nothing.
 
         ``goal`` is its ``accuracy`` or a budget for ``review``, and any of ``delta``, ``class_accuracy``,
         ``min_group_coverage`` and ``coverages``.
         """
         rule = self.rule(refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
-        if self.has_seen(fingerprints.signatures(features)):
-            raise ValueError(FITTED_ROWS)
         given: dict[str, Any] = {"confidence": confidence, "clusters": clusters, "group_names": group_names}
+        if self.has_seen(fingerprints.signatures(features)):
+            given["refusal"] = FITTED_ROWS
         return certify(Evidence.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
@@ -219,11 +219,9 @@ class BalancedHead(nn.Module):
         if inputs.num_classes(preds) != classes:
             raise ValueError(f"`preds` has {inputs.num_classes(preds)} classes, but the head was fitted on {classes}.")
         if self._takes_one_score and not inputs.is_single_score(preds):
-            warnings.warn(
-                "This BalancedHead was fitted on one score a row, and takes these two columns for the logits of two "
-                "classes. If they are two labels, the results are wrong: use SelectiveCallback(labels=..., "
-                "repair=True).",
-                stacklevel=3,
+            raise ValueError(
+                "This BalancedHead was fitted on one score a row, but `preds` has two columns. If they are the logits "
+                "of two classes, pass preds[:, 1] - preds[:, 0]. If they are two labels, pass this head's column."
             )
         weight, bias = self.weight.to(features.device), self.bias.to(features.device)  # the model may have moved
         if not torch.is_autocast_enabled(features.device.type):
@@ -290,10 +288,9 @@ class BalancedHead(nn.Module):
         self.opinion_blend, reason = choose(opinion)
         self.refit_blend = choose(refit)[0] if self.helps else 0.0
         if not self.helps:
-            warnings.warn(
+            warn(
                 "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it "
-                f"changes nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}.",
-                stacklevel=3,
+                f"changes nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}."
             )
 
     # Saving
@@ -416,8 +413,8 @@ def _check_rows(
         return None
     members = groups if groups.ndim == 2 else nn.functional.one_hot(groups.long(), size).bool()
     for name, rows in zip(options.check_group_names(names, size), members.sum(0).tolist(), strict=True):
-        if not rows:
-            warnings.warn(ABSENT_GROUP.format(name), stacklevel=3)
+        if not rows and (names is not None or groups.ndim == 2):  # without names, ids need not be consecutive
+            warn(ABSENT_GROUP.format(name))
         if 0 < rows < MIN_ROWS:
             raise ValueError(
                 f"{name} has only {rows} row(s), too few to fit and check the head: each group needs {MIN_ROWS}. "
