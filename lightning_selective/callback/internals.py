@@ -36,7 +36,7 @@ _NEEDED = (
     "_active_loop",
     "_data_connector._prepare_dataloader",
     "fit_loop._combined_loader",
-    "fit_loop._results.result_metrics",
+    "fit_loop.epoch_loop._results.result_metrics",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop.batch_progress.total.ready",
     "fit_loop.epoch_progress.current.processed",
@@ -93,7 +93,7 @@ def training_batch_number(trainer: "Trainer") -> int:
 
 
 def logged_by_training_step(trainer: Any) -> list[str]:
-    logged = [metric.meta for metric in trainer.fit_loop._results.result_metrics]
+    logged = [metric.meta for metric in trainer.fit_loop.epoch_loop._results.result_metrics]
     names = [meta.name for meta in logged if meta.fx in ("training_step", "on_train_batch_end")]
     return [name + suffix for name in names for suffix in ("", "_step", "_epoch")]
 
