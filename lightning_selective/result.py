@@ -201,7 +201,7 @@ class Result:
 
     def search_refusal(self) -> str | None:
         """Why nothing may be certified, if the groups were found on these rows."""
-        searched = self.task.scheme.searched
+        searched = getattr(self.task.scheme, "searched", None)
         for each in self.labels.values() or [self]:
             if isinstance(searched, str):
                 scores, table = map(seen.Fingerprint.parse, searched.split("/"))

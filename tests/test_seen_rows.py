@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
-from toys import Model, loader, shortcut_model, shortcut_rows, trainer, watch
 from torch import nn
 from torch.nn import functional as F
+from toys import Model, loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import Groups, evaluate
 

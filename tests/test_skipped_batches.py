@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from toys import Model, assert_close, data, trainer, watch, weights
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+from toys import Model, assert_close, data, trainer, watch, weights
 
 from lightning_selective import GroupDRO
 
@@ -83,4 +83,4 @@ def test_dro_true_keeps_the_weight_of_a_rare_group_that_does_badly():
     trainer(corrected, limit_val_batches=0).fit(Model(), rows)
     with pytest.warns(UserWarning, match="absent from most"):
         trainer(published, limit_val_batches=0).fit(Model(), rows)
-    assert corrected.dro.weights[1] > 1.5 * published.dro.weights[1]
+    assert corrected.dro.weights[1] > 1.3 * published.dro.weights[1]

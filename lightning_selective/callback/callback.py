@@ -351,9 +351,7 @@ class SelectiveCallback(internals.Callback):
             values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
             scalars |= {key + suffix: value for key, value in zip(found, values, strict=True)}
             if report.problem:
-                warn(
-                    f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}"
-                )
+                warn(f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}")
         internals.log_evaluation(trainer, run.logging_patches, scalars, then=partial(self._publish, run))
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:

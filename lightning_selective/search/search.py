@@ -85,7 +85,7 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
         notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
     if result.task.labels is not None and result.rule.column is not None:
         summary = f"{result.task.labels[result.rule.column]}: {summary}"
-    return FoundGroups(findings, _as_groups(result, found, rows, cluster), left_out, summary, tuple(notes))
+    return FoundGroups(findings, _as_groups(result, found, cluster), left_out, summary, tuple(notes))
 
 
 def _read_rows(result: Result) -> tuple[Samples, bool]:
@@ -218,13 +218,11 @@ def _as_groups(
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
     classes = range(result.rule.classes)
-    in_rules = {finding.name: inside for finding, inside in found}
-    sizes = np.stack([np.bincount(rows.target[inside], minlength=len(classes)) for inside in in_rules.values()], 1)
     return Groups(
         rules={finding.name: finding.conditions for finding, _ in found},
         by_label=[f"class {label}" for label in classes],
         cluster=cluster,
-        searched=[rows.size, *sizes.ravel().tolist()],
+        searched=result.fingerprint(),
     )
 
 
