@@ -158,7 +158,8 @@ def test_the_fitted_rows_get_no_figures_and_no_certificate():
     model, callback, fitter = repaired()
     with pytest.warns(UserWarning, match="fitted the head"):
         (logged,) = fitter.test(model, loader(*VAL, batch_size=100), verbose=False)
-    assert callback.report.second_opinion is None and all(key.startswith("test_selective/") for key in logged)
+    assert callback.report.second_opinion is None
+    assert all(np.isnan(value) for key, value in logged.items() if "second_opinion" in key or "refit" in key)
     assert callback.report.refusal is None  # the model itself owes nothing to these rows
     certificate = callback.head.certify(VAL[0], model(VAL[0]).detach(), *VAL[1:], 4, accuracy=0.7)
     assert not certificate.certified and "fitted the head" in str(certificate)

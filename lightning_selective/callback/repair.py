@@ -158,11 +158,12 @@ class Variants:
         """The report with its two variants."""
         in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
         shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
+        shared["refusal"] = refusal or report.refusal
         variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
             witness = self._witness(report.witness, is_refit=name == "refit")
             variant = monitor.finish(
-                source, doubts, refusal=refusal or report.refusal, witness=witness, in_use=in_use, **shared
+                source, doubts, witness=witness, in_use=in_use, **shared
             )
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)

@@ -78,7 +78,7 @@ class Run:
             patches.wrap(trainer.strategy, internals.STEP_NAMES[stage], self._evaluation_step)
         if self.switch is not None:
             patches.wrap(trainer.strategy, "training_step", self._training_step)
-            patches.wrap(trainer.strategy, "backward", self.switch.guard.backward)
+            patches.wrap(trainer.strategy, "backward", self.switch.backward)
         if self.processes.size > 1 and internals.allows_empty_ranks(trainer):
             if self.processes.group is not None:
                 raise ValueError("SelectiveCallback cannot combine tensor parallelism with ranks that have no batches.")

@@ -32,7 +32,7 @@ class DroSwitch:
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
         self._training = Training(dro, settings.num_labels, processes.group, faults, [])
-        self.guard = SkipGuard(trainer, dro, processes)
+        self._guard = SkipGuard(trainer, dro, processes)
         self._is_alone, self._is_checked, self._sees_gradients = processes.size == 1, False, False
         self._wraps = internals.wraps_for(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
@@ -67,7 +67,7 @@ class DroSwitch:
         if trial:
             self._training.gradients.clear()
         else:
-            self.guard.start_batch()
+            self._guard.start_batch()
         steps_before = trainer.global_step
         outputs = watch(takeover, self._wraps, run, *args)
 
@@ -88,6 +88,12 @@ class DroSwitch:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         return outputs is None or (self._is_alone and isinstance(loss, Tensor) and not loss.any())
 
+    def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = self._guard.backward(original, *args, **kwargs)
+        if self._trainer.lightning_module.automatic_optimization:
+            self.end_batch()  # so that a fault raises before the optimizer steps
+        return result
+
     def end_batch(self) -> None:
         """Undo the update of a skipped batch. Training on a loss that DRO's is no part of is a fault."""
         faults, gradients = self._training.faults, self._training.gradients
@@ -96,7 +102,7 @@ class DroSwitch:
             total = sum((gradient.abs() for gradient in gradients), faults.new_zeros(()))
             has_gradient = total != 0
         gradients.clear()
-        trained = self.guard.end_batch(has_gradient)
+        trained = self._guard.end_batch(has_gradient)
         if trained is None:
             return
         if has_gradient is not None:

@@ -213,7 +213,7 @@ def _both(first: Any, second: Any) -> Any:
 
 
 def _as_groups(
-    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], rows: Samples, cluster: Key | None
+    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], cluster: Key | None
 ) -> Groups | None:
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
