@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import TensorBoardLogger
 from toys import (
     Model,
@@ -184,6 +185,19 @@ def evaluation_edge_cases(options, world):
         Model(), loader(X, Y, rare, batch_size=1, batch_sampler=batches)
     )
     assert callback.dro.rows_seen[1] > 15
+
+    def guarded(model, batch):
+        loss = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return loss * (batch[0].abs().max() < 100)
+
+    # One process zeroes the first batch, and all take its update back. The validation rows choose the model.
+    callback, model, corrupt = watch(dro=True), Model(guarded), X.index_fill(0, torch.tensor([0]), 1e6)
+    batches = loader(corrupt, Y, G, batch_size=4, sampler=torch.utils.data.DistributedSampler(X, shuffle=False))
+    trainer(callback, EarlyStopping("val_selective/accuracy"), **options).fit(model, batches, loader(X, Y, G))
+    assert callback.dro.batches_seen == len(batches) - 1
+    for rows, is_seen in (((X.flip(0), Y.flip(0), G), True), ((-X, Y, G), False)):
+        trainer(callback, **options).test(model, loader(*rows, batch_size=5), verbose=False)
+        assert bool(callback.report.refusal) == is_seen
 
     for cuts, allow_empty in (([3, 40], False), ([50, 53] if world == 3 else [53], True)):
         mine = torch.arange(53).tensor_split(cuts[: world - 1])[rank].tolist()

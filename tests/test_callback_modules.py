@@ -131,7 +131,7 @@ def test_lbfgs_moves_the_weights_once_per_batch():
         def configure_optimizers(self):
             return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=4)
 
-    callback, reference = watch(dro=True), HandWrittenDro()
+    callback, reference = watch(dro=True), HandWrittenDro(rebalance=True)
     reference(F.cross_entropy(Model()(X), Y, reduction="none"), G)
     trainer(callback, limit_val_batches=0).fit(Lbfgs(), loader(X, Y, G, batch_size=50))
     assert_close(callback.dro.weights, reference.q)
@@ -267,7 +267,7 @@ def test_each_source_of_groups(source):
 def test_crossing_with_the_label():
     rows = DataLoader(list(zip(X, Y, [["land", "water"][a] for a in G % 2], strict=True)), 16)
     callback = watch(cross_with_label=True, group_names=["land", "water"], dro=True)
-    model, reference = Model(), HandWrittenDro()
+    model, reference = Model(), HandWrittenDro(rebalance=True)
     trainer(limit_val_batches=0).fit(plain_dro(reference), loader(X, Y, 2 * Y + G % 2))
     (fitted := trainer(callback)).fit(model, rows, rows)
     assert_close(callback.dro.weights, reference.q)
@@ -322,7 +322,9 @@ def test_groups_that_cannot_be_counted_or_are_missing():
 def test_a_group_that_is_mostly_absent_warns_once():
     rare = torch.zeros(50).long().index_fill(0, torch.tensor([3]), 1)
     with pytest.warns(UserWarning, match="'group 1'.*rebalance=True.*GroupBalancedSampler") as caught:
-        trainer(watch(2, dro=True), max_epochs=3, limit_val_batches=0).fit(Model(), loader(X, Y, rare, batch_size=5))
+        trainer(watch(2, dro=GroupDRO(2)), max_epochs=3, limit_val_batches=0).fit(
+            Model(), loader(X, Y, rare, batch_size=5)
+        )
     assert sum("rebalance" in str(warning.message) for warning in caught) == 1
 
 

@@ -203,7 +203,7 @@ def test_the_callback_waits_once_per_epoch(exact):
     ("precision", "compiled"), [("32-true", False), ("16-mixed", False), ("bf16-mixed", False), ("32-true", True)]
 )
 def test_the_switch_on_a_gpu(precision, compiled):
-    reference = HandWrittenDro()
+    reference = HandWrittenDro(rebalance=True)
     reference.q = reference.q.cuda()
     ours = Model()
     theirs = Model(lambda m, b: reference(torch.nn.functional.cross_entropy(m(b[0]), b[1], reduction="none"), b[2]))

@@ -162,7 +162,7 @@ def test_mc_dropout_leaves_a_moving_average_alone():
     assert all(ours.equal(theirs) for ours, theirs in zip(*results, strict=True))
 
 
-def test_a_validation_that_was_resumed_halfway_is_loud():
+def test_a_validation_that_was_resumed_halfway_has_no_numbers():
     class Saves(Model):
         def validation_step(self, batch, batch_idx):
             if batch_idx == 2 and not Path("half.ckpt").exists():
@@ -173,7 +173,13 @@ def test_a_validation_that_was_resumed_halfway_is_loud():
     trainer(watch(), num_sanity_val_steps=0).fit(Saves(), rows, rows)
     with pytest.warns(UserWarning, match="resumed in the middle"):
         trainer(callback := watch()).fit(Model(), rows, rows, ckpt_path="half.ckpt")
-    assert callback.curves.group_count.sum() < 64
+    assert callback.curves is None
+
+
+def test_fixed_memory_refuses_several_predictions_a_row():
+    model = Model(lambda m, b: torch.nn.functional.cross_entropy(m(b[0]).flatten(0, 1), b[1].flatten()))
+    with pytest.raises(ValueError, match="several predictions for each row.*exact=True"):
+        trainer(watch(exact=False)).validate(model, loader(X.view(-1, 4, 6), Y.view(-1, 4), G[::4]))
 
 
 def test_steps_that_fetch_their_own_batches():

@@ -162,9 +162,7 @@ class Variants:
         variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
             witness = self._witness(report.witness, is_refit=name == "refit")
-            variant = monitor.finish(
-                source, doubts, witness=witness, in_use=in_use, **shared
-            )
+            variant = monitor.finish(source, doubts, witness=witness, in_use=in_use, **shared)
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
         repair = Repair(

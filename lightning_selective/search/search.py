@@ -212,9 +212,7 @@ def _both(first: Any, second: Any) -> Any:
     return max(lows, default=None), min(highs, default=None)
 
 
-def _as_groups(
-    result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], cluster: Key | None
-) -> Groups | None:
+def _as_groups(result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], cluster: Key | None) -> Groups | None:
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
     classes = range(result.rule.classes)

@@ -8,7 +8,7 @@ import lightning_selective as ls
 
 def logged_values():
     rows = loader(*data(400))
-    model, fitted = Model(), trainer(watch(dro=True, group_weights=[4, 3, 2, 1]))
+    model, fitted = Model(), trainer(watch(dro=ls.GroupDRO(4), group_weights=[4, 3, 2, 1]))
     fitted.fit(model, rows, rows)
     logged = dict(fitted.callback_metrics)
     logged |= fitted.test(model, rows, verbose=False)[0]
