@@ -321,10 +321,9 @@ def test_groups_that_cannot_be_counted_or_are_missing():
 
 def test_a_group_that_is_mostly_absent_warns_once():
     rare = torch.zeros(50).long().index_fill(0, torch.tensor([3]), 1)
+    callback = watch(2, dro=GroupDRO(2))
     with pytest.warns(UserWarning, match="'group 1'.*rebalance=True.*GroupBalancedSampler") as caught:
-        trainer(watch(2, dro=GroupDRO(2)), max_epochs=3, limit_val_batches=0).fit(
-            Model(), loader(X, Y, rare, batch_size=5)
-        )
+        trainer(callback, max_epochs=3, limit_val_batches=0).fit(Model(), loader(X, Y, rare, batch_size=5))
     assert sum("rebalance" in str(warning.message) for warning in caught) == 1
 
 
