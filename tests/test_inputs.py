@@ -142,6 +142,7 @@ def test_every_interface_refuses_untyped_probabilities(case):
         lambda p: F.mc_dropout_confidence(p, torch.stack([p, p])),
         lambda p: ls.certify_threshold(p, Y, G, 2, accuracy=0.6),
         lambda p: ls.BalancedHead().fit(WIDE, p, Y, G),
+        lambda p: evaluate(torch.ones(200), Y, decision_threshold=0.9),
         lambda p: evaluate(p[:1], Y[:1]),
         lambda p: evaluate(torch.stack([p, p], 1), torch.stack([Y, G], 1), labels=["a", "b"]),
     ],
@@ -149,6 +150,21 @@ def test_every_interface_refuses_untyped_probabilities(case):
 def test_other_functions_refuse_untyped_probabilities(call):
     with pytest.raises(ValueError, match="input_type"):
         call(Z.sigmoid())
+
+
+def test_scores_of_one_alone_mean_the_same_as_either_type():
+    for interface in (through_function, through_rates, through_metric, through_evaluate):
+        assert_close(interface(torch.ones(200), Y), by_group(Y == 1))
+
+
+def test_an_argmax_in_a_step_does_not_prove_logits():
+    def step(module, batch):
+        return (batch[0].argmax(1) == batch[1]).float().mean()
+
+    callback = watch(2)
+    with pytest.warns(UserWarning, match="input_type"):
+        trainer(callback).validate(Model(step), loader(WIDE.softmax(1), CLASS, G), verbose=False)
+    assert callback.curves.accuracy.isnan().all()
 
 
 def test_logits_in_the_unit_interval_are_read_once_named():

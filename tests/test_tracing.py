@@ -347,8 +347,9 @@ def test_probabilities_given_as_logits(hidden):
         chance = module(batch[0]).sigmoid()
         return torch.from_numpy(chance.numpy()) if hidden else chance, batch[1]
 
-    with pytest.warns(UserWarning, match="are probabilities"):
-        validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=predict)
+    with pytest.warns(UserWarning, match="could be probabilities"):
+        callback = validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=predict)[1]
+    assert callback.curves.accuracy.isnan().all()
 
 
 def test_a_doubt_that_first_arises_in_a_later_batch():

@@ -85,6 +85,6 @@ def risk_coverage_areas(
     """
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     weights = options.check_group_weights(group_weights, num_groups)
-    target = settle(preds, target, input_type, ignore_index)[1]
+    target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
     ranking = rank_rows(encode_rows(encoding, preds, target, groups, confidence), encoding)
     return areas_from_ranking(ranking, weights)

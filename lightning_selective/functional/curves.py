@@ -202,7 +202,7 @@ def selective_curves(
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     requested = options.check_coverages(coverages, encoding.num_groups)
     weights = options.check_group_weights(group_weights, encoding.num_groups)
-    target = settle(preds, target, input_type, ignore_index)[1]
+    target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
     rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
     ranking = rank_rows(rows, encoding, validate_args)
     return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)

@@ -230,7 +230,7 @@ def group_rates(
     """
     num_groups = options.check_num_groups(num_groups)
     threshold = options.check_float("threshold", threshold, "[0, 1]")
-    input_type, target = settle(preds, target, input_type, ignore_index)
+    input_type, target = settle(preds, target, input_type, ignore_index, threshold)
     encoding = Encoding(num_groups, input_type, ignore_index, threshold)
     table, slots = split_outcomes(count_outcomes(None, preds, target, groups, encoding), num_groups)
     inputs.raise_on_faults(slots.tolist(), num_groups, input_type)

@@ -32,13 +32,18 @@ class Survey(NamedTuple):
         return self.untyped > 0 and self.logits == 0
 
 
-def survey(preds: Tensor, target: Tensor, is_counted: Tensor, assumes_logits: bool) -> Tensor:
-    """The fields of `Survey` for one batch. ``is_counted`` is shaped like ``target``."""
+def survey(preds: Tensor, target: Tensor, is_counted: Tensor, assumes_logits: bool, cut: float | None) -> Tensor:
+    """The fields of `Survey` for one batch. ``is_counted`` is shaped like ``target``.
+
+    Scores that are all exactly 1 mean the same as either type, if the decision threshold ``cut`` is known to be ½.
+    """
     untyped = logits = soft = is_counted.new_zeros(())
     if target.ndim == 2:  # each of several labels has a score of its own
         preds, target, is_counted = preds.flatten(), target.flatten(), is_counted.flatten()
     if assumes_logits:
         untyped = is_counted.any()
+        if cut == 0.5 and inputs.is_single_score(preds):
+            untyped = (is_counted & (preds.flatten() != 1)).any()
         # On the CPU an answer costs no wait, and the first rows nearly always give one.
         if preds.is_cpu:
             logits = _shows_logits(preds[:_FIRST_ROWS], is_counted[:_FIRST_ROWS])
@@ -76,7 +81,9 @@ def counted_rows(ids: Tensor, ignore_index: int | None) -> Tensor:
     return ids.long() != ignore_index
 
 
-def settle(preds: Any, target: Any, input_type: InputType | None, ignore_index: int | None) -> tuple[InputType, Tensor]:
+def settle(
+    preds: Any, target: Any, input_type: InputType | None, ignore_index: int | None, cut: float | None = None
+) -> tuple[InputType, Tensor]:
     """The type of the scores and the class ids, for a function that is given the whole evaluation at once."""
     inputs.check_preds(preds)
     inputs.check_column("target", target, preds)
@@ -84,7 +91,7 @@ def settle(preds: Any, target: Any, input_type: InputType | None, ignore_index: 
     ids = class_ids(target, inputs.num_classes(preds), options.check_ignore_index(ignore_index))
     if preds.is_meta or (input_type is not None and not target.is_floating_point()):
         return known_type, ids
-    found = Survey(*survey(preds, target, counted_rows(ids, ignore_index), input_type is None).tolist())
+    found = Survey(*survey(preds, target, counted_rows(ids, ignore_index), input_type is None, cut).tolist())
     if found.is_ambiguous and not preds.isnan().all():  # NaN has an error of its own
         raise inputs.BadValuesError(inputs.UNTYPED_SCORES)
     if found.soft and inputs.num_classes(preds) == 2:

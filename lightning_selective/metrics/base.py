@@ -68,12 +68,12 @@ class GroupMetric(Metric):
         """The states to add or replace."""
         return {}
 
-    def _class_ids(self, preds: Tensor, target: Tensor) -> Tensor:
+    def _class_ids(self, preds: Tensor, target: Tensor, cut: float) -> Tensor:
         """A batch's target as integers. What the batch shows about its scores is added to the state."""
         ids = scores.class_ids(target, inputs.num_classes(preds), self.ignore_index)
         if self.input_type is None or target.is_floating_point():
             is_counted = scores.counted_rows(ids, self.ignore_index)
-            self._add_survey(scores.survey(preds, target, is_counted, self.input_type is None))
+            self._add_survey(scores.survey(preds, target, is_counted, self.input_type is None, cut))
         return ids
 
     def _add_survey(self, counts: Tensor) -> None:

@@ -77,7 +77,8 @@ class GroupFairness(GroupMetric):
         inputs.check_batch(preds, target, groups, self.num_groups)
         earlier = total_of(self.outcomes, preds.device)
         encoding = Encoding(self.num_groups, self.input_type or "logits", self.ignore_index, self.threshold)
-        self.outcomes[:] = [count_outcomes(earlier, preds, self._class_ids(preds, target), groups, encoding)]
+        ids = self._class_ids(preds, target, self.threshold)
+        self.outcomes[:] = [count_outcomes(earlier, preds, ids, groups, encoding)]
 
     def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> Any:
         """Add a batch and return the gaps on that batch alone."""

@@ -126,7 +126,8 @@ class SelectiveMonitor(RowStore):
         label = batch.labels()
         rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
         if batch.assumes_logits or batch.target.is_floating_point():
-            self._add_survey(scores.survey(batch.preds, batch.target, label != LEFT_OUT, batch.assumes_logits))
+            cut = max(task.decision_thresholds)
+            self._add_survey(scores.survey(batch.preds, batch.target, label != LEFT_OUT, batch.assumes_logits, cut))
         if kind != self._kind or not self.notes:
             self._note(kind=kind)
             self._kind = kind

@@ -52,7 +52,7 @@ class SelectiveMetric(RowStore):
 
     def _encode(self, preds: Tensor, target: Tensor, *others: Any) -> Rows:
         encoding = Encoding(self.num_groups, self.input_type or "logits", self.ignore_index, self.decision_threshold)
-        return encode_rows(encoding, preds, self._class_ids(preds, target), *others)
+        return encode_rows(encoding, preds, self._class_ids(preds, target, self.decision_threshold), *others)
 
     def update(
         self,
