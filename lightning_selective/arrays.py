@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective import names
-from lightning_selective.functional.inputs import BadValuesError, num_classes
+from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.options import check_unmasked, to_numpy
 from lightning_selective.functional.tensors import wide_float
 from lightning_selective.groups.cells import as_number, column_names, columns_of, distinct, is_table, sorted_values
@@ -53,9 +53,8 @@ def as_tensor(name: str, values: Any, device: torch.device | None = None) -> Ten
 def _as_array(values: Any) -> Tensor | np.ndarray:
     if isinstance(values, Tensor):
         return values
-    if is_table(values):
-        columns = [to_numpy(_as_array(column)) for column in columns_of(values).values()]
-        return np.column_stack(columns)
+    if isinstance(values, Mapping):
+        return np.column_stack([_as_array(column) for column in values.values()])
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         return torch.stack(values)
     array = np.asarray(values)
@@ -84,16 +83,11 @@ def read_outputs(preds: Any, target: Any, labels: Sequence[str] | None, ignore_i
     if labels is None and not is_score and given.ndim == truth.ndim == 1:
         return _of_predicted_classes(preds, target, ignore_index)
 
-    scores = as_tensor("preds", given)
-    if labels is not None or not truth.ndim:
-        return Outputs(scores, as_tensor("target", truth, scores.device))
-    columns = _names_of(preds)
-    if len(columns) > 1 and truth.ndim == 1:
-        truth = _ids_by_name(target, truth, columns, ignore_index)
-    elif _is_text(truth):
-        truth = _ids_of_words(target)
+    scores, columns = as_tensor("preds", given), _names_of(preds)
+    if labels is None and truth.ndim == 1 and (len(columns) > 1 or _is_text(truth)):
+        truth = _positions(target if _is_text(truth) else truth, columns, ignore_index)
     ids = as_tensor("target", truth, scores.device)
-    if len(columns) == 1 and num_classes(scores) == 2 and ids.numel() == scores.numel():
+    if labels is None and len(columns) == 1 and scores.numel() == ids.numel():
         advice = "Give the column of class 1, or pass .to_numpy() if this is it."
         names.check_lone_column(columns[0], to_numpy(scores).ravel(), to_numpy(ids).ravel(), ["0", "1"], advice)
     return Outputs(scores, ids)
@@ -119,17 +113,16 @@ def _in_label_order(values: Any, labels: Sequence[str]) -> Any:
 def _among_outputs(parts: Sequence[Any], truth: Tensor | np.ndarray) -> Any:
     """The scores in a sequence of rows, of batches, or of a model's outputs, as Hugging Face gives them."""
     arrays = [part for part in parts if getattr(part, "ndim", 0) >= truth.ndim]
-    whole = [part for part in arrays if part.shape[: truth.ndim] == truth.shape and part.ndim <= truth.ndim + 1]
-    is_alike = len(arrays) == len(parts) and len({part.shape[1:] for part in arrays}) == 1
-    if not arrays or (is_alike and len(parts) == len(truth) and len({part.shape for part in arrays}) == 1):
+    if not arrays or (len(arrays) == len(truth) and len({part.shape for part in arrays}) == 1):
         return parts
-    if is_alike and sum(map(len, parts)) == len(truth):
-        return torch.cat([as_tensor("preds", part) for part in parts])
-    if len(whole) > 1 and not _is_text(truth):
-        classes = np.nanmax(to_numpy(truth)) + 1
-        whole = [part for part in whole if part.ndim == truth.ndim or part.shape[-1] >= classes]
-        if whole and whole[0].shape[-1] == classes:
-            whole = [part for part in whole if part.shape[-1] == classes]
+    if sum(map(len, arrays)) == len(truth):
+        return torch.cat([as_tensor("preds", part) for part in arrays])
+    whole = [part for part in arrays if part.shape[: truth.ndim] == truth.shape and part.ndim <= truth.ndim + 1]
+    if len(whole) > 1:  # The first output is the scores if it alone has a column for each class.
+        classes = len({*distinct(truth.ravel()).values} - {None, -100})
+        widths = [part.shape[-1] for part in whole]
+        if widths[0] == classes and classes not in widths[1:] and all(part.ndim > truth.ndim for part in whole):
+            return whole[0]
     if len(whole) != 1:
         raise ValueError(
             f"`preds` holds arrays of shapes {[list(part.shape) for part in arrays[:5]]}, and `target` has shape "
@@ -138,39 +131,32 @@ def _among_outputs(parts: Sequence[Any], truth: Tensor | np.ndarray) -> Any:
     return whole[0]
 
 
-def _ids_by_name(target: Any, truth: Any, columns: list[str], ignore_index: int | None) -> Any:
-    """The target as positions among named score columns. Its values are those names, or are positions already."""
-    column = distinct(target if _is_text(truth) else truth)
-    values = [value for value in column.values if value not in (None, ignore_index)]
-    by_name = {value: names.column_of(_spelled(value), columns) for value in values}
-    is_named = None not in by_name.values()
-    is_position = all(0 <= _number_or(value, -1) < len(columns) for value in values)
-    if is_position or not is_named:
-        names.check_class_order(columns, "Put the columns in that order.")
-        if is_named and any(as_number(value) != position for value, position in by_name.items()):
-            raise ValueError(
-                f"The values {values[:10]} of `target` could be positions among the columns {columns[:10]}, or their "
-                "names. Number the classes from 0, in the columns' order, and pass preds.to_numpy()."
-            )
-        return _ids_of_words(target) if _is_text(truth) else truth
-    return column.spread([float(by_name.get(value, np.nan)) for value in column.values])  # type: ignore[arg-type]
-
-
-def _ids_of_words(target: Any) -> Tensor:
-    """Text that spells numbers, or yes and no."""
+def _positions(target: Any, columns: list[str], ignore_index: int | None) -> Tensor:
+    """The target as positions among the score columns. It holds their names, or numbers, which may be text."""
     column = distinct(target)
-    unknown = [value for value in column.values if value is not None and as_number(value) is None]
-    if unknown:
+    values = [value for value in column.values if value not in (None, ignore_index)]
+    by_name: dict = {value: names.column_of(_spelled(value), columns) for value in values}
+    by_number: dict = {value: as_number(value) for value in values}
+    is_named = len(columns) > 1 and None not in by_name.values()
+    if is_named and not set(by_number.values()) <= set(range(len(columns))):
+        return column.spread(_floats(by_name, column.values))
+    if None in by_number.values():
         raise TypeError(
-            f"`target` has the value {unknown[0]!r}, which names no column of `preds`. Number the classes from 0, in "
-            "the order of the columns of `preds`, or name those columns after the classes."
+            f"`target` has the values {values[:10]}, and one of them names no column of `preds`. Number the classes "
+            "from 0, in the order of the columns of `preds`, or name those columns after the classes."
         )
-    return column.spread([float(_number_or(value, np.nan)) for value in column.values])
+    names.check_class_order(columns, "Put the columns in that order.")
+    if is_named and by_name != by_number:
+        raise ValueError(
+            f"The values {values[:10]} of `target` could be positions among the columns {columns[:10]}, or their "
+            "names. Number the classes from 0, in the columns' order, and pass preds.to_numpy()."
+        )
+    return column.spread(_floats(by_number, column.values))
 
 
-def _number_or(value: Any, otherwise: float) -> float:
-    number = None if value is None else as_number(value)
-    return otherwise if number is None else number
+def _floats(positions: dict, values: list[Any]) -> list[float]:
+    """NaN leaves out the rows of a value that has no position."""
+    return [float(positions.get(value, np.nan)) for value in values]
 
 
 def _spelled(value: Any) -> str:
@@ -193,7 +179,7 @@ def _of_predicted_classes(preds: Any, target: Any, ignore_index: int | None) -> 
         classes = [_spelled(value) for value in ordered] + (["other"] if len(ordered) == 1 else [])
     device = preds.device if isinstance(preds, Tensor) else None
     predicted = said.spread([int(positions[value]) for value in said.values]).to(device)
-    ids = true.spread([np.nan if value in (None, ignore_index) else float(positions[value]) for value in true.values])
+    ids = true.spread(_floats({value: positions[value] for value in labels}, true.values))
     # Only 0 and 1 say which class is the positive one. They become logits of one size.
     return Outputs(predicted - 0.5 if is_zero_or_one else predicted, ids.to(device), classes)
 

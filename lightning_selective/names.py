@@ -42,6 +42,8 @@ def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None
     for at, (truth, own) in enumerate(zip(truths, own_parts(truths), strict=True)):
         named = [place for place, part in enumerate(parts) if part == own]
         named = named or [place for place, part in enumerate(parts) if f" {own} " in f" {part} "]
+        if not named and len(own) > 2:  # as in "probmass"
+            named = [place for place, part in enumerate(parts) if own in part]
         if own and named and at not in named and not (own.isdecimal() and sorted(parts) != sorted(own_parts(truths))):
             raise ValueError(
                 f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {scores[at]!r}, "

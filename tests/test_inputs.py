@@ -159,12 +159,13 @@ def test_scores_of_one_alone_mean_the_same_as_either_type():
 
 def test_an_argmax_in_a_step_does_not_prove_logits():
     def step(module, batch):
-        return (batch[0].argmax(1) == batch[1]).float().mean()
+        energy = module(batch[0]).square()
+        return ((energy / energy.sum(1, keepdim=True)).argmax(1) == batch[1]).float().mean()
 
     callback = watch(2)
     with pytest.warns(UserWarning, match="input_type"):
-        trainer(callback).validate(Model(step), loader(WIDE.softmax(1), CLASS, G), verbose=False)
-    assert callback.curves.accuracy.isnan().all()
+        trainer(callback).validate(Model(step), loader(WIDE.repeat(1, 2), Y, G), verbose=False)
+    assert callback.report.curves.accuracy.isnan().all()
 
 
 def test_logits_in_the_unit_interval_are_read_once_named():
@@ -239,8 +240,9 @@ def test_names_are_followed_or_refused(table):
     truth = torch.eye(3)[CLASS]
     labelled = evaluate(named("abc"), truth[:, [2, 0, 1]], labels=["c", "a", "b"])
     assert_same_curves(labelled.labels["c"].curves, evaluate(WIDE[:, 2], truth[:, 2]).curves)
-    with pytest.raises(ValueError, match="contradicts the names"):
-        evaluate(named(["p_x", "p_y", "p_z"]), truth, labels=["y", "x", "z"])
+    for prefix in ("p_", "prob"):
+        with pytest.raises(ValueError, match="contradicts the names"):
+            evaluate(named([prefix + name for name in ANIMALS]), truth, labels=["cat", "dog", "bird"])
 
 
 def test_a_lone_score_of_class_zero_is_refused():

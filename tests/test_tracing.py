@@ -349,7 +349,7 @@ def test_probabilities_given_as_logits(hidden):
 
     with pytest.warns(UserWarning, match="could be probabilities"):
         callback = validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=predict)[1]
-    assert callback.curves.accuracy.isnan().all()
+    assert callback.report.curves.accuracy.isnan().all()
 
 
 def test_a_doubt_that_first_arises_in_a_later_batch():

@@ -32,11 +32,14 @@ class Survey(NamedTuple):
         return self.untyped > 0 and self.logits == 0
 
 
-def survey(preds: Tensor, target: Tensor, is_counted: Tensor, assumes_logits: bool, cut: float | None) -> Tensor:
-    """The fields of `Survey` for one batch. ``is_counted`` is shaped like ``target``.
+def survey(
+    preds: Tensor, target: Tensor, ids: Tensor, ignore_index: int | None, assumes_logits: bool, cut: float | None
+) -> Tensor:
+    """The fields of `Survey` for one batch. ``ids`` are the `class_ids` of ``target``.
 
     Scores that are all exactly 1 mean the same as either type, if the decision threshold ``cut`` is known to be ½.
     """
+    is_counted = torch.ones_like(ids, dtype=torch.bool) if ignore_index is None else ids.long() != ignore_index
     untyped = logits = soft = is_counted.new_zeros(())
     if target.ndim == 2:  # each of several labels has a score of its own
         preds, target, is_counted = preds.flatten(), target.flatten(), is_counted.flatten()
@@ -75,12 +78,6 @@ def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     return ids
 
 
-def counted_rows(ids: Tensor, ignore_index: int | None) -> Tensor:
-    if ignore_index is None:
-        return torch.ones_like(ids, dtype=torch.bool)
-    return ids.long() != ignore_index
-
-
 def settle(
     preds: Any, target: Any, input_type: InputType | None, ignore_index: int | None, cut: float | None = None
 ) -> tuple[InputType, Tensor]:
@@ -91,7 +88,7 @@ def settle(
     ids = class_ids(target, inputs.num_classes(preds), options.check_ignore_index(ignore_index))
     if preds.is_meta or (input_type is not None and not target.is_floating_point()):
         return known_type, ids
-    found = Survey(*survey(preds, target, counted_rows(ids, ignore_index), input_type is None, cut).tolist())
+    found = Survey(*survey(preds, target, ids, ignore_index, input_type is None, cut).tolist())
     if found.is_ambiguous and not preds.isnan().all():  # NaN has an error of its own
         raise inputs.BadValuesError(inputs.UNTYPED_SCORES)
     if found.soft and inputs.num_classes(preds) == 2:

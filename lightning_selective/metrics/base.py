@@ -71,14 +71,16 @@ class GroupMetric(Metric):
     def _class_ids(self, preds: Tensor, target: Tensor, cut: float) -> Tensor:
         """A batch's target as integers. What the batch shows about its scores is added to the state."""
         ids = scores.class_ids(target, inputs.num_classes(preds), self.ignore_index)
-        if self.input_type is None or target.is_floating_point():
-            is_counted = scores.counted_rows(ids, self.ignore_index)
-            self._add_survey(scores.survey(preds, target, is_counted, self.input_type is None, cut))
+        self._add_survey(preds, target, ids, self.ignore_index, self.input_type is None, cut)
         return ids
 
-    def _add_survey(self, counts: Tensor) -> None:
-        earlier = total_of(self.surveys, counts.device)
-        self.surveys[:] = [counts if earlier is None else earlier + counts]
+    def _add_survey(
+        self, preds: Tensor, target: Tensor, ids: Tensor, ignore_index: int | None, is_untyped: bool, cut: float
+    ) -> None:
+        if is_untyped and self.surveys and self.surveys[0].is_cpu:  # where looking costs no wait
+            is_untyped = not scores.Survey(*self.surveys[0].tolist()).logits
+        if is_untyped or target.is_floating_point():
+            add_table(self.surveys, scores.survey(preds, target, ids, ignore_index, is_untyped, cut))
 
     def _survey(self) -> scores.Survey:
         earlier = [] if self._survey_so_far is None else [self._survey_so_far]
@@ -243,6 +245,12 @@ def total_of(tables: list[Tensor], device: torch.device | None = None) -> Tensor
         raise ValueError("`preds` had different numbers of classes in different batches. Call reset() in between.")
     tables = [table.to(device or tables[0].device) for table in tables]
     return writable(tables[0]) if len(tables) == 1 else torch.stack(tables).sum(0)
+
+
+def add_table(tables: list[Tensor], counts: Tensor) -> None:
+    """Add to a list state of counts. The list changes in place, as the members of a MetricCollection share it."""
+    earlier = total_of(tables, counts.device)
+    tables[:] = [counts if earlier is None else earlier + counts]
 
 
 def _as_list(state: Tensor | list[Tensor]) -> list[Tensor]:

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.errors import warn
-from lightning_selective.functional import scores
 from lightning_selective.functional.inputs import UNTYPED_SCORES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking, add_to_bins, bin_edges, empty_bins
 from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
 from lightning_selective.functional.tensors import from_json_bytes, to_device, to_json_bytes
 from lightning_selective.groups import Groups
-from lightning_selective.metrics.base import total_of
+from lightning_selective.metrics.base import add_table, total_of
 from lightning_selective.metrics.encoding import ScoreKind, encode, of_label
 from lightning_selective.metrics.store import RowStore, to_bits
 from lightning_selective.metrics.totals import Totals, report_of
@@ -125,14 +124,13 @@ class SelectiveMonitor(RowStore):
         task = self._task.with_classes(kind.classes)
         label = batch.labels()
         rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
-        if batch.assumes_logits or batch.target.is_floating_point():
-            cut = max(task.decision_thresholds)
-            self._add_survey(scores.survey(batch.preds, batch.target, label != LEFT_OUT, batch.assumes_logits, cut))
+        self._add_survey(
+            batch.preds, batch.target, label, LEFT_OUT, batch.assumes_logits, max(task.decision_thresholds)
+        )
         if kind != self._kind or not self.notes:
             self._note(kind=kind)
             self._kind = kind
-        earlier = total_of(self.cell_faults, device)
-        self.cell_faults[:] = [cell_faults if earlier is None else earlier + cell_faults]
+        add_table(self.cell_faults, cell_faults)
         self.outcomes[:] = [] if outcomes is None else [outcomes]
         if task.exact:
             self._store(rows)
