@@ -11,6 +11,7 @@ import torch
 from scipy import stats
 
 from lightning_selective import BalancedHead, SelectiveModel, certify_threshold, evaluate
+from lightning_selective.cli import main
 from lightning_selective.release import Limits, judge
 
 
@@ -115,6 +116,13 @@ def test_a_model_that_finds_no_one_is_not_certified_and_fails_the_release_check(
     rule = report.triage(missed=0.3, false_alarms=0.2)
     assert rule.certified and judge(report, rules=[rule]).outcome == "passed"
     assert not report.certify(review=0.2).certified
+
+
+@pytest.mark.parametrize("limit", ["--certify 0.95", "--review 0.2", "--min-worst-accuracy 0.9"])
+def test_the_audit_exits_with_3_for_a_lost_class_unless_it_is_accepted(limit):
+    pd.DataFrame(dict(zip("zyg", rare_disease(2.5), strict=True))).to_csv("rows.csv", index=False)
+    flags = f"audit rows.csv --logits z --target y --group g {limit}".split()
+    assert (main(flags), main([*flags, "--class-accuracy", "0"])) == (3, 0)
 
 
 def test_class_accuracy_accepts_a_lost_class_but_no_useless_model():

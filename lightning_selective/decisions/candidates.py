@@ -86,7 +86,7 @@ def find_candidates(
 
 def _outcomes(samples: Samples) -> list[np.ndarray]:
     """The columns that tell rows of equal confidence apart."""
-    members = [] if samples.members is None else samples.members.T
+    members = [] if samples.members is None else list(samples.members.T)
     return [samples.target, samples.is_correct, *members, samples.group]
 
 
