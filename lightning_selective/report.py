@@ -121,7 +121,7 @@ class Report(Result):
     def _evidence(self, label: str | None) -> Evidence:
         """A label's rows, under the whole report's refusal too."""
         evidence = self._of_label(label).evidence()
-        return evidence._replace(refusal=self.refusal or evidence.refusal, witness=self.witness)
+        return evidence._replace(refusal=self.refusal or evidence.refusal, example=self.example)
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""

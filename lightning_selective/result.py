@@ -88,7 +88,7 @@ class Result:
     """The remedies that the callback applies already, as `advice.advise` takes them."""
     table: Any = None
     """The user's table of metadata, in which groups can be searched for. It is never pickled."""
-    witness: Any = None
+    example: Any = None
     """What a `SelectiveModel` proves itself on."""
 
     @classmethod
@@ -119,7 +119,7 @@ class Result:
         return replace(self, labels={name: replace(each, **fields) for name, each in self.labels.items()}, **fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "table": None, "witness": None, "held_out": self.held_out and self.held_out.with_codes()}
+        return {**vars(self), "table": None, "example": None, "held_out": self.held_out and self.held_out.with_codes()}
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
@@ -237,4 +237,4 @@ class Result:
     def without_rows(self) -> "Result":
         """A small copy, which cannot certify."""
         labels = {name: report.without_rows() for name, report in self.labels.items()}
-        return replace(self, held_out=None, table=None, witness=None, labels=labels, second_opinion=None, refit=None)
+        return replace(self, held_out=None, table=None, example=None, labels=labels, second_opinion=None, refit=None)

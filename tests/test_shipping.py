@@ -309,5 +309,5 @@ def test_no_input_row_is_stored():
     shipped.to_onnx("model.onnx", TEST[0][:4])
     with open("model.onnx", "rb") as exported:
         stored = [exported.read(), *map(pickle.dumps, (shipped, certificate, callback.report, callback.state_dict()))]
-    assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.witness.calls[0].args)
+    assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.example.calls[0].args)
     assert not any(rows[0][0].numpy().tobytes() in each for each in stored for rows in (VAL, TEST))

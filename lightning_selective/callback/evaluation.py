@@ -26,7 +26,7 @@ from lightning_selective.capture.hiding import NetworkWatcher
 from lightning_selective.capture.reading import Padding, StepReader
 from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import unwatched
-from lightning_selective.decisions.witness import Witness
+from lightning_selective.decisions.parity import ExampleBatch
 from lightning_selective.errors import warn
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.metrics.steps import StepMonitor
@@ -109,7 +109,7 @@ class Evaluation:
             self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, processes)
         self._layer_weights = torch.empty(0, dtype=torch.int64)
         self._model_weights = self._layer_weights
-        self._witness: Witness | None = None
+        self._example: ExampleBatch | None = None
         self._doubts: dict[str, None] = {}
         self._suspicions: dict[str, Tensor | bool] = {}
         """Doubts, with whether they apply to any batch so far."""
@@ -138,7 +138,7 @@ class Evaluation:
         if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
             self._model_weights = fingerprints.weights_of(module)
         recording: Any = contextlib.nullcontext([])
-        if self._witness is None:
+        if self._example is None:
             recording = recorded_calls(module, args[0], internals.is_compiled(module))
         with recording as calls:
             outputs, watcher = self._state.reader.watch(started.step, run, *args)
@@ -146,7 +146,7 @@ class Evaluation:
             if (predictions := self._read(started, watcher, outputs, number, (spare, *args[1:]))) is not None:
                 self._count(predictions, started.step, number)
                 if calls and len(predictions.preds):
-                    self._witness = Witness(calls, predictions.preds)
+                    self._example = ExampleBatch(calls, predictions.preds)
         return outputs
 
     def _read(
@@ -277,7 +277,7 @@ class Evaluation:
             is_validation=self._stage == "val",
             setting="callback",
             in_use=self._settings.in_use,
-            witness=self._witness,
+            example=self._example,
             table=tables[self._index].metadata if self._index < len(tables) else None,
         )
         for doubt in report.doubts:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.decisions.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
-from lightning_selective.decisions.witness import Witness
+from lightning_selective.decisions.parity import ExampleBatch
 from lightning_selective.errors import warn
 from lightning_selective.functional.confidence import log_odds
 from lightning_selective.functional.options import check_group_weights
@@ -161,8 +161,8 @@ class Variants:
         shared["refusal"] = refusal or report.refusal
         variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
-            witness = self._witness(report.witness, is_refit=name == "refit")
-            variant = monitor.finish(source, doubts, witness=witness, in_use=in_use, **shared)
+            example = self._example(report.example, is_refit=name == "refit")
+            variant = monitor.finish(source, doubts, example=example, in_use=in_use, **shared)
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
         repair = Repair(
@@ -174,10 +174,10 @@ class Variants:
         }
         return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)
 
-    def _witness(self, plain: Witness | None, is_refit: bool) -> Witness | None:
+    def _example(self, plain: ExampleBatch | None, is_refit: bool) -> ExampleBatch | None:
         if plain is None or self._first is None:
             return None
-        return Witness(plain.calls, self._first[1]) if is_refit else plain._replace(confidence=self._first[0])
+        return ExampleBatch(plain.calls, self._first[1]) if is_refit else plain._replace(confidence=self._first[0])
 
     def _with_rules(self, variant: Report, is_refit: bool) -> Report:
         if isinstance(self._head, BalancedHead):

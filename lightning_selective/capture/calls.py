@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_selective.capture.batches import parts_of
 from lightning_selective.capture.watcher import unwatched
-from lightning_selective.decisions.witness import Call
+from lightning_selective.decisions.parity import Call
 
 _MOST_CALLS = 4
 

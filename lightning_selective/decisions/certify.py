@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_selective.decisions.candidates import Candidates, find_candidates
-from lightning_selective.decisions.evidence import CarriesWitness, Evidence
+from lightning_selective.decisions.evidence import CarriesExample, Evidence
 from lightning_selective.decisions.findings import FEW_ROWS
 from lightning_selective.decisions.obstacles import diagnose, is_lost, lost_class, useless_model
 from lightning_selective.decisions.rule import Rule
@@ -22,7 +22,7 @@ _STEP = 1e-4  # with a budget for review, the promise is rounded down to this
 
 
 @dataclass(frozen=True, repr=False)
-class Certificate(CarriesWitness):
+class Certificate(CarriesExample):
     """The outcome of `certify_threshold`. ``str()`` explains it. Per-group fields are None unless ``certified``."""
 
     certified: bool = False
@@ -55,7 +55,7 @@ class Certificate(CarriesWitness):
     goal: str = ""
     """All that was asked for, in words."""
     label: str | None = None
-    witness: InitVar[Any] = None
+    example: InitVar[Any] = None
 
     def __str__(self) -> str:
         return self.message
@@ -171,7 +171,7 @@ def certify(
         review=review,
         goal=_goal(evidence, accuracy, review, class_targets, min_group_coverage),
         label=evidence.label,
-        witness=evidence.witness,
+        example=evidence.example,
     )
 
     def refused(reason: str, row: int = size, could_help: bool = False) -> Certificate:

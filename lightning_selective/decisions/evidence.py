@@ -100,7 +100,7 @@ class Evidence(NamedTuple):
     group_names: Sequence[str]
     exempt: Sequence[int] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
-    witness: Any = None
+    example: Any = None
     """What `SelectiveModel` proves itself on. It is passed on unread."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
@@ -157,16 +157,16 @@ class Evidence(NamedTuple):
         return sentences
 
 
-class CarriesWitness:
-    """For a frozen dataclass with a ``witness: InitVar``, which no comparison, ``asdict`` or pickle may include.
+class CarriesExample:
+    """For a frozen dataclass with a ``example: InitVar``, which no comparison, ``asdict`` or pickle may include.
 
-    A witness may hold users' input rows.
+    An example may hold users' input rows.
     """
 
-    witness: Any = None
+    example: Any = None
 
-    def __post_init__(self, witness: Any) -> None:
-        object.__setattr__(self, "witness", witness)
+    def __post_init__(self, example: Any) -> None:
+        object.__setattr__(self, "example", example)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "witness"}
+        return {name: value for name, value in vars(self).items() if name != "example"}

@@ -35,7 +35,8 @@ def write_onnx(source: Any, path: FilePath, example: tuple[Tensor, ...], names: 
             outputs, example, output_names=names, dynamic_shapes=(rows,), dynamo=True, verbose=False
         )
     assert program is not None
-    for graph in (program.model.graph, *program.model.functions.values()):
+    graphs: list[Any] = [program.model.graph, *program.model.functions.values()]
+    for graph in graphs:
         for node in graph.all_nodes():  # the exporter notes each node's stack trace, with this machine's paths
             node.metadata_props.clear()
             node.doc_string = None

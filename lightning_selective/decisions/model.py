@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_selective import migrations
-from lightning_selective.decisions import export, running, witness
+from lightning_selective.decisions import export, parity, running
 from lightning_selective.decisions.certify import Certificate
 from lightning_selective.decisions.head import BalancedHead, LabelHeads, heads_of, without_rows
 from lightning_selective.decisions.rule import Rule, name_of
@@ -206,7 +206,7 @@ class SelectiveModel(nn.Module):
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
         if not isinstance(certificate, Certificate | Triage):
             return ""
-        batch, rule, outputs = certificate.witness, self._rules[at], []
+        batch, rule, outputs = certificate.example, self._rules[at], []
         if batch is not None:
             outputs = batch.outputs(self.model, self._run)
         if not outputs:
@@ -220,11 +220,11 @@ class SelectiveModel(nn.Module):
             return batch.distance(rule, prediction, confidence, input_type)
 
         # `forward` may add a sigmoid or a softmax, or leave one out.
-        types = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
+        types: list[Any] = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
         self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
         nearest, preds = distance(self.input_type, output), output[0]
         may_round = any(each.element_size() == 2 or not each.is_cpu for each in (preds, batch.preds))
-        if nearest > (witness.ROUNDED if may_round else witness.SAME):
+        if nearest > (parity.ROUNDED if may_round else parity.SAME):
             raise ValueError(
                 "The model gives other scores on a certified batch than those that were certified, so the certificate "
                 "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
@@ -232,7 +232,7 @@ class SelectiveModel(nn.Module):
             )
         self._rules[at], self._scores_to_check = replace(rule, precision=name_of(batch.preds.dtype)), 0
         self._rules[at].check_precision(preds, self.input_type)
-        if nearest <= witness.SAME:
+        if nearest <= parity.SAME:
             return certificate.message
         warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
         return f"{_ROUNDED} For that one: {certificate.message}"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_selective.decisions.band import Search, side_of
 from lightning_selective.decisions.cuts import review_budget
-from lightning_selective.decisions.evidence import CarriesWitness, Evidence
+from lightning_selective.decisions.evidence import CarriesExample, Evidence
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.functional import options
 from lightning_selective.text import align, percent, printable, probability
@@ -109,7 +109,7 @@ class Shortage:
 
 
 @dataclass(frozen=True, repr=False)
-class Triage(CarriesWitness):
+class Triage(CarriesExample):
     """The outcome of `Report.triage`. ``str()`` explains it, and gives each group's rows.
 
     A row is cleared if its probability of class 1 is below ``low``, flagged if it is above ``high``, and otherwise
@@ -140,7 +140,7 @@ class Triage(CarriesWitness):
     """The groups under ``min_rows``, for which nothing is claimed."""
     cautions: tuple[str, ...] = ()
     """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
-    witness: InitVar[Any] = None
+    example: InitVar[Any] = None
 
     @property
     def reservations(self) -> list[str]:
@@ -245,7 +245,7 @@ def triage(
         cuts=cuts,
         shortages=shortages,
         exempt=tuple(evidence.group_names[at] for at in evidence.exempt),
-        witness=evidence.witness,
+        example=evidence.example,
     )
 
 

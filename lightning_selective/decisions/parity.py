@@ -26,7 +26,7 @@ class Call(NamedTuple):
     """The module that the step gave them to, if it did."""
 
 
-class Witness(NamedTuple):
+class ExampleBatch(NamedTuple):
     """It holds users' input rows, so it lives in memory only: no pickle, page or exported file includes it."""
 
     calls: Sequence[Call]
