@@ -294,6 +294,7 @@ def test_a_threshold_above_a_tie_survives_another_type_and_runtime():
     tied = torch.arange(5000) < 2000
     logits = torch.where(tied, 0.3, 2 + torch.rand(5000, generator=generator)).double()
     target = (torch.rand(5000, generator=generator) < torch.where(tied, 0.55, 0.97)).long()
+    logits[::2], target[::2] = -logits[::2], 1 - target[::2]  # both classes are predicted
     certificate = certify_threshold(logits, target, 0 * target, 1, accuracy=0.95)
     shipped = SelectiveModel(nn.Identity(), certificate)
     for _, abstain in (
