@@ -43,6 +43,7 @@ TABLE = people()
 FAILING = {
     "text": (TABLE.site == "<b>east</b>", {"site": "<b>east</b>"}),
     "a number": (TABLE.age >= 75, {"age": (75, None)}),
+    "a band": (TABLE.age.between(40, 59), {"age": (40, 60)}),
     "a pair": (TABLE.smoker & (TABLE.site == "north"), {"site": "north", "smoker": True}),
     "missing": (TABLE.weight.isna(), {"weight": None}),
 }

@@ -1,7 +1,7 @@
 """Proposing groups on one half of the rows, and testing them on the other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +26,12 @@ class Proposal(NamedTuple):
     label: int
     places: tuple[Place, ...]
 
-    def meets(self, columns: Sequence[Column], rows: Samples) -> np.ndarray:
-        """Which rows meet the conditions, whatever their class."""
-        each = (columns[at].meets[condition][columns[at].bins[rows.table_row]] for at, condition in self.places)
-        return np.logical_and.reduce(list(each))
-
     def members(self, columns: Sequence[Column], rows: Samples) -> np.ndarray:
-        return self.meets(columns, rows) & (rows.target == self.label)
+        """Which rows are of the class and meet the conditions."""
+        inside = rows.target == self.label
+        for at, condition in self.places:
+            inside &= columns[at].meets[condition][columns[at].bins[rows.table_row]]
+        return inside
 
 
 def propose(columns: Sequence[Column], rows: Samples) -> list[Proposal]:
@@ -52,8 +51,9 @@ def propose(columns: Sequence[Column], rows: Samples) -> list[Proposal]:
         best = np.argpartition(-scores, min(_SHORTLIST, len(scores) - 1))[:_SHORTLIST]
         for at in {*best.tolist(), *np.flatnonzero((first == second) & (scores > 4)).tolist()}:
             if scores[at] > 0:
-                found.append(Proposal(float(scores[at]), label, tuple(sorted({places[first[at]], places[second[at]]}))))
-    return without_repeats(sorted(found, reverse=True), columns, rows.take(~rows.is_correct), _MOST_PROPOSALS)
+                pair = sorted({places[first[at]], places[second[at]]})
+                found.append(Proposal(scores[at], label, tuple(pair)))
+    return without_repeats(found, columns, rows.take(~rows.is_correct), _MOST_PROPOSALS)
 
 
 def pair_penalty(columns: Sequence[Column]) -> float:
@@ -89,12 +89,12 @@ def g_statistic(wrong: np.ndarray, rows: np.ndarray, all_wrong: int, all_rows: i
 
 
 def without_repeats(
-    ranked: Sequence[Proposal], columns: Sequence[Column], errors: Samples, most: int
+    proposals: Iterable[Proposal], columns: Sequence[Column], errors: Samples, most: int
 ) -> list[Proposal]:
-    """The first proposals whose ``errors`` are not mostly covered by earlier ones, and which do not just widen one."""
+    """The best proposals whose ``errors`` are not mostly covered by earlier ones, and which do not just widen one."""
     chosen: dict[Proposal, np.ndarray] = {}
     covered = np.zeros(errors.size, dtype=bool)
-    for proposal in ranked:
+    for proposal in sorted(proposals, reverse=True):
         inside, keys = proposal.members(columns, errors), {at for at, _ in proposal.places}
         related = (own for better, own in chosen.items() if keys & {at for at, _ in better.places})
         widens = any(2 * (own & inside).sum() > own.sum() for own in related)

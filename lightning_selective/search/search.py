@@ -62,15 +62,14 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
     _check_columns(columns, left_out)
 
     # A column that settles the errors would cover every other finding, so such columns are searched on their own.
-    perfect = [column for column in columns if roles.settles_errors(column, sample)]
-    perfect_keys = [column.key for column in perfect]
-    families = list(filter(None, [perfect, [column for column in columns if column.key not in perfect_keys]]))
+    families: dict[bool, list[Column]] = {}
+    for column in columns:
+        families.setdefault(roles.settles_errors(column, sample), []).append(column)
     is_kept = rows.confidence >= float(result.curves_at((coverage,)).thresholds[0])
     is_first = np.random.default_rng(seed).random(rows.size)[rows.cluster] < 0.5  # A coin for each cluster.
-    found = []
-    for family in families:
-        found += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
-    findings = tuple(finding for finding, _ in found)
+    findings = []
+    for family in families.values():
+        findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
 
     where = f"in {len(columns):,} column(s), when {percent(is_kept.mean(), 0)} of the rows are answered"
     if findings:
@@ -80,12 +79,12 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
     else:
         summary = f"No failing group was found {where}."
         notes += _could_have_missed(rows.take(is_kept), columns)
-    if perfect and findings:
-        names = listing(list(map(repr, perfect_keys)))
+    if findings and True in families:
+        names = listing([repr(column.key) for column in families[True]])
         notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
     if result.task.labels is not None and result.rule.column is not None:
         summary = f"{result.task.labels[result.rule.column]}: {summary}"
-    return FoundGroups(findings, _as_groups(result, found, cluster), left_out, summary, tuple(notes))
+    return FoundGroups(tuple(findings), _as_groups(result, findings, cluster), left_out, summary, tuple(notes))
 
 
 def _read_rows(result: Result) -> tuple[Samples, bool]:
@@ -104,7 +103,7 @@ def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Samples) -
     if result.task.cluster is not None:
         return result.task.cluster
     for column in columns:
-        if roles.is_whole(column) and np.array_equal(roles.units_of(column, rows), rows.cluster):
+        if roles.is_whole(column) and (roles.units_of(column, rows) == rows.cluster).all():
             return column.key
     return "clusters"
 
@@ -117,7 +116,8 @@ def _read_table(
     Return the columns, any reason not to search each, and those that might be ids. A column that the user ``named``
     describes groups, unless it has as many values as only an id has.
     """
-    columns, reasons, candidates = {}, {}, []
+    columns, candidates = {}, []
+    reasons: dict[Any, Any] = {}
     for key in column_names(table):
         try:
             column = columns[key] = read_column(key, table[key])
@@ -147,19 +147,15 @@ def _check_columns(columns: Sequence[Column], left_out: dict[Key, str]) -> None:
 
 def _search(
     columns: Sequence[Column], rows: Samples, is_kept: np.ndarray, is_first: np.ndarray, delta: float, budget: float
-) -> list[tuple[FoundGroup, np.ndarray]]:
-    """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all.
-
-    Each finding comes with the rows that meet its conditions.
-    """
+) -> list[FoundGroup]:
+    """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all."""
     confirmed: dict[Proposal, FoundGroup] = {}
-    kept = rows.take(is_kept)
     for is_proposing in (is_first, ~is_first):
         proposals = halves.propose(columns, rows.take(is_proposing & is_kept))
         weights = 1 / np.arange(1, len(proposals) + 1) ** 2
         for proposal, share in zip(proposals, budget / 2 * weights / weights.sum(), strict=True):
             tested = rows.take(~is_proposing & is_kept & (rows.target == proposal.label))
-            inside = proposal.meets(columns, tested)
+            inside = proposal.members(columns, tested)
             p_value, effect = halves.fisher_test(inside, tested)
             if p_value > delta * share:
                 continue
@@ -176,17 +172,11 @@ def _search(
                 p_value=float(p_value / share),
                 total_rows=int(members.sum()),
             )
-            confirmed.setdefault(_scored_on(kept, proposal, columns), finding)
-    best = halves.without_repeats(sorted(confirmed, reverse=True), columns, kept.take(~kept.is_correct), len(confirmed))
-    return [(confirmed[proposal], proposal.meets(columns, rows)) for proposal in best]
-
-
-def _scored_on(rows: Samples, proposal: Proposal, columns: Sequence[Column]) -> Proposal:
-    """With its score on both halves, which only decides which of two alike findings is shown."""
-    inside, own = proposal.members(columns, rows), rows.target == proposal.label
-    counts = np.array([[(inside & ~rows.is_correct).sum()], [inside.sum()]], dtype=np.float64)
-    (score,) = halves.g_statistic(counts[0], counts[1], int((own & ~rows.is_correct).sum()), int(own.sum()))
-    return proposal._replace(score=float(score) - halves.pair_penalty(columns) * (len(proposal.places) - 1))
+            # Of two findings that are alike, the one with more evidence in both halves is shown.
+            score = proposal.score - 2 * math.log(max(p_value, 1e-300))
+            confirmed[proposal._replace(score=score)] = finding
+    errors = rows.take(is_kept & ~rows.is_correct)
+    return [confirmed[proposal] for proposal in halves.without_repeats(confirmed, columns, errors, len(confirmed))]
 
 
 def _interval(is_correct: np.ndarray, effect: float, alpha: float) -> tuple[float, float]:
@@ -200,25 +190,18 @@ def _conditions(proposal: Proposal, columns: Sequence[Column]) -> dict[Key, Any]
     conditions: dict[Key, Any] = {}
     for at, place in proposal.places:
         key, condition = columns[at].key, columns[at].conditions[place]
-        conditions[key] = _both(conditions[key], condition) if key in conditions else condition
+        if key in conditions:  # An upper end, then a lower one. Any other pair on one column repeats one condition.
+            condition = (condition[0], conditions[key][1])
+        conditions[key] = condition
     return conditions
 
 
-def _both(first: Any, second: Any) -> Any:
-    """Two conditions on one column as one. Some row meets both."""
-    if not (isinstance(first, tuple) and isinstance(second, tuple)):
-        return second if isinstance(first, tuple) else first
-    lows, highs = ([end for end in ends if end is not None] for ends in zip(first, second, strict=True))
-    return max(lows, default=None), min(highs, default=None)
-
-
-def _as_groups(result: Result, found: Sequence[tuple[FoundGroup, np.ndarray]], cluster: Key | None) -> Groups | None:
+def _as_groups(result: Result, found: Sequence[FoundGroup], cluster: Key | None) -> Groups | None:
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
-    classes = range(result.rule.classes)
     return Groups(
-        rules={finding.name: finding.conditions for finding, _ in found},
-        by_label=[f"class {label}" for label in classes],
+        rules={finding.name: finding.conditions for finding in found},
+        by_label=[f"class {label}" for label in range(result.rule.classes)],
         cluster=cluster,
         searched=result.fingerprint(),
     )
