@@ -140,7 +140,7 @@ class Variants:
     def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
         if self._first is None and len(logits):
             self._first = confidence, logits
-        self._opinion.update(rows._replace(confidence=confidence))
+        self._opinion.update(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
         refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
         self._refit.update(refitted)
 

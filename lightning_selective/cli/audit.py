@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from lightning_selective.cli.evaluating import evaluate_rows, note
-from lightning_selective.cli.page import protect_input
 from lightning_selective.cli.rows import Rows
 from lightning_selective.decisions.triage import Triage
 from lightning_selective.files import write_file
@@ -30,8 +29,6 @@ _FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 
 def audit_file(arguments: Namespace) -> bool:
     """Print the report, and return whether the release checks are met."""
-    for file in filter(None, [arguments.file, arguments.truth]):
-        protect_input(file, arguments.html)
     report = _evaluate(arguments)
     rules, searches = _decide(report, arguments)
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.cli.page import withdraw_page
+from lightning_selective.cli.page import protect_input, withdraw_page
 from lightning_selective.version import __version__
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
@@ -222,6 +222,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
         run(arguments.output, arguments.seed)
         return 0
+    for file in filter(None, [arguments.file, arguments.truth]):
+        protect_input(file, arguments.html)
     from lightning_selective.cli.audit import audit_file
 
     return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED

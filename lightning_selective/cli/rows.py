@@ -38,7 +38,7 @@ class File:
             if kept_bytes > MAX_KEPT_BYTES:
                 raise DataError(f"{table.path} needs over {MAX_KEPT_BYTES:,} bytes. Use fewer rows or columns.")
         self.table, self.size = table, chunk.start + len(chunk)
-        self.kept = np.arange(self.size, dtype=np.int32)
+        self.kept: np.ndarray = np.arange(self.size, dtype=np.int32)
         self._columns = {pair: _joined(pair[0], parts.pop(pair)) for pair in list(parts)}
 
     def get(self, form: str, name: str) -> Any:
@@ -143,7 +143,7 @@ class Rows:
     def _is_unlabelled(self, names: Sequence[str], marks: Sequence[str]) -> np.ndarray:
         if self.truth_is_numeric:
             shares = np.column_stack([self.truth.get("truth", name) for name in names])
-            return ~(shares >= 0.5).any(1)
+            return (shares >= 0.5).sum(1) == 0
         labels = self.truth.get("categories", names[0])
         return labels.categories.str.casefold().isin(["", *map(str.casefold, marks)])[labels.codes]
 
@@ -180,7 +180,9 @@ def _shares(chunk: Chunk, name: str, marks: Sequence[str] | None, way_on: str) -
     if marks == UNLABELLED:
         values[values < 0] = np.nan
     is_outside = ((values < 0) | (values > 1)).reshape(len(values), -1).any(1)
-    chunk.require(~is_outside, name, f"is not from 0 to 1. Leave a cell blank where it is unknown{way_on}")
+    chunk.require(
+        np.logical_not(is_outside), name, f"is not from 0 to 1. Leave a cell blank where it is unknown{way_on}"
+    )
     return values
 
 
