@@ -162,7 +162,7 @@ def by_members(dro, losses, members):
 
 @pytest.mark.parametrize("named", [True, False])
 def test_dro_on_overlapping_groups_trains_the_rows_in_none_too(named):
-    members, reference = torch.stack([SMOKER, G == 0], 1), HandWrittenDro(3)
+    members, reference = torch.stack([SMOKER, G == 0], 1), HandWrittenDro(3, rebalance=True)
     if named:
         callback = callback_for(
             Groups(flags=["a", "b"]), dro=True, dataset_groups={"train": dict(zip("ab", members.T, strict=True))}
@@ -220,7 +220,7 @@ def test_several_labels_from_one_pass(name):
 
 @pytest.mark.parametrize("name", ["mask", "picked"])
 def test_dro_uses_each_rows_mean_over_its_known_labels(name):
-    reference = HandWrittenDro()
+    reference = HandWrittenDro(rebalance=True)
 
     def by_hand(model, batch):
         known = batch[1].isfinite()

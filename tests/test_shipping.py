@@ -191,8 +191,8 @@ def test_fitted_rows_are_known_again(how):
     )
     x, model = x.bfloat16().float() if how == "rounded" else x, shortcut_model()
     head = BalancedHead().fit(VAL[0], model(VAL[0]).detach(), *VAL[1:])
-    with pytest.raises(ValueError, match="These rows fitted the head"):
-        head.certify(x, model(x).detach(), y, g, 4, accuracy=0.7)
+    certificate = head.certify(x, model(x).detach(), y, g, 4, accuracy=0.7)
+    assert not certificate.certified and "fitted the head" in str(certificate)
 
 
 def test_a_head_on_the_token_that_gpt_picks():

@@ -4,7 +4,6 @@ import inspect
 import io
 import posixpath
 import re
-import warnings
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from lightning_selective.callback import internals
+from lightning_selective.errors import warn
 from lightning_selective.files import write_file
 from lightning_selective.reporting import events
 from lightning_selective.reporting.painter import Painter
@@ -113,7 +113,7 @@ class Publisher:
         while self._pending and (len(self._pending) > leave or self._pending[0][1].done()):
             what, task = self._pending.popleft()
             if (error := task.exception()) is not None:
-                warnings.warn(f"SelectiveCallback could not write its {what}: {error!r}", stacklevel=2)
+                warn(f"SelectiveCallback could not write its {what}: {error!r}")
 
     def close(self) -> None:
         """Wait until everything is written."""
