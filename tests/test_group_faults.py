@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 from toys import Model, assert_close, assert_same_curves, data, loader, trainer
 
-from lightning_selective import Groups, SelectiveCallback, SelectiveMonitor, evaluate
+from lightning_selective import BalancedHead, Groups, SelectiveCallback, SelectiveMonitor, evaluate
 
 # Each of 150 patients has four copies of one row.
 X, Y, G = (column.repeat_interleave(4, 0) for column in data(150))
@@ -95,6 +95,11 @@ def test_codes_are_positions_if_their_number_or_names_are_given():
             evaluate(LOGITS, Y, [missing, *WARD[1:].tolist()])
     with pytest.raises(ValueError, match="masked"):
         evaluate(LOGITS, Y, np.ma.masked_equal(WARD.numpy(), 2))
+
+
+def test_a_head_is_the_same_for_any_codes():
+    from_0, years = (BalancedHead().fit(X, LOGITS, Y, WARD + shift) for shift in (-1, 2018))
+    assert_close(years.weight, from_0.weight)
 
 
 def test_numbers_in_a_batch_are_values_and_not_positions():

@@ -15,7 +15,7 @@ from lightning_selective.capture.step import Step
 from lightning_selective.capture.watcher import Watcher
 from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.groups import Scheme
+from lightning_selective.groups import Groups
 from lightning_selective.predictions import LEFT_OUT, Predictions
 from lightning_selective.training.dro import GroupDRO, weigh
 
@@ -191,7 +191,7 @@ class Takeover(Watcher):
                 raise no_takeover(f"besides its call {call}, {seen}")
 
 
-def raise_on_faults(training: Training, scheme: Scheme) -> None:
+def raise_on_faults(training: Training, scheme: Groups) -> None:
     """This waits for the device."""
     untraced, unused, *unlisted = training.faults.tolist()
     training.faults.zero_()

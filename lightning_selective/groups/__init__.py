@@ -4,6 +4,4 @@ from lightning_selective.groups.cells import Key, columns_of, is_table
 from lightning_selective.groups.named import Assigned, Groups
 from lightning_selective.groups.numbered import number_groups
 
-Scheme = Groups
-
 __all__ = ["Assigned", "Groups", "Key", "columns_of", "is_table", "number_groups"]

@@ -30,7 +30,7 @@ def read_condition(key: Key, given: Any) -> Any:
         return storable(plain(given))
     ends = [storable(plain(end)) for end in given]
     is_dated = any(isinstance(end, str) for end in ends)
-    limits = [as_seconds(end) if is_dated else end for end in ends]
+    limits: list[Any] = [as_seconds(end) if is_dated else end for end in ends]
     if not isinstance(given, tuple | list) or len(ends) != 2 or limits.count(None) > ends.count(None):
         raise TypeError(
             f"A condition on {key!r} must be one value, None, or a band: a pair of numbers or of dates. Got {given!r}. "
