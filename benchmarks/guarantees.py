@@ -91,14 +91,15 @@ def certification(population: str, rows: int, trials: int) -> Certification:
 
 
 def boundary_error_rate(rows: int, trials: int) -> float:
-    """One group whose accuracy is a hair under the target at every threshold, so that any certificate is false."""
+    """The hardest case: the surest rows pass their tests, and from 70% coverage the accuracy is a hair too low."""
     random, groups, wrong = np.random.default_rng(0), torch.zeros(rows, dtype=torch.long), 0
+    error = 1 - TARGET + 1e-4
     for _ in range(trials):
-        correct = random.random(rows) < TARGET - 1e-4
-        confidence = torch.from_numpy(random.random(rows))
-        wrong += certify_threshold(
-            *two_class_rows(correct), groups, 1, accuracy=TARGET, confidence=confidence
-        ).certified
+        level = random.random(rows)
+        chance_of_error = np.select([level < 0.3, level < 0.4], [error, 7 * error], 0.0)
+        batch = two_class_rows(random.random(rows) >= chance_of_error)
+        certificate = certify_threshold(*batch, groups, 1, accuracy=TARGET, confidence=torch.from_numpy(level))
+        wrong += certificate.threshold is not None and certificate.threshold <= 0.3
     return wrong / trials
 
 
