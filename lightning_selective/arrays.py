@@ -61,7 +61,7 @@ def _as_array(values: Any) -> Tensor | np.ndarray:
     if array.dtype != object or any(isinstance(cell, str) for cell in array.flat):
         return array
     if hasattr(values, "isna"):  # NumPy cannot read the missing value of pandas
-        array = np.where(values.isna(), None, array)
+        array = np.where(values.isna(), np.nan, array)
     return np.array(array.tolist(), dtype=np.float64)
 
 

@@ -179,6 +179,54 @@ def add_version_3_to_summary(old: Any) -> None:
         old["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
 
 
+# Metrics
+
+
+def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The entries to add to, or replace in, a state that an earlier version stored for this metric."""
+    import torch
+
+    from lightning_selective.functional.inputs import NUM_SLOTS
+    from lightning_selective.functional.ranking import empty_bins
+    from lightning_selective.functional.rows import first_slot
+
+    is_selective = hasattr(metric, "exact")
+    later_lists = ("surveys", "waiting") if is_selective else ("surveys",)
+    changes: dict[str, Any] = {name: [] for name in later_lists if name not in state}
+    if "state_version" in state:
+        return changes
+    changes["state_version"] = torch.tensor(2)
+    if not is_selective:
+        return changes
+
+    # In version 1, the cells were 2 * group + correct, followed by the slots.
+    size, mark = metric.num_groups, [torch.ones(1, dtype=torch.bool)]
+    if metric.exact:
+        shift = first_slot(size) - 2 * size
+        cells = [torch.where(old < 2 * size, 2 * old - old % 2, old + shift) for old in state["cells"]]
+        changes |= {name: [cell.new_empty(0) for cell in cells] for name in ("members", "clusters")}
+        return changes | {"cells": cells, "waiting": [], "not_binary": mark if cells else []}
+    old, bins = state["bins"], empty_bins(size, state["bins"].device)
+    table = old[:-NUM_SLOTS].view(size, 2, -1)
+    bins[:-NUM_SLOTS].view(size + 1, 2, 2, -1)[:-1, 0] = table
+    bins[-NUM_SLOTS:] = old[-NUM_SLOTS:]
+    return changes | {"bins": bins, "not_binary": mark if table.any() else []}
+
+
+def upgrade_metric(metric: Any) -> None:
+    """Give a metric that was just unpickled the states that its version lacked."""
+    for name, value in metric_state_changes(metric, vars(metric)).items():
+        if isinstance(value, list):
+            default, reduction = [], "cat"
+        elif name == "bins":
+            default, reduction = value * 0, "sum"
+        else:
+            default, reduction = value, "max"
+        metric.add_state(name, default, reduction, metric._persistent["options_digest"])
+        setattr(metric, name, value)
+        metric._computed = None
+
+
 # Curves
 
 

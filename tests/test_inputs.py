@@ -332,3 +332,17 @@ def test_clusters_may_stand_in_for_the_column_of_a_groups():
     assert_same_curves(evaluate(Z, Y, groups, table={"site": G}, clusters=patient).curves, expected)
     with pytest.raises(ValueError, match="part the rows differently"):
         evaluate(Z, Y, groups, table={"site": G, "patient": patient}, clusters=patient // 2)
+
+
+def test_the_probability_of_class_one_is_refused_as_a_confidence():
+    metric = ls.WorstGroupAccuracy(2)
+    metric.update(Z, Y, G, Z.sigmoid())
+    for call in (
+        metric.compute,
+        lambda: F.selective_curves(Z, Y, G, 2, confidence=Z.sigmoid()),
+        lambda: F.risk_coverage_areas(Z, Y, G, 2, confidence=Z.sigmoid()),
+        lambda: ls.certify_threshold(Z, Y, G, 2, accuracy=0.6, confidence=Z.sigmoid()),
+        lambda: evaluate(Z > 0, Y, confidence=Z.sigmoid()),
+    ):
+        with pytest.raises(ValueError, match="probability or score of that class"):
+            call()

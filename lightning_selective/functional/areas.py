@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_selective.functional import options
 from lightning_selective.functional.curves import check_encoding, rank_rows, row_mass
-from lightning_selective.functional.inputs import LEFT_OUT
+from lightning_selective.functional.inputs import LEFT_OUT, num_classes
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking
 from lightning_selective.functional.rows import encode_rows, in_group
@@ -86,5 +86,6 @@ def risk_coverage_areas(
     encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
     weights = options.check_group_weights(group_weights, num_groups)
     target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
-    ranking = rank_rows(encode_rows(encoding, preds, target, groups, confidence), encoding)
+    rows = encode_rows(encoding, preds, target, groups, confidence)
+    ranking = rank_rows(rows, encoding, is_own=confidence is not None and num_classes(preds) == 2)
     return areas_from_ranking(ranking, weights)

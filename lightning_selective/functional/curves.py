@@ -10,6 +10,7 @@ from lightning_selective.functional.clusters import Moments, accuracy_design_eff
 from lightning_selective.functional.counting import Counts, count, warn_if_crowded
 from lightning_selective.functional.inputs import LEFT_OUT, BadValuesError, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.own_confidence import check_own_confidence
 from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.references import agnostic_accuracy, robin_hood_accuracy
 from lightning_selective.functional.result import SelectiveCurves
@@ -150,10 +151,13 @@ def check_encoding(
     )
 
 
-def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True) -> ExactRows:
+def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True, is_own: bool = False) -> ExactRows:
+    """``is_own`` says that there are two classes, and that the confidence is the user's own."""
     ranking = ExactRows(rows, encoding.num_groups)
     if validate_args and not rows.cell.is_meta:
         raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
+        if is_own:
+            check_own_confidence(rows, encoding.num_groups)
     return ranking
 
 
@@ -204,5 +208,5 @@ def selective_curves(
     weights = options.check_group_weights(group_weights, encoding.num_groups)
     target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
     rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
-    ranking = rank_rows(rows, encoding, validate_args)
+    ranking = rank_rows(rows, encoding, validate_args, is_own=confidence is not None and num_classes(preds) == 2)
     return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)

@@ -26,6 +26,8 @@ class Survey(NamedTuple):
     """One of those rows cannot be a probability."""
     soft: int = 0
     """A target lies between 0 and 1."""
+    own_confidence: int = 0
+    """A selective metric was given a confidence. `survey` leaves it at 0."""
 
     @property
     def is_ambiguous(self) -> bool:
@@ -40,7 +42,7 @@ def survey(
     Scores that are all exactly 1 mean the same as either type, if the decision threshold ``cut`` is known to be ½.
     """
     is_counted = torch.ones_like(ids, dtype=torch.bool) if ignore_index is None else ids.long() != ignore_index
-    untyped = logits = soft = is_counted.new_zeros(())
+    untyped = logits = soft = own_confidence = is_counted.new_zeros(())
     if target.ndim == 2:  # each of several labels has a score of its own
         preds, target, is_counted = preds.flatten(), target.flatten(), is_counted.flatten()
     if assumes_logits:
@@ -54,7 +56,7 @@ def survey(
             logits = _shows_logits(preds, is_counted)
     if target.is_floating_point():
         soft = ((target > 0) & (target < 1) & is_counted).any()
-    return torch.stack([untyped, logits, soft]).long()
+    return torch.stack([untyped, logits, soft, own_confidence]).long()
 
 
 def _shows_logits(preds: Tensor, is_counted: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_selective import migrations
 from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options, scores
 from lightning_selective.functional.options import InputType
@@ -63,10 +64,6 @@ class GroupMetric(Metric):
     def _state_options(self) -> tuple[Any, ...]:
         """The metric's own options that decide what its state means."""
         raise NotImplementedError
-
-    def _from_version_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        """The states to add or replace."""
-        return {}
 
     def _class_ids(self, preds: Tensor, target: Tensor, cut: float) -> Tensor:
         """A batch's target as integers. What the batch shows about its scores is added to the state."""
@@ -166,7 +163,7 @@ class GroupMetric(Metric):
                 f"That state does not fit this {type(self).__name__} of {self.num_groups} groups. Build both metrics "
                 "with the same `num_groups`, `exact`, `ignore_index` and decision threshold."
             )
-        state = {"surveys": [], **state, **(self._from_version_1(state) if version == 1 else {})}
+        state = {**state, **migrations.metric_state_changes(self, state)}
         state |= {name: self._defaults[name] for name in ("options_digest", "state_version")}
 
         def copied(value: Any) -> Any:
@@ -191,17 +188,7 @@ class GroupMetric(Metric):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "surveys" not in self._defaults:
-            self.add_state("surveys", [], "cat", self._persistent["options_digest"])
-        if "state_version" not in self._defaults:
-            changes = {**self._from_version_1(state), "state_version": torch.tensor(STATE_VERSION)}
-            for name, value in changes.items():
-                is_list = isinstance(value, list)
-                reduction = "cat" if is_list else "sum" if name == "bins" else "max"
-                default: Any = [] if is_list else torch.zeros_like(value) if name == "bins" else value
-                self.add_state(name, default, reduction, self._persistent["options_digest"])
-                setattr(self, name, value)
-            self._computed = None
+        migrations.upgrade_metric(self)
 
     # torchmetrics' defaults that do not suit counts
 

@@ -9,7 +9,11 @@ from torch import Tensor
 from lightning_selective.functional import inputs, options, ranking
 from lightning_selective.functional.curves import SelectiveCurves, curves_from_ranking
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.rows import Encoding, Rows, encode_rows, first_slot, no_rows
+from lightning_selective.functional.own_confidence import check_own_confidence
+from lightning_selective.functional.rows import Encoding, Rows, encode_rows, no_rows
+from lightning_selective.functional.scores import Survey
+from lightning_selective.functional.tensors import constant
+from lightning_selective.metrics.base import add_table
 from lightning_selective.metrics.store import RowStore, to_bits
 
 _WAITING_BATCHES, _WAITING_VALUES = 64, 2**17
@@ -75,6 +79,8 @@ class SelectiveMetric(RowStore):
                 self._flush()
         else:
             keep(self._encode(preds, target, groups, confidence, clusters))
+        if confidence is not None:
+            add_table(self.surveys, constant(Survey(own_confidence=1), torch.int64, preds.device))
 
     def forward(
         self,
@@ -99,7 +105,11 @@ class SelectiveMetric(RowStore):
     def compute(self) -> Any:
         """The metric on all the rows so far. Bad values raise here."""
         if self.exact:
-            return self._checked_value(ranking.ExactRows(self._rows(), self.num_groups))
+            rows = self._rows()
+            value = self._checked_value(ranking.ExactRows(rows, self.num_groups))
+            if self.validate_args and not self.not_binary and self._survey().own_confidence:
+                check_own_confidence(rows, self.num_groups)
+            return value
         self._flush()
         return self._checked_value(ranking.BinnedRows(self.bins, self.edge_bits.view(torch.float32)))
 
@@ -132,31 +142,3 @@ class SelectiveMetric(RowStore):
         self.waiting.clear()
         for _, alike in groupby(batches, lambda batch: [(part.shape[1:], part.dtype, part.device) for part in batch]):
             keep(self._encode(*map(torch.cat, zip(*alike, strict=True))))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "waiting" not in self._defaults:  # version 0.2 binned each batch at once
-            self.add_state("waiting", [], "cat")
-
-    def _adopted(self, state: dict[str, Any]) -> dict[str, Any]:
-        return super()._adopted({"waiting": [], **state})
-
-    def _from_version_1(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Its cells were ``2 * group + correct``, followed by the slots."""
-        old_slots, slots = 2 * self.num_groups, first_slot(self.num_groups)
-        mark = [torch.ones(1, dtype=torch.bool)]
-        if not self.exact:
-            old, bins = state["bins"], ranking.empty_bins(self.num_groups, state["bins"].device)
-            table = old[: -inputs.NUM_SLOTS].view(self.num_groups, 2, -1)
-            bins[: -inputs.NUM_SLOTS].view(self.num_groups + 1, 2, 2, -1)[:-1, 0] = table
-            bins[-inputs.NUM_SLOTS :] = old[-inputs.NUM_SLOTS :]
-            return {"bins": bins, "not_binary": mark if table.any() else []}
-        cells = [torch.where(old < old_slots, 2 * old - old % 2, old - old_slots + slots) for old in state["cells"]]
-        absent = [cell.new_empty(0) for cell in cells]
-        return {
-            "cells": cells,
-            "members": absent,
-            "clusters": list(absent),
-            "waiting": [],
-            "not_binary": mark if cells else [],
-        }
