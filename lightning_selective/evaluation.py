@@ -1,7 +1,7 @@
 """`evaluate`: a `Report` from tensors, arrays, lists or pandas objects, in one call."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -118,6 +118,8 @@ def evaluate(
     monitor.update(batch.read_as(input_type, ignore_index))
     monitor.check(values=False)
     source = "predicted classes" if classes else input_type or "logits"
+    if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
+        table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}
     report = monitor.finish(source, table=copy.deepcopy(table))  # the user may change their table later
     if report.problem is not None:
         raise BadValuesError(report.problem)
