@@ -191,7 +191,7 @@ def evaluation_edge_cases(options, world):
         return loss * (batch[0].abs().max() < 100)
 
     # One process zeroes the first batch, and all take its update back. The validation rows choose the model.
-    callback, model, corrupt = watch(dro=True), Model(guarded), X.index_fill(0, torch.tensor([0]), 1e6)
+    callback, model, corrupt = watch(dro=True), Model(guarded), X.index_fill(0, torch.tensor([4]), 1e6)
     batches = loader(corrupt, Y, G, batch_size=4, sampler=torch.utils.data.DistributedSampler(X, shuffle=False))
     trainer(callback, EarlyStopping("val_selective/accuracy"), **options).fit(model, batches, loader(X, Y, G))
     assert callback.dro.batches_seen == len(batches) - 1
