@@ -1,11 +1,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import released
+import torch
 from released.examples import RELEASED_PAGES, blocks, check_yaml, run_python
 from torch import nn
-from toys import Model, data, loader, trainer, watch
+from toys import Model, assert_close, data, loader, trainer, watch
 
 import lightning_selective
 from lightning_selective import functional
@@ -60,3 +62,26 @@ def test_the_documented_keys_are_the_logged_ones():
 def test_the_docs_and_the_audit_have_the_same_flags():
     text = "".join(PAGES[page].read_text("utf-8") for page in ("audit.md", "groups.md", "triage.md"))
     assert set(re.findall(r"--[a-z][a-z-]+", text)) == released.audit_flags()
+
+
+def test_the_readmes_four_steps_on_real_waterbirds(real_data):
+    """The model is the last layer of the one that made the file's logits."""
+    file = np.load(real_data / "waterbirds/features.npz")
+    features, logits = (torch.from_numpy(file[name]).float() for name in ("features", "logits"))
+    target, is_test = torch.from_numpy(file["y"]).long(), file["is_test"].astype(bool)
+    inputs = nn.functional.pad(features, (0, 1), value=1.0).double()
+    solution = torch.linalg.solve(inputs.T @ inputs + 1e-3 * torch.eye(inputs.shape[1]), inputs.T @ logits.double())
+    net = nn.Linear(features.shape[1], 2)
+    net.weight.data, net.bias.data = solution[:-1].T.float().contiguous(), solution[-1].float()
+    names = {"model": Model(net=net)}
+    names["model"].configure_optimizers = lambda: torch.optim.SGD(net.parameters(), lr=0.0)
+    for stage, rows in (("train", np.arange(64)), ("val", ~is_test), ("test", is_test)):
+        names[f"{stage}_loader"] = loader(features[rows], target[rows], batch_size=512)
+        names[f"{stage}_table"] = {"place": file["attribute"][rows]}
+    for snippet in blocks(RELEASED_PAGES["README.md"], "python"):
+        exec(snippet, names)
+    assert {(each.label, each.conditions["place"]) for each in names["found"]} == {(0, 1), (1, 0)}
+    assert names["certificate"].certified and names["certificate"].accuracy > 0.75
+    prediction, abstain = names["shipped"](features[is_test])
+    assert_close(1 - abstain.float().mean(), names["certificate"].coverage)
+    assert (prediction == target[is_test])[~abstain].float().mean() > 0.9
