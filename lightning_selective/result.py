@@ -221,9 +221,14 @@ class Result:
     def _table_keys(self) -> Tensor:
         if self.table is None or self.held_out is None:
             return torch.empty(0, dtype=torch.int64)
-        from pandas.util import hash_array
+        import pandas
 
-        hashes = [hash_array(np.array(list(map(str, each)), dtype=object)) for each in columns_of(self.table).values()]
+        hashes = []
+        for column in columns_of(self.table).values():
+            if getattr(getattr(column, "dtype", None), "kind", None) in ("b", "i", "u", "f"):
+                hashes.append(pandas.util.hash_array(pandas.Series(column).to_numpy(np.float64, na_value=np.nan)))
+            else:
+                hashes.append(pandas.util.hash_array(np.array(list(map(str, column)), dtype=object)))
         keys = torch.from_numpy(np.sum(hashes, 0, dtype=np.uint64).view(np.int64))
         places = self.held_out.table_rows
         return self._keys(self.held_out, keys if places is None else keys[places.cpu()])
