@@ -14,6 +14,8 @@ from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import columns_of, is_table
 
+LARGE_BATCH = 2**18
+"""Beyond this many values, ``preds`` may be the caller's own memory: whoever keeps or changes them must copy them."""
 TABLE_ROW = "row of the table"
 """The key, among a batch's group columns, of each prediction's place in the user's table."""
 UNTRACED = (
@@ -48,6 +50,8 @@ class Predictions(NamedTuple):
     """Where ``confidence`` comes from, if there is one."""
     assumes_logits: bool = False
     """Whether nothing says what the scores are. They are then refused if all of them could be probabilities."""
+    decision_threshold: float | None = None
+    """The threshold on the probability that the step itself uses. It replaces the task's, if that is the default."""
 
     @property
     def num_classes(self) -> int:

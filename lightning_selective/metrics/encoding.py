@@ -7,14 +7,14 @@ from torch import Tensor
 
 from lightning_selective.decisions.rule import Confidence
 from lightning_selective.functional import rates
-from lightning_selective.functional.options import MAX_TABLE_CELLS, InputType
+from lightning_selective.functional.options import MAX_TABLE_CELLS, InputType, check_decision_threshold
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows
 from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.task import Task
 
 
 class ScoreKind(NamedTuple):
-    """What sort of scores an evaluation has. All its batches must agree on the first three fields."""
+    """What sort of scores an evaluation has. All its batches must agree on `essence`."""
 
     classes: int = 2
     input_type: InputType = "logits"
@@ -22,19 +22,37 @@ class ScoreKind(NamedTuple):
     has_positives: bool = True
     """Whether there are two classes, and each row's score says which one it favours."""
     cluster_name: str | None = None
+    step_threshold: float | None = None
+    """The step's own decision threshold, if it replaces the task's."""
 
     @classmethod
-    def of(cls, batch: Predictions) -> "ScoreKind":
+    def of(cls, batch: Predictions, task: Task) -> "ScoreKind":
+        has_positives = batch.num_classes == 2 and batch.classes is None
+        follows_step = has_positives and batch.decision_threshold != 0.5 and set(task.decision_thresholds) == {0.5}
         return cls(
             classes=batch.num_classes,
             input_type=batch.input_type,
             confidence="softmax_response" if batch.confidence is None else batch.confidence_kind,
-            has_positives=batch.num_classes == 2 and batch.classes is None,
+            has_positives=has_positives,
             cluster_name=batch.cluster_name,
+            step_threshold=batch.decision_threshold if follows_step else None,
         )
 
+    @property
+    def essence(self) -> tuple[int, str, str, float | None]:
+        return self.classes, self.input_type, self.confidence, self.step_threshold
+
+    def settle(self, task: Task) -> Task:
+        """The task, with what only the scores could show."""
+        if self.step_threshold is not None:
+            threshold = check_decision_threshold(self.step_threshold)
+            task = task._replace(decision_thresholds=(threshold,) * len(task.decision_thresholds))
+        return task.with_classes(self.classes)
+
     def __str__(self) -> str:
-        return f"{self.classes} classes as {self.input_type}{' with a confidence' * (self.confidence == 'own')}"
+        confidence = " with a confidence" if self.confidence == "own" else ""
+        threshold = "" if self.step_threshold is None else f", decided at {self.step_threshold:.9g}"
+        return f"{self.classes} classes as {self.input_type}{confidence}{threshold}"
 
 
 class Encoded(NamedTuple):
@@ -63,7 +81,7 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: Tensor | Non
     clusters = batch.clusters if first.clusters is None else first.clusters
     if task.exact:
         rows = rows._replace(clusters=clusters, table_rows=batch.groups.get(TABLE_ROW))
-    if not ScoreKind.of(batch).has_positives:
+    if not ScoreKind.of(batch, task).has_positives:
         rows = rows._replace(target=label.to(torch.int16 if batch.num_classes < 2**15 else torch.int32))
         outcomes = _count_outcomes(task, batch, label, first.groups, outcomes)
 

@@ -118,10 +118,10 @@ class SelectiveMonitor(RowStore):
         self._add(batch.read_as(self.input_type, self.ignore_index))
 
     def _add(self, batch: Predictions) -> None:
-        kind, device = ScoreKind.of(batch), batch.preds.device
-        if self._kind is not None and self.notes and kind[:3] != self._kind[:3]:
+        kind, device = ScoreKind.of(batch, self._task), batch.preds.device
+        if self._kind is not None and self.notes and kind.essence != self._kind.essence:
             raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
-        task = self._task.with_classes(kind.classes)
+        task = kind.settle(self._task)
         label = batch.labels()
         rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
         self._add_survey(
@@ -172,10 +172,10 @@ class SelectiveMonitor(RowStore):
         source = max((note.get("source", "") for note in notes), key=len, default="")
         doubts = tuple(dict.fromkeys(doubt for note in notes for doubt in note.get("doubts", ())))
         problems = [note["problem"] for note in notes if "problem" in note]
-        if len({kind[:3] for kind in kinds}) > 1:
+        if len({kind.essence for kind in kinds}) > 1:
             found = "; ".join(dict.fromkeys(map(str, kinds)))
             problems = [f"The processes or batches have different numbers of classes, or kinds of scores: {found}."]
-        task = self._task.with_classes(kinds[0].classes)
+        task = kinds[0].settle(self._task)
         if not problems:
             try:
                 return report_of(self._totals(task, kinds[0]), self._survey(), source, doubts)

@@ -11,13 +11,13 @@ from lightning_selective.functional import inputs
 from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.metrics.totals import raise_on_faults
-from lightning_selective.predictions import LEFT_OUT, Predictions, join
+from lightning_selective.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
 from lightning_selective.processes import Processes
 from lightning_selective.report import Report
 from lightning_selective.task import Task
 
 _WAITING_VALUES, _WAITING_BATCHES = 2**18, 512
-_PIECE = 2**18  # rows; encoding more at once would only take more memory
+_PIECE = 2**19  # values; encoding more at once would only take more memory
 MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
 _UNTYPED_IN_STEP = (
     "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
@@ -47,11 +47,14 @@ class StepMonitor(SelectiveMonitor):
         batch = batch._replace(features=None)
         if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
             batch = self._within_budget(batch)
-        size = len(batch.target)
-        pieces = [batch] if size <= _PIECE else [batch.take(slice(at, at + _PIECE)) for at in range(0, size, _PIECE)]
-        for piece in pieces:
-            for due in self._waiting.add(piece):
+        if batch.preds.numel() <= LARGE_BATCH:
+            for due in self._waiting.add(batch):
                 self._add(due)
+            return
+        self._flush()
+        rows = max(1, _PIECE // batch.preds[0].numel())
+        for start in range(0, len(batch.preds), rows):
+            self._add(batch.take(slice(start, start + rows)))
 
     def _within_budget(self, batch: Predictions) -> Predictions:
         """For batch rows with many predictions each. Every prediction so far has the same chance of being kept."""

@@ -113,6 +113,8 @@ def _describe(totals: Totals, source: str, counted: list[Counts], cell_faults: l
     if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
         name = totals.kind.cluster_name if task.cluster is None else task.cluster
         parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
+    if totals.kind.step_threshold is not None:
+        parts.append(f"decided at the step's own threshold of {totals.kind.step_threshold:.6g}")
     reading = f"Read {'; '.join(filter(None, parts))}."
     return f"{reading} {_NO_GROUPS}" if task.classes_are_groups else reading
 
