@@ -1,10 +1,10 @@
 """`SelectiveCallback`: the options, the hooks and the checkpoint state."""
 
+import contextlib
 import copy
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from lightning_selective import migrations
 from lightning_selective.callback import internals, settings
 from lightning_selective.callback.choices import Choices
+from lightning_selective.callback.evaluation import blank_report
 from lightning_selective.callback.publisher import Publisher
-from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
-from lightning_selective.callback.run import Run, ValidationLoader
+from lightning_selective.callback.repair import Head
+from lightning_selective.callback.run import Run, ValidationLoader, never_fatal
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.decisions.head import LabelHeads
@@ -23,12 +24,12 @@ from lightning_selective.errors import warn
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
-from lightning_selective.repair import fingerprints
+from lightning_selective.processes import SharedError
 from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix
 from lightning_selective.reporting.summarize import RunPosition
-from lightning_selective.task import NEEDS_GROUPS, Task, scheme_of
+from lightning_selective.task import scheme_of
 from lightning_selective.text import show
 from lightning_selective.training.dro import GroupDRO, add_group
 
@@ -85,7 +86,6 @@ class SelectiveCallback(internals.Callback):
         head: The `BalancedHead` that ``repair`` fitted, or None. With ``labels``, a list of them.
     """
 
-    _validation: SampledValidation | None = None
     _validation_loader: ValidationLoader | None = None
     _has_validated = False
 
@@ -118,43 +118,21 @@ class SelectiveCallback(internals.Callback):
         super().__init__()
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise ValueError(f"`name` must be letters, digits, '_', '.' or '-', got {name!r}.")
-        options.check_choice("confidence", confidence, ("softmax_response", "mc_dropout"))
-        options.check_int("mc_passes", mc_passes, 2)
-        self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
-        scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
-        if not scheme.keys and group_fn is not None:
-            raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
-        template = settings.check_repair(repair, exact)
-        task = Task.checked(
-            scheme,
-            coverages,
-            group_weights=group_weights,
-            exact=exact,
-            labels=labels,
-            decision_threshold=decision_threshold,
-            min_gap=min_gap,
-            unlogged=[] if template is None else [template.coverage],
-        )
-        self._settings = settings.Settings(
-            task=task,
-            tables=read_tables(scheme, dataset_groups),
-            group_fn=settings.check_function("group_fn", group_fn, "the batch"),
-            predict_fn=settings.check_predict_fn(predict_fn),
-            mc_passes=mc_passes if confidence == "mc_dropout" else None,
-            repair=template,
-            in_use=tuple(name for name, option in (("repair", repair), ("dro", dro)) if option is not False),
-        )
-        self.name, self.coverages, self.min_gap, self.exact = name, task.logged, min_gap, exact
-        self.num_groups, self.groups = len(scheme.names) or None, scheme if scheme.is_described else None
+        self._scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
+        self.name, self.coverages, self.min_gap, self.exact = name, coverages, min_gap, exact
         self.group_key, self.group_fn, self.dataset_groups = group_key, group_fn, dataset_groups
         self.group_weights, self.cross_with_label = group_weights, cross_with_label
         self.labels, self.decision_threshold, self.repair = labels, decision_threshold, repair
         self.predict_fn, self.confidence, self.mc_passes = predict_fn, confidence, mc_passes
+        self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
+        self.dro: GroupDRO | None = None
+        task = settings.of(self).task
+        self.coverages = task.logged
         self.dro = settings.check_dro(dro, task)
         self.dro_start_epoch = options.check_int("dro_start_epoch", dro_start_epoch, 0)
         if dro_start_epoch and self.dro is None:
             raise ValueError("`dro_start_epoch` has no effect without `dro`. Pass dro=True as well.")
-        self.head: Head | None = template if template is not None and template.weight.numel() else None
+        self.head: Head | None = repair if isinstance(repair, BalancedHead) and repair.weight.numel() else None
         self.reports: list[Report | None] = []
         self.curves_by_loader: list[SelectiveCurves | None] = []
         self._run: Run | None = None
@@ -163,6 +141,23 @@ class SelectiveCallback(internals.Callback):
         self._choices = Choices()
         self._initial_dro: GroupDRO | None = None
         self._restored = self._warned_absent = self._has_news = False
+
+    @property
+    def num_groups(self) -> int | None:
+        return len(self._scheme.names) or None
+
+    @property
+    def groups(self) -> Groups | None:
+        return self._scheme if self._scheme.is_described else None
+
+    @property
+    def dataset_groups(self) -> Mapping[str, Any] | None:
+        return self._given_tables
+
+    @dataset_groups.setter
+    def dataset_groups(self, given: Mapping[str, Any] | None) -> None:
+        self._tables = read_tables(self._scheme, given)
+        self._given_tables = given
 
     @property
     def report(self) -> Report | None:
@@ -183,7 +178,7 @@ class SelectiveCallback(internals.Callback):
     @property
     def group_names(self) -> tuple[str, ...]:
         """If the classes stand in for groups, it is empty until the first report."""
-        return self._settings.task.scheme.names or (self.report.group_names if self.report else ())
+        return self._scheme.names or (self.report.group_names if self.report else ())
 
     def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
         """Override this to see each evaluation batch as it is counted, for instance to save predictions.
@@ -220,8 +215,9 @@ class SelectiveCallback(internals.Callback):
                 add_group(self.dro, dormant=True)
             self.dro.load_state_dict(state_dict["dro"])
             self._restored = True
-        if self._settings.repair is not None and state_dict.get("head") is not None:
-            heads = [copy.deepcopy(self._settings.repair) for _ in self.labels or [""]]
+        template = settings.check_repair(self.repair, self.exact)
+        if template is not None and state_dict.get("head") is not None:
+            heads = [copy.deepcopy(template) for _ in self.labels or [""]]
             self.head = heads[0] if self.labels is None else LabelHeads(heads)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
@@ -230,8 +226,8 @@ class SelectiveCallback(internals.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
-        passing = dict.fromkeys(("_run", "_validation", "_validation_loader"))
-        return {**vars(self), **passing, "reports": [], "dataset_groups": self._settings.tables or None}
+        passing = dict.fromkeys(("_run", "_validation_loader"))
+        return {**vars(self), **passing, "reports": [], "_given_tables": self._tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_name" in state:
@@ -239,10 +235,9 @@ class SelectiveCallback(internals.Callback):
             state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
         elif "labels" not in state:
             state = migrations.callback_from_0_2(state)
+        if "_settings" in state:
+            state = migrations.callback_from_0_3(state)
         vars(self).update({"_choices": Choices(), **state})
-        for tables in self._settings.tables.values():
-            for table in tables:
-                table.cluster = self._settings.task.cluster  # so that ids in an old pickle are not saved again
 
     # The life of a run
 
@@ -256,12 +251,13 @@ class SelectiveCallback(internals.Callback):
         trains = stage == "fit" and self.dro is not None
         if trains and sum(peer.dro is not None for peer in peers) > 1:
             raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
+        checked = settings.of(self)
         if trains and self.dro is not None and self._initial_dro is None:
-            self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, self._settings.task))
+            self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, checked.task))
         self._restored = self._has_news = False
         goes_on = trainer.global_step > 0
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
-        self._run = Run(self, trainer, self._settings, trains)
+        self._run = Run(self, trainer, checked, trains)
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._choices.start_fit(pl_module, is_resumed=trainer.ckpt_path is not None)
@@ -272,13 +268,14 @@ class SelectiveCallback(internals.Callback):
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close()
         if self.verbose and self._has_news and trainer.is_global_zero:
-            self._print_reports("test" if stage == "test" else "last validation")
+            with never_fatal("print its verdict"):
+                self._print_reports("test" if stage == "test" else "last validation")
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
-        run, self._run, self._validation = self._run, None, None
+        run, self._run = self._run, None
         if run is not None:
             run.close()
 
@@ -308,12 +305,14 @@ class SelectiveCallback(internals.Callback):
                 return
             dro = found[0]
         if self._run is not None and self._run.switch is not None:
-            self._run.switch.check()
+            self._run.switch.end_epoch()
         dro.check()
-        self._warned_absent = self._warned_absent or warn_if_often_absent(dro, names)
-        if len(names) <= MAX_GROUP_SCALARS:
-            weights = zip([*names_in_keys(names, trainer.loggers), NO_GROUP], dro.weights.cpu(), strict=False)
-            internals.log_scalars(pl_module, {f"train_{self.name}_dro_weight/{key}": value for key, value in weights})
+        with never_fatal("log the DRO weights"):
+            self._warned_absent = self._warned_absent or warn_if_often_absent(dro, names)
+            if len(names) <= MAX_GROUP_SCALARS:
+                groups = [*names_in_keys(names, trainer.loggers), NO_GROUP]
+                keys = [f"train_{self.name}_dro_weight/{group}" for group in groups]
+                internals.log_scalars(pl_module, dict(zip(keys, dro.weights.cpu(), strict=False)))
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._repair()
@@ -324,18 +323,15 @@ class SelectiveCallback(internals.Callback):
         if (run := self._run) is None:
             return
         is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
-        on_rows = self.on_predictions if is_overridden else None
-        run.start_epoch(on_rows, self._has_validated, partial(self._head_under_test, run))
-        self._validation = None
-        if self._settings.repair is not None and not trainer.testing:
-            self._validation_loader = run.validation_loader()
+        run.start_epoch(shows_rows=is_overridden)
         if run.publisher is None and trainer.is_global_zero:
-            run.publisher = Publisher(trainer, self.coverages, self.figure)
+            with never_fatal("prepare its figures and tables"):
+                run.publisher = Publisher(trainer, run.settings.task.logged, self.figure)
 
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if (run := self._run) is None:
             return
-        reports, self._validation = run.end_epoch()
+        reports = run.end_epoch()
         if not reports:
             return
         stage = internals.stage_of(trainer)
@@ -343,16 +339,30 @@ class SelectiveCallback(internals.Callback):
         if stage == "val" and any(each is not None for each in reports):
             self._has_validated = True
         self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
-        scalars: dict[str, Tensor] = {}
         if trainer.state.fn == "fit":
             self._position = self._position._replace(epoch=trainer.current_epoch, look=self._position.look + 1)
+        scalars: dict[str, Tensor] = {}
         for report, suffix in self._with_suffixes():
-            found = with_prefix(f"{stage}_{self.name}", scalars_of(report, trainer.loggers))
-            values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
-            scalars |= {key + suffix: value for key, value in zip(found, values, strict=True)}
-            if report.problem:
-                warn(f"SelectiveCallback logs NaN under {stage}_{self.name}{suffix}. {report.problem}")
-        internals.log_evaluation(trainer, run.logging_patches, scalars, then=partial(self._publish, run))
+            scalars |= self._scalars(run, report, f"{stage}_{self.name}", suffix)
+        with never_fatal("log its numbers"):
+            internals.log_evaluation(trainer, run.logging_patches, scalars, then=self._publish)
+
+    def _scalars(self, run: Run, report: Report, prefix: str, suffix: str) -> dict[str, Tensor]:
+        """If they fail on any process, all log NaN, so that a callback that monitors one of them still finds it."""
+        loggers, problem = run.trainer.loggers, report.problem
+        try:
+            with run.processes.together():
+                found = with_prefix(prefix, scalars_of(report, loggers))
+        except SharedError as error:
+            problem = str(error)
+            earlier = [key for key in run.trainer.callback_metrics if key.startswith(f"{prefix}/")]
+            found = {key.removesuffix(suffix): torch.nan for key in earlier if key.endswith(suffix)}
+            with contextlib.suppress(Exception):
+                found |= with_prefix(prefix, scalars_of(blank_report(report.task, problem), loggers))
+        if problem:
+            warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {problem}")
+        values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
+        return {key + suffix: value for key, value in zip(found, values, strict=True)}
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if trainer.state.fn == "validate":
@@ -367,46 +377,23 @@ class SelectiveCallback(internals.Callback):
             (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
         ]
 
-    def _publish(self, run: Run, step: int, only_variants: bool = False) -> None:
-        self._step = step
-        if run.publisher is None:
+    def _publish(self, step: int, only_variants: bool = False) -> None:
+        self._step, run = step, self._run
+        if run is None or run.publisher is None:
             return
         # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
         section = {"fit": "val", "validate": "validate", "test": "test"}[getattr(run.trainer.state.fn, "value", "")]
         for report, suffix in self._with_suffixes():
             tag = f"{section}_{self.name}{suffix}"
-            if not only_variants:
-                run.publisher.publish(tag, report, self._position, step)
-            run.publisher.publish_repair(tag, report, self._position, step)
-
-    # The repair
+            with never_fatal("write its figures and tables"):
+                if not only_variants:
+                    run.publisher.publish(tag, report, self._position, step)
+                run.publisher.publish_repair(tag, report, self._position, step)
 
     def _repair(self) -> None:
-        validation, self._validation = self._validation, None
-        if self._run is None or self._settings.repair is None:
+        if self._run is None or self._run.settings.repair is None:
             return
-        if (report := self._fit_head(self._run, lambda: validation, "")) is not None:
+        report = self._run.repair()
+        if report is not None:
             self.reports[0] = report
-            self._publish(self._run, self._step, only_variants=True)
-
-    def _head_under_test(self, run: Run) -> Head | None:
-        if self._settings.repair is None:
-            return None
-        if self.head is None or not belongs_to(self.head, fingerprints.weights_of(run.trainer.lightning_module)):
-            advice = " So it tests without a repair head. Run `trainer.validate` with these weights first."
-            if self._fit_head(run, partial(run.validate_again, self._validation_loader), advice) is None:
-                return None
-        return self.head
-
-    def _fit_head(self, run: Run, validate: Callable[[], SampledValidation | None], advice: str) -> Report | None:
-        """Set `head`, and return its out-of-fold report. Whatever goes wrong is a warning, so that no run is lost."""
-        assert self._settings.repair is not None
-        try:
-            if (validation := validate()) is None:
-                raise ValueError("There was no validation with groups.")
-            self.head, report = fit_head(self._settings.repair, validation, run.processes)
-        except Exception as error:
-            self.head = self.head if run.trainer.testing else None
-            warn(f"SelectiveCallback could not fit the repair head. {error}{advice}")
-            return None
-        return report
+            self._publish(self._step, only_variants=True)

@@ -49,6 +49,10 @@ class Choices:
         """Whether the rows of loader ``index`` are to be remembered or recognised."""
         return not trainer.sanity_checking and bool(self.monitored or _monitored_metric(trainer, index))
 
+    def is_choosing(self, trainer: Any, index: int) -> bool:
+        """Whether the rows of loader ``index`` steer the running `fit`, so that they cannot be certified."""
+        return _monitored_metric(trainer, index) is not None
+
     def mark(self, trainer: Any, index: int, report: Report, inputs: Tensor) -> Report:
         """Remember the rows of loader ``index`` if they make a choice, and refuse a report of rows that did."""
         if 2 * int(report.curves.outcome_count.sum()) <= len(inputs):

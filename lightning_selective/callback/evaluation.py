@@ -1,9 +1,8 @@
-"""One evaluation loader for one epoch. `Evaluation.step` is the way of a batch, from the hook to the monitor."""
+"""One evaluation loader over the epochs of a run. `Evaluation.step` takes a batch from the hook to the monitor."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +11,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.choices import Choices, input_keys
+from lightning_selective.callback.choices import input_keys
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
-from lightning_selective.callback.settings import Settings
-from lightning_selective.callback.transfer import BatchFollower, StartedStep
+from lightning_selective.callback.transfer import StartedStep
 from lightning_selective.capture import loaders, losses
 from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
@@ -27,17 +25,20 @@ from lightning_selective.capture.reading import Padding, StepReader
 from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import unwatched
 from lightning_selective.decisions.parity import ExampleBatch
+from lightning_selective.decisions.rule import Rule
 from lightning_selective.errors import warn
 from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.predictions import Predictions
-from lightning_selective.processes import Processes
+from lightning_selective.processes import SharedError, describe
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
+from lightning_selective.task import Task
 
 if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
+    from lightning_selective.callback.run import Run
 
 _SKIPPED = "they leave out batches for which the step computed no loss or metric"
 _UNCHECKED_ORDER = (
@@ -54,118 +55,131 @@ _IN_SAMPLE = (
 )
 
 
-@dataclass
-class LoaderState:
-    """What the callback remembers of one evaluation loader from epoch to epoch: its reader, and what it has said."""
+class Evaluation:
+    """Counts one loader's rows, from `start_epoch` to `end_epoch`. Between epochs it holds none.
 
-    reader: StepReader
-    follows_groups: bool = False
-    """This is a test, and the validation before it had groups."""
-    is_wired: bool = False
-    """A batch has been read. From then on nothing raises."""
-    has_no_groups: bool = False
-    has_been_evaluated: bool = False
-    warned: set[str] = field(default_factory=set)
+    A wiring mistake in the first batch that it reads raises. Any later failure costs only that epoch's numbers, and
+    a failure of the repair costs only the repair.
+    """
 
-    @classmethod
-    def start(cls, trainer: "Trainer", stage: str, settings: Settings, wants_features: bool) -> "LoaderState":
+    def __init__(self, run: "Run", index: int, wants_features: bool, follows_groups: bool = False) -> None:
+        """``follows_groups`` says that this is a test, and that the validation before it had groups."""
+        trainer, settings = run.trainer, run.settings
+        self._run, self._trainer, self._settings, self._index = run, trainer, settings, index
+        self._stage, self._follows_groups = internals.stage_of(trainer), follows_groups
         module, repair = trainer.lightning_module, settings.repair
-        reader = StepReader(
+        self._reader = StepReader(
             module,
-            stage,
-            internals.STEP_NAMES[stage],
+            self._stage,
+            internals.STEP_NAMES[self._stage],
             predict_fn=settings.predict_fn,
             labels=settings.num_labels,
             features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
             wraps=internals.wraps_for(module),
             is_compiled=internals.is_compiled(module),
-            context=partial(internals.step_context, trainer, stage),
+            context=partial(internals.step_context, trainer, self._stage),
         )
-        return cls(reader)
+        self._is_wired = self._has_no_groups = self._has_been_evaluated = False
+        self._warned: set[str] = set()
+        self._clear()
 
-
-class Evaluation:
-    def __init__(
-        self,
-        trainer: "Trainer",
-        settings: Settings,
-        stage_loaders: list[Any],
-        index: int,
-        *,
-        state: LoaderState,
-        follower: BatchFollower,
-        processes: Processes,
-        choices: Choices,
-        head: Head | None,
-        on_rows: Callable[[str, int, Any, dict[str, Tensor]], None] | None,
-    ) -> None:
-        self._trainer, self._settings, self._index, self._stage = trainer, settings, index, internals.stage_of(trainer)
-        self._state, self._follower, self._processes, self._on_rows = state, follower, processes, on_rows
-        self._loaders = stage_loaders
-        self._monitor = StepMonitor(settings.task, processes)
-        self._variants = None if head is None else Variants(head, settings.task, processes)
-        self._sample = None
-        if settings.repair is not None and self._stage == "val" and index == 0 and not trainer.sanity_checking:
-            self._sample = Sample(settings.task.scheme, settings.repair.max_bytes, settings.repair.seed, processes)
-        self._layer_weights = torch.empty(0, dtype=torch.int64)
-        self._model_weights = self._layer_weights
+    def _clear(self) -> None:
+        """Forget all that belongs to one epoch."""
+        self._monitor: Any = None
+        self._variants: Variants | None = None
+        self._sample: Sample | None = None
         self._example: ExampleBatch | None = None
+        self._problem: str | None = None
+        self._repair_problem: str | None = None
+        self._layer_weights = self._model_weights = torch.empty(0, dtype=torch.int64)
         self._doubts: dict[str, None] = {}
         self._suspicions: dict[str, Tensor | bool] = {}
         """Doubts, with whether they apply to any batch so far."""
-        self._choices = choices if choices.looks_at(trainer, index) and settings.task.exact else None
         self._inputs: list[Tensor] = []
-        self._source, self._batches = "", 0
         self._shown_orders: set[bool | None] = set()
-        self._padded, doubt = (None, None) if trainer.world_size == 1 else loaders.find_padding(self._loaders[index])
-        if doubt:
-            self._doubt(f"they may differ from those of a single process: {doubt}")
+        self._source, self._batches = "", 0
+
+    def start_epoch(self, stage_loaders: list[Any], head: Head | None, shows_rows: bool = False) -> None:
+        trainer, settings, index, choices = self._trainer, self._settings, self._index, self._run.choices
+        self._clear()
+        self._loaders, self._processes, self._shows_rows = stage_loaders, self._run.processes, shows_rows
+        with self._guarded():
+            may_certify = settings.task.exact and not trainer.sanity_checking
+            self._knows_rows = may_certify and choices.looks_at(trainer, index)
+            self._wants_example = may_certify and not choices.is_choosing(trainer, index)
+            self._padded, doubt = (
+                (None, None) if trainer.world_size == 1 else loaders.find_padding(stage_loaders[index])
+            )
+            if doubt:
+                self._doubt(f"they may differ from those of a single process: {doubt}")
+            self._monitor = StepMonitor(settings.task, self._processes)
+            self._monitor.dist_sync_fn = self._processes.gather
+        with self._repair_guarded():
+            if head is not None:
+                self._variants = Variants(head, settings.task, self._processes)
+            if settings.repair is not None and self._stage == "val" and index == 0 and not trainer.sanity_checking:
+                repair = settings.repair
+                self._sample = Sample(settings.task.scheme, repair.max_bytes, repair.seed, self._processes)
+
+    # Each batch
 
     def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Run the user's step, and count its predictions."""
         number, self._batches = self._batches, self._batches + 1
-        if self._state.has_no_groups:
+        outputs = self._watch(run, args, number)
+        if number == 0 and self._sample is not None:
+            # By now, any callback has swapped its averaged weights in, and DDP has broadcast the buffers.
+            with self._repair_guarded():
+                self._model_weights = fingerprints.weights_of(self._trainer.lightning_module)
+        return outputs
+
+    def _watch(self, run: Callable[..., Any], args: tuple[Any, ...], number: int) -> Any:
+        if self._has_no_groups or self._problem is not None:
             return run(*args)
-        started = None
+        module, started, calls, rows = self._trainer.lightning_module, None, [], None
+        with contextlib.ExitStack() as recording:
+            with self._guarded():
+                if self._knows_rows:
+                    self._inputs.append(input_keys(args[0]))
+                spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
+                if self._wants_example and self._example is None:
+                    calls = recording.enter_context(recorded_calls(module, args[0], internals.is_compiled(module)))
+                started = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
+            if started is None:
+                return run(*args)
+            outputs, watcher = self._reader.watch(started.step, run, *args)
         with self._guarded():
-            if self._choices is not None:
-                self._inputs.append(input_keys(args[0]))
-            spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
-            started = self._follower.start_step(self._stage, self._loaders, self._index, args[0])
-        if started is None:
-            return run(*args)
-        module = self._trainer.lightning_module
-        if number == 0 and self._sample is not None:  # by now, any callback has swapped its averaged weights in
-            self._model_weights = fingerprints.weights_of(module)
-        recording: Any = contextlib.nullcontext([])
-        if self._example is None:
-            recording = recorded_calls(module, args[0], internals.is_compiled(module))
-        with recording as calls:
-            outputs, watcher = self._state.reader.watch(started.step, run, *args)
-        with self._guarded():
-            if (predictions := self._read(started, watcher, outputs, number, (spare, *args[1:]))) is not None:
-                self._count(predictions, started.step, number)
-                if calls and len(predictions.preds):
-                    self._example = ExampleBatch(calls, predictions.preds)
+            predictions = self._read(started, watcher, outputs, number, (spare, *args[1:]))
+            if predictions is None:
+                return outputs
+            predictions = self._count(predictions, started.step, number)
+            with self._repair_guarded():
+                self._add_to_repair(predictions)
+            if calls and len(predictions.preds):
+                self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
+            if self._shows_rows:
+                rows = predictions.as_dict(self._settings.task.scheme)
+        if rows is not None:  # the user's own code, whose errors are not hidden
+            self._run.callback.on_predictions(self._stage, self._index, started.step.batch, rows)
         return outputs
 
     def _read(
         self, started: StartedStep, watcher: NetworkWatcher, outputs: Any, number: int, spare: tuple[Any, ...]
     ) -> Predictions | None:
-        (step, note), state = started, self._state
-        if (found := state.reader.find(step, watcher, outputs)) is None:
-            if not state.is_wired and _computes_a_score(step.graph):
+        step, note = started
+        if (found := self._reader.find(step, watcher, outputs)) is None:
+            if not self._is_wired and _computes_a_score(step.graph):
                 raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
             self._doubts[_SKIPPED] = None
             return None
         if passes := self._settings.mc_passes:
             seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
             with internals.muted_logging(self._trainer.lightning_module):
-                found = state.reader.with_dropout(found, partial(self._repeat, spare), passes, seed, not state.is_wired)
+                found = self._reader.with_dropout(found, partial(self._repeat, spare), passes, seed, not self._is_wired)
         padding = None
         if self._padded is not None and self._padded.number == number:
             padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
-        predictions, route, weight, doubts = state.reader.read(step, watcher, found, padding)
+        predictions, route, weight, doubts = self._reader.read(step, watcher, found, padding)
         for doubt, applies in doubts.items():
             self._suspicions[doubt] = self._suspicions.get(doubt, False) | applies
         # FSDP frees a gathered weight after its use.
@@ -177,7 +191,7 @@ class Evaluation:
         return predictions
 
     def _repeat(self, args: tuple[Any, ...]) -> Found | None:
-        reader, module = self._state.reader, self._trainer.lightning_module
+        reader, module = self._reader, self._trainer.lightning_module
         step = Step(
             copy.deepcopy(args[0]),
             self._settings.task.scheme,
@@ -190,7 +204,11 @@ class Evaluation:
             )
         return reader.find(step, watcher, outputs)
 
-    def _count(self, predictions: Predictions, step: Step, number: int) -> None:
+    def _count(self, predictions: Predictions, step: Step, number: int) -> Predictions:
+        """Returns the predictions as they were counted: all on one device, although a step may move some."""
+        device = self._processes.device
+        if device.type != "cpu":
+            predictions = predictions.map(partial(to_device, device=device))
         if predictions.clusters is not None:
             predictions = predictions._replace(
                 clusters=predictions.clusters + (self._processes.rank << 48) + (number << 26)
@@ -199,16 +217,17 @@ class Evaluation:
             if not self._settings.task.exact and len(predictions.target) > rows:
                 raise WiringError(_ROW_CLUSTERS)
         self._monitor.update(predictions)
-        if not self._state.is_wired:
+        if not self._is_wired:
             self._check_first_batch()
-            self._state.is_wired = True
+            self._is_wired = True
         self._settle_suspicions(may_wait=False)
-        if self._sample is not None:
-            self._sample.add(predictions)
-        if self._variants is not None:
-            self._variants.add(predictions)
-        if self._on_rows is not None and not self._trainer.sanity_checking:
-            self._on_rows(self._stage, self._index, step.batch, predictions.as_dict(self._settings.task.scheme))
+        return predictions
+
+    def _add_to_repair(self, predictions: Predictions) -> None:
+        if self._repair_problem is None:
+            for user in (self._sample, self._variants):
+                if user is not None:
+                    user.add(predictions)
 
     def _check_first_batch(self) -> None:
         try:
@@ -221,26 +240,30 @@ class Evaluation:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A wiring mistake in the first batch ends the run. Any later error costs only this epoch's numbers."""
-        state = self._state
         try:
             with unwatched():
                 yield
         except Exception as error:
-            if isinstance(error, NoGroupsError) and not state.is_wired and self._may_lack_groups():
-                state.has_no_groups = True
+            if isinstance(error, NoGroupsError) and not self._is_wired and self._may_lack_groups():
+                self._has_no_groups = True
                 warn(f"{error} Until then it skips this stage.")
-            elif state.is_wired or (isinstance(error, BadValuesError) and self._processes.size > 1):
-                reason = f"A batch could not be read. {type(error).__name__}: {error}"
-                self._monitor.fail(reason)
-                if self._variants is not None:
-                    self._variants.fail(reason)
+            elif self._is_wired or self._has_been_evaluated:
+                self._problem = f"A batch could not be read. {type(error).__name__}: {error}"
+            elif isinstance(error, BadValuesError) and self._processes.size > 1:
+                self._problem = str(error)
             else:
                 raise
 
+    @contextlib.contextmanager
+    def _repair_guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._repair_problem = self._repair_problem or describe(error)
+
     def _may_lack_groups(self) -> bool:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
-        return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._state.follows_groups)
+        return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._follows_groups)
 
     def _settle_suspicions(self, may_wait: bool) -> None:
         for doubt, applies in self._suspicions.items():
@@ -249,27 +272,53 @@ class Evaluation:
 
     def _doubt(self, text: str) -> None:
         self._doubts[text] = None
-        if text not in self._state.warned:
-            self._state.warned.add(text)
-            where = f"{self._stage} loader {self._index}"
-            warn(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}")
+        where = f"{self._stage} loader {self._index}"
+        self._warn_once(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}")
 
-    def finish(self) -> Report | None:
-        """None if this stage has no groups."""
-        state = self._state
-        if any(self._processes.exchange(state.has_no_groups)):
-            return None
-        if _SKIPPED in self._doubts and not state.is_wired and self._processes.size == 1:
-            raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warn(text)
+
+    # The end of an epoch
+
+    def end_epoch(self) -> tuple[Report | None, SampledValidation | None]:
+        """The report, unless this is the sanity check or has no groups, and any rows that a head can be fitted on.
+
+        All processes get the same outcome.
+        """
+        try:
+            if self._trainer.sanity_checking or any(self._processes.exchange(self._has_no_groups)):
+                return None, None
+            has_read_nothing = not (self._is_wired or self._has_been_evaluated)
+            if _SKIPPED in self._doubts and has_read_nothing and self._processes.size == 1:
+                raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
+            try:
+                with self._processes.together():
+                    report = self._report()
+            except SharedError as error:
+                report = blank_report(self._settings.task, str(error))
+            self._has_been_evaluated = True
+            return self._with_repair(report)
+        finally:
+            for counter in (self._monitor, self._variants):
+                if counter is not None:
+                    counter.reset()  # a metric refers to itself, so its rows would wait for the garbage collector
+            self._clear()
+
+    def _report(self) -> Report:
+        if self._problem is not None:
+            if self._monitor is None:
+                raise ValueError(self._problem)
+            self._monitor.fail(self._problem)
         if self._stage in self._settings.tables and self._shown_orders == {None}:
             self._doubt(_UNCHECKED_ORDER)
         self._settle_suspicions(may_wait=True)
         stacks_rows = getattr(self._loaders[self._index], "collate_fn", None) is default_collate
-        if doubt := state.reader.doubt_on_layout(stacks_rows):
+        if doubt := self._reader.doubt_on_layout(stacks_rows):
             self._doubt(doubt)
         if self._was_resumed():
             self._monitor.fail(_PARTIAL)
-        state.has_been_evaluated = True
         tables = self._settings.tables.get(self._stage, [])
         report = self._monitor.finish(
             self._source,
@@ -277,38 +326,50 @@ class Evaluation:
             is_validation=self._stage == "val",
             setting="callback",
             in_use=self._settings.in_use,
-            example=self._example,
+            example=None if self._example is None else self._example.on_host(),
             table=tables[self._index].metadata if self._index < len(tables) else None,
         )
         for doubt in report.doubts:
             self._doubt(doubt)
-        report = self._refuse_seen_rows(report)
-        if self._settings.repair is not None and all(self._processes.exchange(self._variants is not None)):
-            assert self._variants is not None
-            if self._variants.saw_fitted_rows():
-                warn(_IN_SAMPLE.format(self._index))
-            else:
-                report = self._variants.finish(report, self._source, tuple(self._doubts))
-        return report
+        return self._refuse_seen_rows(report)
+
+    def _with_repair(self, report: Report) -> tuple[Report, SampledValidation | None]:
+        if self._settings.repair is None:
+            return report, None
+        try:
+            with self._processes.together():
+                if self._repair_problem is not None:
+                    raise ValueError(self._repair_problem)
+                repaired = report
+                if self._variants is not None and report.problem is None:
+                    if self._variants.saw_fitted_rows():
+                        warn(_IN_SAMPLE.format(self._index))
+                    else:
+                        repaired = self._variants.finish(report, self._source, tuple(self._doubts))
+        except SharedError as error:
+            self._warn_once(f"SelectiveCallback gives its report without the repair. {error}")
+            return report, None
+        if self._sample is None:
+            return repaired, None
+        return repaired, SampledValidation(report, self._sample, self._model_weights, self._layer_weights)
 
     def _refuse_seen_rows(self, report: Report) -> Report:
-        if self._choices is not None:
+        if self._knows_rows:
             own = [keys for keys in self._inputs if len(keys)] or [torch.empty(0, dtype=torch.int64)]
             inputs = torch.cat(self._processes.exchange(torch.cat(own).cpu()))
-            report = self._choices.mark(self._trainer, self._index, report, inputs)
+            report = self._run.choices.mark(self._trainer, self._index, report, inputs)
         return report.with_fields(refusal=report.refusal or report.search_refusal())
 
     def _was_resumed(self) -> bool:
         trainer = self._trainer
-        if self._state.has_been_evaluated or trainer.state.fn != "fit" or trainer.ckpt_path is None:
+        if self._has_been_evaluated or trainer.state.fn != "fit" or trainer.ckpt_path is None:
             return False
         return self._batches < trainer.num_val_batches[self._index] < torch.inf
 
-    def sampled(self, report: Report | None) -> SampledValidation | None:
-        """None unless this is the validation that a head is fitted on."""
-        if self._sample is None or report is None:
-            return None
-        return SampledValidation(report, self._sample, self._model_weights, self._layer_weights)
+
+def blank_report(task: Task, problem: str) -> Report:
+    """NaN under the usual keys."""
+    return Report.blank(task.with_classes(2), Rule(2), "", (), problem)
 
 
 def _computes_a_score(graph: Graph) -> bool:

@@ -55,7 +55,9 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
     variants = Variants(head, task, Processes(processes.device))
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
     source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
-    return head, variants.finish(report, source, report.doubts, FITTED_ROWS)
+    report = variants.finish(report, source, report.doubts, FITTED_ROWS)
+    variants.reset()
+    return head, report
 
 
 def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> tuple[BalancedHead, Tensor, Tensor]:
@@ -129,6 +131,7 @@ class Variants:
         self._head, self._processes = head.to(processes.device), processes
         self._opinion = StepMonitor(task, processes)
         self._refit = StepMonitor(task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds)), processes)
+        self._opinion.dist_sync_fn = self._refit.dist_sync_fn = processes.gather
         self._signatures: list[Tensor] = []
         self._first: tuple[Tensor, Tensor] | None = None
 
@@ -144,9 +147,10 @@ class Variants:
         refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
         self._refit.update(refitted)
 
-    def fail(self, reason: str) -> None:
-        self._opinion.fail(reason)
-        self._refit.fail(reason)
+    def reset(self) -> None:
+        """Free the rows. A metric refers to itself, so they would otherwise wait for the garbage collector."""
+        self._opinion.reset()
+        self._refit.reset()
 
     def saw_fitted_rows(self) -> bool:
         """All processes must ask together."""
@@ -177,7 +181,8 @@ class Variants:
     def _example(self, plain: ExampleBatch | None, is_refit: bool) -> ExampleBatch | None:
         if plain is None or self._first is None:
             return None
-        return ExampleBatch(plain.calls, self._first[1]) if is_refit else plain._replace(confidence=self._first[0])
+        confidence, logits = self._first
+        return plain._replace(preds=logits.cpu()) if is_refit else plain._replace(confidence=confidence.cpu())
 
     def _with_rules(self, variant: Report, is_refit: bool) -> Report:
         if isinstance(self._head, BalancedHead):

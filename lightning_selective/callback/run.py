@@ -1,18 +1,18 @@
 """The callback's state for one call of ``fit``, ``validate`` or ``test``. None of it outlives that call."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_selective.callback import internals
-from lightning_selective.callback.choices import Choices
-from lightning_selective.callback.evaluation import Evaluation, LoaderState
+from lightning_selective.callback.evaluation import Evaluation
 from lightning_selective.callback.publisher import Publisher
-from lightning_selective.callback.repair import Head, SampledValidation
+from lightning_selective.callback.repair import Head, SampledValidation, belongs_to, fit_head
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.skips import SkipGuard
 from lightning_selective.callback.switch import DroSwitch
@@ -20,19 +20,25 @@ from lightning_selective.callback.transfer import BatchFollower
 from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
+from lightning_selective.errors import warn
+from lightning_selective.processes import SharedError, describe
+from lightning_selective.repair import fingerprints
 from lightning_selective.report import Report
 from lightning_selective.training import GroupBalancedSampler, GroupDRO
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+    from lightning_selective.callback.callback import SelectiveCallback
 
-class Owner(Protocol):
-    """What a run needs of its callback."""
 
-    dro: GroupDRO | None
-    dro_start_epoch: int
-    _choices: Choices
+@contextlib.contextmanager
+def never_fatal(work: str) -> Iterator[None]:
+    """Turn a failure into a warning. It is for work that no other process waits for."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"SelectiveCallback could not {work}. {describe(error)}")
 
 
 class ValidationLoader(NamedTuple):
@@ -48,27 +54,33 @@ class ValidationLoader(NamedTuple):
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
-    def __init__(self, owner: Owner, trainer: "Trainer", settings: Settings, trains: bool) -> None:
+    def __init__(self, callback: "SelectiveCallback", trainer: "Trainer", settings: Settings, trains: bool) -> None:
         internals.require_known_internals(trainer)
-        self.trainer, self._owner, self._settings = trainer, owner, settings
+        self.callback, self.trainer, self.settings, self.choices = callback, trainer, settings, callback._choices
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
         self.publisher: Publisher | None = None
         self.patches, self.logging_patches = Patches(), Patches()
         stages = ("train", "val") if trains else ("val", "test")
-        self._follower = BatchFollower(trainer, settings, stages, is_shared=self.processes.size > 1)
-        self.switch = (
-            DroSwitch(trainer, settings, owner.dro, self._follower, self.processes) if trains and owner.dro else None
-        )
+        self.follower = BatchFollower(trainer, settings, stages, is_shared=self.processes.size > 1)
+        self.switch = None
+        if trains and callback.dro is not None:
+            self.switch = DroSwitch(trainer, settings, callback.dro, self.follower, self.processes)
+        self._shows_rows = False
+        """Whether `SelectiveCallback.on_predictions` is to be called."""
         self._own_dro: list[SkipGuard] = []
         self._evaluations: list[Evaluation] = []
-        self._states: dict[int, LoaderState] = {}
-        self._start_evaluations: Callable[[], list[Evaluation]] | None = None
+        """One for each loader."""
+        self._active: list[Evaluation] = []
+        self._is_due = False
+        """An epoch has begun, and its evaluations start at its first step, with the weights under test in place."""
+        self._validation: SampledValidation | None = None
+        self._has_validated = False
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self._attach()
 
     def _attach(self) -> None:
         trainer, patches = self.trainer, self.patches
-        self._follower.attach(patches)
+        self.follower.attach(patches)
         patches.wrap(trainer.strategy, "process_dataloader", self._prepare_sampler)
         # Lightning looks only at `loader.sampler`, and would replace a balanced sampler inside a batch sampler.
         internals.keep_loaders(
@@ -87,9 +99,11 @@ class Run:
     def close(self) -> None:
         self.logging_patches.undo()
         self.patches.undo()
-        self._follower.close()
+        self.follower.close()
+        self._evaluations, self._active, self._validation = [], [], None
         if self.publisher is not None:
-            self.publisher.close()
+            with never_fatal("write its last figures"):
+                self.publisher.close()
 
     def _prepare_sampler(self, original: Callable[[Any], Any], loader: Any) -> Any:
         loader = original(loader)
@@ -123,17 +137,15 @@ class Run:
         return original(*args)
 
     def _training_step(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self.switch is None or self.trainer.current_epoch < self._owner.dro_start_epoch:
+        if self.switch is None or self.trainer.current_epoch < self.callback.dro_start_epoch:
             return original(*args)
-        return self.switch.step(original, args, trial=not internals.is_attached(self._owner, self.trainer))
+        return self.switch.step(original, args, trial=not internals.is_attached(self.callback, self.trainer))
 
     def _evaluation_step(self, original: Callable[..., Any], *args: Any) -> Any:
-        if (start := self._start_evaluations) is not None:
-            self._start_evaluations = None
-            self._evaluations = start()
-        if not self._evaluations:
+        self._start_evaluations()
+        if not self._active:
             return original(*args)
-        return self._evaluations[args[-1] if len(self._evaluations) > 1 else 0].step(original, args)
+        return self._active[args[-1] if len(self._active) > 1 else 0].step(original, args)
 
     def _find_active_ranks(self, has_batches: bool) -> None:
         """A rank without batches skips every hook, so the others must combine their counts without it."""
@@ -143,85 +155,112 @@ class Run:
             self._process_groups[ranks] = dist.new_group(list(ranks))
         self.processes = self._all_processes._replace(size=len(ranks), group=self._process_groups.get(ranks))
 
-    def start_epoch(
-        self, on_rows: Callable[..., None] | None, has_seen_groups: bool, find_head: Callable[[], Head | None]
-    ) -> None:
-        """``find_head`` is called at a test's first step, when every hook has put the weights under test in place."""
+    # Evaluation
+
+    def start_epoch(self, shows_rows: bool) -> None:
         trainer, stage = self.trainer, internals.stage_of(self.trainer)
         stage_loaders = internals.loaders(trainer, stage)
-        if len(stage_loaders) > 1 and "dataloader_iter" in self._parameters(stage):
+        fetches_batches = "dataloader_iter" in self._parameters(stage)
+        if fetches_batches and len(stage_loaders) > 1:
             raise WiringError(
                 "SelectiveCallback cannot tell which of several loaders a `dataloader_iter` step reads. Take `batch` "
                 "in the step, or evaluate one loader at a time."
             )
+        self._active, self._is_due, self._validation = [], True, None
+        self._shows_rows = shows_rows and not trainer.sanity_checking
+        if self.settings.repair is not None and stage == "val":
+            batches = trainer.num_val_batches[0]
+            limit = None if batches == torch.inf else int(batches)
+            known = ValidationLoader(stage_loaders, limit, type(trainer.lightning_module), trainer.world_size)
+            self.callback._validation_loader = None if fetches_batches else known
 
-        def start() -> list[Evaluation]:
-            head = find_head() if stage == "test" else None
-            for index in set(range(len(stage_loaders))) - set(self._states):
-                wants_features = head is not None or (stage == "val" and index == 0)
-                self._states[index] = LoaderState.start(trainer, stage, self._settings, wants_features)
-                self._states[index].follows_groups = stage == "test" and has_seen_groups
-            return [
-                self._evaluation(stage_loaders, at, self._states[at], head, on_rows) for at in range(len(stage_loaders))
-            ]
-
-        self._evaluations, self._start_evaluations = [], start
-
-    def _evaluation(
-        self, stage_loaders: list[Any], index: int, state: LoaderState, head: Head | None = None, on_rows: Any = None
-    ) -> Evaluation:
-        return Evaluation(
-            self.trainer,
-            self._settings,
-            stage_loaders,
-            index,
-            state=state,
-            follower=self._follower,
-            processes=self.processes,
-            choices=self._owner._choices,
-            head=head,
-            on_rows=on_rows,
-        )
+    def _start_evaluations(self) -> None:
+        if not self._is_due:
+            return
+        self._is_due = False
+        stage = internals.stage_of(self.trainer)
+        stage_loaders = internals.loaders(self.trainer, stage)
+        head = self._head_under_test() if stage == "test" and self.settings.repair is not None else None
+        for index in range(len(self._evaluations), len(stage_loaders)):
+            wants_features = head is not None or (stage == "val" and index == 0)
+            follows_groups = stage == "test" and self.callback._has_validated
+            self._evaluations.append(Evaluation(self, index, wants_features, follows_groups))
+        self._active = self._evaluations[: len(stage_loaders)]
+        for evaluation in self._active:
+            evaluation.start_epoch(stage_loaders, head, self._shows_rows)
 
     def _parameters(self, stage: str) -> list[str]:
         return list(inspect.signature(getattr(self.trainer.lightning_module, internals.STEP_NAMES[stage])).parameters)
 
-    def end_epoch(self) -> tuple[list[Report | None], SampledValidation | None]:
-        """A report for each loader, and none for the sanity check. With ``repair``, a validation's rows too."""
-        evaluations = self._evaluations if self._start_evaluations is None else self._start_evaluations()
-        self._evaluations, self._start_evaluations = [], None
-        if self.trainer.sanity_checking or not evaluations:
-            return [], None
-        reports = [evaluation.finish() for evaluation in evaluations]
-        return reports, evaluations[0].sampled(reports[0])
+    def end_epoch(self) -> list[Report | None]:
+        """A report for each loader, and none for the sanity check."""
+        self._start_evaluations()
+        results = [evaluation.end_epoch() for evaluation in self._active]
+        self._active = []
+        if self.trainer.sanity_checking or not results:
+            return []
+        first_report, self._validation = results[0]
+        self._has_validated = first_report is not None
+        return [report for report, _ in results]
 
-    def validation_loader(self) -> ValidationLoader | None:
-        """Call it during a validation. None if the step fetches its own batches."""
-        trainer, batches = self.trainer, self.trainer.num_val_batches[0]
-        if "dataloader_iter" in self._parameters("val"):
+    # The repair
+
+    def repair(self) -> Report | None:
+        """Fit the callback's head on the last validation, and return its out-of-fold report."""
+        validation, self._validation = self._validation, None
+        self.callback.head = None
+        if validation is None and self._has_validated:
+            return None  # the evaluation has said why it kept no rows
+        try:
+            with self.processes.together():
+                head, report = self._fit_head(validation)
+        except SharedError as error:
+            warn(f"SelectiveCallback could not fit the repair head. {error}")
             return None
-        limit = None if batches == torch.inf else int(batches)
-        return ValidationLoader(
-            internals.loaders(trainer, "val"), limit, type(trainer.lightning_module), trainer.world_size
-        )
+        self.callback.head = head
+        return report
 
-    def validate_again(self, known: ValidationLoader | None) -> SampledValidation | None:
+    def _head_under_test(self) -> Head | None:
+        """The callback's head, which is fitted again unless it belongs to the weights of every process."""
+        head = self.callback.head
+        try:
+            with self.processes.together():
+                weights = fingerprints.weights_of(self.trainer.lightning_module)
+                if not all(self.processes.exchange(head is not None and belongs_to(head, weights))):
+                    head, _ = self._fit_head(self._validate_again(self.callback._validation_loader))
+        except SharedError as error:
+            warn(
+                f"SelectiveCallback could not fit the repair head. {error} So it tests without a repair head. Run "
+                "`trainer.validate` with these weights first."
+            )
+            return None
+        self.callback.head = head
+        return head
+
+    def _fit_head(self, validation: SampledValidation | None) -> tuple[Head, Report]:
+        if validation is None or self.settings.repair is None:
+            raise ValueError("There was no validation with groups and features.")
+        return fit_head(self.settings.repair, validation, self.processes)
+
+    def _validate_again(self, known: ValidationLoader | None) -> SampledValidation | None:
         """Inside a test, run the validation step on the remembered loader, and leave no trace of it on the module."""
         trainer, module = self.trainer, self.trainer.lightning_module
         if known is None or known[2:] != (type(module), trainer.world_size):
             raise ValueError("No head belongs to the weights under test, and no validation loader is known.")
         with (
             internals.as_validation(trainer),
-            self._follower.aside(),
+            self.follower.aside(),
             isolation.forked_randomness(module.device),
             isolation.scratch_state(module, weights=False),
         ):
-            evaluation = self._evaluation(known.loaders, 0, LoaderState.start(trainer, "val", self._settings, True))
-            self._evaluations = [evaluation]
-            loader: Any = trainer.strategy.process_dataloader(known.loaders[0])
-            for number, batch in enumerate(islice(loader, known.batches)):
-                for owner, name in internals.transfer_hooks(trainer):
-                    batch = getattr(owner, name)(batch)
-                args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
-                trainer.strategy.validation_step(*args)
-            return evaluation.sampled(evaluation.finish())
+            evaluation = Evaluation(self, 0, wants_features=True)
+            evaluation.start_epoch(known.loaders, None)
+            self._active = [evaluation]
+            with self.processes.together():  # `end_epoch` recovers from a failure, so none may be on its way by then
+                loader: Any = trainer.strategy.process_dataloader(known.loaders[0])
+                for number, batch in enumerate(islice(loader, known.batches)):
+                    for owner, name in internals.transfer_hooks(trainer):
+                        batch = getattr(owner, name)(batch)
+                    args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
+                    trainer.strategy.validation_step(*args)
+            return evaluation.end_epoch()[1]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lightning_selective.capture.finding import PredictFn
 from lightning_selective.decisions import BalancedHead
+from lightning_selective.functional import options
 from lightning_selective.groups.tables import Table
 from lightning_selective.task import NEEDS_GROUPS, Task
 from lightning_selective.training.dro import GroupDRO, add_group
@@ -26,6 +27,34 @@ class Settings(NamedTuple):
     @property
     def num_labels(self) -> int | None:
         return None if self.task.labels is None else len(self.task.labels)
+
+
+def of(callback: Any) -> Settings:
+    """Check a callback's options, which it alone stores. Each run reads them anew."""
+    options.check_choice("confidence", callback.confidence, ("softmax_response", "mc_dropout"))
+    options.check_int("mc_passes", callback.mc_passes, 2)
+    if not callback._scheme.keys and callback.group_fn is not None:
+        raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
+    repair = check_repair(callback.repair, callback.exact)
+    task = Task.checked(
+        callback._scheme,
+        callback.coverages,
+        group_weights=callback.group_weights,
+        exact=callback.exact,
+        labels=callback.labels,
+        decision_threshold=callback.decision_threshold,
+        min_gap=callback.min_gap,
+        unlogged=[] if repair is None else [repair.coverage],
+    )
+    return Settings(
+        task=task,
+        tables=callback._tables,
+        group_fn=check_function("group_fn", callback.group_fn, "the batch"),
+        predict_fn=check_predict_fn(callback.predict_fn),
+        mc_passes=callback.mc_passes if callback.confidence == "mc_dropout" else None,
+        repair=repair,
+        in_use=tuple(name for name, remedy in (("repair", repair), ("dro", callback.dro)) if remedy is not None),
+    )
 
 
 def check_function(name: str, function: Any, of: str) -> Any:

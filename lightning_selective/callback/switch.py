@@ -37,6 +37,7 @@ class DroSwitch:
         self._wraps = internals.wraps_for(trainer.lightning_module)
         self._batch_number, self._is_prepared, self._time_major = -1, False, False
         self._warned: set[str] = set()
+        self._is_finite: Tensor | bool = True
 
     def prepare(self) -> None:
         """Call this before the first batch is fetched, if possible: counting may overwrite a buffer that it shares."""
@@ -75,6 +76,7 @@ class DroSwitch:
         if not takeover.calls and trainer.global_step == steps_before and self._is_skip(outputs):
             return outputs
         takeover.check()
+        self._is_finite = takeover.calls[0].scores.detach().isfinite().all()
         self._batch_number, self._time_major = number, takeover.time_major
         for doubt in set(takeover.doubts) - self._warned:
             self._warned.add(doubt)
@@ -95,9 +97,12 @@ class DroSwitch:
         return result
 
     def end_batch(self) -> None:
-        """Undo the update of a skipped batch. Training on a loss that DRO's is no part of is a fault."""
+        """Undo the update of a skipped batch. Training on a loss that DRO's is no part of is a fault.
+
+        It is no fault if the step multiplies DRO's loss by 0, as in a warm-up, or drops it because it is not finite.
+        """
         faults, gradients = self._training.faults, self._training.gradients
-        has_gradient = None
+        has_gradient, is_unused = None, self._sees_gradients and not gradients
         if self._sees_gradients:
             total = sum((gradient.abs() for gradient in gradients), faults.new_zeros(()))
             has_gradient = total != 0
@@ -105,8 +110,8 @@ class DroSwitch:
         trained = self._guard.end_batch(has_gradient)
         if trained is None:
             return
-        if has_gradient is not None:
-            faults[1] += trained & ~has_gradient
+        if is_unused:
+            faults[1] += trained & self._is_finite
         if faults.is_cpu or not self._is_checked:
             self._is_checked = True
             self.check()
@@ -114,6 +119,11 @@ class DroSwitch:
     def check(self) -> None:
         """Raise on the faults that only values show. On an accelerator that waits, so it is left to the epoch's end."""
         raise_on_faults(self._training, self._scheme)
+
+    def end_epoch(self) -> None:
+        self.check()
+        if self._batch_number >= 0 and not self._dro.batches_seen:
+            warn("Group DRO has not trained on any batch so far: the step skipped each, or multiplied its loss by 0.")
 
 
 def warn_if_often_absent(dro: GroupDRO, names: tuple[str, ...]) -> bool:

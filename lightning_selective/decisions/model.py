@@ -223,7 +223,7 @@ class SelectiveModel(nn.Module):
         types: list[Any] = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
         self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
         nearest, preds = distance(self.input_type, output), output[0]
-        may_round = any(each.element_size() == 2 or not each.is_cpu for each in (preds, batch.preds))
+        may_round = 2 in (preds.element_size(), batch.preds.element_size()) or not (preds.is_cpu and batch.ran_on_cpu)
         if nearest > (parity.ROUNDED if may_round else parity.SAME):
             raise ValueError(
                 "The model gives other scores on a certified batch than those that were certified, so the certificate "

@@ -33,6 +33,18 @@ class ExampleBatch(NamedTuple):
     preds: Tensor
     confidence: Tensor | None = None
     """The second opinion, if there is one."""
+    ran_on_cpu: bool = True
+
+    def on_host(self) -> "ExampleBatch":
+        """A copy that holds no device memory. Calls that shared a tensor still do."""
+        moved: dict[int, Tensor] = {}
+
+        def move(values: Tensor) -> Tensor:
+            if id(values) not in moved:
+                moved[id(values)] = values.cpu()
+            return moved[id(values)]
+
+        return apply_to_collection(self, Tensor, move, allow_frozen=True)  # type: ignore[no-any-return]
 
     def outputs(self, model: Any, run: Callable[..., Any]) -> list[Any]:
         """What ``run`` gives for each call that ``model`` can take. It warns if there is none."""
