@@ -13,7 +13,8 @@ from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.groups import Groups, number_groups
 from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
 from lightning_selective.groups.columns import Cluster
-from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.groups.named import MAX_CLASS_GROUPS
+from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions, from_arguments
 from lightning_selective.processes import Processes
 from lightning_selective.report import Report
@@ -98,7 +99,7 @@ def evaluate(
         min_gap=min_gap,
     )
     task.check_clusters(clusters)
-    if classes is not None and not task.scheme.names and not task.scheme.keys:
+    if classes is not None and len(classes) <= MAX_CLASS_GROUPS and not task.scheme.names and not task.scheme.keys:
         task = task._replace(scheme=Groups.of_classes(classes))
 
     own = None if confidence is None else as_tensor("confidence", confidence, device)
@@ -114,8 +115,8 @@ def evaluate(
     if clusters is not None:
         batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
 
-    monitor = StepMonitor(task, Processes(device))
-    monitor.update(batch.read_as(input_type, ignore_index))
+    monitor = SelectiveMonitor.for_task(task, Processes(device))
+    monitor.add(batch.read_as(input_type, ignore_index))
     monitor.check(values=False)
     source = "predicted classes" if classes else input_type or "logits"
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied

@@ -190,14 +190,16 @@ def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
     from lightning_selective.functional.ranking import empty_bins
     from lightning_selective.functional.rows import first_slot
 
-    is_selective = hasattr(metric, "exact")
-    later_lists = ("surveys", "waiting") if is_selective else ("surveys",)
+    later_lists = ("surveys", "waiting") if hasattr(metric, "_columns") else ("surveys",)
     changes: dict[str, Any] = {name: [] for name in later_lists if name not in state}
-    if "state_version" in state:
+    version = int(state.get("state_version", 1))
+    if version >= 3:
         return changes
-    changes["state_version"] = torch.tensor(2)
-    if not is_selective:
+    changes["state_version"] = torch.tensor(3)
+    if not hasattr(metric, "exact"):  # only the selective metrics have changed
         return changes
+    if version == 2:  # its bins were a tensor, and are now a list of tables with a row for each label
+        return changes if metric.exact else changes | {"bins": [state["bins"][None]]}
 
     # In version 1, the cells were 2 * group + correct, followed by the slots.
     size, mark = metric.num_groups, [torch.ones(1, dtype=torch.bool)]
@@ -210,7 +212,7 @@ def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
     table = old[:-NUM_SLOTS].view(size, 2, -1)
     bins[:-NUM_SLOTS].view(size + 1, 2, 2, -1)[:-1, 0] = table
     bins[-NUM_SLOTS:] = old[-NUM_SLOTS:]
-    return changes | {"bins": bins, "not_binary": mark if table.any() else []}
+    return changes | {"bins": [bins[None]], "not_binary": mark if table.any() else []}
 
 
 def upgrade_metric(metric: Any) -> None:
@@ -218,8 +220,6 @@ def upgrade_metric(metric: Any) -> None:
     for name, value in metric_state_changes(metric, vars(metric)).items():
         if isinstance(value, list):
             default, reduction = [], "cat"
-        elif name == "bins":
-            default, reduction = value * 0, "sum"
         else:
             default, reduction = value, "max"
         metric.add_state(name, default, reduction, metric._persistent["options_digest"])

@@ -91,8 +91,21 @@ class Predictions(NamedTuple):
         return self.map(lambda column: column[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Predictions":
-        columns: dict = {name: change(value) for name, value in self._asdict().items() if isinstance(value, Tensor)}
-        return self._replace(groups={key: change(column) for key, column in self.groups.items()}, **columns)
+        """Change each of `columns`, in their order."""
+        fields: list = [change(value) if isinstance(value, Tensor) else value for value in self]
+        return Predictions(*fields)._replace(groups={key: change(column) for key, column in self.groups.items()})
+
+    def columns(self) -> list[Tensor]:
+        return [value for value in self if isinstance(value, Tensor)] + list(self.groups.values())
+
+    def with_columns(self, columns: Sequence[Tensor]) -> "Predictions":
+        replacements = iter(columns)
+        return self.map(lambda _: next(replacements))
+
+    def form(self) -> list[Any]:
+        """All but the contents of `columns`. Batches of one form can be joined."""
+        fields = (Tensor if isinstance(value, Tensor) else value for value in self if value is not self.groups)
+        return [*fields, *self.groups]
 
 
 def join(batches: Sequence[Predictions]) -> Predictions:

@@ -9,6 +9,7 @@ from lightning_selective.decisions.verdicts import MIN_GAP
 from lightning_selective.functional import options
 from lightning_selective.functional.ranking import check_binned_groups
 from lightning_selective.groups import Groups, Key
+from lightning_selective.groups.named import ALL_ROWS
 
 NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 
@@ -76,16 +77,15 @@ class Task(NamedTuple):
 
     @property
     def classes_are_groups(self) -> bool:
-        return self.scheme.are_classes
+        return self.scheme.are_classes and self.scheme.names != ALL_ROWS
 
-    def with_classes(self, classes: int) -> "Task":
-        """The task once the number of classes is known, which matters if they stand in for the groups."""
+    def with_classes(self, classes: int, pooled: bool) -> "Task":
+        """The task once the number of classes is known, which matters if no groups were given."""
         if self.scheme.names:
             return self
-        options.check_table_size(options.check_num_groups(classes), len(self.coverages), "coverages")
-        if not self.exact:
-            check_binned_groups(classes)
-        return self._replace(scheme=self.scheme.with_classes(classes))
+        scheme = self.scheme.with_classes(classes, pooled)
+        options.check_table_size(len(scheme.names), len(self.coverages), "coverages")
+        return self._replace(scheme=scheme)
 
     def check_clusters(self, clusters: Any) -> None:
         if clusters is not None and (self.cluster is not None or not self.exact):

@@ -15,7 +15,7 @@ from toys import Model, assert_monitored, data, loader, quiet, trainer, watch, w
 
 from lightning_selective import GroupDRO, Groups, SelectiveCallback
 from lightning_selective.capture import graph, private
-from lightning_selective.metrics import steps
+from lightning_selective.metrics import monitor as monitors
 
 X, Y, G = data(67, classes=3)
 KEEP = torch.rand(67, generator=torch.Generator().manual_seed(0)) < 0.7
@@ -390,7 +390,7 @@ def test_past_the_budget_a_sample_of_the_pixels_is_counted(monkeypatch):
     images = torch.randn(40, 3, 32, 32)
     rows = loader(images, (images[:, :1] > 0).float(), G[:40], batch_size=4)
     whole = validate(lambda m, b: bce(m(b[0]), b[1]), rows, net=(net := nn.Conv2d(3, 1, 1)))[1].curves
-    monkeypatch.setattr(steps, "MAX_PREDICTIONS", 12_000)
+    monkeypatch.setattr(monitors, "MAX_PREDICTIONS", 12_000)
     with pytest.warns(UserWarning, match="random 1 in 4"):
         curves = validate(lambda m, b: bce(m(b[0]), b[1]), rows, net=net)[1].curves
     torch.testing.assert_close(4.0 * curves.group_count, 1.0 * whole.group_count, rtol=0.1, atol=0)

@@ -29,9 +29,8 @@ from lightning_selective import functional as F
 from lightning_selective.capture.reading import StepReader
 from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.functional.counting import count
-from lightning_selective.functional.ranking import BinnedRows, ExactRows
+from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.tensors import add_counts
-from lightning_selective.metrics.steps import StepMonitor
 from lightning_selective.processes import Processes
 from lightning_selective.task import Task
 
@@ -86,7 +85,7 @@ def test_updates_and_counting_never_wait_and_need_no_float64(device, shape, kind
                 metric.update(preds, target, groups, confidence=losses)
         exact.update(preds, target, members, clusters=groups)
         dro(losses, members).backward()
-        for ranking in (ExactRows(exact._rows(), 4), BinnedRows(binned.bins, binned.edge_bits.view(torch.float32))):
+        for ranking in (ExactRows(exact._rows(), 4), *binned._binned_rows(4)):
             if isinstance(ranking, ExactRows):
                 ranking.rows = ranking.rows._replace(clusters=None)  # finding the clusters is the one step that waits
             for group_weights in (None, (0.1, 0.2, 0.3, 0.4)):
@@ -107,8 +106,8 @@ def test_tracing_and_tallying_never_read_a_value():
     reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, LoadedBatch.of(None))
     outputs, watcher = reader.watch(step, run)
     predictions = reader.read(step, watcher, reader.find(step, watcher, outputs), None).predictions
-    monitor = StepMonitor(Task.checked(groups), Processes(torch.device("meta")))
-    monitor.update(predictions)
+    monitor = ls.SelectiveMonitor.for_task(Task.checked(groups), Processes(torch.device("meta")))
+    monitor.add(predictions)
     monitor.check(values=False)
     assert predictions.counted.is_meta and predictions.clusters.shape == (32,) and not step.doubts
 

@@ -182,10 +182,8 @@ def test_fixed_memory_warns_about_crowding_and_refuses_too_many_groups():
 
 def test_fixed_memory_is_half_a_megabyte_a_group_and_exact_past_float32():
     metric = ls.SelectiveCurve(4, exact=False, coverages=[1.0, 0.5])
-    assert (
-        sum(state.nbytes for state in metric.metric_state.values() if torch.is_tensor(state)) <= 5 * 500_000
-    )  # one for the rows in none
     metric.update(torch.tensor([1.0, 2.0]), torch.tensor([1, 1]), torch.tensor([0, 0]))
-    metric.metric_state["bins"] *= 2**40  # as if that batch had come this often
+    assert metric.metric_state["bins"][0].nbytes <= 5 * 500_000  # one for the rows in no group
+    metric.metric_state["bins"][0] *= 2**40  # as if that batch had come this often
     metric.update(torch.tensor([3.0]), torch.tensor([0]), torch.tensor([0]))
     assert metric.compute().group_kept[0].tolist() == [2**41 + 1, 2**40 + 1]

@@ -17,6 +17,9 @@ from toys import Model, assert_close, assert_monitored, assert_same_curves, data
 
 import lightning_selective as ls
 from lightning_selective import Groups, SelectiveMonitor, evaluate
+from lightning_selective.predictions import Predictions
+from lightning_selective.processes import Processes
+from lightning_selective.task import Task
 
 X, Y, G = data(300)
 LOGITS = X[:, 1] - X[:, 0]
@@ -306,3 +309,26 @@ def test_a_users_dro_is_unchanged_until_training():
     assert dro.num_groups == 2 and dro.weights.tolist() == [0.5, 0.5]
     trainer(callback, limit_val_batches=0).fit(Model(), loader(*data()))
     assert dro.rows_seen.tolist() == [*table.sex.value_counts().sort_index(), 0]
+
+
+def test_a_last_row_that_is_a_column_slice_is_sent_to_other_processes():
+    monitor = SelectiveMonitor(4, dist_sync_fn=lambda each, group: [each, each], distributed_available_fn=lambda: True)
+    table = torch.stack([Y, G, G], 1)
+    fed(monitor, X[:, 0], table[:, 0], table[:, 1], X[:, 4], table[:, 2], size=299)
+    assert monitor.compute().curves.group_count.equal(2 * G.bincount())
+
+
+def decided_at(*thresholds, own=0.5):
+    monitor = SelectiveMonitor.for_task(Task.checked(Groups.numbered(4), decision_threshold=own), Processes())
+    for threshold in thresholds:
+        monitor.add(Predictions(LOGITS, Y, {"group": G}, decision_threshold=threshold))
+    return monitor.finish()
+
+
+def test_a_steps_own_threshold_replaces_only_the_default():
+    report = decided_at(0.1, 0.1)
+    assert report.rule.decision_threshold == 0.1 and "threshold of 0.1" in report.reading
+    assert_close(report.curves.sensitivity[0], recall_score(Y, LOGITS.sigmoid() > 0.1))
+    assert decided_at(0.1, 0.2, own=0.3).rule.decision_threshold == 0.3
+    assert decided_at(0.5, None).problem is None
+    assert "decided at 0.2" in decided_at(0.1, 0.2).problem and decided_at(0.1, None).problem

@@ -57,7 +57,9 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The bytes of all the tensors, as one tensor on ``device``."""
-    return torch.cat([to_device(tensor, device).reshape(-1).contiguous().view(torch.uint8) for tensor in tensors])
+    # A single value counts as contiguous whatever its stride, but only a stride of 1 can be viewed as bytes.
+    flat = (to_device(tensor, device).reshape(-1).contiguous().as_strided([tensor.numel()], [1]) for tensor in tensors)
+    return torch.cat([values.view(torch.uint8) for values in flat])
 
 
 def unpack(packed: Tensor, layouts: Sequence[tuple[torch.dtype, Sequence[int]]]) -> list[Tensor]:

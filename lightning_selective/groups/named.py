@@ -15,6 +15,8 @@ from lightning_selective.groups.conditions import Band, name_condition, read_con
 from lightning_selective.groups.numbered import Ids, cross_members
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
+MAX_CLASS_GROUPS = 1_000  # more classes, such as a vocabulary, do not stand in for groups
+ALL_ROWS = ("all rows",)
 _OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluster", "min_rows", "searched")
 
 
@@ -179,9 +181,10 @@ class Groups:
         groups.__setstate__(state)
         return groups
 
-    def with_classes(self, classes: int) -> "Groups":
-        """A copy that names the true classes as its groups, once a batch has shown how many there are."""
-        state = self.__getstate__() | {"names": _class_names(range(classes)), "is_crossed": True}
+    def with_classes(self, classes: int, pooled: bool = False) -> "Groups":
+        """A copy whose groups are the true classes, or if they are ``pooled`` one group of all the rows."""
+        names = ALL_ROWS if pooled else _class_names(range(classes))
+        state = self.__getstate__() | {"names": names, "is_crossed": not pooled}
         return Groups._from_state(**state)
 
     def to_config(self) -> dict[str, Any]:
@@ -290,6 +293,8 @@ class Groups:
         if self._ids is not None:
             groups = self._ids.read(columns[self.keys[0]])
             return Assigned(self._ids.cross(groups, label, classes) if self.is_crossed else groups)
+        if self.are_classes and classes > MAX_CLASS_GROUPS and self.names in ((), ALL_ROWS):
+            label, classes = torch.zeros_like(label), 1
         if not self.keys:
             return Assigned(label.clamp(0, classes - 1))  # A bad label is a fault of the target, not of the groups.
         if self.by_label is not None and len(self.by_label) != classes:

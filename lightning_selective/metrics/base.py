@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
@@ -16,7 +17,7 @@ from lightning_selective.functional import inputs, options, scores
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import from_json_bytes, pack, to_json_bytes, unpack, without_casting
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 
 class _Boxed:
@@ -36,8 +37,9 @@ class GroupMetric(Metric):
     plot_lower_bound: float | None = 0.0
     plot_upper_bound: float | None = 1.0
     options_digest: Tensor
+    _tables: tuple[str, ...] = ("surveys",)
+    """The states that are lists of counts to be added up. A list lets the first batch decide their size."""
     surveys: list[Tensor]
-    """Counts to be added up, as `scores.survey` gives them."""
     _survey_so_far: Tensor | None = None
     """During ``forward``, which sets the state aside: that of the earlier batches."""
 
@@ -105,8 +107,9 @@ class GroupMetric(Metric):
             value = super().forward(*args, **kwargs)
         finally:
             self._survey_so_far = None
-        counts = total_of(self.surveys)  # torchmetrics appends the batch's counts to the earlier ones
-        self.surveys = [] if counts is None else [counts]
+        for name in set(self._tables) & set(self._defaults):  # torchmetrics appends the batch's counts to the earlier
+            counts = total_of(getattr(self, name))
+            setattr(self, name, [] if counts is None else [counts])
         return value
 
     def _flush(self) -> None:
@@ -132,11 +135,15 @@ class GroupMetric(Metric):
 
         torchmetrics' own way needs them to agree on those, and aborts when a process without rows cannot.
         """
-        gather = functools.partial(dist_sync_fn, group=process_group or self.process_group)
+        group = process_group or self.process_group
+        gather = functools.partial(dist_sync_fn, group=group)
         own = [(name, piece) for name, state in self.metric_state.items() for piece in _as_list(state)]
         contents = [(name, str(piece.dtype).removeprefix("torch."), piece.shape) for name, piece in own]
-        all_contents = map(from_json_bytes, gather(to_json_bytes(contents).to(self.device)))
-        all_bytes = gather(pack([piece for _, piece in own], self.device))
+        device = self.device
+        if dist.is_initialized() and dist.get_backend(group) == "nccl" and device.type != "cuda":
+            device = next((piece.device for _, piece in own if piece.is_cuda), torch.device("cuda"))
+        all_contents = map(from_json_bytes, gather(to_json_bytes(contents).to(device)))
+        all_bytes = gather(pack([piece for _, piece in own], device))
         merged: dict[str, list[Tensor]] = {name: [] for name in self._defaults}
         for contents, packed in zip(all_contents, all_bytes, strict=True):
             pieces = unpack(packed, [(getattr(torch, dtype), shape) for _, dtype, shape in contents])
@@ -219,11 +226,6 @@ class GroupMetric(Metric):
         return self._plot(val, ax)
 
 
-def writable(counts: Tensor) -> Tensor:
-    """A tensor that was made in inference mode, as in ``trainer.validate``, cannot be added to outside it."""
-    return counts.clone() if counts.is_inference() and not torch.is_inference_mode_enabled() else counts
-
-
 def total_of(tables: list[Tensor], device: torch.device | None = None) -> Tensor | None:
     """The sum of a list state of counts, ready to be added to. None if it is empty."""
     if not tables:
@@ -231,7 +233,9 @@ def total_of(tables: list[Tensor], device: torch.device | None = None) -> Tensor
     if len({table.shape for table in tables}) > 1:
         raise ValueError("`preds` had different numbers of classes in different batches. Call reset() in between.")
     tables = [table.to(device or tables[0].device) for table in tables]
-    return writable(tables[0]) if len(tables) == 1 else torch.stack(tables).sum(0)
+    # A tensor that was made in inference mode, as in `trainer.validate`, cannot be added to outside it.
+    is_writable = torch.is_inference_mode_enabled() or not tables[0].is_inference()
+    return tables[0] if len(tables) == 1 and is_writable else torch.stack(tables).sum(0)
 
 
 def add_table(tables: list[Tensor], counts: Tensor) -> None:

@@ -1,6 +1,6 @@
 """From `Predictions` to what a monitor keeps of them. Nothing here waits for the device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from lightning_selective.decisions.rule import Confidence
 from lightning_selective.functional import rates
 from lightning_selective.functional.options import MAX_TABLE_CELLS, InputType, check_decision_threshold
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows
+from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.task import Task
 
@@ -24,6 +25,8 @@ class ScoreKind(NamedTuple):
     cluster_name: str | None = None
     step_threshold: float | None = None
     """The step's own decision threshold, if it replaces the task's."""
+    is_pooled: bool = False
+    """Whether there are no groups, and too many classes to stand in for them."""
 
     @classmethod
     def of(cls, batch: Predictions, task: Task) -> "ScoreKind":
@@ -36,23 +39,25 @@ class ScoreKind(NamedTuple):
             has_positives=has_positives,
             cluster_name=batch.cluster_name,
             step_threshold=batch.decision_threshold if follows_step else None,
+            is_pooled=not task.scheme.names and batch.num_classes > MAX_CLASS_GROUPS,
         )
 
     @property
-    def essence(self) -> tuple[int, str, str, float | None]:
-        return self.classes, self.input_type, self.confidence, self.step_threshold
+    def essence(self) -> tuple[Any, ...]:
+        return self.classes, self.input_type, self.confidence, self.step_threshold, self.is_pooled
 
     def settle(self, task: Task) -> Task:
         """The task, with what only the scores could show."""
         if self.step_threshold is not None:
             threshold = check_decision_threshold(self.step_threshold)
             task = task._replace(decision_thresholds=(threshold,) * len(task.decision_thresholds))
-        return task.with_classes(self.classes)
+        return task.with_classes(self.classes, self.is_pooled)
 
     def __str__(self) -> str:
         confidence = " with a confidence" if self.confidence == "own" else ""
         threshold = "" if self.step_threshold is None else f", decided at {self.step_threshold:.9g}"
-        return f"{self.classes} classes as {self.input_type}{confidence}{threshold}"
+        pooled = ", in one group" if self.is_pooled else ""
+        return f"{self.classes} classes as {self.input_type}{confidence}{threshold}{pooled}"
 
 
 class Encoded(NamedTuple):
@@ -104,11 +109,7 @@ def _encode_label(task: Task, batch: Predictions, column: int, label: Tensor, gr
         preds, label = (preds != label).float() - 0.5, label.clamp_max(0)
     encoding = Encoding(len(task.scheme.names), batch.input_type, LEFT_OUT, task.decision_thresholds[column])
     rows = encode_rows(encoding, preds, label, groups, confidence)
-    if not task.scheme.overlaps:
-        return rows._replace(members=None)
-    if rows.members is not None and not task.exact:
-        raise ValueError("exact=False cannot count overlapping groups. Give ids, or use exact=True.")
-    return rows
+    return rows if task.scheme.overlaps else rows._replace(members=None)
 
 
 def _side_by_side(labels: list[Rows], is_crossed: bool) -> Rows:
@@ -131,12 +132,12 @@ def _count_outcomes(
 ) -> Tensor | None:
     classes = batch.num_classes
     size = task.num_attributes(classes)
+    if size * classes > MAX_TABLE_CELLS:
+        return None
     if task.scheme.is_crossed:
         groups = groups % size if groups.ndim == 1 else groups.unflatten(1, (classes, size)).any(1)
     encoding = Encoding(size, batch.input_type, LEFT_OUT)
     if batch.classes is None:
         return rates.count_outcomes(outcomes, batch.preds, label, groups, encoding)
-    if size * classes > MAX_TABLE_CELLS:
-        return None
     scores = torch.zeros_like(label, dtype=torch.float32)
     return rates.count_decisions(outcomes, batch.preds, scores, label, groups, classes, encoding)

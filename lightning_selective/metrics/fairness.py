@@ -46,6 +46,7 @@ class GroupFairness(GroupMetric):
     """
 
     criterion: str | None = None  # also for a metric that version 0.1 pickled
+    _tables = ("surveys", "outcomes")
     outcomes: list[Tensor]
 
     def __init__(
@@ -62,7 +63,6 @@ class GroupFairness(GroupMetric):
         self.threshold = options.check_float("threshold", threshold, "[0, 1]")
         self.criterion = options.check_choice("criterion", criterion, (None, *CRITERIA))
         super().__init__(options.check_num_groups(num_groups), input_type, ignore_index, validate_args, **kwargs)
-        # Tables of counts to be summed. It is a list because their size is known only from the first batch.
         self.add_state("outcomes", [], dist_reduce_fx="cat")
 
     @property
@@ -80,20 +80,12 @@ class GroupFairness(GroupMetric):
         ids = self._class_ids(preds, target, self.threshold)
         self.outcomes[:] = [count_outcomes(earlier, preds, ids, groups, encoding)]
 
-    def forward(self, preds: Tensor, target: Tensor, groups: Tensor) -> Any:
-        """Add a batch and return the gaps on that batch alone."""
-        gaps = super().forward(preds, target, groups)
-        self.outcomes = [self._table()]  # torchmetrics appends the batch's table to the earlier one
-        return gaps
-
-    def _table(self) -> Tensor:
-        if (table := total_of(self.outcomes)) is not None:
-            return table
-        return torch.zeros(outcome_size(self.num_groups, 2), dtype=torch.int64, device=self.device)
-
     def compute(self) -> Any:
         """The gaps on all the rows so far. Bad values raise here."""
-        table, slots = split_outcomes(self._table(), self.num_groups)
+        counts = total_of(self.outcomes)
+        if counts is None:
+            counts = torch.zeros(outcome_size(self.num_groups, 2), dtype=torch.int64, device=self.device)
+        table, slots = split_outcomes(counts, self.num_groups)
         if not self._has_result(slots):
             table = torch.zeros_like(table)
         gaps = fairness_gaps(rates_from_table(table))

@@ -8,19 +8,31 @@ from torch import Tensor
 
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.errors import warn
-from lightning_selective.functional.inputs import UNTYPED_SCORES, BadValuesError
+from lightning_selective.functional.inputs import BAD_PREDS, UNTYPED_SCORES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import BinnedRows, ExactRows, Ranking, add_to_bins, bin_edges, empty_bins
+from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
-from lightning_selective.functional.tensors import from_json_bytes, to_device, to_json_bytes
+from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.metrics.base import add_table, total_of
 from lightning_selective.metrics.encoding import ScoreKind, encode, of_label
-from lightning_selective.metrics.store import RowStore, to_bits
-from lightning_selective.metrics.totals import Totals, report_of
-from lightning_selective.predictions import LEFT_OUT, Predictions, from_arguments
+from lightning_selective.metrics.store import RowStore
+from lightning_selective.metrics.totals import Totals, raise_on_faults, report_of
+from lightning_selective.predictions import LARGE_BATCH, LEFT_OUT, Predictions, from_arguments
+from lightning_selective.processes import Processes
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
+
+MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
+_PIECE_ROWS, _PIECE_VALUES = 2**18, 2**22  # encoding more at once would only take more memory
+_UNTYPED_IN_STEP = (
+    "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
+    '{"probabilities": scores, "target": target} from `predict_fn` or the step, or the same with "logits".'
+)
+_SAMPLED = (
+    "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
+    "estimates from that sample, and counts are of the sample"
+)
 
 
 class SelectiveMonitor(RowStore):
@@ -30,7 +42,7 @@ class SelectiveMonitor(RowStore):
     options that are not listed here are those of `SelectiveCallback`.
 
     Args:
-        num_groups: The number of groups, or a `Groups`. With neither, the true classes are the groups.
+        num_groups: The number of groups, or a `Groups`. With neither, up to 1,000 classes are the groups.
         coverages: Those of `Report.scalars`.
         input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
         ignore_index: A target whose rows are left out.
@@ -46,14 +58,20 @@ class SelectiveMonitor(RowStore):
 
     higher_is_better = None
     _columns = (*RowStore._columns, "targets", "table_rows")
+    _tables = (*RowStore._tables, "cell_faults", "outcomes")
 
-    edge_bits: Tensor
-    # Each of these three lists holds tables of counts to be added up, whose size only the first batch shows.
-    bins: list[Tensor]
     cell_faults: list[Tensor]
     outcomes: list[Tensor]
     notes: list[Tensor]
     """JSON objects, as bytes so that they are merged like any state: the kind of scores, and what a reader is told."""
+    _kind: ScoreKind | None = None
+    _template: Predictions | None = None
+    """A batch of the same form as those that are waiting."""
+    _form: list[Any] | None = None
+    _held = _halvings = 0
+    """How many predictions of the sample are stored, and how often it was halved."""
+    _processes: Processes
+    _generator: torch.Generator
 
     def __init__(
         self,
@@ -72,7 +90,7 @@ class SelectiveMonitor(RowStore):
         ignore_index: int | None = LEFT_OUT,
         **kwargs: Any,
     ) -> None:
-        task = Task.checked(
+        task = kwargs.pop("_task", None) or Task.checked(
             scheme_of(num_groups, groups, group_names, crossed=cross_with_label),
             coverages,
             group_weights=group_weights,
@@ -81,16 +99,16 @@ class SelectiveMonitor(RowStore):
             decision_threshold=decision_threshold,
             min_gap=min_gap,
         )
-        self._start(task, input_type, ignore_index, **kwargs)
-
-    def _start(self, task: Task, input_type: InputType | None, ignore_index: int | None, **kwargs: Any) -> None:
-        self._task = task
-        self._kind: ScoreKind | None = None
+        self._task: Task = task
         super().__init__(len(task.scheme.names), input_type, ignore_index, True, **kwargs)
-        for name in (*self._columns, "bins", "cell_faults", "outcomes", "notes"):
-            self.add_state(name, [], dist_reduce_fx="cat")
-        if not task.exact:
-            self.register_buffer("edge_bits", to_bits(bin_edges()), persistent=False)
+        self._add_lists((*self._columns, "bins", "cell_faults", "outcomes", "notes"), task.exact)
+
+    @classmethod
+    def for_task(cls, task: Task, processes: Processes) -> "SelectiveMonitor":
+        """A monitor for one evaluation of the callback, `evaluate` or the audit, which call `add` and `finish`."""
+        monitor = cls(_task=task, sync_on_compute=processes.size > 1, process_group=processes.group)
+        monitor._processes, monitor._generator = processes, torch.Generator().manual_seed(processes.rank)
+        return monitor if monitor.device == processes.device else monitor.to(processes.device)
 
     def _state_options(self) -> tuple[Any, ...]:
         task, scheme = self._task, self._task.scheme
@@ -115,9 +133,37 @@ class SelectiveMonitor(RowStore):
         """
         self._task.check_clusters(clusters)
         batch = from_arguments(self._task.scheme, self._task.labels, preds, target, groups, confidence, clusters)
-        self._add(batch.read_as(self.input_type, self.ignore_index))
+        self._count(batch.read_as(self.input_type, self.ignore_index))
 
-    def _add(self, batch: Predictions) -> None:
+    def add(self, batch: Predictions) -> None:
+        """Add a batch that is checked already. A small one is kept as it is for a while, and a large one never."""
+        if batch.features is not None:
+            batch = batch._replace(features=None)
+        if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
+            batch = self._within_budget(batch)
+        if batch.preds.numel() > LARGE_BATCH:
+            self._flush()
+            self._count(batch)
+            return
+        form = batch.form()
+        if form != self._form:
+            self._flush()
+            self._form, self._template = form, batch
+        self._set_aside(batch.columns())
+
+    def _flush(self) -> None:
+        template, self._template, self._form = self._template, None, None
+        if template is not None:
+            for columns in self._take_waiting(len(template.columns())):
+                self._count(template.with_columns(columns))
+
+    def _count(self, batch: Predictions) -> None:
+        size = len(batch.preds)
+        rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
+        for start in range(0, max(size, 1), rows):
+            self._count_piece(batch if size <= rows else batch.take(slice(start, start + rows)))
+
+    def _count_piece(self, batch: Predictions) -> None:
         kind, device = ScoreKind.of(batch, self._task), batch.preds.device
         if self._kind is not None and self.notes and kind.essence != self._kind.essence:
             raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
@@ -135,23 +181,60 @@ class SelectiveMonitor(RowStore):
         if task.exact:
             self._store(rows)
         else:
-            self._add_to_bins(task, rows)
+            self._add_to_bins(rows, len(task.scheme.names), len(task.decision_thresholds))
 
-    def _add_to_bins(self, task: Task, rows: Rows) -> None:
-        device = rows.cell.device
-        bins, edges = self._bins(task, device), self._edges(device)
-        for column, own_bins in enumerate(bins):
-            add_to_bins(own_bins, of_label(rows, column), edges)
-        self.bins[:] = [bins]
+    def _within_budget(self, batch: Predictions) -> Predictions:
+        """For batch rows with many predictions each. Every prediction so far has the same chance of being kept."""
+        while self._held + (batch.target.numel() >> self._halvings) > MAX_PREDICTIONS:
+            self._halve()
+        if self._halvings:
+            batch = batch.take(self._draw(batch.target, self._halvings))
+        self._held += batch.target.numel()
+        return batch
 
-    def _bins(self, task: Task, device: torch.device | None = None) -> Tensor:
-        """A row of bins for each label."""
-        if (bins := total_of(self.bins, device)) is not None:
-            return bins
-        return empty_bins(len(task.scheme.names), device or self.device).repeat(len(task.decision_thresholds), 1)
+    def _draw(self, column: Tensor, halvings: int) -> Tensor:
+        lots = torch.rand(len(column), generator=self._generator, dtype=torch.float32)
+        return (lots < 0.5**halvings).nonzero()[:, 0].to(column.device)
 
-    def _edges(self, device: torch.device) -> Tensor:
-        return to_device(self.edge_bits, device).view(torch.float32)
+    def _halve(self) -> None:
+        self._flush()
+        for at, cells in enumerate(self.cells):
+            stays = self._draw(cells, 1)
+            for column in (getattr(self, name) for name in self._columns):
+                column[at] = column[at][stays] if len(column[at]) else column[at]
+        self._held, self._halvings = self._held // 2, self._halvings + 1
+
+    def check(self, values: bool = True) -> None:
+        """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
+        self._flush()
+        if values:
+            totals = self._totals(self._kind or ScoreKind())
+            slots = torch.stack([ranking.slots for ranking in totals.rankings]).sum(0).tolist()
+            slots[BAD_PREDS] = 0
+            raise_on_faults(totals.task, totals.kind, slots, totals.cell_faults.tolist())
+
+    def fail(self, reason: str) -> None:
+        """Some rows were lost, so the report will hold only NaN."""
+        self._note(problem=reason)
+
+    def finish(self, source: str = "", doubts: Sequence[str] = (), **fields: Any) -> Report:
+        """Like `compute`, but a problem is reported and not raised. ``fields`` are the report's own."""
+        try:
+            self._flush()
+        except (ValueError, TypeError) as error:
+            self.fail(str(error))
+        for _ in range(max(self._processes.exchange(self._halvings)) - self._halvings):
+            self._halve()
+        if self._halvings:
+            sampled = _SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)
+            warn(f"The report rests on a sample: {sampled}.")
+            source = f"{source}; {sampled}"
+        self._note(source=source, doubts=list(doubts))
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            report = self._report()
+        if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
+            fields["problem"] = _UNTYPED_IN_STEP
+        return report.with_fields(**fields)
 
     def _note(self, **fields: Any) -> None:
         self.notes.append(to_json_bytes(fields))
@@ -175,15 +258,15 @@ class SelectiveMonitor(RowStore):
         if len({kind.essence for kind in kinds}) > 1:
             found = "; ".join(dict.fromkeys(map(str, kinds)))
             problems = [f"The processes or batches have different numbers of classes, or kinds of scores: {found}."]
-        task = kinds[0].settle(self._task)
         if not problems:
             try:
-                return report_of(self._totals(task, kinds[0]), self._survey(), source, doubts)
+                return report_of(self._totals(kinds[0]), self._survey(), source, doubts)
             except BadValuesError as error:
                 problems = [str(error)]
-        return Report.blank(task, Rule(kinds[0].classes), source, doubts, problems[0])
+        return Report.blank(kinds[0].settle(self._task), Rule(kinds[0].classes), source, doubts, problems[0])
 
-    def _totals(self, task: Task, kind: ScoreKind) -> Totals:
+    def _totals(self, kind: ScoreKind) -> Totals:
+        task = kind.settle(self._task)
         rankings: list[Ranking]
         if task.exact:
             rows = self._rows()
@@ -192,8 +275,7 @@ class SelectiveMonitor(RowStore):
             columns = range(len(task.decision_thresholds))
             rankings = [ExactRows(of_label(rows, column), len(task.scheme.names)) for column in columns]
         else:
-            bins = self._bins(task)
-            rankings = [BinnedRows(own_bins, self._edges(bins.device)) for own_bins in bins]
+            rankings = [*self._binned_rows(len(task.scheme.names), len(task.decision_thresholds))]
         cell_faults, outcomes = total_of(self.cell_faults), total_of(self.outcomes)
         zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
         return Totals(

@@ -1,6 +1,5 @@
 """The state of the selective metrics: every row, or counts in fixed bins."""
 
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,19 +13,14 @@ from lightning_selective.functional.rows import Encoding, Rows, encode_rows, no_
 from lightning_selective.functional.scores import Survey
 from lightning_selective.functional.tensors import constant
 from lightning_selective.metrics.base import add_table
-from lightning_selective.metrics.store import RowStore, to_bits
-
-_WAITING_BATCHES, _WAITING_VALUES = 64, 2**17
+from lightning_selective.metrics.store import WAITING_VALUES, RowStore
 
 
 class SelectiveMetric(RowStore):
     """Base of the selective metrics. `SelectiveCurve` describes the options, which they all take."""
 
     decision_threshold = 0.5  # also for a metric that version 0.1 pickled
-    waiting: list[Tensor]  # the preds, target and groups of small batches, which are encoded many at once
     not_binary: list[Tensor]  # holds a mark once there is a row that is not known to be a positive or a negative
-    bins: Tensor
-    edge_bits: Tensor
 
     def __init__(
         self,
@@ -44,12 +38,9 @@ class SelectiveMetric(RowStore):
         self.decision_threshold = options.check_decision_threshold(decision_threshold)
         super().__init__(options.check_num_groups(num_groups), input_type, ignore_index, validate_args, **kwargs)
         self.group_weights = options.check_group_weights(group_weights, self.num_groups)
-        for name in ("not_binary", *self._columns, "waiting") if exact else ("not_binary", "waiting"):
-            self.add_state(name, [], dist_reduce_fx="cat")
         if not exact:
             ranking.check_binned_groups(self.num_groups)
-            self.add_state("bins", ranking.empty_bins(self.num_groups, self.device), dist_reduce_fx="sum")
-            self.register_buffer("edge_bits", to_bits(ranking.bin_edges()), persistent=False)
+        self._add_lists(("not_binary", *self._columns) if exact else ("not_binary", "bins"), exact)
 
     def _state_options(self) -> tuple[Any, ...]:
         return (self.exact,) if self.decision_threshold == 0.5 else (self.exact, self.decision_threshold)
@@ -70,15 +61,11 @@ class SelectiveMetric(RowStore):
         inputs.check_batch(preds, target, groups, self.num_groups, self.decision_threshold)
         if inputs.num_classes(preds) != 2 and not self.not_binary:
             self.not_binary.append(torch.ones(1, dtype=torch.bool))
-        keep = self._store if self.exact else self._add_to_bins
-        is_plain = confidence is None and clusters is None
-        is_binnable = self.exact or (groups.ndim == 1 and preds.device == self.bins.device)
-        if is_plain and is_binnable and 4 * preds.numel() <= _WAITING_VALUES:
-            self.waiting.extend((preds.detach().clone(), target.clone(), groups.clone()))
-            if len(self.waiting) // 3 >= min(_WAITING_BATCHES, _WAITING_VALUES // max(preds.numel(), 1)):
-                self._flush()
+        is_plain = confidence is None and clusters is None and (self.exact or groups.ndim == 1)
+        if is_plain and 8 * preds.numel() <= WAITING_VALUES:
+            self._set_aside((preds.detach().clone(), target.clone(), groups.clone()))
         else:
-            keep(self._encode(preds, target, groups, confidence, clusters))
+            self._keep(self._encode(preds, target, groups, confidence, clusters))
         if confidence is not None:
             add_table(self.surveys, constant(Survey(own_confidence=1), torch.int64, preds.device))
 
@@ -110,8 +97,7 @@ class SelectiveMetric(RowStore):
             if self.validate_args and not self.not_binary and self._survey().own_confidence:
                 check_own_confidence(rows, self.num_groups)
             return value
-        self._flush()
-        return self._checked_value(ranking.BinnedRows(self.bins, self.edge_bits.view(torch.float32)))
+        return self._checked_value(self._binned_rows(self.num_groups)[0])
 
     def _checked_value(self, ranked: ranking.Ranking) -> Any:
         if not self._has_result(ranked.slots):
@@ -124,21 +110,12 @@ class SelectiveMetric(RowStore):
     def _curves(self, ranked: ranking.Ranking, coverages: tuple[float, ...]) -> SelectiveCurves:
         return curves_from_ranking(ranked, coverages, self.group_weights, binary=not self.not_binary)
 
-    def _add_to_bins(self, rows: Rows) -> None:
-        if rows.members is not None or rows.clusters is not None:
-            raise ValueError("exact=False keeps no rows, so it takes only group ids and no `clusters`. Use exact=True.")
-        if rows.cell.device != self.bins.device:
-            raise ValueError(
-                f"`preds` is on {rows.cell.device} but the metric is on {self.device}. "
-                "Call metric.to(preds.device) first."
-            )
-        # In place whatever the mode, as the members of a MetricCollection share the bins.
-        with torch.inference_mode(self.bins.is_inference()):
-            ranking.add_to_bins(self.bins, rows, self.edge_bits.view(torch.float32))
+    def _keep(self, rows: Rows) -> None:
+        if self.exact:
+            self._store(rows)
+        else:
+            self._add_to_bins(rows, self.num_groups)
 
     def _flush(self) -> None:
-        keep = self._store if self.exact else self._add_to_bins
-        batches = [self.waiting[start : start + 3] for start in range(0, len(self.waiting), 3)]
-        self.waiting.clear()
-        for _, alike in groupby(batches, lambda batch: [(part.shape[1:], part.dtype, part.device) for part in batch]):
-            keep(self._encode(*map(torch.cat, zip(*alike, strict=True))))
+        for batch in self._take_waiting(3):
+            self._keep(self._encode(*batch))

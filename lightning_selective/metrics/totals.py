@@ -14,6 +14,7 @@ from lightning_selective.functional.own_confidence import check_own_confidence
 from lightning_selective.functional.ranking import ExactRows, Ranking
 from lightning_selective.functional.scores import SOFT_TARGETS, Survey
 from lightning_selective.functional.tensors import to_host
+from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.predictions import UNTRACED
 from lightning_selective.report import Report
@@ -116,10 +117,15 @@ def _describe(totals: Totals, source: str, counted: list[Counts], cell_faults: l
     if totals.kind.step_threshold is not None:
         parts.append(f"decided at the step's own threshold of {totals.kind.step_threshold:.6g}")
     reading = f"Read {'; '.join(filter(None, parts))}."
-    return f"{reading} {_NO_GROUPS}" if task.classes_are_groups else reading
+    if not task.scheme.are_classes:
+        return reading
+    instead = "the true classes stand in for them"
+    if totals.kind.is_pooled:
+        instead = f"with over {MAX_CLASS_GROUPS:,} classes all the rows form one"
+    return f"{reading} {_NO_GROUPS.format(instead)}"
 
 
 _NO_GROUPS = (
-    "No groups were given, so the true classes stand in for them. To see real groups, such as sex or site, give their "
+    "No groups were given, so {}. To see real groups, such as sex or site, give their "
     "columns: `groups` in Python, or --group in the audit."
 )

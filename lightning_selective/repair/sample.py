@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_selective.functional.rows import NO_CLUSTER, with_ungrouped
 from lightning_selective.groups import Groups
-from lightning_selective.predictions import LEFT_OUT, Predictions, join
+from lightning_selective.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
 from lightning_selective.processes import Processes
 from lightning_selective.repair.balancing import bytes_needed
 
@@ -49,6 +49,8 @@ class Sample:
         clusters = batch.clusters
         if clusters is None:
             clusters = batch.target.new_full((len(batch.target),), NO_CLUSTER, dtype=torch.int64)
+        if batch.preds.numel() > LARGE_BATCH:
+            batch = batch._replace(preds=batch.preds.clone())
         self._new.append(batch.with_labels()._replace(untraced=None, clusters=clusters))
         self._held += len(batch.target)
         if self._held > self._room:
