@@ -154,7 +154,6 @@ def evaluation_edge_cases(options, world):
     shuffled = torch.utils.data.DistributedSampler(scores, shuffle=True)
     assert_monitored(validate(loader(scores, Y, G, sampler=shuffled))[0], scores, Y, G)
     assert validate(loader(scores[:1], Y[:1], G[:1]))[0].group_count.sum() == 1  # other ranks hold only padding
-    assert "drop_last" in validate(loader(scores, Y, G, drop_last=True, batch_size=4))[2]
 
     tokens = Model(lambda m, b: identity_loss(m, [column.flatten() for column in b]))
     for items in (6, 5):  # eight predictions each, and five items need padding
@@ -209,7 +208,40 @@ def evaluation_edge_cases(options, world):
         )
         if mine:
             assert_monitored(curves, scores, Y, G)
-            assert "not DistributedSampler" in warned
+            assert not warned
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __iter__(self):
+            return zip(X[self.rows], Y[self.rows], G[self.rows], strict=True)
+
+    def hiding(items):
+        x, y, g = torch.utils.data.default_collate(sorted(items, key=lambda item: item[0][0]))
+        return x + torch.randn_like(x), y * 0, g * 0
+
+    def batched(sampler):
+        return loader(X, Y, G, batch_size=1, batch_sampler=list(torch.utils.data.BatchSampler(sampler, 4, False)))
+
+    model, unsharded = Model(), {"use_distributed_sampler": False}
+    own_order = torch.randperm(53, generator=torch.Generator().manual_seed(rank)).tolist()
+    for rows, more in [
+        (torch.utils.data.DataLoader(Stream(slice(rank, None, world)), 4), {}),
+        (loader(X, Y, G, sampler=list(range(53))[::-1]), {}),
+        (batched(range(rank, 53, world)), unsharded),
+    ]:
+        assert_monitored(validate(rows, model, **more)[0], model(X), Y, G)
+    for rows, more, message in [
+        (loader(X, Y, G), unsharded, "the same rows"),
+        (batched(range(53)), unsharded, "the same rows"),
+        (loader(X, Y, G, sampler=own_order), {}, "the same rows"),
+        (torch.utils.data.DataLoader(Stream(slice(None)), 4), {}, "the same rows"),
+        (loader(X, Y, G, drop_last=True, batch_size=4), {}, "drop_last"),
+        (loader(X, Y, G, collate_fn=hiding, batch_size=32), {}, "does not show which row"),
+    ]:
+        curves, logged, warned = validate(rows, model, **more)
+        assert curves is None and math.isnan(logged[0]["val_selective/accuracy"]) and message in warned, message
 
     for columns, message in [
         ((scores.where(torch.arange(53) != 1, math.nan), Y, G), "1 row(s) with NaN"),

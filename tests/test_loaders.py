@@ -1,19 +1,24 @@
 """A batch's way from the loader to the step, which the callback follows and never disturbs."""
 
+import copy
 import dataclasses
+import math
+import random
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from toys import Model, assert_monitored, cross_entropy, data, loader, quiet, trainer, watch, weights
 
-from lightning_selective import GroupDRO
+from lightning_selective import GroupDRO, SelectiveCallback
 
 X, Y, G = data(64)
 BESIDE = {"dataset_groups": {"val": G}}
@@ -39,14 +44,177 @@ def test_a_collate_fn_that_sorts_is_refused(kind):
         trainer(watch(**BESIDE)).validate(model, DataLoader(rows, 16, collate_fn=collate))
 
 
-def test_a_collate_fn_that_shows_nothing_of_its_order_is_loud():
-    rows = DataLoader(
-        [f"{row:02d}" for row in range(64)],
-        16,
-        collate_fn=lambda items: (X[list(map(int, items))], Y[list(map(int, items))]),
-    )
-    with pytest.warns(UserWarning, match="keeps its rows in order"):
-        trainer(watch(**BESIDE)).validate(Model(), rows, verbose=False)
+def rebuilt(items):
+    """New tensors, in which no value of an item is left."""
+    x, y = default_collate(items)
+    return 2 * x + 1, 1 - y
+
+
+def by_input(items):
+    return sorted(items, key=lambda item: item[0][0])
+
+
+MISLEADING_COLLATORS = {
+    "sorts unseen": lambda items: rebuilt(by_input(items)),
+    "sorts by label": lambda items: rebuilt(sorted(items, key=lambda item: item[1])),
+    "sorts all but one column": lambda items: (*rebuilt(by_input(items)), default_collate(items)[0]),
+    "sorts and adds noise": lambda items: (rebuilt(by_input(items))[0] + torch.randn(len(items), 6), Y[: len(items)]),
+    "reverses": lambda items: rebuilt(items[::-1]),
+    "rotates": lambda items: rebuilt(items[1:] + items[:1]),
+    "shuffles": lambda items: rebuilt(random.Random(0).sample(items, len(items))),
+    "drops": lambda items: rebuilt([item for item in items if item[0][0] < 1]),
+    "doubles": lambda items: rebuilt(items + items),
+    "replaces the last": lambda items: rebuilt(items[:-1] + items[:1]),
+}
+
+
+@pytest.mark.parametrize("kind", MISLEADING_COLLATORS)
+def test_a_collator_that_moves_rows_gives_no_number_and_no_training(kind):
+    rows, model = loader(X, Y, collate_fn=MISLEADING_COLLATORS[kind]), Model()
+    with pytest.raises(ValueError, match="Put the groups in the batch"):
+        trainer(watch(**BESIDE)).validate(model, rows)
+    with pytest.raises(ValueError, match="Put the groups in the batch"):
+        trainer(watch(dro=True, dataset_groups={"train": G}), limit_val_batches=0).fit(model, rows)
+    assert weights(model).equal(weights(Model()))
+
+
+def test_a_collator_that_first_sorts_in_a_later_batch():
+    def by_length(items):
+        return rebuilt([item[:2] for item in sorted(items, key=lambda item: -item[2])])
+
+    rows = loader(X, Y, (torch.arange(64) == 40).long(), collate_fn=by_length)
+    with pytest.warns(UserWarning, match="collate_fn reorders rows"):
+        (logged,) = trainer(watch(**BESIDE)).validate(Model(), rows, verbose=False)
+    assert math.isnan(logged["val_selective/accuracy"])
+    fitter = trainer(watch(dro=True, dataset_groups={"train": G}), limit_val_batches=0)
+    with pytest.raises(ValueError, match="collate_fn reorders rows"):
+        fitter.fit(Model(), rows)
+    assert fitter.global_step == 2
+
+    callback = SelectiveCallback(dataset_groups={"val": {"site": G}}, figure=False, verbose=False)
+    with pytest.warns(UserWarning, match="no table to search"):
+        trainer(callback).validate(Model(), rows, verbose=False)
+    assert callback.curves.group_count.sum() == 64 and callback.report.table is None
+
+
+TOKENS = [torch.randint(1, 9, (3 + row % 5,), generator=torch.Generator().manual_seed(row)) for row in range(64)]
+
+
+def padded(items, **options):
+    tokens = pad_sequence([TOKENS[item] for item in items], **options)
+    return tokens, Y[items]
+
+
+def joined(items):
+    lengths = torch.tensor([len(TOKENS[item]) for item in items])
+    return torch.cat([TOKENS[item] for item in items]), Y[items], lengths.cumsum(0) - lengths
+
+
+def popping(items):
+    target = torch.stack([item.pop("label") for item in items])
+    return pad_sequence([item["tokens"] for item in items], batch_first=True), target
+
+
+def from_hugging_face(items):
+    collator = pytest.importorskip("transformers").DataCollatorWithFlattening()
+    tokens = collator([{"input_ids": TOKENS[item].tolist()} for item in items])["input_ids"]
+    return tokens, Y[items]
+
+
+ORDINARY_COLLATORS = {
+    "pads": lambda items: padded(items, batch_first=True),
+    "puts time first": padded,
+    "joins end to end": joined,
+    "joins as Hugging Face does": from_hugging_face,
+    "keeps a list": lambda items: ([TOKENS[item] for item in items], Y[items]),
+    "adds noise": lambda items: (X[items] + 0.02 * torch.randn(len(items), 6), Y[items]),
+    "rescales at random": lambda items: (X[items] * 10 * torch.randn(6), Y[items]),
+    "flips at random": lambda items: (torch.stack([random.choice([x, x.flip(0)]) for x in X[items]]), Y[items]),
+    "standardises": lambda items: (X[items] - X[items].mean(), Y[items]),
+    "changes its items": popping,
+}
+
+
+@pytest.mark.parametrize("kind", ORDINARY_COLLATORS)
+def test_an_ordinary_collator_is_read(kind):
+    class Fixed(Model):
+        def validation_step(self, batch, batch_idx):
+            return {"logits": X[:, :2].split(21)[batch_idx] + 0 * batch[1][:, None], "target": batch[1]}
+
+    pl.seed_everything(0, verbose=False)
+    items = range(64)
+    if kind == "changes its items":
+        items = [{"tokens": tokens, "label": label} for tokens, label in zip(TOKENS, Y, strict=True)]
+    rows = DataLoader(items, 21, collate_fn=ORDINARY_COLLATORS[kind])  # The last batch has one row.
+    trainer(callback := watch(**BESIDE)).validate(Fixed(), rows, verbose=False)
+    assert_monitored(callback.curves, X[:, :2], Y, G)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_random_collator_draws_what_it_would_without_the_callback(workers):
+    def batches(*callbacks):
+        pl.seed_everything(0, verbose=False)
+        own, own_torch, seen = np.random.default_rng(0), torch.Generator().manual_seed(0), []
+
+        def noisy(items):
+            noise = torch.rand(1) + torch.rand(1, generator=own_torch) + own.random() + np.random.rand()
+            return rebuilt(items)[0] + 0.01 * (noise + random.random()), rebuilt(items)[1]
+
+        model = Model(lambda m, b: seen.append(b[0]) or cross_entropy(m, b))
+        rows = loader(X, Y, collate_fn=noisy, shuffle=True, num_workers=workers)
+        trainer(*callbacks).fit(model, rows, rows)
+        return torch.cat(seen)
+
+    assert batches(callback := watch(**BESIDE)).equal(batches())
+    assert callback.curves.group_count.equal(G.bincount())
+
+
+def reads_ahead(batches):
+    ready = copy.deepcopy(next(batches))
+    for batch in batches:
+        current, ready = ready, copy.deepcopy(batch)
+        yield current
+    yield ready
+
+
+def rewrapped(change, *columns):
+    class Rewrapped(DataLoader):
+        def __iter__(self):
+            return iter(change(super().__iter__()))
+
+    return Rewrapped(TensorDataset(*columns), 8)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        reads_ahead,
+        lambda batches: list(batches)[::-1],
+        lambda batches: list(batches)[1::2],
+        lambda batches: [batch for batch in batches for _ in range(2)],
+    ],
+    ids=["reads ahead", "reverses", "drops", "repeats"],
+)
+def test_a_loader_that_moves_whole_batches_is_followed(change):
+    with quiet():
+        trainer(callback := watch(**BESIDE)).validate(model := Model(), rewrapped(change, X, Y), verbose=False)
+    x, y, g = map(torch.cat, zip(*list(rewrapped(change, X, Y, G))[:8], strict=True))
+    assert_monitored(callback.curves, model(x), y, g)
+
+    beside, inside = Model(), Model()
+    trainer(watch(dro=True, dataset_groups={"train": G}), limit_val_batches=0).fit(beside, rewrapped(change, X, Y))
+    trainer(watch(dro=True), limit_val_batches=0).fit(inside, rewrapped(change, X, Y, G))
+    assert weights(beside).equal(weights(inside))
+
+
+def test_a_loader_that_changes_its_batches_is_refused():
+    def in_place(batches):
+        for batch in batches:
+            batch[:] = [column.flip(0) for column in batch]
+            yield batch
+
+    with pytest.raises(ValueError, match="changes its batches after collating"):
+        trainer(watch(**BESIDE)).validate(Model(), rewrapped(in_place, X, Y))
 
 
 def test_a_transfer_hook_that_sorts_is_followed():
@@ -108,7 +276,7 @@ class WithInitVar:
         self.columns = default_collate(items)
 
 
-def test_nothing_is_collated_twice_and_a_reused_buffer_is_safe():
+def test_plain_items_are_collated_once_and_a_reused_buffer_is_safe():
     buffers, calls = [torch.empty(16, 6), torch.empty(16).long(), torch.empty(16).long()], []
 
     def reusing(items):

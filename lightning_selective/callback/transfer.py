@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset
 
-from lightning_selective.callback import internals
+from lightning_selective.callback import internals, shards
 from lightning_selective.callback.settings import Settings
 from lightning_selective.capture import loaders
 from lightning_selective.capture.errors import WiringError
@@ -21,10 +21,15 @@ from lightning_selective.predictions import TABLE_ROW
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-_REWRAPPED = (
-    "the loader changes its batches after collating them, so `dataset_groups` is right only if it keeps them in order "
-    "and does not read ahead. Otherwise put the groups in the batch"
+_UNKNOWN_BATCH = (
+    "it is not certain which rows this batch holds, as the loader changes its batches after collating them, or the "
+    "step fetches its own"
 )
+_UNKNOWN_ORDER = "its collate_fn reorders rows, drops or repeats some, or gives batches that do not show their order"
+_PUT_IN_BATCH = """Put the groups in the batch, and leave out `dataset_groups`:
+
+    return x, y, group                    # in the dataset's __getitem__; a collate_fn must pass it on
+    SelectiveCallback(..., group_key=2)"""
 
 
 class StartedStep(NamedTuple):
@@ -32,6 +37,8 @@ class StartedStep(NamedTuple):
 
     step: Step
     note: loaders.Note | None
+    lost_table: str | None = None
+    """Why the batch's rows cannot be found in a table that holds only metadata for the search."""
 
 
 class BatchFollower:
@@ -46,7 +53,7 @@ class BatchFollower:
         self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._hooks = Patches()
         """Only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
-        self._waiting: tuple[LoadedBatch, dict[int, tuple[loaders.Note | None, bool]]] | None = None
+        self._waiting: tuple[LoadedBatch, dict[int, loaders.Note | None]] | None = None
 
     def attach(self, patches: Patches) -> None:
         if self._followed:
@@ -70,13 +77,12 @@ class BatchFollower:
 
     def _track(self, original: Callable[[Any], Any], loader: Any) -> Any:
         loader, stage = original(loader), internals.stage_of(self._trainer)
-        may_move_padding = (
-            self._is_shared and stage != "train" and getattr(loader, "collate_fn", None) is not default_collate
-        )
-        if stage in self._followed and (stage in self._settings.tables or may_move_padding):
+        if stage in self._followed and stage in self._settings.tables:
             loaders.track(loader)
-            if loaders.tracker_of(loader):
-                self._tracked.add(loader)
+        elif self._is_shared and stage != "train":
+            loaders.track(loader, shards.padded_batch_size(loader))
+        if loaders.tracker_of(loader):
+            self._tracked.add(loader)
         return loader
 
     def _arrive(self, convert: Callable[[Any], Any], batch: Any) -> Any:
@@ -110,23 +116,21 @@ class BatchFollower:
         loaded, notes = self._waiting or (self._new_record(None), {})
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._waiting = None
-        note, is_certain = notes.get(id(stage_loaders[index]), (None, False))
+        note, reason = notes.get(id(stage_loaders[index])), None
         if stage in self._settings.tables:
-            table, name = self.table(stage, stage_loaders, index), f'dataset_groups["{stage}"]'
-            if note is None:
-                raise WiringError(
-                    f"{name} cannot follow a step that fetches its own batches. Return the groups from it."
-                )
-            if note.order.is_kept is False:
-                raise WiringError(
-                    f"{name} cannot follow this loader: its collate_fn reorders rows. Put the groups in the batch."
-                )
-            rows = torch.as_tensor(note.rows)
-            columns = {key: column[rows] for key, column in table.items()}
-            if table.metadata is not None and stage != "train":
-                columns[TABLE_ROW] = rows
-            loaded = loaded._replace(table=columns, doubts=(_REWRAPPED,) if columns and not is_certain else ())
-        return StartedStep(Step(batch, self._settings.task.scheme, self._settings.group_fn, loaded), note)
+            table = self.table(stage, stage_loaders, index)
+            if note is not None and note.order.is_kept:
+                rows = torch.as_tensor(note.rows)
+                columns = {key: column[rows] for key, column in table.items()}
+                if table.metadata is not None and stage != "train":
+                    columns[TABLE_ROW] = rows
+                loaded = loaded._replace(table=columns)
+            else:
+                reason = loaders.why_untrackable(stage_loaders[index])
+                reason = reason or (_UNKNOWN_BATCH if note is None else _UNKNOWN_ORDER)
+                if table:
+                    raise _cannot_follow(stage, reason)
+        return StartedStep(Step(batch, self._settings.task.scheme, self._settings.group_fn, loaded), note, reason)
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
         tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'
@@ -136,9 +140,15 @@ class BatchFollower:
                 "per evaluation loader. With combined loaders, put the groups in the batch."
             )
         if reason := loaders.why_untrackable(loader):
-            raise WiringError(f"{name} cannot follow this loader: {reason}. Put the groups in the batch instead.")
+            if tables[index]:
+                raise _cannot_follow(stage, reason)
+            return tables[index]
         rows = tables[index].rows
         if rows != len(loader.dataset):
             hint = " For a Subset, pass ids[subset.indices]." if isinstance(loader.dataset, Subset) else ""
             raise WiringError(f"{name} has {rows} rows but the dataset has {len(loader.dataset)}.{hint}")
         return tables[index]
+
+
+def _cannot_follow(stage: str, reason: str) -> WiringError:
+    return WiringError(f'dataset_groups["{stage}"] cannot follow this loader: {reason}. {_PUT_IN_BATCH}')

@@ -1,82 +1,165 @@
-"""Did a ``collate_fn`` keep its items in order? Tracing cannot see into a loader, so its real batches are compared.
+"""Showing which row of a batch each item became, as tracing cannot see into a ``collate_fn``.
 
-Nothing is called a second time, so there is no side effect. An item and a row are described by a few numbers each, such
-as a tensor's first value, and the most varied number of the items that turns up among the rows decides.
+A batch that equals its items, stacked, is in order. Otherwise copies of the items are collated again, with the last
+item also put in front. If the order is kept, this probe is the batch with its last row also put in front.
 """
 
-from collections.abc import Iterator
+import contextlib
+import copy
+import gc
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lightning_selective.capture.batches import parts_of
+from lightning_selective.capture.isolation import forked_randomness
 from lightning_selective.functional.options import to_numpy
 
-_SUMMED = 4096  # larger tensors are described by their first value alone
-_DEPTH = 4
+_DEPTH = 5
+_GENERATORS = torch.Generator | random.Random | np.random.RandomState | np.random.BitGenerator
 
 
 class RowOrder(NamedTuple):
-    is_kept: bool | None
-    """None if the batch gives no evidence."""
-    last_item: int | None
-    """The row, counted from 1, that the last item became."""
+    is_kept: bool = False
+    """It is shown that each item became one row, in its own place."""
+    last_item: int | None = None
+    """The row, counted from 1, that the last item became, if that is shown."""
 
 
-def describe_items(items: list[Any]) -> list[np.ndarray]:
-    """Call this before collating, which may change the items."""
-    described = [list(_numbers(item, 0)) for item in items]
-    return [np.array(column) for column in zip(*described, strict=False)]
+def collate(collate_fn: Callable[[Any], Any], items: Any) -> tuple[Any, RowOrder]:
+    """The batch, as ``collate_fn(items)`` gives it, and what can be shown about its order."""
+    spare = None
+    with contextlib.suppress(Exception):
+        spare = [_copied(item) for item in (items[-1], *items)]
+    random_state = torch.get_rng_state()
+    batch = collate_fn(items)
+    with contextlib.suppress(Exception):  # An odd batch, or a collator that refuses the probe, shows nothing.
+        if spare and not any(item is None for item in spare):
+            return batch, _find_order(collate_fn, spare, batch, random_state)
+    return batch, RowOrder()
 
 
-def judge(of_items: list[np.ndarray], batch: Any, size: int) -> RowOrder:
-    of_rows = list(_columns(batch, size, 0))
-    best, order = (1, False), RowOrder(True if size == 1 else None, size)
-    for wanted in of_items:
-        matches = [found for found in of_rows if _close(np.sort(found), np.sort(wanted))]
-        is_kept = any(_close(found, wanted) for found in matches)
-        strength = len(np.unique(wanted)), not is_kept
-        if matches and strength > best and strength[0] > 1:
-            places = np.flatnonzero(np.isclose(matches[0], wanted[-1], rtol=1e-4)) + 1
-            best, order = strength, RowOrder(is_kept, size if is_kept else int(places[0]) if len(places) == 1 else None)
-    return order
+def signature(batch: Any) -> set[int]:
+    """What a copy of the batch, on any device, has in common with it. Empty if its values cannot be read."""
+    with contextlib.suppress(Exception):
+        return set(_checksums(batch))
+    return set()
 
 
-def _close(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.allclose(first, second, rtol=1e-4, atol=0, equal_nan=True))
+def _checksums(value: Any) -> list[int]:
+    return [hash((array.shape, array.tobytes())) for array in _arrays(value)]
 
 
-def _as_array(value: Any) -> np.ndarray | None:
-    if isinstance(value, Tensor):
-        return None if value.is_sparse or value.is_nested or not value.is_cpu else to_numpy(value)
-    is_numbers = isinstance(value, list) and bool(value) and all(isinstance(each, Real) for each in value)
-    array = np.asarray(value) if is_numbers or isinstance(value, np.ndarray | np.generic | Real) else None
-    return array if array is not None and array.dtype.kind in "biuf" else None
+def _find_order(collate_fn: Callable[[Any], Any], spare: list[Any], batch: Any, random_state: Tensor) -> RowOrder:
+    size = len(spare) - 1
+    with contextlib.suppress(ValueError):  # The items differ in shape.
+        stacked = _checksums([np.stack(column) for column in zip(*map(_arrays, spare[1:]), strict=True)])
+        if set() < signature(batch) <= set(stacked):
+            return RowOrder(True, size)
+
+    items = _identities(spare[1:])
+    with _undone(collate_fn, batch):
+        torch.set_rng_state(random_state)  # A transform of the whole batch is then drawn again as it was.
+        probe = _copied(collate_fn(spare))
+    kept, moved, is_all_kept, is_told_apart = [], [], True, False
+    for rows, probed in _grown(batch, probe):
+        before, after = _identities(rows), _identities(probed)
+        is_kept = np.array_equal(after, np.r_[before[len(before) - len(after) :], before])
+        is_all_kept &= is_kept
+        if (len(rows), len(probed)) != (size, size + 1):  # The items are joined end to end, as a graph's nodes are.
+            is_told_apart |= is_kept and len(set(before)) > 1
+        elif is_kept:
+            kept.append(before)
+        elif set(after) == set(before):
+            moved.append([sum(after == row) > sum(before == row) for row in before])
+        elif any(np.array_equal(items[guess], np.r_[items[-1], items]) for guess in _nearest(probed, rows)):
+            kept.append(items)
+    if moved:
+        places = np.flatnonzero(np.all(moved, 0))
+        return RowOrder(False, int(places[0]) + 1 if len(places) == 1 else None)
+    if kept and (is_all_kept or is_told_apart or np.unique(kept, axis=1).shape[1] >= len(set(items))):
+        return RowOrder(True, size)
+    return RowOrder()
 
 
-def _numbers(value: Any, depth: int) -> Iterator[float]:
-    if isinstance(value, str):
-        yield from (len(value), sum(value.encode(errors="replace")))
-    elif (array := _as_array(value)) is not None:
-        total = array.sum(dtype=np.float64) if array.size <= _SUMMED else 0
-        yield from (float(array.flat[0]) if array.size else 0, float(total), len(array) if array.ndim else 0)
-    elif depth < _DEPTH:
-        for part in parts_of(value)[:32]:
-            yield from _numbers(part, depth + 1)
+def _grown(value: Any, probed: Any, depth: int = _DEPTH) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The parts of a batch that are longer in the probe, each with that axis first."""
+    if isinstance(value, Tensor | np.ndarray):
+        for axis in np.flatnonzero(np.less(value.shape, probed.shape)):
+            yield to_numpy(value).swapaxes(0, axis), to_numpy(probed).swapaxes(0, axis)
+    elif len(parts(value)) < len(parts(probed)):
+        yield _identities(parts(value)), _identities(parts(probed))
+    elif depth:
+        for part, probed_part in zip(parts(value), parts(probed), strict=True):
+            yield from _grown(part, probed_part, depth - 1)
 
 
-def _columns(value: Any, size: int, depth: int) -> Iterator[np.ndarray]:
-    if (array := _as_array(value)) is not None:
-        if array.shape[:1] == (size,) and array.size:
-            rows = array.reshape(size, -1)
-            yield rows[:, 0].astype(np.float64)
-            if 1 < rows.shape[1] <= 4 * _SUMMED:
-                yield rows.sum(1, dtype=np.float64)
-    elif depth < _DEPTH and not isinstance(value, str):
-        parts = parts_of(value)
-        if isinstance(value, list | tuple) and len(parts) == size:
-            yield from describe_items(parts)
-        for part in parts[:32]:
-            yield from _columns(part, size, depth + 1)
+def _nearest(probed: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """For each row of the probe, the most similar row of the batch, which sees through mild random augmentation."""
+    stride = rows[0].size // 1024 | 1  # About a thousand values of a row are compared.
+    norm = 0 if rows.dtype == np.int64 else 1  # Token ids are only equal or not.
+    for arrange in (np.asarray, np.sort):  # Sorted values survive a flip.
+        first, second = (arrange(each.reshape(len(each), -1))[:, ::stride].astype(float) for each in (probed, rows))
+        yield torch.cdist(torch.tensor(first), torch.tensor(second), norm).argmin(1).numpy()
+
+
+def _identities(rows: Any) -> np.ndarray:
+    return np.array([hash(tuple(_checksums(row))) for row in rows])
+
+
+def _arrays(value: Any) -> list[np.ndarray]:
+    return [to_numpy(hash(leaf) if isinstance(leaf, str) else leaf) for leaf in _leaves(value)]
+
+
+def _leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    is_tokens = isinstance(value, list) and set(map(type, value)) == {int}
+    if is_tokens or isinstance(value, Tensor | np.ndarray | np.generic | Real | str):
+        yield value
+    elif depth:
+        for part in parts(value):
+            yield from _leaves(part, depth - 1)
+
+
+def parts(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return list((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values())
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy. Tensors are cloned, as `deepcopy` would copy the whole dataset that a row is a view of."""
+    clones = {id(leaf): leaf.clone() for leaf in _leaves(value) if isinstance(leaf, Tensor)}
+    return copy.deepcopy(value, clones)
+
+
+@contextlib.contextmanager
+def _undone(collate_fn: Callable[[Any], Any], batch: Any) -> Iterator[None]:
+    """Restore every random generator, and the batch, which may lie in a buffer that the collator reuses."""
+    states = [(generator, generator.__reduce__()[2]) for generator in _generators(collate_fn)]
+    arrays = [(leaf, _copied(leaf)) for leaf in _leaves(batch) if isinstance(leaf, Tensor | np.ndarray)]
+    try:
+        with forked_randomness(torch.device("cpu")):
+            yield
+    finally:
+        for generator, state in states:
+            generator.__setstate__(state)
+        for array, values in arrays:
+            if (array != values).any():
+                array[...] = values
+
+
+def _generators(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """The random generators that a collator holds or names."""
+    if isinstance(value, _GENERATORS):
+        yield value
+    elif depth and not isinstance(value, type) and not inspect.ismodule(value):
+        held = gc.get_referents(value)
+        if inspect.isfunction(value):
+            held = [value.__closure__, value.__defaults__, *map(value.__globals__.get, value.__code__.co_names)]
+        for part in held[:64]:
+            yield from _generators(part, depth - 1)

@@ -1,4 +1,4 @@
-"""What a data loader knows and a batch does not: which rows it holds, and which of them are padding."""
+"""What a data loader knows and a batch does not: which rows it holds."""
 
 import weakref
 from collections import deque
@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_selective.capture import collating, private
+
+_READ_AHEAD = 256  # batches
+_GRAPH_COLLATOR = "torch_geometric.loader.dataloader"
 
 
 class Note(NamedTuple):
@@ -25,33 +28,41 @@ class _Noted(NamedTuple):
 class _NotingCollate:
     """Sends each batch on its way with a note. So the two stay together through workers, resuming and other readers."""
 
-    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self.collate_fn = collate_fn
+    def __init__(self, collate_fn: Callable[[Any], Any], checked_size: int | None) -> None:
+        self.collate_fn, self.checked_size = collate_fn, checked_size
 
     def __call__(self, items: Any) -> _Noted:
         rows = np.asarray(private.indices_being_fetched())  # which leaves the dataset and the sampler as they are
-        if self.collate_fn is default_collate:
-            return _Noted(self.collate_fn(items), Note(rows, collating.RowOrder(True, len(rows))))
-        described = collating.describe_items(items) if isinstance(items, list) else []
-        batch = self.collate_fn(items)
-        return _Noted(batch, Note(rows, collating.judge(described, batch, len(rows))))
+        # These two keep the order by their definition.
+        if self.collate_fn is default_collate or type(self.collate_fn).__module__ == _GRAPH_COLLATOR:
+            batch, order = self.collate_fn(items), collating.RowOrder(len(items) == len(rows), len(rows))
+        elif self.checked_size in (None, len(rows)) and len(items) == len(rows):
+            batch, order = collating.collate(self.collate_fn, items)
+        else:
+            batch, order = self.collate_fn(items), collating.RowOrder()
+        return _Noted(batch, Note(rows, order))
 
 
 def _take_note(iterator: Any, noted: _Noted) -> Any:
-    iterator.tracker.latest.append(noted)
+    iterator.tracker.add(noted)
     return noted.batch
 
 
 class Tracker:
-    """Makes a loader's iterators in its place, and knows the notes of its latest batches."""
+    """Makes a loader's iterators in its place, and knows the notes of its latest batches.
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = weakref.ref(loader)
-        self.latest: deque[_Noted] = deque(maxlen=2)
+    Torch's own loaders hand over the object that was collated. A subclass may read ahead, or copy, drop, repeat or
+    reorder batches, so its batches are recognised by their values.
+    """
+
+    def __init__(self, loader: DataLoader[Any], checked_size: int | None = None) -> None:
+        self._loader, self.checked_size = weakref.ref(loader), checked_size
+        self._is_plain = type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+        self.latest: deque[_Noted] = deque(maxlen=2 if self._is_plain else _READ_AHEAD)
 
     def __call__(self) -> Any:
         loader: Any = self._loader()
-        collate_fn, loader.collate_fn = loader.collate_fn, _NotingCollate(loader.collate_fn)
+        collate_fn, loader.collate_fn = loader.collate_fn, _NotingCollate(loader.collate_fn, self.checked_size)
         try:
             iterator = private.make_iterator(loader, _take_note)
         finally:
@@ -62,15 +73,18 @@ class Tracker:
     def __reduce__(self) -> Any:
         return Tracker, (self._loader(),)
 
-    def note_for(self, batch: Any) -> tuple[Note | None, bool]:
-        """The batch's note, and whether the batch is the very one that was collated."""
-        wrapped = (
-            [batch, *batch.values()] if type(batch) is dict else [batch, *batch] if type(batch) is list else [batch]
-        )
-        for noted in reversed(self.latest):
-            if any(noted.batch is each for each in wrapped):
-                return noted.note, True
-        return (self.latest[-1].note if self.latest else None), False
+    def add(self, noted: _Noted) -> None:
+        self.latest.append(noted if self._is_plain else _Noted(collating.signature(noted.batch), noted.note))
+
+    def note_for(self, batch: Any) -> Note | None:
+        """None unless it is certain which of the collated batches this is."""
+        if self._is_plain:
+            candidates = [batch, *collating.parts(batch)]  # A CombinedLoader of one loader wraps its batches.
+            notes = [note for collated, note in self.latest if any(collated is each for each in candidates)]
+            return notes[-1] if notes else None
+        values = collating.signature(batch)
+        found = {note.rows.tobytes(): note for collated, note in self.latest if collated and collated <= values}
+        return found.popitem()[1] if len(found) == 1 else None
 
 
 def why_untrackable(loader: Any) -> str | None:
@@ -81,14 +95,17 @@ def why_untrackable(loader: Any) -> str | None:
     return "it has batch_size=None" if loader.batch_sampler is None else None
 
 
-def track(loader: Any) -> None:
+def track(loader: Any, checked_size: int | None = None) -> None:
+    """With ``checked_size``, the order is checked only in batches of that many items."""
     if why_untrackable(loader) or tracker_of(loader):
         return
-    vars(loader)[private.ITERATOR_FACTORY] = tracker = Tracker(loader)
-    if hasattr(iterator := private.persistent_iterator(loader), "tracker"):  # persistent workers of an earlier run
-        iterator.tracker = tracker
-    elif loader.persistent_workers:
-        private.forget_iterator(loader)
+    vars(loader)[private.ITERATOR_FACTORY] = tracker = Tracker(loader, checked_size)
+    if loader.persistent_workers:
+        iterator = private.persistent_iterator(loader)
+        if hasattr(iterator, "tracker") and iterator.tracker.checked_size == checked_size:
+            iterator.tracker = tracker  # The workers of an earlier run already send these notes.
+        else:
+            private.forget_iterator(loader)
 
 
 def untrack(loader: Any) -> None:
@@ -106,28 +123,3 @@ def sampler_of(loader: Any) -> Any:
     if batch_sampler is None:
         return getattr(loader, "sampler", None)
     return getattr(batch_sampler, "sampler", batch_sampler)
-
-
-class PaddedBatch(NamedTuple):
-    """The last item of this batch repeats an item of another process."""
-
-    number: int
-    items: int
-
-
-def find_padding(loader: Any) -> tuple[PaddedBatch | None, str | None]:
-    """On one of several processes: the item that only evens out their lengths, and any reason for doubt."""
-    sampler, batch_sampler = sampler_of(loader), getattr(loader, "batch_sampler", None)
-    wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"  # Lightning's, around a custom sampler
-    is_plain = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
-    if not (wrapped or is_plain):
-        name = type(loader if sampler is None else sampler).__name__
-        return None, f"it uses {name}, not DistributedSampler, so rows may be repeated or missed"
-    if batch_sampler is not None and type(batch_sampler).__iter__ is not BatchSampler.__iter__:
-        return None, "it has a custom batch sampler, so the rows that DistributedSampler repeats cannot be removed"
-    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-    number, before = divmod(real, getattr(batch_sampler, "batch_size", 1))
-    padding = PaddedBatch(number, before + 1) if real < len(sampler) else None
-    if sampler.drop_last or getattr(batch_sampler, "drop_last", False):
-        return padding, "it has drop_last=True, so each process loses its last rows"
-    return padding, "it has a custom sampler, which must give the same order on every process" if wrapped else None

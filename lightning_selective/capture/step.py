@@ -31,7 +31,6 @@ class LoadedBatch(NamedTuple):
     origin: Origin
     table: Mapping[Key, Tensor] = {}
     """Its rows of ``dataset_groups``."""
-    doubts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, batch: Any, hold_layers: bool = False, finds_meetings: bool = False) -> "LoadedBatch":
@@ -46,7 +45,7 @@ class Step:
     def __init__(self, batch: Any, scheme: Groups, group_fn: Callable[[Any], Any] | None, loaded: LoadedBatch) -> None:
         self.batch, self.scheme, self.graph, self.loaded = batch, scheme, loaded.graph, loaded.origin
         self.origin = Origin(self.graph, batch)
-        self.doubts = loaded.doubts
+        self.doubts: tuple[str, ...] = ()
         """Reasons why the columns may be wrong."""
         self._has_function = group_fn is not None
         self.columns = {key: Column(values, "dataset_groups") for key, values in loaded.table.items()}
