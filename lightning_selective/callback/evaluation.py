@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 from lightning_selective.callback import internals
 from lightning_selective.callback.choices import input_keys
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
-from lightning_selective.callback.transfer import StartedStep
-from lightning_selective.capture import loaders, losses
+from lightning_selective.callback.shards import Shard
+from lightning_selective.capture import losses
 from lightning_selective.capture.calls import recorded_calls
 from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.capture.features import FeatureFinder
@@ -41,9 +41,7 @@ if TYPE_CHECKING:
     from lightning_selective.callback.run import Run
 
 _SKIPPED = "they leave out batches for which the step computed no loss or metric"
-_UNCHECKED_ORDER = (
-    "nothing in the batches showed that the loader's collate_fn keeps its rows in order, which `dataset_groups` needs"
-)
+_NO_TABLE = "SelectiveCallback gives the numbers for {} loader {}, but no table to search for groups: {}."
 _ROW_CLUSTERS = (
     "The step makes several predictions for each row, and exact=False would take them as independent, which makes "
     "every interval too narrow. Use exact=True: past a budget it samples them, so its memory is bounded too."
@@ -96,7 +94,8 @@ class Evaluation:
         self._suspicions: dict[str, Tensor | bool] = {}
         """Doubts, with whether they apply to any batch so far."""
         self._inputs: list[Tensor] = []
-        self._shown_orders: set[bool | None] = set()
+        self._shard: Shard | None = None
+        self._lost_table: str | None = None
         self._source, self._batches = "", 0
 
     def start_epoch(self, stage_loaders: list[Any], head: Head | None, shows_rows: bool = False) -> None:
@@ -107,11 +106,8 @@ class Evaluation:
             may_certify = settings.task.exact and not trainer.sanity_checking
             self._knows_rows = may_certify and choices.looks_at(trainer, index)
             self._wants_example = may_certify and not choices.is_choosing(trainer, index)
-            self._padded, doubt = (
-                (None, None) if trainer.world_size == 1 else loaders.find_padding(stage_loaders[index])
-            )
-            if doubt:
-                self._doubt(f"they may differ from those of a single process: {doubt}")
+            if self._processes.size > 1:
+                self._shard = Shard(stage_loaders[index], self._processes)
             self._monitor = StepMonitor(settings.task, self._processes)
             self._monitor.dist_sync_fn = self._processes.gather
         with self._repair_guarded():
@@ -145,11 +141,13 @@ class Evaluation:
                 if self._wants_example and self._example is None:
                     calls = recording.enter_context(recorded_calls(module, args[0], internals.is_compiled(module)))
                 started = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
-            if started is None:
+                self._lost_table = self._lost_table or started.lost_table
+                padding = None if self._shard is None else self._shard.add(args[0], started.note)
+            if started is None or self._problem is not None:
                 return run(*args)
             outputs, watcher = self._reader.watch(started.step, run, *args)
         with self._guarded():
-            predictions = self._read(started, watcher, outputs, number, (spare, *args[1:]))
+            predictions = self._read(started.step, watcher, outputs, number, (spare, *args[1:]), padding)
             if predictions is None:
                 return outputs
             predictions = self._count(predictions, started.step, number)
@@ -164,9 +162,8 @@ class Evaluation:
         return outputs
 
     def _read(
-        self, started: StartedStep, watcher: NetworkWatcher, outputs: Any, number: int, spare: tuple[Any, ...]
+        self, step: Step, watcher: NetworkWatcher, outputs: Any, number: int, spare: Any, padding: Padding | None
     ) -> Predictions | None:
-        step, note = started
         if (found := self._reader.find(step, watcher, outputs)) is None:
             if not self._is_wired and _computes_a_score(step.graph):
                 raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
@@ -176,9 +173,6 @@ class Evaluation:
             seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
             with internals.muted_logging(self._trainer.lightning_module):
                 found = self._reader.with_dropout(found, partial(self._repeat, spare), passes, seed, not self._is_wired)
-        padding = None
-        if self._padded is not None and self._padded.number == number:
-            padding = Padding(self._padded.items, self._padded.items if note is None else note.order.last_item)
         predictions, route, weight, doubts = self._reader.read(step, watcher, found, padding)
         for doubt, applies in doubts.items():
             self._suspicions[doubt] = self._suspicions.get(doubt, False) | applies
@@ -186,8 +180,6 @@ class Evaluation:
         if weight is not None and not len(self._layer_weights) and internals.holds_values(weight):
             self._layer_weights = fingerprints.checksum(weight)[None]
         self._source = self._source or ", with groups from ".join(filter(None, [route, step.describe_groups()]))
-        if note is not None and len(note.rows) > 1:
-            self._shown_orders.add(note.order.is_kept)
         return predictions
 
     def _repeat(self, args: tuple[Any, ...]) -> Found | None:
@@ -311,8 +303,9 @@ class Evaluation:
             if self._monitor is None:
                 raise ValueError(self._problem)
             self._monitor.fail(self._problem)
-        if self._stage in self._settings.tables and self._shown_orders == {None}:
-            self._doubt(_UNCHECKED_ORDER)
+        if self._shard is not None:
+            for problem in self._shard.problems():
+                self._monitor.fail(problem)
         self._settle_suspicions(may_wait=True)
         stacks_rows = getattr(self._loaders[self._index], "collate_fn", None) is default_collate
         if doubt := self._reader.doubt_on_layout(stacks_rows):
@@ -320,6 +313,9 @@ class Evaluation:
         if self._was_resumed():
             self._monitor.fail(_PARTIAL)
         tables = self._settings.tables.get(self._stage, [])
+        for reason in set(self._processes.exchange(self._lost_table)) - {None}:
+            warn(_NO_TABLE.format(self._stage, self._index, reason))
+            tables = []
         report = self._monitor.finish(
             self._source,
             list(self._doubts),

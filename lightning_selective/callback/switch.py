@@ -52,7 +52,7 @@ class DroSwitch:
     def step(self, run: Callable[..., Any], args: tuple[Any, ...], trial: bool) -> Any:
         """Run the training step with the DRO loss. A ``trial`` of `Tuner` trains a throwaway copy of the weights."""
         trainer = self._trainer
-        step, _ = self._follower.start_step("train", internals.loaders(trainer, "train"), 0, args[0])
+        step = self._follower.start_step("train", internals.loaders(trainer, "train"), 0, args[0]).step
         step.require_columns("train")
         if not self._is_prepared:
             self.prepare()
