@@ -1,7 +1,10 @@
 """Run by test_devices.py in a process of its own, since the stand-in device cannot be unregistered."""
 
+from unittest import mock
+
 import stand_in_device as stand_in
 import torch
+from torch.utils._pytree import tree_leaves
 from toys import (
     Model,
     assert_close,
@@ -113,7 +116,64 @@ def a_repaired_model_ships_on_the_device():
         assert_close((~each(x.to(stand_in.DEVICE))[1].cpu()).double().mean(), certificate.coverage)
 
 
+class OnTheHost(Model):
+    """It returns some of its results on the CPU, and leaves the rest on the device."""
+
+    moved = ()
+
+    def validation_step(self, batch, batch_idx):
+        results = {"logits": self(batch[0]), "target": batch[1], "group": batch[2]}
+        return {name: value.cpu() if name in self.moved else value for name, value in results.items()}
+
+    test_step = validation_step
+
+
+def a_step_may_move_its_results_to_the_host():
+    def reports(moved, **options):
+        model, callback = OnTheHost(net=shortcut_model().net), watch(repair=True, group_key="group")
+        model.moved, fitter = moved, trainer(callback, **options)
+        fitter.validate(model, loader(*shortcut_rows(600, 1), batch_size=300), verbose=False)
+        fitter.test(model, loader(*shortcut_rows(600, 2), batch_size=300), verbose=False)
+        return callback.report, callback.report.second_opinion
+
+    expected = reports(())
+    for moved in (("logits", "target", "group"), ("group",)):
+        found = reports(moved, strategy=stand_in.strategy(), accelerator="auto")
+        assert_same_curves(found[0].curves, expected[0].curves, 1e-5)
+        assert_close(found[1].curves.accuracy[40], expected[1].curves.accuracy[40], 0.01)
+        for report in found:
+            assert all(each.is_cpu for each in tree_leaves(report.example) if torch.is_tensor(each))
+
+
+class WithoutFloat64(torch.overrides.TorchFunctionMode):
+    """As on MPS, float64 cannot be moved to the device."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.Tensor.to and args[0].is_cpu and not result.is_cpu:
+            assert result.dtype != torch.float64
+        return result
+
+
+def float64_columns_reach_a_device_that_has_none():
+    x, y, g = data(60)
+    columns = {"sex": g % 2, "old": x[:, 2].sigmoid(), "patient": torch.arange(60) // 3}
+    for convert in (lambda column: column.double(), lambda column: column.double().numpy()):
+        wide = {name: convert(column) for name, column in columns.items()}
+        for options in (
+            {"groups": ls.Groups(**CLINIC), "table": wide},
+            {"groups": convert(g), "confidence": convert(x[:, 4]), "clusters": wide["patient"]},
+            {"groups": convert(g[:, None] > torch.arange(2)) > 0},
+        ):
+            expected = ls.evaluate(x[:, :2], convert(y), **options).curves
+            with mock.patch("lightning_selective.arrays.wide_float", lambda _: torch.float32), WithoutFloat64():
+                found = ls.evaluate(x[:, :2].to(stand_in.DEVICE), convert(y), **options).curves
+            assert_same_curves(found, expected)
+
+
 if __name__ == "__main__":
+    float64_columns_reach_a_device_that_has_none()
+    a_step_may_move_its_results_to_the_host()
     a_repaired_model_ships_on_the_device()
     the_monitor_follows_its_rows_and_never_waits_in_update()
     for name in CASES:

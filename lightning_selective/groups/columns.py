@@ -141,7 +141,7 @@ class Flag:
         scores = as_numbers(values)
         if scores is None:
             scores = self._read_cells(distinct(values))
-        if isinstance(values, Tensor) or not scores.is_floating_point():
+        if not scores.is_floating_point() or (isinstance(values, Tensor) and scores.dtype != torch.float64):
             return scores
         # MPS has no float64. Rounding down keeps a score just under ½ from becoming ½ in float32.
         return (scores.double() * 1024).floor().float() / 1024

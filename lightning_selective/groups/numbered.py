@@ -25,6 +25,8 @@ class Ids:
         # Half precision has no odd integers beyond 256 or 2048.
         if numbers.is_floating_point() and self.size * torch.finfo(numbers.dtype).eps > 2:
             raise ValueError(f"The groups are {numbers.dtype}, which cannot hold all their ids. Make them integers.")
+        if numbers.dtype == torch.float64:  # which MPS lacks. What float32 would round must not become an id.
+            return numbers.float().masked_fill(numbers.float() != numbers, torch.nan)
         return numbers
 
     def _look_up(self, values: Any) -> Tensor:
