@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_selective.capture import hiding
 from lightning_selective.capture.patches import Patches
 from lightning_selective.processes import Processes
-from lightning_selective.reporting import events
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
@@ -31,10 +30,13 @@ else:
 
 
 STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_step"}
-_LOGGING_METHODS = ("update_eval_epoch_metrics", "log_eval_end_metrics")
 _NEEDED = (
     "_active_loop",
     "_data_connector._prepare_dataloader",
+    "_logger_connector.log_eval_end_metrics",
+    "_logger_connector.log_metrics",
+    "_logger_connector.update_eval_epoch_metrics",
+    "_run_stage",
     "fit_loop._combined_loader",
     "fit_loop.epoch_loop._results.result_metrics",
     "fit_loop.epoch_loop._batches_that_stepped",
@@ -190,11 +192,8 @@ def log_evaluation(
     `self.log` builds a metric for each key, which takes longer than all of a short validation. So they join the
     dictionary that Lightning hands to its loggers. ``patches`` is undone once that has happened.
     """
-    connector: Any = getattr(trainer, "_logger_connector", None)
-    step = int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-    if not all(hasattr(connector, name) for name in _LOGGING_METHODS):
-        log_scalars(trainer.lightning_module, scalars)
-        return then(step)
+    connector = trainer._logger_connector
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
 
     def collect(original: Callable[[], Any]) -> dict[str, Tensor]:
         logged = {**original(), **scalars}
@@ -203,10 +202,7 @@ def log_evaluation(
 
     def write(original: Callable[[Any], None], logged: dict[str, Tensor]) -> None:
         patches.undo()
-        with contextlib.ExitStack() as stack:
-            for logger in trainer.loggers:
-                stack.enter_context(events.scalars_together(getattr(logger, "_experiment", None)))
-            original(logged)
+        original(logged)
         then(int(logged.get("step", step)))
 
     trainer.callback_metrics.update(scalars)

@@ -1,11 +1,10 @@
-"""Sending each epoch's figure, table and summary to the loggers, away from the training thread."""
+"""Sends each evaluation's scalars, summary and figure to the loggers."""
 
-import inspect
+import contextlib
 import io
-import posixpath
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -13,114 +12,173 @@ from typing import Any
 from PIL import Image
 
 from lightning_selective.callback import internals
+from lightning_selective.capture.patches import Patches
 from lightning_selective.errors import warn
 from lightning_selective.files import write_file
 from lightning_selective.reporting import events
 from lightning_selective.reporting.painter import Painter
+from lightning_selective.reporting.scalars import is_logger, keys_for
 from lightning_selective.reporting.summarize import RunPosition, summarize_repair, summarize_report
-from lightning_selective.reporting.summary import Summary, encode
+from lightning_selective.reporting.summary import Summary
 from lightning_selective.result import Result
 
-_MAX_PENDING = 32  # beyond this, training waits for the drawing, so that memory stays flat and nothing is dropped
-
-ImageSink = Callable[[str, bytes, int], None]
+_MAX_PENDING = 32  # with more summaries than this to prepare, training waits, so that memory stays flat
 
 
 def _file_name(tag: str, step: int) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.-]', '_', tag)}_step{step:06d}.png"
 
 
-def _save(folder: str, tag: str, png: bytes, step: int) -> None:
-    write_file(posixpath.join(folder, "figures", _file_name(tag, step)), png)
-
-
-def _image_sink(logger: Any) -> ImageSink | None:
-    """Loggers are told apart by what they can do, as their classes differ between Lightning's two packages."""
-    if hasattr(logger, "log_image"):  # Weights & Biases
-        return lambda tag, png, step: logger.log_image(tag, [_picture(png)], step)
+def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
+    """Give the figure to a logger without moving its current step. Return whether the logger takes images."""
     experiment: Any = getattr(logger, "experiment", None)
-    if not hasattr(type(experiment), "log_image"):
-        return None
-    if run_id := getattr(logger, "run_id", None):  # MLflow
-        return lambda tag, png, step: experiment.log_image(run_id, _picture(png), _file_name(tag, step))
-    # The step goes in the name. Passed on its own from this thread, it would set Comet's experiment back.
-    parameters = list(inspect.signature(experiment.log_image).parameters)
-    if parameters[:2] == ["name", "val"]:  # DVCLive
-        return lambda tag, png, step: experiment.log_image(_file_name(tag, step), _picture(png))
-    return lambda tag, png, step: experiment.log_image(_picture(png), name=_file_name(tag, step))
+    picture, name = Image.open(io.BytesIO(png)), _file_name(tag, step)
+    if events.is_writer(experiment):
+        events.write(experiment, [events.image_value(tag, png)], step)
+    elif is_logger(logger, "WandbLogger"):
+        import wandb
+
+        # `log_image` would close the open row, and give the user's values in it the figure's step.
+        key = f"{logger._prefix}-{tag}" if logger._prefix else tag
+        experiment.log({key: wandb.Image(picture, caption=f"step {step}")}, commit=False)
+    elif is_logger(logger, "AimLogger"):
+        import aim
+
+        experiment.track(aim.Image(picture), name=tag, step=step)
+    elif is_logger(logger, "MLFlowLogger"):
+        experiment.log_image(logger.run_id, picture, name)
+    elif is_logger(logger, "DVCLiveLogger"):
+        experiment.log_image(name, picture)
+    elif is_logger(logger, "CometLogger"):
+        experiment.log_image(picture, name=name)
+    elif hasattr(logger, "log_image"):
+        logger.log_image(tag, [picture], step)
+    else:
+        return False
+    return True
 
 
-def _picture(png: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(png))
+@contextlib.contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"SelectiveCallback could not write its {what}: {error!r}")
 
 
 class Publisher:
-    """Exists on rank 0 only. Whatever fails becomes a warning on the training thread."""
+    """Calls the loggers on the training thread of rank 0, and turns whatever fails into a warning.
 
-    def __init__(self, trainer: Any, coverages: tuple[float, ...], figure: bool) -> None:
-        self._coverages = coverages
+    Summaries and figures are prepared elsewhere. Those that are ready are written whenever Lightning logs, and the rest
+    when the loop returns or raises. That is before the loggers are finalized, and before any ``on_fit_end``.
+    """
+
+    def __init__(self, trainer: Any, name: str, coverages: tuple[float, ...], figure: bool) -> None:
+        self._trainer, self._coverages = trainer, coverages
+        self._own_key = re.compile(rf"(train|val|test)_{re.escape(name)}(_\w[\w.]*)?/")
+        self._draws = figure and not trainer.fast_dev_run
+        self._painter = Painter(self._write_figure)
+        self._thread = ThreadPoolExecutor(1, "selective")
+        self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
+        self._disk_errors: deque[OSError] = deque(maxlen=1)
+        self._patches = Patches()
         experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
         self._writers: list[Any] = list(filter(events.is_writer, experiments))
-        sinks: list[ImageSink] = [partial(events.write_png, writer) for writer in self._writers]
-        sinks += filter(None, map(_image_sink, trainer.loggers))
-        self._sinks = sinks or [partial(_save, internals.log_folder(trainer))]
-        self._painter = Painter() if figure and not trainer.fast_dev_run else None
-        # Two threads, so that the numbers do not queue behind the pictures.
-        self._numbers, self._pictures = ThreadPoolExecutor(1, "selective"), ThreadPoolExecutor(1, "selective-figure")
-        self._pending: deque[tuple[str, Future[Any]]] = deque()
+        for writer in self._writers:
+            with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
+                self._patches.wrap(events.record_writer(writer), "write", self._write_record)
+        self._patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
+        self._patches.wrap(trainer, "_run_stage", self._run_stage)
 
-    def publish(self, tag: str, result: Result, position: RunPosition, step: int, figure: bool = True) -> None:
+    def publish(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
         """Queue a result without its repair."""
-        if self._writers or self._painter is not None:
-            summarize = partial(summarize_report, result.without_rows(), position, self._coverages)
-            self._queue(tag, summarize, step, figure and result.problem is None)
+        summarize = partial(summarize_report, result.without_rows(), position, self._coverages)
+        self._queue(tag, summarize, step, result.problem is None)
 
     def publish_repair(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
         """Queue each use of a result's repair, if it has one."""
-        if self._writers or self._painter is not None:
+        with _only_warning("tables"):
             for use, summary in summarize_repair(result, position, self._coverages).items():
                 self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
 
-    def _queue(self, tag: str, summarize: Callable[[], Summary], step: int, figure: bool) -> None:
-        self._collect(leave=2 * _MAX_PENDING)
-        encoded = self._numbers.submit(self._write_summary, tag, summarize, step)
-        self._pending.append(("tables", encoded))
-        if figure and self._painter is not None:
-            drawn = self._pictures.submit(self._write_figure, self._painter, tag, encoded, step)
-            self._pending.append(("figure", drawn))
-
-    def _write_summary(self, tag: str, summarize: Callable[[], Summary], step: int) -> bytes:
-        summary = summarize()
-        encoded = encode(summary)
-        for writer in self._writers:
-            events.write_summary(writer, tag, summary, encoded, step, self._coverages)
-            writer.flush()
-        return encoded
-
-    def _write_figure(self, painter: Painter, tag: str, encoded: Future[bytes], step: int) -> None:
-        png, failures = painter.draw(encoded.result()), []
-        for sink in self._sinks:
-            try:
-                sink(f"{tag}/curves", png, step)
-            except Exception as error:
-                failures.append(error)
-        for writer in self._writers:
-            writer.flush()
-        if failures:
-            raise failures[0]
-
-    def _collect(self, leave: int) -> None:
-        while self._pending and (len(self._pending) > leave or self._pending[0][1].done()):
-            what, task = self._pending.popleft()
-            if (error := task.exception()) is not None:
-                warn(f"SelectiveCallback could not write its {what}: {error!r}")
-
     def close(self) -> None:
-        """Wait until everything is written."""
+        self._patches.undo()
+        self._thread.shutdown()
+
+    def _queue(self, tag: str, summarize: Callable[[], Summary], step: int, has_figure: bool) -> None:
+        if self._writers:
+            values = self._thread.submit(lambda: events.summary_values(tag, summarize(), self._coverages))
+            self._summaries.append((values, step))
+        if has_figure and self._draws:
+            self._painter.waiting[f"{tag}/curves"] = summarize, step
+        if self._trainer.state.fn != "fit":  # nothing trains, and the user's `on_test_end` comes next
+            self._write_everything()
+
+    def _run_stage(self, original: Callable[[], Any]) -> Any:
         try:
-            self._numbers.shutdown()
-            self._pictures.shutdown()
+            return original()
         finally:
-            if self._painter is not None:
-                self._painter.close()
-        self._collect(leave=0)
+            self._write_everything()
+
+    def _write_everything(self) -> None:
+        self._write_summaries(leave=0)
+        with _only_warning("figure"):
+            self._painter.finish()
+        with _only_warning("events"):
+            for writer in self._writers:
+                writer.flush()
+            if self._disk_errors:
+                raise self._disk_errors.pop()
+
+    def _write_summaries(self, leave: int) -> None:
+        while self._summaries and (len(self._summaries) > leave or self._summaries[0][0].done()):
+            values, step = self._summaries.popleft()
+            for writer in self._writers:
+                with _only_warning("tables"):
+                    events.write(writer, values.result(), step)
+
+    def _write_figure(self, tag: str, png: bytes, step: int) -> None:
+        is_sent = False
+        for logger in self._trainer.loggers:
+            with _only_warning("figure"):
+                is_sent |= _send_figure(logger, tag, png, step)
+        if not is_sent:
+            write_file(f"{internals.log_folder(self._trainer)}/figures/{_file_name(tag, step)}", png)
+
+    def _write_record(self, original: Callable[[bytes], None], record: bytes) -> None:
+        """Run on TensorBoard's own thread, where one error would make every later call of the logger raise."""
+        try:
+            original(record)
+        except OSError as error:
+            self._disk_errors.append(error)
+
+    def _log_metrics(self, original: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
+        self._write_summaries(leave=_MAX_PENDING)
+        with _only_warning("figure"):
+            self._painter.advance()
+        if self._disk_errors:
+            warn(f"SelectiveCallback could not write its events: {self._disk_errors.pop()!r}")
+        own = list(filter(self._own_key.match, metrics))
+        with Patches() as patches:
+            for logger in self._trainer.loggers if own else ():
+                patches.wrap(logger, "log_metrics", partial(_log_with_own_keys, logger, own))
+                patches.wrap(logger, "save", _save)
+            original(metrics, step)
+
+
+def _log_with_own_keys(
+    logger: Any, own: list[str], log_metrics: Callable[..., None], metrics: dict[str, float], step: int
+) -> None:
+    """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
+    with _only_warning(f"scalars to {type(logger).__name__}"):
+        renamed = keys_for(logger, own)
+        with events.scalars_together(getattr(logger, "_experiment", None), step):
+            return log_metrics(metrics={renamed.get(key, key): value for key, value in metrics.items()}, step=step)
+    others = {key: value for key, value in metrics.items() if key not in own}
+    if others.keys() - {"epoch"}:
+        log_metrics(metrics=others, step=step)
+
+
+def _save(original: Callable[[], None]) -> None:
+    with _only_warning("scalars"):
+        original()

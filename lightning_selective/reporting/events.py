@@ -8,6 +8,7 @@ from typing import Any
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import text
 
 from lightning_selective.files import url_of
 from lightning_selective.functional import options
@@ -16,64 +17,66 @@ from lightning_selective.reporting.summarize import summarize_repair, summarize_
 from lightning_selective.reporting.summary import PLUGIN_NAME, Summary, encode
 from lightning_selective.result import Result
 
+Value = summary_pb2.Summary.Value
+
 
 def is_writer(candidate: Any) -> bool:
     """Whether this is a ``SummaryWriter``, of torch or of tensorboardX."""
     return hasattr(type(candidate), "_get_file_writer")
 
 
-def _write(writer: Any, step: int, **value: Any) -> None:
-    # SummaryWriter has no public way to write a plugin's data, nor a PNG without decoding and encoding it again.
-    writer._get_file_writer().add_summary(summary_pb2.Summary(value=[summary_pb2.Summary.Value(**value)]), step)
+def record_writer(writer: Any) -> Any:
+    """The object whose ``write`` puts each of a ``SummaryWriter``'s events on the disk."""
+    return writer._get_file_writer().event_writer._async_writer._writer
+
+
+def write(writer: Any, values: list[Any], step: int) -> None:
+    """Write values as one event. ``SummaryWriter`` has no public way to write a plugin's data or a finished PNG."""
+    writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
 
 
 @contextlib.contextmanager
-def scalars_together(writer: Any) -> Iterator[None]:
-    """Inside it, the scalars of a step become one event. An event for each takes longer than a short validation."""
-    by_step: dict[Any, list[Any]] = {}
+def scalars_together(writer: Any, step: int) -> Iterator[None]:
+    """Inside it, the scalars of ``step`` become one event. An event for each takes longer than a short validation."""
+    if type(writer) is not SummaryWriter or "add_scalar" in vars(writer):
+        yield
+        return
+    summary = summary_pb2.Summary()
 
-    def add_scalar(tag: str, value: Any, step: Any = None, *args: Any, **kwargs: Any) -> None:
-        if args or kwargs or not isinstance(value, float):
-            return type(writer).add_scalar(writer, tag, value, step, *args, **kwargs)
-        return by_step.setdefault(step, []).append(summary_pb2.Summary.Value(tag=tag, simple_value=value))
+    def add_scalar(tag: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if args == (step,) and not kwargs and isinstance(value, float):
+            summary.value.add(tag=tag, simple_value=value)
+        else:
+            SummaryWriter.add_scalar(writer, tag, value, *args, **kwargs)
 
-    is_plain = type(writer) is SummaryWriter and "add_scalar" not in vars(writer)
-    if is_plain:
-        writer.add_scalar = add_scalar
+    vars(writer)["add_scalar"] = add_scalar
     try:
         yield
     finally:
-        if is_plain:
-            del writer.add_scalar
-        for step, values in by_step.items():
-            writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
+        del writer.add_scalar
+    writer._get_file_writer().add_summary(summary, step)
 
 
-def _write_encoded(writer: Any, tag: str, encoded: bytes, step: int) -> None:
+def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> list[Any]:
+    """The summary for the tab, and as text its verdict and its tables at ``coverages``."""
     metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
     metadata.plugin_data.plugin_name = PLUGIN_NAME
     tensor = make_tensor_proto(b"")
-    tensor.string_val[:] = [encoded + b"\xff"]  # NumPy, which readers go through, strips trailing zero bytes
-    _write(writer, step, tag=tag, metadata=metadata, tensor=tensor)
-
-
-def write_summary(
-    writer: Any, tag: str, summary: Summary, encoded: bytes, step: int, coverages: Sequence[float]
-) -> None:
-    """Write a summary for the tab, and its tables at ``coverages`` and its verdict as text."""
-    _write_encoded(writer, f"{tag}/summary", encoded, step)
+    tensor.string_val[:] = [encode(summary) + b"\xff"]  # NumPy, which readers go through, strips trailing zero bytes
+    values = [Value(tag=f"{tag}/summary", metadata=metadata, tensor=tensor)]
     if summary["epoch"] is None and summary["run"] is not None:
         # A second `trainer.test` at the same step would replace the first, so each gets a copy.
-        _write_encoded(writer, f"{tag}/summary/{summary['run']}", encoded, step)
+        values.append(Value(tag=f"{tag}/summary/{summary['run']}", metadata=metadata, tensor=tensor))
     if summary["problem"] is None:
-        writer.add_text(f"{tag}/groups", tables.markdown_tables(summary, coverages or (1.0,)), step)
-    writer.add_text(f"{tag}/verdict", tables.markdown_verdict(summary), step)
+        values += text(f"{tag}/groups", tables.markdown_tables(summary, coverages or (1.0,))).value
+    values += text(f"{tag}/verdict", tables.markdown_verdict(summary)).value
+    return values
 
 
-def write_png(writer: Any, tag: str, png: bytes, step: int) -> None:
+def image_value(tag: str, png: bytes) -> Any:
     width, height = int.from_bytes(png[16:20], "big"), int.from_bytes(png[20:24], "big")
     image = summary_pb2.Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
-    _write(writer, step, tag=tag, image=image)
+    return Value(tag=tag, image=image)
 
 
 def has_figure(tag: str, summary: Summary) -> bool:
@@ -109,10 +112,9 @@ def write_result(
         for key, value in scalars.items():
             writer.add_scalar(key, value, step)
         for name, summary in summaries.items():
-            encoded = encode(summary)
-            write_summary(writer, name, summary, encoded, step, coverages)
+            write(writer, summary_values(name, summary, coverages), step)
             if figure and has_figure(name, summary):
-                write_png(writer, f"{name}/curves", painter.draw_here(encoded), step)
+                write(writer, [image_value(f"{name}/curves", painter.draw(encode(summary)))], step)
         writer.flush()
 
 

@@ -1,81 +1,68 @@
-"""Draws figures in a process of its own.
+"""Draws figures in a worker process, at a bounded share of the run's time.
 
-A thread would not do: matplotlib holds the GIL, so training would crawl for as long as the drawing takes.
-The process reads summaries from its standard input and answers with PNGs, each preceded by its length.
+A thread would not do: matplotlib holds the GIL, so training would crawl for as long as the drawing takes. Nor would the
+standard library's process pool, whose workers either fork the training process or run the user's script again.
 """
 
-import contextlib
-import os
-import subprocess
-import sys
-import warnings
-from typing import IO
+import time
+from collections.abc import Callable
+from typing import Any
 
-from lightning_selective.reporting.summary import decode
+from joblib.externals.loky import ProcessPoolExecutor
 
+from lightning_selective.reporting.summary import Summary, decode, encode
 
-def _send(stream: IO[bytes], message: bytes) -> None:
-    stream.write(len(message).to_bytes(8, "big") + message)
-    stream.flush()
+SECONDS_BETWEEN_FIGURES = 30  # a figure takes about half a second
 
 
-def _receive(stream: IO[bytes]) -> bytes:
-    """The next message, or nothing if the other side has gone."""
-    length = int.from_bytes(stream.read(8), "big")
-    message = stream.read(length) if length < 2**30 else b""
-    return message if len(message) == length else b""
-
-
-def draw_here(encoded: bytes) -> bytes:
-    """An encoded summary's overview as a PNG, drawn in this process."""
+def draw(encoded: bytes) -> bytes:
+    """Draw an encoded summary's overview as a PNG."""
     from lightning_selective.reporting.figure import overview, to_png
 
     return to_png(overview(decode(encoded)))
 
 
 class Painter:
-    """Create it on the main thread: a start on another thread can hang if a data loader forks meanwhile."""
+    """Draws the newest summary of each tag, and passes it to ``write(tag, png, step)`` on the caller's thread."""
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        if getattr(sys, "frozen", False):  # sys.executable is then the application, not Python
-            return
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-        with contextlib.suppress(OSError):
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=environment,
-                start_new_session=True,  # Ctrl-C must not cost the figures that are still to be drawn
-            )
+    def __init__(self, write: Callable[[str, bytes, int], None]) -> None:
+        self._write = write
+        self.waiting: dict[str, tuple[Callable[[], Summary], int]] = {}
+        """For each tag, a function that gives its newest summary, and that summary's step."""
+        self._last_start = time.monotonic()
+        self._worker: Any = None
+        self._job: Any = None
 
-    def draw(self, encoded: bytes) -> bytes:
-        """An encoded summary's overview as a PNG. If the process has failed it is drawn here, where errors show."""
-        if self._process is not None and self._process.stdin and self._process.stdout:
-            with contextlib.suppress(OSError):
-                _send(self._process.stdin, encoded)
-                if png := _receive(self._process.stdout):
-                    return png
-            self.close()
-        return draw_here(encoded)
+    def advance(self) -> None:
+        """Write the figure that the worker has finished, and give it the next if one is due. This never waits."""
+        if self._job is not None:
+            tag, request, future = self._job
+            if not future.done():
+                return
+            if future.exception() is not None:
+                self._stop_worker()
+                return
+            self._job = None
+            self._write(tag, future.result(), request[1])
+        if self.waiting and time.monotonic() - self._last_start >= SECONDS_BETWEEN_FIGURES:
+            self._last_start = time.monotonic()
+            tag = next(iter(self.waiting))
+            summarize, _ = self.waiting[tag]
+            self._worker = self._worker or ProcessPoolExecutor(1, env={"OPENBLAS_NUM_THREADS": "1"})
+            future = self._worker.submit(draw, encode(summarize()))
+            self._job = tag, self.waiting.pop(tag), future
 
-    def close(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            with contextlib.suppress(OSError), process:
-                process.kill()
+    def finish(self) -> None:
+        """Draw the last figure of each tag in this process, so that none depends on the worker."""
+        self._stop_worker()
+        while self.waiting:
+            tag, (summarize, step) = self.waiting.popitem()
+            self._write(tag, draw(encode(summarize())), step)
 
-
-def _serve() -> None:
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    warnings.simplefilter("ignore")
-    import lightning_selective.reporting.figure  # noqa: F401  (the slow part, done while the first epoch runs)
-
-    while message := _receive(sys.stdin.buffer):
-        _send(answers, draw_here(message))
-
-
-if __name__ == "__main__":
-    _serve()
+    def _stop_worker(self) -> None:
+        if self._job is not None:
+            tag, request, _ = self._job
+            self.waiting.setdefault(tag, request)
+        if self._worker is not None:
+            self._worker.shutdown(kill_workers=True)
+        self._worker = self._job = None

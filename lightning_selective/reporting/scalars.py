@@ -2,6 +2,7 @@
 
 import math
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,11 +11,42 @@ from lightning_selective.result import Result
 MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be unreadable and slow to log
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
 _BINARY_RATES = ("sensitivity", "specificity", "positive_coverage")
+_FILE_NAME = re.compile(r"(?!\.+$)[^\\\0]{1,100}")
+_keys_as_files: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+
+
+def is_logger(logger: Any, class_name: str) -> bool:
+    """Compare by name, because the loggers' packages are optional and Lightning has two of each class."""
+    return any(kind.__name__ == class_name for kind in type(logger).__mro__)
+
+
+def keys_for(logger: Any, keys: Sequence[str]) -> dict[str, str]:
+    """Map each key to the one that it has in a logger which keeps a file for each. Other loggers need no map.
+
+    A key that cannot be a path, or that is the folder of another or lies inside one, keeps only its first slash.
+    """
+    has_file_store = is_logger(logger, "MLFlowLogger") and re.match(r"file:|[^:]*$", logger._tracking_uri)
+    if not has_file_store and not is_logger(logger, "DVCLiveLogger"):
+        return {}
+    paths = _keys_as_files.setdefault(logger, {})
+    for key in sorted(set(keys) - set(paths), key=lambda key: (key.count("/"), key)):
+        section, rest = key.split("/", 1)
+        path = key
+        if not all(map(_FILE_NAME.fullmatch, rest.split("/"))) or _overlaps(path, paths.values()):
+            path = section + "/" + re.sub(r"[^\w -]", "_", rest)[:60]
+        while _overlaps(path, paths.values()):
+            path += "_"
+        paths[key] = path
+    return paths
+
+
+def _overlaps(path: str, others: Iterable[str]) -> bool:
+    return any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in others)
 
 
 def names_in_keys(names: Sequence[str], loggers: Sequence[Any]) -> Sequence[str]:
     """The names, or numbered stand-ins for MLflow's logger, which would merge ``<18`` and ``>18``, or raise."""
-    has_mlflow = any(kind.__name__ == "MLFlowLogger" for logger in loggers for kind in type(logger).__mro__)
+    has_mlflow = any(is_logger(logger, "MLFlowLogger") for logger in loggers)
     if not has_mlflow or all(len(name) <= 100 and _PLAIN_NAME.fullmatch(name) for name in names):
         return names
     return [f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names)]
