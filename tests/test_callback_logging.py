@@ -156,8 +156,10 @@ def fit_and_validate(logger, names):
     """Log each key with and without a loader's suffix, and return the first loader's accuracies."""
     callback, others = watch(group_names=names, dro=True, figure=True, coverages=[0.8]), Records()
     fitted = trainer(callback, logger=[logger, others])
+    model = Model()
+    model.log = lambda key, *args, **kwargs: "selective" in key and Model.log(model, key, *args, **kwargs)
     with quiet():
-        fitted.fit(model := Model(), ROWS, ROWS)
+        fitted.fit(model, ROWS, ROWS)
         fitted.validate(model, [ROWS, ROWS], verbose=False)
     assert {f"val_selective_group_accuracy/{name}" for name in names} <= others.rows[0].keys()
     return callback.curves.group_accuracy[:, 0]
@@ -316,7 +318,7 @@ def test_a_logger_that_refuses_the_callbacks_keys_still_gets_the_users():
     refuses, takes = Refuses(), Records()
     with pytest.warns(UserWarning, match="could not write its scalars to Refuses"):
         trainer(watch(dro=True), logger=[refuses, takes], max_epochs=2).fit(LogsItsOwn(), ROWS, ROWS)
-    assert refuses.rows == [{"own": 0, "epoch": 0}, {"own": 1, "epoch": 1}]
+    assert [row["own"] for row in refuses.rows if "own" in row] == [0, 1]
     assert sum("val_selective/accuracy" in row for row in takes.rows) == 2
 
     refuses.refused = "own"

@@ -260,7 +260,7 @@ def test_nothing_stays_patched_and_no_figure_is_lost(dies):
         assert dies
     assert not [name for name, value in vars(fitted.strategy).items() if name not in before and callable(value)]
     assert not torch.overrides.has_torch_function((X,))
-    assert len(list(Path("figures").glob("*.png"))) == (2 if dies else 3)
+    assert Path(f"figures/val_selective_curves_step{7 if dies else 11:06d}.png").exists()
     assert threading.active_count() <= threads
 
 

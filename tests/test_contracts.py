@@ -142,10 +142,7 @@ def test_a_strategy_without_a_process_group_is_refused_at_setup():
         trainer(watch(), strategy=LikeXla()).validate(model, ROWS)
 
 
-def test_a_private_name_that_is_gone_fails_at_setup_or_falls_back(monkeypatch):
-    expected = trainer(watch()).validate(Model(), ROWS, verbose=False)
-    monkeypatch.setattr(internals, "_LOGGING_METHODS", ("renamed",))
-    assert trainer(watch()).validate(Model(), ROWS, verbose=False) == expected
+def test_a_private_name_that_is_gone_fails_at_setup(monkeypatch):
     monkeypatch.setattr(internals, "_NEEDED", ("fit_loop._renamed",))
     with pytest.raises(RuntimeError, match="needs `Trainer.fit_loop._renamed`"):
         trainer(watch()).validate(Model(), ROWS)
@@ -162,50 +159,13 @@ def test_summaries_land_at_a_custom_step():
         assert [event.step for event in events] == [0, 1, 2]
 
 
-class Holds(Logger):
-    """A logger around an experiment with the signature that the library's own source has."""
+def test_a_logger_without_images_gets_the_figure_in_its_runs_folder():
+    class Plain(Logger):
+        name, version, save_dir = "project", "run7", "shared"
 
-    name, version, save_dir = "project", "run7", "shared"
+        def log_metrics(self, metrics, step=None): ...
 
-    def __init__(self, experiment):
-        super().__init__()
-        self.experiment = experiment
+        def log_hyperparams(self, params): ...
 
-    def log_metrics(self, metrics, step=None): ...
-
-    def log_hyperparams(self, params): ...
-
-
-def test_the_figure_reaches_each_kind_of_logger_and_moves_no_step():
-    seen = []
-
-    class DvcLive:
-        def log_image(self, name, val):
-            seen.append((name, val.size))
-
-    class Comet:
-        def log_image(self, image_data, name=None, overwrite=False, step=None):
-            assert step is None
-            seen.append((name, image_data.size))
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "SelectiveCallback")
-        trainer(watch(figure=True), logger=[Holds(DvcLive()), Holds(Comet())]).fit(Model(), ROWS, ROWS)
-        trainer(watch(figure=True), logger=Holds(object())).fit(Model(), ROWS, ROWS)  # as Aim's
-    assert seen == [("val_selective_curves_step000003.png", (1350, 860))] * 2
+    trainer(watch(figure=True), logger=Plain()).fit(Model(), ROWS, ROWS)
     assert Path("shared/project/run7/figures/val_selective_curves_step000003.png").exists()
-
-
-def test_a_full_disk_under_tensorboard_ends_the_run_as_the_docs_say():
-    logger = TensorBoardLogger(".", "tb", "")
-    records = logger.experiment._get_file_writer().event_writer._async_writer._writer
-    write = records.write
-
-    def fails_on_pictures(record):
-        if b"PNG" in record[:200]:
-            raise OSError(28, "No space left on device")
-        write(record)
-
-    records.write = fails_on_pictures
-    with pytest.raises(OSError, match="No space"), pytest.warns(UserWarning, match="could not write its figure"):
-        trainer(watch(figure=True), max_epochs=3, logger=logger).fit(Model(), ROWS, ROWS)

@@ -103,7 +103,7 @@ def _scores(rows: Rows, arguments: Namespace, labels: Sequence[str] | None) -> n
         )
     if arguments.probabilities:
         file.require(
-            ~not_probabilities(by_prediction).numpy().reshape(len(scores), -1).any(1),
+            ~not_probabilities(by_prediction).reshape(len(scores), -1).any(1).numpy(),
             arguments.scores[0],
             "is in a row whose scores are not probabilities, which lie from 0 to 1 and sum to 1 over the classes. For "
             "logits, use --logits. For a score with a cut, use --score and --decision-threshold",

@@ -130,7 +130,8 @@ class Evidence(NamedTuple):
         encoding = check_encoding(num_groups, rule.input_type, ignore_index, rule.decision_threshold)
         names = options.check_group_names(group_names, encoding.num_groups)
         rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
-        rank_rows(rows, encoding, is_own=confidence is not None and rule.classes == 2)  # raises on bad values
+        is_own = confidence is not None and rule.confidence != "second_opinion"
+        rank_rows(rows, encoding, is_own=is_own and rule.classes == 2)  # raises on bad values
         return cls(Samples.decode(rows, len(names), target), rule, names, refusal=refusal)
 
     def every_group(self) -> str:
