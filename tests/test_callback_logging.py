@@ -201,8 +201,10 @@ def test_aim_gets_the_figure():
 
 
 def test_comet_gets_the_figure():
-    pytest.importorskip("comet_ml")
-    logger = pl.loggers.CometLogger(online=False, offline_directory="comet", log_env_details=False)
+    comet = pytest.importorskip("comet_ml")
+    # Lightning disables an offline experiment that it starts itself.
+    comet.start(online=False, experiment_config=comet.ExperimentConfig(offline_directory="comet", log_env_details=False))
+    logger = pl.loggers.CometLogger(online=False)
     with quiet():
         trainer(watch(figure=True), logger=logger).fit(Model(), ROWS, ROWS)
     logger.experiment.end()

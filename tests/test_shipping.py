@@ -267,7 +267,9 @@ def test_random_modules_from_fit_to_a_reloaded_model(seed):
     for report in (callback.report, callback.report.second_opinion, callback.report.refit):
         certificate = report.certify(review=0.3)
         if not certificate.certified:
-            assert report is callback.report or not callback.head.helps
+            # A second opinion keeps the model's predictions, so a group can stay no better than guessing.
+            is_guessing = report is not callback.report.refit and "better than guessing" in certificate.message
+            assert report is callback.report or is_guessing or not callback.head.helps
             continue
         with quiet():
             shipped = SelectiveModel(model, certificate, head=None if report is callback.report else callback.head)

@@ -258,6 +258,8 @@ class SelectiveCallback(internals.Callback):
         goes_on = trainer.global_step > 0
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
         self._run = Run(self, trainer, checked, trains)
+        if trainer.is_global_zero:
+            self._run.publisher = Publisher(trainer, self.name, self._run.settings.task.logged, self.figure)
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._choices.start_fit(pl_module, is_resumed=trainer.ckpt_path is not None)
@@ -324,9 +326,6 @@ class SelectiveCallback(internals.Callback):
             return
         is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
         run.start_epoch(shows_rows=is_overridden)
-        if run.publisher is None and trainer.is_global_zero:
-            with never_fatal("prepare its figures and tables"):
-                run.publisher = Publisher(trainer, run.settings.task.logged, self.figure)
 
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if (run := self._run) is None:

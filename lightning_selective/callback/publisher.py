@@ -97,9 +97,8 @@ class Publisher:
 
     def publish_repair(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
         """Queue each use of a result's repair, if it has one."""
-        with _only_warning("tables"):
-            for use, summary in summarize_repair(result, position, self._coverages).items():
-                self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
+        for use, summary in summarize_repair(result, position, self._coverages).items():
+            self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
 
     def close(self) -> None:
         self._patches.undo()
