@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_selective.errors import warn
+
 Item = TypeVar("Item")
 
 
@@ -51,6 +53,15 @@ class Processes(NamedTuple):
         except Exception as error:
             self.exchange(SharedError(describe(error)))
         self.exchange(None)
+
+
+@contextlib.contextmanager
+def never_fatal(work: str) -> Iterator[None]:
+    """Turn a failure into a warning. It is for work that no other process waits for."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"SelectiveCallback could not {work}. {describe(error)}")
 
 
 def describe(error: Exception) -> str:

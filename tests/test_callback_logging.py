@@ -195,16 +195,18 @@ def test_aim_gets_the_figure():
     logger = pytest.importorskip("aim.pytorch_lightning").AimLogger(".", **options)
     with quiet():
         trainer(watch(figure=True), logger=logger).fit(Model(), ROWS, ROWS)
-    images = aim.Run(logger.version, repo=".").get_image_sequence("val_selective/curves", aim.storage.context.Context({}))
+    images = aim.Run(logger.version, repo=".").get_image_sequence(
+        "val_selective/curves", aim.storage.context.Context({})
+    )
     assert (images.last_step(), images.values.last_value().size) == (3, (1350, 860))
     assert not list(Path().rglob("*.png"))
 
 
 def test_comet_gets_the_figure():
     comet = pytest.importorskip("comet_ml")
-    # Lightning disables an offline experiment that it starts itself.
-    comet.start(online=False, experiment_config=comet.ExperimentConfig(offline_directory="comet", log_env_details=False))
-    logger = pl.loggers.CometLogger(online=False)
+    logger = pl.loggers.CometLogger(online=False, log_env_details=False)
+    options = comet.ExperimentConfig(offline_directory="comet", log_env_details=False)
+    logger._experiment = comet.start(online=False, experiment_config=options)  # Lightning's own is disabled offline
     with quiet():
         trainer(watch(figure=True), logger=logger).fit(Model(), ROWS, ROWS)
     logger.experiment.end()
@@ -282,7 +284,9 @@ def test_short_epochs_get_the_last_figure_and_every_summary_before_the_users_las
         fitted.fit(Model(), ROWS, ROWS)
     fitted.validate(Model(), ROWS, verbose=False)
     fitted.test(Model(), ROWS, verbose=False)
-    assert [(count, tag) for count, (tag, _) in seen] == [(5, f"{each}_selective/curves") for each in ("val", "validate", "test")]
+    assert [(count, tag) for count, (tag, _) in seen] == [
+        (5, f"{each}_selective/curves") for each in ("val", "validate", "test")
+    ]
     assert logger.figures[0][1] == 19 and len(logger.figures) == 3
     assert logger.threads == {threading.current_thread()}
 

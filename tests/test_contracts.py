@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 from pathlib import Path
 
 import pytest
@@ -123,7 +122,7 @@ def test_a_newer_state_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
         dro.load_state_dict(state)
     with pytest.raises(ValueError, match="Upgrade"):
-        metric.merge_state({**metric.metric_state, "state_version": torch.tensor(3)})
+        metric.merge_state({**metric.metric_state, "state_version": torch.tensor(4)})
 
 
 # Lightning and loggers

@@ -19,7 +19,6 @@ from toys import Model, assert_close, data, loader, trainer, watch
 from lightning_selective.cli import demo, main
 from lightning_selective.functional import selective_curves
 from lightning_selective.reporting.figure import overview, side_by_side, to_png
-from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.summarize import summarize
 from lightning_selective.reporting.summary import decode, encode
 

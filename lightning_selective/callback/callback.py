@@ -16,7 +16,7 @@ from lightning_selective.callback.choices import Choices
 from lightning_selective.callback.evaluation import blank_report
 from lightning_selective.callback.publisher import Publisher
 from lightning_selective.callback.repair import Head
-from lightning_selective.callback.run import Run, ValidationLoader, never_fatal
+from lightning_selective.callback.run import Run, ValidationLoader
 from lightning_selective.callback.switch import NO_GROUP, warn_if_often_absent
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.decisions.head import LabelHeads
@@ -24,7 +24,7 @@ from lightning_selective.errors import warn
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
-from lightning_selective.processes import SharedError
+from lightning_selective.processes import SharedError, never_fatal
 from lightning_selective.report import Report
 from lightning_selective.reporting.comparison import repair_table
 from lightning_selective.reporting.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix

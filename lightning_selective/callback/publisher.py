@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -13,8 +13,8 @@ from PIL import Image
 
 from lightning_selective.callback import internals
 from lightning_selective.capture.patches import Patches
-from lightning_selective.errors import warn
 from lightning_selective.files import write_file
+from lightning_selective.processes import never_fatal
 from lightning_selective.reporting import events
 from lightning_selective.reporting.painter import Painter
 from lightning_selective.reporting.scalars import is_logger, keys_for
@@ -58,14 +58,6 @@ def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _only_warning(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn(f"SelectiveCallback could not write its {what}: {error!r}")
-
-
 class Publisher:
     """Calls the loggers on the training thread of rank 0, and turns whatever fails into a warning.
 
@@ -80,13 +72,13 @@ class Publisher:
         self._painter = Painter(self._write_figure)
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
-        self._disk_errors: deque[OSError] = deque(maxlen=1)
         self._patches = Patches()
         experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
         self._writers: list[Any] = list(filter(events.is_writer, experiments))
         for writer in self._writers:
+            # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
-                self._patches.wrap(events.record_writer(writer), "write", self._write_record)
+                self._patches.wrap(events.record_writer(writer), "write", _attempt)
         self._patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
         self._patches.wrap(trainer, "_run_stage", self._run_stage)
 
@@ -121,47 +113,36 @@ class Publisher:
 
     def _write_everything(self) -> None:
         self._write_summaries(leave=0)
-        with _only_warning("figure"):
+        with never_fatal("write its figure"):
             self._painter.finish()
-        with _only_warning("events"):
+        with never_fatal("write its events"):
             for writer in self._writers:
                 writer.flush()
-            if self._disk_errors:
-                raise self._disk_errors.pop()
 
     def _write_summaries(self, leave: int) -> None:
         while self._summaries and (len(self._summaries) > leave or self._summaries[0][0].done()):
             values, step = self._summaries.popleft()
             for writer in self._writers:
-                with _only_warning("tables"):
+                with never_fatal("write its tables"):
                     events.write(writer, values.result(), step)
 
     def _write_figure(self, tag: str, png: bytes, step: int) -> None:
         is_sent = False
         for logger in self._trainer.loggers:
-            with _only_warning("figure"):
+            with never_fatal("write its figure"):
                 is_sent |= _send_figure(logger, tag, png, step)
         if not is_sent:
             write_file(f"{internals.log_folder(self._trainer)}/figures/{_file_name(tag, step)}", png)
 
-    def _write_record(self, original: Callable[[bytes], None], record: bytes) -> None:
-        """Run on TensorBoard's own thread, where one error would make every later call of the logger raise."""
-        try:
-            original(record)
-        except OSError as error:
-            self._disk_errors.append(error)
-
     def _log_metrics(self, original: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
         self._write_summaries(leave=_MAX_PENDING)
-        with _only_warning("figure"):
+        with never_fatal("write its figure"):
             self._painter.advance()
-        if self._disk_errors:
-            warn(f"SelectiveCallback could not write its events: {self._disk_errors.pop()!r}")
         own = list(filter(self._own_key.match, metrics))
         with Patches() as patches:
             for logger in self._trainer.loggers if own else ():
                 patches.wrap(logger, "log_metrics", partial(_log_with_own_keys, logger, own))
-                patches.wrap(logger, "save", _save)
+                patches.wrap(logger, "save", _attempt)
             original(metrics, step)
 
 
@@ -169,7 +150,7 @@ def _log_with_own_keys(
     logger: Any, own: list[str], log_metrics: Callable[..., None], metrics: dict[str, float], step: int
 ) -> None:
     """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
-    with _only_warning(f"scalars to {type(logger).__name__}"):
+    with never_fatal(f"write its scalars to {type(logger).__name__}"):
         renamed = keys_for(logger, own)
         with events.scalars_together(getattr(logger, "_experiment", None), step):
             return log_metrics(metrics={renamed.get(key, key): value for key, value in metrics.items()}, step=step)
@@ -178,6 +159,6 @@ def _log_with_own_keys(
         log_metrics(metrics=others, step=step)
 
 
-def _save(original: Callable[[], None]) -> None:
-    with _only_warning("scalars"):
-        original()
+def _attempt(write: Callable[..., None], *args: Any) -> None:
+    with never_fatal("write its events"):
+        write(*args)

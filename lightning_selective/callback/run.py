@@ -1,8 +1,7 @@
 """The callback's state for one call of ``fit``, ``validate`` or ``test``. None of it outlives that call."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +20,7 @@ from lightning_selective.capture import isolation, loaders
 from lightning_selective.capture.errors import WiringError
 from lightning_selective.capture.patches import Patches
 from lightning_selective.errors import warn
-from lightning_selective.processes import SharedError, describe
+from lightning_selective.processes import SharedError, never_fatal
 from lightning_selective.repair import fingerprints
 from lightning_selective.report import Report
 from lightning_selective.training import GroupBalancedSampler, GroupDRO
@@ -30,15 +29,6 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
     from lightning_selective.callback.callback import SelectiveCallback
-
-
-@contextlib.contextmanager
-def never_fatal(work: str) -> Iterator[None]:
-    """Turn a failure into a warning. It is for work that no other process waits for."""
-    try:
-        yield
-    except Exception as error:
-        warn(f"SelectiveCallback could not {work}. {describe(error)}")
 
 
 class ValidationLoader(NamedTuple):
