@@ -287,6 +287,41 @@ def overlap_labels_clusters_and_repair_match_one_process(options):
     assert callback.report.second_opinion.curves.group_count.equal(callback.curves.group_count)
 
 
+def processes_decide_and_fail_together(options):
+    def run(sabotaged=None):
+        net = torch.nn.Sequential(torch.nn.BatchNorm1d(6), shortcut_model().net)
+        model, callback = Model(net=net), watch(repair=True)
+        fitter = trainer(callback, **options)
+
+        def sabotage(*_):
+            if sabotaged is not None and dist.get_rank() == 1:
+                patch.setattr(f"lightning_selective.{sabotaged}", lambda *_, **__: 1 / 0)
+
+        fitter.callbacks.append(pl.callbacks.LambdaCallback(on_train_start=sabotage))
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fitter.fit(model, loader(*shortcut_rows(96, 0)), loader(*shortcut_rows(600, 1), batch_size=100))
+        assert any("ZeroDivisionError" in str(each.message) for each in caught) == (sabotaged is not None)
+        return fitter, model, callback
+
+    fitter, model, callback = run()
+    test, head = loader(*shortcut_rows(600, 2), batch_size=100), callback.head
+    fitter.test(model, test, verbose=False)
+    assert callback.head is head  # each process's running statistics differed until DDP broadcast them
+    head.model_weights = head.model_weights + dist.get_rank()  # only one process sees other weights
+    fitter.test(model, test, verbose=False)
+    assert callback.head is not head and callback.report.second_opinion.curves.group_count.sum() == 600
+
+    for place, is_lost in [
+        ("metrics.base.pack", True),
+        ("metrics.monitor.report_of", True),
+        ("repair.sample.Sample.add", False),
+        ("decisions.head.BalancedHead.fit", False),
+    ]:
+        fitter, _, callback = run(place)
+        assert fitter.callback_metrics["val_selective/accuracy"].isnan() == is_lost and callback.head is None
+
+
 class Parallel(Model):
     def configure_model(self):
         pass  # each rank holds the whole model, so tensor-parallel peers compute the same rows
@@ -340,3 +375,4 @@ if __name__ == "__main__":
     if strategy == "ddp":
         evaluation_edge_cases(options, world)
         overlap_labels_clusters_and_repair_match_one_process(options)
+        processes_decide_and_fail_together(options)

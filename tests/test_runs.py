@@ -37,7 +37,7 @@ def fit_and_test(*callbacks):
 
 # What breaks in the second epoch, and whether the plain numbers are lost with it.
 FAILURES = {
-    "callback.evaluation.StepMonitor": True,
+    "metrics.monitor.SelectiveMonitor.for_task": True,
     "callback.evaluation.input_keys": True,
     "metrics.monitor.report_of": True,
     "callback.choices.Choices.mark": True,

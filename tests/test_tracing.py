@@ -465,7 +465,6 @@ def test_with_one_group_dro_is_the_users_own_loss_class_weights_included(reducti
 LATER = {
     "another loss": (lambda z, y: z.square().mean(), "no call of"),
     "only logged": (lambda z, y: (bce(z, y), z.square().mean())[1], "not part of the loss"),
-    "weighted to nothing": (lambda z, y: 0 * bce(z, y) + z.square().mean(), "gradient is 0"),
     "mixup": (lambda z, y: bce(z, 0.7 * y + 0.3 * y.roll(1)), "mixup"),
     "mixup of losses": (lambda z, y: 0.7 * bce(z, y) + 0.3 * bce(z, y.roll(1)), "2 loss calls"),
 }

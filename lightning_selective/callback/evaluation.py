@@ -24,12 +24,12 @@ from lightning_selective.capture.hiding import NetworkWatcher
 from lightning_selective.capture.reading import Padding, StepReader
 from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.capture.watcher import unwatched
-from lightning_selective.decisions.parity import ExampleBatch
+from lightning_selective.decisions.parity import Call, ExampleBatch
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.errors import warn
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.predictions import Predictions
 from lightning_selective.processes import SharedError, describe
 from lightning_selective.repair import fingerprints
@@ -79,6 +79,7 @@ class Evaluation:
         )
         self._is_wired = self._has_no_groups = self._has_been_evaluated = False
         self._warned: set[str] = set()
+        self._last_task = settings.task
         self._clear()
 
     def _clear(self) -> None:
@@ -108,7 +109,7 @@ class Evaluation:
             self._wants_example = may_certify and not choices.is_choosing(trainer, index)
             if self._processes.size > 1:
                 self._shard = Shard(stage_loaders[index], self._processes)
-            self._monitor = StepMonitor(settings.task, self._processes)
+            self._monitor = SelectiveMonitor.for_task(settings.task, self._processes)
             self._monitor.dist_sync_fn = self._processes.gather
         with self._repair_guarded():
             if head is not None:
@@ -130,9 +131,10 @@ class Evaluation:
         return outputs
 
     def _watch(self, run: Callable[..., Any], args: tuple[Any, ...], number: int) -> Any:
-        if self._has_no_groups or self._problem is not None:
+        if self._has_no_groups or self._monitor is None:
             return run(*args)
-        module, started, calls, rows = self._trainer.lightning_module, None, [], None
+        module, is_ready, rows = self._trainer.lightning_module, False, None
+        calls: list[Call] = []
         with contextlib.ExitStack() as recording:
             with self._guarded():
                 if self._knows_rows:
@@ -143,7 +145,8 @@ class Evaluation:
                 started = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
                 self._lost_table = self._lost_table or started.lost_table
                 padding = None if self._shard is None else self._shard.add(args[0], started.note)
-            if started is None or self._problem is not None:
+                is_ready = True
+            if not is_ready:
                 return run(*args)
             outputs, watcher = self._reader.watch(started.step, run, *args)
         with self._guarded():
@@ -208,7 +211,7 @@ class Evaluation:
             rows = min((len(column.values) for column in step.columns.values()), default=0)
             if not self._settings.task.exact and len(predictions.target) > rows:
                 raise WiringError(_ROW_CLUSTERS)
-        self._monitor.update(predictions)
+        self._monitor.add(predictions)
         if not self._is_wired:
             self._check_first_batch()
             self._is_wired = True
@@ -240,9 +243,9 @@ class Evaluation:
                 self._has_no_groups = True
                 warn(f"{error} Until then it skips this stage.")
             elif self._is_wired or self._has_been_evaluated:
-                self._problem = f"A batch could not be read. {type(error).__name__}: {error}"
+                self._problem = self._problem or f"A batch could not be read. {type(error).__name__}: {error}"
             elif isinstance(error, BadValuesError) and self._processes.size > 1:
-                self._problem = str(error)
+                self._problem = self._problem or str(error)
             else:
                 raise
 
@@ -289,8 +292,8 @@ class Evaluation:
                 with self._processes.together():
                     report = self._report()
             except SharedError as error:
-                report = blank_report(self._settings.task, str(error))
-            self._has_been_evaluated = True
+                report = blank_report(self._last_task, str(error))
+            self._has_been_evaluated, self._last_task = True, report.task
             return self._with_repair(report)
         finally:
             for counter in (self._monitor, self._variants):
@@ -364,8 +367,8 @@ class Evaluation:
 
 
 def blank_report(task: Task, problem: str) -> Report:
-    """NaN under the usual keys."""
-    return Report.blank(task.with_classes(2), Rule(2), "", (), problem)
+    """NaN under the usual keys. If the classes are the groups and no report has shown them, there are two."""
+    return Report.blank(task.with_classes(2, pooled=False), Rule(2), "", (), problem)
 
 
 def _computes_a_score(graph: Graph) -> bool:

@@ -13,7 +13,7 @@ from lightning_selective.errors import warn
 from lightning_selective.functional.confidence import log_odds
 from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
-from lightning_selective.metrics.steps import StepMonitor
+from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.predictions import LEFT_OUT, Predictions
 from lightning_selective.processes import Processes
 from lightning_selective.repair import fingerprints
@@ -129,8 +129,10 @@ class Variants:
 
     def __init__(self, head: Head, task: Task, processes: Processes) -> None:
         self._head, self._processes = head.to(processes.device), processes
-        self._opinion = StepMonitor(task, processes)
-        self._refit = StepMonitor(task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds)), processes)
+        self._opinion = SelectiveMonitor.for_task(task, processes)
+        self._refit = SelectiveMonitor.for_task(
+            task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds)), processes
+        )
         self._opinion.dist_sync_fn = self._refit.dist_sync_fn = processes.gather
         self._signatures: list[Tensor] = []
         self._first: tuple[Tensor, Tensor] | None = None
@@ -143,9 +145,9 @@ class Variants:
     def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
         if self._first is None and len(logits):
             self._first = confidence, logits
-        self._opinion.update(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
+        self._opinion.add(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
         refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
-        self._refit.update(refitted)
+        self._refit.add(refitted)
 
     def reset(self) -> None:
         """Free the rows. A metric refers to itself, so they would otherwise wait for the garbage collector."""

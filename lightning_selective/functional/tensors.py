@@ -29,7 +29,10 @@ def constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Only CUDA keeps the source of a copy safe while the copy is pending. Elsewhere it could arrive as garbage."""
-    return values.to(device, non_blocking=values.is_cpu and device.type == "cuda")
+    is_pending = values.is_cpu and device.type == "cuda"
+    if is_pending and values.is_pinned():  # the device reads pinned memory later, and its owner may refill it first
+        values = values.clone().pin_memory()
+    return values.to(device, non_blocking=is_pending)
 
 
 def add_counts(counts: Tensor, index: Tensor) -> Tensor:

@@ -177,6 +177,9 @@ class Cluster:
 
     def to_tensor(self, values: Any) -> Tensor:
         numbers = as_numbers(values)
+        if isinstance(values, Tensor) and values.is_cpu and values.dtype == torch.float64:  # which MPS lacks
+            decoded = self.decode(values)
+            return values if decoded.unlisted.any() else decoded.value
         if numbers is not None and (isinstance(values, Tensor) or not numbers.is_floating_point()):
             return numbers
         column = distinct(values)
