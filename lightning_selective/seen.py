@@ -7,6 +7,7 @@ copy of a value falls into either set by chance. Rows that return break that, an
 import hashlib
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +30,15 @@ def keys_of(columns: Iterable[Tensor]) -> Tensor:
         column = column[:, :: 1 + column.shape[1] // 4096]  # enough of an image to tell it from any other
         if column.is_floating_point():
             column = column.float().view(torch.int32)
-        places = torch.arange(1, column.shape[1] + 1, device=column.device)
-        factors = (places * 48271 % _PRIME) ** 2 % _PRIME
-        sums.append((column.long() % _PRIME * factors % _PRIME).sum(1))
+        factors = _factors(column.shape[1], column.device)
+        sums.append((column.long() % _PRIME).mul_(factors).remainder_(_PRIME).sum(1))
     return torch.stack([each.to(sums[0].device) for each in sums]).sum(0)
+
+
+@lru_cache(maxsize=64)
+def _factors(width: int, device: torch.device) -> Tensor:
+    places = torch.arange(1, width + 1, device=device)
+    return (places * 48271 % _PRIME) ** 2 % _PRIME
 
 
 class Fingerprint(NamedTuple):

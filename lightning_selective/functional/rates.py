@@ -174,26 +174,24 @@ def groups_fix_the_label(rates: GroupRates) -> Tensor:
 
 def fairness_gaps(rates: GroupRates) -> dict[str, Tensor]:
     """The gaps between groups; with more than two classes, the worst over the classes."""
-
-    def gap(rate: Tensor) -> Tensor:
-        return nan_max(spread(rate).reshape(-1))
-
-    selection = rates.selection_rate
-    ratio = nan_min(if_comparable(nan_min(selection) / nan_max(selection), selection).reshape(-1))
+    size = len(rates.count)
+    by_class = [rate.reshape(size, -1) for rate in (rates.selection_rate, rates.tpr, rates.fpr, rates.ppv, rates.npv)]
+    parity, opportunity, false_positive, ppv, npv = nan_max(spread(torch.stack(by_class, 2)))
+    selection = by_class[0]
+    ratio = nan_min(if_comparable(nan_min(selection) / nan_max(selection), selection))
     # Between groups of different labels, the criteria that do not condition on the label say nothing about parity.
     meaningless = groups_fix_the_label(rates)
-    opportunity, false_positive = gap(rates.tpr), gap(rates.fpr)
     if rates.fpr.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
         false_positive = false_positive.masked_fill(meaningless, torch.nan)
     return {
-        "demographic_parity_difference": gap(selection).masked_fill(meaningless, torch.nan),
+        "demographic_parity_difference": parity.masked_fill(meaningless, torch.nan),
         "demographic_parity_ratio": ratio.masked_fill(meaningless, torch.nan),
-        "accuracy_difference": gap(rates.accuracy),
+        "accuracy_difference": spread(rates.accuracy),
         "equal_opportunity_difference": opportunity,
         "false_positive_difference": false_positive,
         "equalized_odds_difference": torch.maximum(opportunity, false_positive),
-        "ppv_difference": gap(rates.ppv).masked_fill(meaningless, torch.nan),
-        "npv_difference": gap(rates.npv).masked_fill(meaningless, torch.nan),
+        "ppv_difference": ppv.masked_fill(meaningless, torch.nan),
+        "npv_difference": npv.masked_fill(meaningless, torch.nan),
     }
 
 
