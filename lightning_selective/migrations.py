@@ -143,6 +143,17 @@ def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. That version stored each option a second time, in its settings."""
+    old = state["_settings"]
+    for tables in old.tables.values():
+        for table in tables:
+            table.cluster = old.task.cluster  # so that the ids of an old pickle are not saved again
+    gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
+    kept = {key: value for key, value in state.items() if key not in gone}
+    return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}
+
+
 # Summaries
 
 

@@ -236,7 +236,7 @@ class SelectiveCallback(internals.Callback):
         elif "labels" not in state:
             state = migrations.callback_from_0_2(state)
         if "_settings" in state:
-            state = callback_from_0_3(state)
+            state = migrations.callback_from_0_3(state)
         vars(self).update({"_choices": Choices(), **state})
 
     # The life of a run
@@ -396,14 +396,3 @@ class SelectiveCallback(internals.Callback):
         if report is not None:
             self.reports[0] = report
             self._publish(self._step, only_variants=True)
-
-
-def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes. That version stored each option a second time, in its settings."""
-    old = state["_settings"]
-    for tables in old.tables.values():
-        for table in tables:
-            table.cluster = old.task.cluster  # so that the ids of an old pickle are not saved again
-    gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
-    kept = {key: value for key, value in state.items() if key not in gone}
-    return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}

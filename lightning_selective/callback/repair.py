@@ -130,9 +130,8 @@ class Variants:
     def __init__(self, head: Head, task: Task, processes: Processes) -> None:
         self._head, self._processes = head.to(processes.device), processes
         self._opinion = SelectiveMonitor.for_task(task, processes)
-        self._refit = SelectiveMonitor.for_task(
-            task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds)), processes
-        )
+        at_one_half = task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds))
+        self._refit = SelectiveMonitor.for_task(at_one_half, processes)
         self._opinion.dist_sync_fn = self._refit.dist_sync_fn = processes.gather
         self._signatures: list[Tensor] = []
         self._first: tuple[Tensor, Tensor] | None = None
