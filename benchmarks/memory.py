@@ -46,6 +46,6 @@ def run(device: str) -> None:
     curves = metric.compute()
     report(
         f"exact=False, {int(curves.group_count.sum()):,} rows in {duration(time.perf_counter() - start)}",
-        f"state {metric.bins.nbytes:,} bytes, growth after the first tenth {(marks[-1] - marks[0]) / 1e6:.1f} MB, "
+        f"state {metric.bins[0].nbytes:,} bytes, growth after the first tenth {(marks[-1] - marks[0]) / 1e6:.1f} MB, "
         f"coverage within {float((curves.coverage - curves.requested_coverage).abs().max()):.4f}",
     )
