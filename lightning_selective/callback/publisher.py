@@ -34,7 +34,7 @@ def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
     experiment: Any = getattr(logger, "experiment", None)
     picture, name = Image.open(io.BytesIO(png)), _file_name(tag, step)
     if events.is_writer(experiment):
-        events.write(experiment, [events.image_value(tag, png)], step)
+        events.write_png(experiment, tag, png, step)
     elif is_logger(logger, "WandbLogger"):
         import wandb
 
@@ -73,12 +73,13 @@ class Publisher:
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
         self._patches = Patches()
-        experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
-        self._writers: list[Any] = list(filter(events.is_writer, experiments))
+        self._writers = [
+            logger.experiment for logger in trainer.loggers if events.is_writer(getattr(logger, "experiment", None))
+        ]
         for writer in self._writers:
             # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
-                self._patches.wrap(events.record_writer(writer), "write", _attempt)
+                self._patches.wrap(writer._get_file_writer().event_writer._async_writer._writer, "write", _attempt)
         self._patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
         self._patches.wrap(trainer, "_run_stage", self._run_stage)
 
@@ -115,9 +116,8 @@ class Publisher:
         self._write_summaries(leave=0)
         with never_fatal("write its figure"):
             self._painter.finish()
-        with never_fatal("write its events"):
-            for writer in self._writers:
-                writer.flush()
+        for writer in self._writers:
+            _attempt(writer.flush)
 
     def _write_summaries(self, leave: int) -> None:
         while self._summaries and (len(self._summaries) > leave or self._summaries[0][0].done()):
@@ -138,25 +138,29 @@ class Publisher:
         self._write_summaries(leave=_MAX_PENDING)
         with never_fatal("write its figure"):
             self._painter.advance()
-        own = list(filter(self._own_key.match, metrics))
+        own = set(filter(self._own_key.match, metrics))
+        if not own:
+            return original(metrics, step)
         with Patches() as patches:
-            for logger in self._trainer.loggers if own else ():
+            for logger in self._trainer.loggers:
                 patches.wrap(logger, "log_metrics", partial(_log_with_own_keys, logger, own))
                 patches.wrap(logger, "save", _attempt)
             original(metrics, step)
 
 
 def _log_with_own_keys(
-    logger: Any, own: list[str], log_metrics: Callable[..., None], metrics: dict[str, float], step: int
+    logger: Any, own: set[str], log_metrics: Callable[..., None], metrics: dict[str, float], step: int
 ) -> None:
     """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
-    with never_fatal(f"write its scalars to {type(logger).__name__}"):
-        renamed = keys_for(logger, own)
-        with events.scalars_together(getattr(logger, "_experiment", None), step):
-            return log_metrics(metrics={renamed.get(key, key): value for key, value in metrics.items()}, step=step)
     others = {key: value for key, value in metrics.items() if key not in own}
+    with never_fatal(f"write its scalars to {type(logger).__name__}"):
+        if type(logger).__name__ != "TensorBoardLogger" or logger._prefix:
+            renamed = keys_for(logger, own)
+            return log_metrics({renamed.get(key, key): value for key, value in metrics.items()}, step)
+        events.write_scalars(logger.experiment, {key: metrics[key] for key in own}, step)
+        return log_metrics(others, step)
     if others.keys() - {"epoch"}:
-        log_metrics(metrics=others, step=step)
+        log_metrics(others, step)
 
 
 def _attempt(write: Callable[..., None], *args: Any) -> None:

@@ -1,7 +1,8 @@
 """Writing a result to TensorBoard's event files: its summary for the tab, its tables and its figure."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
@@ -25,36 +26,14 @@ def is_writer(candidate: Any) -> bool:
     return hasattr(type(candidate), "_get_file_writer")
 
 
-def record_writer(writer: Any) -> Any:
-    """The object whose ``write`` puts each of a ``SummaryWriter``'s events on the disk."""
-    return writer._get_file_writer().event_writer._async_writer._writer
-
-
 def write(writer: Any, values: list[Any], step: int) -> None:
     """Write values as one event. ``SummaryWriter`` has no public way to write a plugin's data or a finished PNG."""
     writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
 
 
-@contextlib.contextmanager
-def scalars_together(writer: Any, step: int) -> Iterator[None]:
-    """Inside it, the scalars of ``step`` become one event. An event for each takes longer than a short validation."""
-    if type(writer) is not SummaryWriter or "add_scalar" in vars(writer):
-        yield
-        return
-    summary = summary_pb2.Summary()
-
-    def add_scalar(tag: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if args == (step,) and not kwargs and isinstance(value, float):
-            summary.value.add(tag=tag, simple_value=value)
-        else:
-            SummaryWriter.add_scalar(writer, tag, value, *args, **kwargs)
-
-    vars(writer)["add_scalar"] = add_scalar
-    try:
-        yield
-    finally:
-        del writer.add_scalar
-    writer._get_file_writer().add_summary(summary, step)
+def write_scalars(writer: Any, scalars: Mapping[str, float], step: int) -> None:
+    """Write them as one event. An event for each takes longer than a short validation."""
+    write(writer, [Value(tag=key, simple_value=value) for key, value in scalars.items()], step)
 
 
 def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> list[Any]:
@@ -73,10 +52,10 @@ def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> li
     return values
 
 
-def image_value(tag: str, png: bytes) -> Any:
-    width, height = int.from_bytes(png[16:20], "big"), int.from_bytes(png[20:24], "big")
+def write_png(writer: Any, tag: str, png: bytes, step: int) -> None:
+    width, height = struct.unpack(">II", png[16:24])
     image = summary_pb2.Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
-    return Value(tag=tag, image=image)
+    write(writer, [Value(tag=tag, image=image)], step)
 
 
 def has_figure(tag: str, summary: Summary) -> bool:
@@ -109,12 +88,11 @@ def write_result(
     summaries = {tag: summarize_report(result, coverages=coverages)}
     summaries |= {f"{tag}/{use}": each for use, each in summarize_repair(result, coverages=coverages).items()}
     with _opened(destination) as writer:
-        for key, value in scalars.items():
-            writer.add_scalar(key, value, step)
+        write_scalars(writer, scalars, step)
         for name, summary in summaries.items():
             write(writer, summary_values(name, summary, coverages), step)
             if figure and has_figure(name, summary):
-                write(writer, [image_value(f"{name}/curves", painter.draw(encode(summary)))], step)
+                write_png(writer, f"{name}/curves", painter.draw(encode(summary)), step)
         writer.flush()
 
 

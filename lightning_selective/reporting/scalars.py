@@ -20,7 +20,7 @@ def is_logger(logger: Any, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(logger).__mro__)
 
 
-def keys_for(logger: Any, keys: Sequence[str]) -> dict[str, str]:
+def keys_for(logger: Any, keys: set[str]) -> dict[str, str]:
     """Map each key to the one that it has in a logger which keeps a file for each. Other loggers need no map.
 
     A key that cannot be a path, or that is the folder of another or lies inside one, keeps only its first slash.
@@ -29,7 +29,7 @@ def keys_for(logger: Any, keys: Sequence[str]) -> dict[str, str]:
     if not has_file_store and not is_logger(logger, "DVCLiveLogger"):
         return {}
     paths = _keys_as_files.setdefault(logger, {})
-    for key in sorted(set(keys) - set(paths), key=lambda key: (key.count("/"), key)):
+    for key in sorted(keys - set(paths), key=lambda key: (key.count("/"), key)):
         section, rest = key.split("/", 1)
         path = key
         if not all(map(_FILE_NAME.fullmatch, rest.split("/"))) or _overlaps(path, paths.values()):
