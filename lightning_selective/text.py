@@ -34,6 +34,8 @@ def listing(names: Sequence[str], most: int = 8) -> str:
 
 def printable(text: str) -> str:
     """Spell out line breaks and terminal escapes, so that a name stays on its line."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

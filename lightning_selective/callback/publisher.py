@@ -73,9 +73,8 @@ class Publisher:
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
         self._patches = Patches()
-        self._writers = [
-            logger.experiment for logger in trainer.loggers if events.is_writer(getattr(logger, "experiment", None))
-        ]
+        experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
+        self._writers: list[Any] = list(filter(events.is_writer, experiments))
         for writer in self._writers:
             # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way

@@ -9,6 +9,7 @@ from lightning_selective.text import align, percent, printable
 
 Table = list[list[str]]
 _SENSITIVITY_HEADER = ("sensitivity at 100%", "sensitivity", "change", "95% interval", "positives kept")
+_ENTITIES = {ord(mark): f"&#{ord(mark)};" for mark in string.punctuation}
 NOT_FIRM = "Not firm yet: over many validations, chance alone can give a finding like this."
 
 
@@ -17,7 +18,7 @@ def points(value: float | None, reference: float | None) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    return "".join(f"&#{ord(mark)};" if mark in string.punctuation else mark for mark in printable(text))
+    return printable(text).translate(_ENTITIES)
 
 
 def _caption(summary: Summary, at: int) -> str:
