@@ -114,7 +114,10 @@ def _fair_share(sampled: SampledRows, report: Report) -> tuple[Tensor, Task]:
     if bool((chance == 1).all()) or not is_partition:
         return sampled.lots < chance.min(), task
     members = members_of(task.scheme, sampled.rows, sampled.rows.target)
-    group = sampled.rows.target if members is None else members.byte().argmax(1)
+    if members is None:  # the groups are the classes, or one group holds them all
+        group = sampled.rows.target.clamp_max(len(report.group_names) - 1)
+    else:
+        group = members.byte().argmax(1)
     least = chance.new_ones(len(report.group_names)).scatter_reduce(0, group, chance, "amin")
     weights = task.group_weights or check_group_weights(report.curves.group_count, len(report.group_names))
     return sampled.lots < least[group], task._replace(group_weights=weights)
@@ -146,7 +149,7 @@ class Variants:
             self._first = confidence, logits
         self._opinion.add(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
         refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
-        self._refit.add(refitted)
+        self._refit.add(refitted._replace(decision_threshold=None))
 
     def reset(self) -> None:
         """Free the rows. A metric refers to itself, so they would otherwise wait for the garbage collector."""
