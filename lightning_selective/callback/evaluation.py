@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,9 +37,6 @@ from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
 from lightning_selective.task import Task
 
-if TYPE_CHECKING:
-    from lightning_selective.callback.run import Run
-
 _SKIPPED = "they leave out batches for which the step computed no loss or metric"
 _NO_TABLE = "SelectiveCallback gives the numbers for {} loader {}, but no table to search for groups: {}."
 _ROW_CLUSTERS = (
@@ -60,8 +57,8 @@ class Evaluation:
     a failure of the repair costs only the repair.
     """
 
-    def __init__(self, run: "Run", index: int, wants_features: bool, follows_groups: bool = False) -> None:
-        """``follows_groups`` says that this is a test, and that the validation before it had groups."""
+    def __init__(self, run: Any, index: int, wants_features: bool, follows_groups: bool = False) -> None:
+        """``run`` is its `Run`. ``follows_groups`` says that this is a test, after a validation that had groups."""
         trainer, settings = run.trainer, run.settings
         self._run, self._trainer, self._settings, self._index = run, trainer, settings, index
         self._stage, self._follows_groups = internals.stage_of(trainer), follows_groups

@@ -28,8 +28,6 @@ from lightning_selective.training import GroupBalancedSampler, GroupDRO
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-    from lightning_selective.callback.callback import SelectiveCallback
-
 
 class ValidationLoader(NamedTuple):
     """What it takes to repeat a validation with other weights."""
@@ -44,7 +42,7 @@ class ValidationLoader(NamedTuple):
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
-    def __init__(self, callback: "SelectiveCallback", trainer: "Trainer", settings: Settings, trains: bool) -> None:
+    def __init__(self, callback: Any, trainer: "Trainer", settings: Settings, trains: bool) -> None:
         internals.require_known_internals(trainer)
         self.callback, self.trainer, self.settings, self.choices = callback, trainer, settings, callback._choices
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
@@ -212,7 +210,7 @@ class Run:
 
     def _head_under_test(self) -> Head | None:
         """The callback's head, which is fitted again unless it belongs to the weights of every process."""
-        head = self.callback.head
+        head: Head | None = self.callback.head
         try:
             with self.processes.together():
                 weights = fingerprints.weights_of(self.trainer.lightning_module)
