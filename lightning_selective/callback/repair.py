@@ -114,10 +114,8 @@ def _fair_share(sampled: SampledRows, report: Report) -> tuple[Tensor, Task]:
     if bool((chance == 1).all()) or not is_partition:
         return sampled.lots < chance.min(), task
     members = members_of(task.scheme, sampled.rows, sampled.rows.target)
-    if members is None:  # the groups are the classes, or one group holds them all
-        group = sampled.rows.target.clamp_max(len(report.group_names) - 1)
-    else:
-        group = members.byte().argmax(1)
+    group = sampled.rows.target if members is None else members.byte().argmax(1)
+    group = group.clamp_max(len(report.group_names) - 1)  # very many classes form one group
     least = chance.new_ones(len(report.group_names)).scatter_reduce(0, group, chance, "amin")
     weights = task.group_weights or check_group_weights(report.curves.group_count, len(report.group_names))
     return sampled.lots < least[group], task._replace(group_weights=weights)
