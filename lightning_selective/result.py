@@ -92,12 +92,12 @@ class Result:
     """What a `SelectiveModel` proves itself on."""
 
     @classmethod
-    def blank(cls: type[Self], task: Task, rule: Rule, source: str, doubts: tuple[str, ...], problem: str) -> Self:
+    def blank(cls: type[Self], task: Task, rule: Rule, source: str, problem: str) -> Self:
         nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
         curves = curves_from_counts(nothing, task.coverages, None, binary=False)
         criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
         one = cls(
-            task, curves, criteria, rule, reading=f"Read {source}." if source else "", doubts=doubts, problem=problem
+            task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem
         )
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 

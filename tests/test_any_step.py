@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, default_collate
 from toys import Model, assert_monitored, data, loader, quiet, trainer, watch, weights
 
 from lightning_selective import GroupDRO, Groups, SelectiveCallback
-from lightning_selective.capture import graph, private
 from lightning_selective.metrics import monitor as monitors
+from lightning_selective.tracing import graph, private
 
 X, Y, G = data(67, classes=3)
 KEEP = torch.rand(67, generator=torch.Generator().manual_seed(0)) < 0.7

@@ -26,13 +26,13 @@ from toys import (
 import lightning_selective as ls
 from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
-from lightning_selective.capture.reading import StepReader
-from lightning_selective.capture.step import LoadedBatch, Step
 from lightning_selective.functional.counting import count
 from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.tensors import add_counts
 from lightning_selective.processes import Processes
 from lightning_selective.task import Task
+from lightning_selective.tracing.reading import StepReader
+from lightning_selective.tracing.step import LoadedBatch, Step
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -10,11 +10,11 @@ from torch.utils import data
 from lightning_selective.callback import internals
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.transfer import BatchFollower
-from lightning_selective.capture import isolation, loaders
-from lightning_selective.capture.errors import NoGroupsError, WiringError
 from lightning_selective.functional.inputs import bad_groups_message, outside
 from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.groups import Key
+from lightning_selective.tracing import isolation, loaders
+from lightning_selective.tracing.errors import NoGroupsError, WiringError
 from lightning_selective.training import GroupBalancedSampler
 
 if TYPE_CHECKING:

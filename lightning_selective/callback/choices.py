@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_selective import seen
 from lightning_selective.callback import internals
-from lightning_selective.capture.batches import tensors_in
 from lightning_selective.report import Report
+from lightning_selective.tracing.batch import tensors_in
 
 _MOST_FINGERPRINTS = 1000
 _REFUSAL = (

@@ -1,43 +1,37 @@
 """One evaluation loader over the epochs of a run. `Evaluation.step` takes a batch from the hook to the monitor."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from lightning_selective.callback import internals
 from lightning_selective.callback.choices import input_keys
 from lightning_selective.callback.repair import Head, SampledValidation, Variants
 from lightning_selective.callback.shards import Shard
-from lightning_selective.capture import losses
-from lightning_selective.capture.calls import recorded_calls
-from lightning_selective.capture.errors import NoGroupsError, WiringError, no_logits
-from lightning_selective.capture.features import FeatureFinder
-from lightning_selective.capture.finding import Found
-from lightning_selective.capture.graph import Graph
-from lightning_selective.capture.hiding import NetworkWatcher
-from lightning_selective.capture.reading import Padding, StepReader
-from lightning_selective.capture.step import LoadedBatch, Step
-from lightning_selective.capture.watcher import unwatched
 from lightning_selective.decisions.parity import Call, ExampleBatch
 from lightning_selective.decisions.rule import Rule
 from lightning_selective.errors import warn
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.monitor import SelectiveMonitor
-from lightning_selective.predictions import Predictions
+from lightning_selective.predictions import LARGE_BATCH, Predictions
 from lightning_selective.processes import SharedError, describe
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
 from lightning_selective.task import Task
+from lightning_selective.tracing.calls import recorded_calls
+from lightning_selective.tracing.errors import NoGroupsError, WiringError, no_logits
+from lightning_selective.tracing.features import FeatureFinder
+from lightning_selective.tracing.reader import NO_PREDICTION, StepReader
+from lightning_selective.tracing.step import Step
+from lightning_selective.tracing.tracer import untraced
 
-_SKIPPED = "they leave out batches for which the step computed no loss or metric"
+_SKIPPED = "; batches for which the step computed no loss or metric are left out"
 _NO_TABLE = "SelectiveCallback gives the numbers for {} loader {}, but no table to search for groups: {}."
 _ROW_CLUSTERS = (
     "The step makes several predictions for each row, and exact=False would take them as independent, which makes "
@@ -63,14 +57,15 @@ class Evaluation:
         self._run, self._trainer, self._settings, self._index = run, trainer, settings, index
         self._stage, self._follows_groups = internals.stage_of(trainer), follows_groups
         module, repair = trainer.lightning_module, settings.repair
+        self._wants_features = repair is not None and wants_features
         self._reader = StepReader(
             module,
-            self._stage,
             internals.STEP_NAMES[self._stage],
             predict_fn=settings.predict_fn,
             labels=settings.num_labels,
+            has_threshold=set(settings.task.decision_thresholds) != {0.5},
+            mc_passes=settings.mc_passes,
             features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
-            wraps=internals.wraps_for(module),
             is_compiled=internals.is_compiled(module),
             context=partial(internals.step_context, trainer, self._stage),
         )
@@ -88,9 +83,7 @@ class Evaluation:
         self._problem: str | None = None
         self._repair_problem: str | None = None
         self._layer_weights = self._model_weights = torch.empty(0, dtype=torch.int64)
-        self._doubts: dict[str, None] = {}
-        self._suspicions: dict[str, Tensor | bool] = {}
-        """Doubts, with whether they apply to any batch so far."""
+        self._has_skipped = False
         self._inputs: list[Tensor] = []
         self._shard: Shard | None = None
         self._lost_table: str | None = None
@@ -136,7 +129,6 @@ class Evaluation:
             with self._guarded():
                 if self._knows_rows:
                     self._inputs.append(input_keys(args[0]))
-                spare = copy.deepcopy(args[0]) if self._settings.mc_passes else None
                 if self._wants_example and self._example is None:
                     calls = recording.enter_context(recorded_calls(module, args[0], internals.is_compiled(module)))
                 started = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
@@ -145,56 +137,30 @@ class Evaluation:
                 is_ready = True
             if not is_ready:
                 return run(*args)
-            outputs, watcher = self._reader.watch(started.step, run, *args)
+            step = started.step
+            outputs = self._reader.run(step, run, *args)
         with self._guarded():
-            predictions = self._read(started.step, watcher, outputs, number, (spare, *args[1:]), padding)
-            if predictions is None:
-                return outputs
-            predictions = self._count(predictions, started.step, number)
-            with self._repair_guarded():
-                self._add_to_repair(predictions)
-            if calls and len(predictions.preds):
-                self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
-            if self._shows_rows:
-                rows = predictions.as_dict(self._settings.task.scheme)
-        if rows is not None:  # the user's own code, whose errors are not hidden
-            self._run.callback.on_predictions(self._stage, self._index, started.step.batch, rows)
-        return outputs
-
-    def _read(
-        self, step: Step, watcher: NetworkWatcher, outputs: Any, number: int, spare: Any, padding: Padding | None
-    ) -> Predictions | None:
-        if (found := self._reader.find(step, watcher, outputs)) is None:
-            if not self._is_wired and _computes_a_score(step.graph):
-                raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
-            self._doubts[_SKIPPED] = None
-            return None
-        if passes := self._settings.mc_passes:
-            seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
-            with internals.muted_logging(self._trainer.lightning_module):
-                found = self._reader.with_dropout(found, partial(self._repeat, spare), passes, seed, not self._is_wired)
-        predictions, route, weight, doubts = self._reader.read(step, watcher, found, padding)
-        for doubt, applies in doubts.items():
-            self._suspicions[doubt] = self._suspicions.get(doubt, False) | applies
-        # FSDP frees a gathered weight after its use.
-        if weight is not None and not len(self._layer_weights) and internals.holds_values(weight):
-            self._layer_weights = fingerprints.checksum(weight)[None]
-        self._source = self._source or ", with groups from ".join(filter(None, [route, step.describe_groups()]))
-        return predictions
-
-    def _repeat(self, args: tuple[Any, ...]) -> Found | None:
-        reader, module = self._reader, self._trainer.lightning_module
-        step = Step(
-            copy.deepcopy(args[0]),
-            self._settings.task.scheme,
-            self._settings.group_fn,
-            LoadedBatch.of(None, finds_meetings=True),
-        )
-        with internals.step_context(self._trainer, self._stage):
-            outputs, watcher = reader.watch(
-                step, getattr(module, internals.STEP_NAMES[self._stage]), step.batch, *args[1:]
+            seed = (
+                hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
+                if self._settings.mc_passes
+                else 0
             )
-        return reader.find(step, watcher, outputs)
+            predictions = self._reader.read(step, outputs, self._stage, padding, seed)
+            if predictions is None:
+                self._has_skipped = True
+            else:
+                predictions = self._count(predictions, step, number)
+                if self._wants_features and self._repair_problem is None:
+                    with self._repair_guarded():
+                        self._add_to_repair(predictions, step)
+                if calls and 0 < predictions.preds.numel() <= LARGE_BATCH:
+                    self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
+                if self._shows_rows:
+                    rows = predictions.as_dict(self._settings.task.scheme)
+        self._reader.end_batch(step)
+        if rows is not None:  # the user's own code, whose errors are not hidden
+            self._run.callback.on_predictions(self._stage, self._index, step.given, rows)
+        return outputs
 
     def _count(self, predictions: Predictions, step: Step, number: int) -> Predictions:
         """Returns the predictions as they were counted: all on one device, although a step may move some."""
@@ -212,14 +178,20 @@ class Evaluation:
         if not self._is_wired:
             self._check_first_batch()
             self._is_wired = True
-        self._settle_suspicions(may_wait=False)
+        self._source = self._source or ", with groups from ".join(
+            filter(None, [self._reader.route, step.describe_groups()])
+        )
         return predictions
 
-    def _add_to_repair(self, predictions: Predictions) -> None:
-        if self._repair_problem is None:
-            for user in (self._sample, self._variants):
-                if user is not None:
-                    user.add(predictions)
+    def _add_to_repair(self, predictions: Predictions, step: Step) -> None:
+        features, weight = self._reader.features(step)
+        predictions = predictions._replace(features=to_device(features, self._processes.device))
+        # FSDP frees a gathered weight after its use.
+        if not len(self._layer_weights) and internals.holds_values(weight):
+            self._layer_weights = fingerprints.checksum(weight)[None]
+        for user in (self._sample, self._variants):
+            if user is not None:
+                user.add(predictions)
 
     def _check_first_batch(self) -> None:
         try:
@@ -233,7 +205,7 @@ class Evaluation:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with unwatched():
+            with untraced():
                 yield
         except Exception as error:
             if isinstance(error, NoGroupsError) and not self._is_wired and self._may_lack_groups():
@@ -257,16 +229,6 @@ class Evaluation:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
         return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._follows_groups)
 
-    def _settle_suspicions(self, may_wait: bool) -> None:
-        for doubt, applies in self._suspicions.items():
-            if (may_wait or not isinstance(applies, Tensor) or applies.is_cpu) and applies:
-                self._doubt(doubt)
-
-    def _doubt(self, text: str) -> None:
-        self._doubts[text] = None
-        where = f"{self._stage} loader {self._index}"
-        self._warn_once(f"SelectiveCallback's numbers for {where} are in doubt: {text.rstrip('.')}")
-
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
@@ -283,8 +245,8 @@ class Evaluation:
             if self._trainer.sanity_checking or any(self._processes.exchange(self._has_no_groups)):
                 return None, None
             has_read_nothing = not (self._is_wired or self._has_been_evaluated)
-            if _SKIPPED in self._doubts and has_read_nothing and self._processes.size == 1:
-                raise no_logits(internals.STEP_NAMES[self._stage], losses.NO_PREDICTION)
+            if self._has_skipped and has_read_nothing and self._processes.size == 1:
+                raise WiringError(no_logits(internals.STEP_NAMES[self._stage], NO_PREDICTION))
             try:
                 with self._processes.together():
                     report = self._report()
@@ -306,10 +268,11 @@ class Evaluation:
         if self._shard is not None:
             for problem in self._shard.problems():
                 self._monitor.fail(problem)
-        self._settle_suspicions(may_wait=True)
-        stacks_rows = getattr(self._loaders[self._index], "collate_fn", None) is default_collate
-        if doubt := self._reader.doubt_on_layout(stacks_rows):
-            self._doubt(doubt)
+        fault = self._reader.end_epoch(self._loaders[self._index])
+        if fault is not None:
+            self._monitor.fail(fault)
+        if self._has_skipped:
+            self._source += _SKIPPED
         if self._was_resumed():
             self._monitor.fail(_PARTIAL)
         tables = self._settings.tables.get(self._stage, [])
@@ -318,15 +281,12 @@ class Evaluation:
             tables = []
         report = self._monitor.finish(
             self._source,
-            list(self._doubts),
             is_validation=self._stage == "val",
             setting="callback",
             in_use=self._settings.in_use,
             example=None if self._example is None else self._example.on_host(),
             table=tables[self._index].metadata if self._index < len(tables) else None,
         )
-        for doubt in report.doubts:
-            self._doubt(doubt)
         return self._refuse_seen_rows(report)
 
     def _with_repair(self, report: Report) -> tuple[Report, SampledValidation | None]:
@@ -341,7 +301,7 @@ class Evaluation:
                     if self._variants.saw_fitted_rows():
                         warn(_IN_SAMPLE.format(self._index))
                     else:
-                        repaired = self._variants.finish(report, self._source, tuple(self._doubts))
+                        repaired = self._variants.finish(report, self._source)
         except SharedError as error:
             self._warn_once(f"SelectiveCallback gives its report without the repair. {error}")
             return report, None
@@ -365,9 +325,4 @@ class Evaluation:
 
 def blank_report(task: Task, problem: str) -> Report:
     """NaN under the usual keys. If the classes are the groups and no report has shown them, there are two."""
-    return Report.blank(task.with_classes(2, pooled=False), Rule(2), "", (), problem)
-
-
-def _computes_a_score(graph: Graph) -> bool:
-    """Whether the step boiled the model's output down to a number, as a loss written by hand does."""
-    return any(node.learned and not node.shape and node.dtype.is_floating_point for node in graph.nodes)
+    return Report.blank(task.with_classes(2, pooled=False), Rule(2), "", problem)

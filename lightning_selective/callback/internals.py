@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_selective.capture import hiding
-from lightning_selective.capture.patches import Patches
 from lightning_selective.processes import Processes
+from lightning_selective.tracing.patches import Patches
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
@@ -134,11 +133,6 @@ def is_compiled(module: Any) -> bool:
     return getattr(module, "_compiler_ctx", None) is not None
 
 
-def wraps_for(module: Any) -> list[hiding.Wrap]:
-    """What no watcher of a LightningModule is to see."""
-    return hiding.attention_wraps(module) + [hiding.logging_wrap(module)] * (not is_compiled(module))
-
-
 def allows_empty_ranks(trainer: "Trainer") -> bool:
     owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
     return any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
@@ -156,10 +150,13 @@ def around_evaluation_setup(trainer: "Trainer", patches: Patches, after: Callabl
         patches.wrap(loop, "run", run)
 
 
-def step_context(trainer: "Trainer", stage: str) -> contextlib.AbstractContextManager[Any]:
-    """The precision context that Lightning runs an evaluation step in."""
+@contextlib.contextmanager
+def step_context(trainer: "Trainer", stage: str) -> Iterator[None]:
+    """For repeating an evaluation step: the precision that Lightning runs it in, and no logging."""
     plugin = trainer.precision_plugin
-    return plugin.val_step_context() if stage == "val" else plugin.test_step_context()
+    precision = plugin.val_step_context() if stage == "val" else plugin.test_step_context()
+    with precision, muted_logging(trainer.lightning_module):
+        yield
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from typing import Any
 from PIL import Image
 
 from lightning_selective.callback import internals
-from lightning_selective.capture.patches import Patches
 from lightning_selective.files import write_file
 from lightning_selective.processes import never_fatal
 from lightning_selective.reporting import events
@@ -21,6 +20,7 @@ from lightning_selective.reporting.scalars import is_logger, keys_for
 from lightning_selective.reporting.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.reporting.summary import Summary
 from lightning_selective.result import Result
+from lightning_selective.tracing.patches import Patches
 
 _MAX_PENDING = 32  # with more summaries than this to prepare, training waits, so that memory stays flat
 

@@ -55,7 +55,7 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
     variants = Variants(head, task, Processes(processes.device))
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
     source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
-    report = variants.finish(report, source, report.doubts, FITTED_ROWS)
+    report = variants.finish(report, source, FITTED_ROWS)
     variants.reset()
     return head, report
 
@@ -160,7 +160,7 @@ class Variants:
         parts = [part for each in self._processes.exchange(own) for part in each]
         return bool(parts) and any(head.has_seen(torch.cat(parts)) for head in heads_of(self._head))
 
-    def finish(self, report: Report, source: str, doubts: tuple[str, ...], refusal: str | None = None) -> Report:
+    def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:
         """The report with its two variants."""
         in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
         shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
@@ -168,7 +168,7 @@ class Variants:
         variants: dict[str, Any] = {}
         for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
             example = self._example(report.example, is_refit=name == "refit")
-            variant = monitor.finish(source, doubts, example=example, in_use=in_use, **shared)
+            variant = monitor.finish(source, example=example, in_use=in_use, **shared)
             variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
         repair = Repair(

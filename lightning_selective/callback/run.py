@@ -16,13 +16,13 @@ from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.skips import SkipGuard
 from lightning_selective.callback.switch import DroSwitch
 from lightning_selective.callback.transfer import BatchFollower
-from lightning_selective.capture import isolation, loaders
-from lightning_selective.capture.errors import WiringError
-from lightning_selective.capture.patches import Patches
 from lightning_selective.errors import warn
 from lightning_selective.processes import SharedError, never_fatal
 from lightning_selective.repair import fingerprints
 from lightning_selective.report import Report
+from lightning_selective.tracing import isolation, loaders
+from lightning_selective.tracing.errors import WiringError
+from lightning_selective.tracing.patches import Patches
 from lightning_selective.training import GroupBalancedSampler, GroupDRO
 
 if TYPE_CHECKING:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lightning_selective.capture.finding import PredictFn
 from lightning_selective.decisions import BalancedHead
 from lightning_selective.functional import options
 from lightning_selective.groups.tables import Table
 from lightning_selective.task import NEEDS_GROUPS, Task
+from lightning_selective.tracing.reader import PredictFn
 from lightning_selective.training.dro import GroupDRO, add_group
 
 

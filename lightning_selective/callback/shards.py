@@ -6,9 +6,9 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_selective.callback.choices import input_keys
-from lightning_selective.capture import loaders
-from lightning_selective.capture.reading import Padding
 from lightning_selective.processes import Processes
+from lightning_selective.tracing import loaders
+from lightning_selective.tracing.rows import Padding
 
 _REPEATED = (
     "Several processes evaluated the same rows, or their loader cannot show that they did not. Give each process "

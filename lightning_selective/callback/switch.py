@@ -12,10 +12,12 @@ from lightning_selective.callback.census import count_training_rows
 from lightning_selective.callback.settings import Settings
 from lightning_selective.callback.skips import SkipGuard
 from lightning_selective.callback.transfer import BatchFollower
-from lightning_selective.capture.hiding import watch
-from lightning_selective.capture.takeover import Takeover, Training, raise_on_faults
 from lightning_selective.errors import warn
 from lightning_selective.processes import Processes
+from lightning_selective.tracing.errors import no_takeover
+from lightning_selective.tracing.networks import Networks
+from lightning_selective.tracing.rows import SQUARE, Layout
+from lightning_selective.tracing.takeover import Takeover, Training, raise_on_faults
 from lightning_selective.training.dro import GroupDRO, add_group, set_counts
 
 if TYPE_CHECKING:
@@ -31,12 +33,11 @@ class DroSwitch:
         self._trainer, self._settings, self._dro, self._follower = trainer, settings, dro, follower
         self._scheme = settings.task.scheme
         faults = torch.zeros(2 + len(self._scheme.keys), dtype=torch.int64, device=processes.device)
-        self._training = Training(dro, settings.num_labels, processes.group, faults, [])
+        self._training = Training(dro, settings.num_labels, processes.group, faults, [], Layout())
         self._guard = SkipGuard(trainer, dro, processes)
         self._is_alone, self._is_checked, self._sees_gradients = processes.size == 1, False, False
-        self._wraps = internals.wraps_for(trainer.lightning_module)
-        self._batch_number, self._is_prepared, self._time_major = -1, False, False
-        self._warned: set[str] = set()
+        self._networks = Networks(trainer.lightning_module, internals.is_compiled(trainer.lightning_module))
+        self._batch_number, self._is_prepared = -1, False
         self._is_finite: Tensor | bool = True
 
     def prepare(self) -> None:
@@ -63,24 +64,25 @@ class DroSwitch:
             self._training = self._training._replace(dro=copy.deepcopy(self._dro) if trial else self._dro)
             self._batch_number = -1
         number = internals.training_batch_number(trainer)
-        takeover = Takeover(step, self._training, update=number != self._batch_number, time_major=self._time_major)
+        takeover = step.tracer.takeover = Takeover(step, self._training, update=number != self._batch_number)
 
         if trial:
             self._training.gradients.clear()
         else:
             self._guard.start_batch()
         steps_before = trainer.global_step
-        outputs = watch(takeover, self._wraps, run, *args)
+        outputs = self._networks.run(step.tracer, run, *args)
 
-        self._sees_gradients = bool(takeover.calls and takeover.calls[0].nodes)
-        if not takeover.calls and trainer.global_step == steps_before and self._is_skip(outputs):
+        self._sees_gradients = takeover.pairing is not None
+        if not takeover.scores and trainer.global_step == steps_before and self._is_skip(outputs):
             return outputs
         takeover.check()
-        self._is_finite = takeover.calls[0].scores.detach().isfinite().all()
-        self._batch_number, self._time_major = number, takeover.time_major
-        for doubt in set(takeover.doubts) - self._warned:
-            self._warned.add(doubt)
-            warn(f"The groups that SelectiveCallback trains on are in doubt: {doubt}")
+        self._networks.learn(step.tracer)
+        step.tracer.takeover = None
+        self._is_finite = takeover.scores[0].detach().isfinite().all()
+        self._batch_number = number
+        if self._training.layout.is_unsure(internals.loaders(trainer, "train")[0], may_learn=True):
+            raise no_takeover(SQUARE.rstrip())
         if self._training.faults.is_cpu:
             self.check()
         return outputs
@@ -122,6 +124,8 @@ class DroSwitch:
 
     def end_epoch(self) -> None:
         self.check()
+        if self._training.layout.is_unsure(internals.loaders(self._trainer, "train")[0]):
+            raise no_takeover(SQUARE.rstrip())
         if self._batch_number >= 0 and not self._dro.batches_seen:
             warn("Group DRO has not trained on any batch so far: the step skipped each, or multiplied its loss by 0.")
 

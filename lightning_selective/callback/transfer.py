@@ -10,13 +10,14 @@ from torch.utils.data import Subset
 
 from lightning_selective.callback import internals, shards
 from lightning_selective.callback.settings import Settings
-from lightning_selective.capture import loaders
-from lightning_selective.capture.errors import WiringError
-from lightning_selective.capture.patches import Patches
-from lightning_selective.capture.step import LoadedBatch, Step
-from lightning_selective.capture.watcher import Watcher
 from lightning_selective.groups.tables import Table
 from lightning_selective.predictions import TABLE_ROW
+from lightning_selective.tracing import loaders
+from lightning_selective.tracing.batch import Batch
+from lightning_selective.tracing.errors import WiringError
+from lightning_selective.tracing.patches import Patches
+from lightning_selective.tracing.step import Step
+from lightning_selective.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -53,7 +54,7 @@ class BatchFollower:
         self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
         self._hooks = Patches()
         """Only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
-        self._waiting: tuple[LoadedBatch, dict[int, loaders.Note | None]] | None = None
+        self._waiting: tuple[Tracer, Batch | None, dict[int, loaders.Note | None]] | None = None
 
     def attach(self, patches: Patches) -> None:
         if self._followed:
@@ -91,20 +92,21 @@ class BatchFollower:
         if internals.stage_of(self._trainer) in self._followed:
             trackers = {id(loader): loaders.tracker_of(loader) for loader in self._tracked}
             notes = {key: tracker.note_for(batch) for key, tracker in trackers.items() if tracker}
-            self._waiting = self._new_record(batch), notes
+            tracer = self._new_tracer()
+            self._waiting = tracer, Batch(tracer.memory, batch), notes
             _, before, transfer = internals.transfer_hooks(self._trainer)
             self._hooks.wrap(*before, self._follow)
             self._hooks.wrap(*transfer, self._follow_last)
         return self._follow(convert, batch)
 
-    def _new_record(self, batch: Any) -> LoadedBatch:
-        is_evaluation = not self._trainer.training
-        return LoadedBatch.of(batch, is_evaluation and self._settings.repair is not None, is_evaluation)
+    def _new_tracer(self) -> Tracer:
+        keeps_features = self._settings.repair is not None and not self._trainer.training
+        return Tracer(keeps_features, has_labels=self._settings.task.labels is not None)
 
     def _follow(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._waiting is None:
             return hook(*args, **kwargs)
-        with Watcher(self._waiting[0].graph):
+        with self._waiting[0]:
             return hook(*args, **kwargs)
 
     def _follow_last(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +115,8 @@ class BatchFollower:
 
     def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> StartedStep:
         """The record of the step that is about to run on ``batch``."""
-        loaded, notes = self._waiting or (self._new_record(None), {})
+        tracer, loaded, notes = self._waiting or (self._new_tracer(), None, {})
+        columns = {}
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._waiting = None
         note, reason = notes.get(id(stage_loaders[index])), None
@@ -124,13 +127,13 @@ class BatchFollower:
                 columns = {key: column[rows] for key, column in table.items()}
                 if table.metadata is not None and stage != "train":
                     columns[TABLE_ROW] = rows
-                loaded = loaded._replace(table=columns)
             else:
                 reason = loaders.why_untrackable(stage_loaders[index])
                 reason = reason or (_UNKNOWN_BATCH if note is None else _UNKNOWN_ORDER)
                 if table:
                     raise _cannot_follow(stage, reason)
-        return StartedStep(Step(batch, self._settings.task.scheme, self._settings.group_fn, loaded), note, reason)
+        step = Step(batch, self._settings.task.scheme, self._settings.group_fn, tracer, loaded, columns)
+        return StartedStep(step, note, reason)
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
         tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'

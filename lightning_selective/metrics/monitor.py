@@ -217,8 +217,8 @@ class SelectiveMonitor(RowStore):
         """Some rows were lost, so the report will hold only NaN."""
         self._note(problem=reason)
 
-    def finish(self, source: str = "", doubts: Sequence[str] = (), **fields: Any) -> Report:
-        """Like `compute`, but a problem is reported and not raised. ``fields`` are the report's own."""
+    def finish(self, source: str = "", notes: Sequence[str] = (), **fields: Any) -> Report:
+        """Like `compute`, but a problem is reported and not raised. ``notes`` join the report's ``reading``."""
         try:
             self._flush()
         except (ValueError, TypeError) as error:
@@ -229,7 +229,7 @@ class SelectiveMonitor(RowStore):
             sampled = _SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)
             warn(f"The report rests on a sample: {sampled}.")
             source = f"{source}; {sampled}"
-        self._note(source=source, doubts=list(doubts))
+        self._note(source=source, notes=list(notes))
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             report = self._report()
         if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
@@ -253,17 +253,18 @@ class SelectiveMonitor(RowStore):
         notes = [from_json_bytes(note) for note in self.notes]
         kinds = [ScoreKind(*note["kind"]) for note in notes if "kind" in note] or [ScoreKind()]
         source = max((note.get("source", "") for note in notes), key=len, default="")
-        doubts = tuple(dict.fromkeys(doubt for note in notes for doubt in note.get("doubts", ())))
+        remarks = dict.fromkeys(remark for note in notes for remark in note.get("notes", ()))
+        source = "; ".join(filter(None, [source, *remarks]))
         problems = [note["problem"] for note in notes if "problem" in note]
         if len({kind.essence for kind in kinds}) > 1:
             found = "; ".join(dict.fromkeys(map(str, kinds)))
             problems = [f"The processes or batches have different numbers of classes, or kinds of scores: {found}."]
         if not problems:
             try:
-                return report_of(self._totals(kinds[0]), self._survey(), source, doubts)
+                return report_of(self._totals(kinds[0]), self._survey(), source)
             except BadValuesError as error:
                 problems = [str(error)]
-        return Report.blank(kinds[0].settle(self._task), Rule(kinds[0].classes), source, doubts, problems[0])
+        return Report.blank(kinds[0].settle(self._task), Rule(kinds[0].classes), source, problems[0])
 
     def _totals(self, kind: ScoreKind) -> Totals:
         task = kind.settle(self._task)

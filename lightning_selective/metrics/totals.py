@@ -44,7 +44,7 @@ def raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: 
     inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)
 
 
-def report_of(totals: Totals, survey: Survey, source: str, doubts: tuple[str, ...]) -> Report:
+def report_of(totals: Totals, survey: Survey, source: str) -> Report:
     """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad."""
     task, kind, rankings = totals[:3]
     counted = [count(ranking, task.coverages, task.group_weights) for ranking in rankings]
@@ -77,7 +77,7 @@ def report_of(totals: Totals, survey: Survey, source: str, doubts: tuple[str, ..
         held_out = HeldOut(ranking.rows, ranking.rows.target) if isinstance(ranking, ExactRows) else None
         criteria = rates.fairness_gaps(group_rates)
         report = Report(
-            task, curves, criteria, rule, predicted, held_out, reading, doubts, class_counts=by_class, rates=group_rates
+            task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
         )
         reports.append(report)
     return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.capture import private
+from lightning_selective.tracing import private
 from lightning_selective.training import GroupDRO
 
 

@@ -34,7 +34,8 @@ MODULE_REGISTRIES = ("_buffers", "_parameters")
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+    call = getattr(module, "_compiled_call_impl", None)
+    return hasattr(module, "_orig_mod") or hasattr(getattr(call, "inner", call), "_torchdynamo_orig_callable")
 
 
 def indices_being_fetched() -> Any:

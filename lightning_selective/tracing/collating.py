@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective.capture.isolation import forked_randomness
 from lightning_selective.functional.options import to_numpy
+from lightning_selective.tracing.isolation import forked_randomness
 
 _DEPTH = 5
 _GENERATORS = torch.Generator | random.Random | np.random.RandomState | np.random.BitGenerator

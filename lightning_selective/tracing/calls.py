@@ -2,20 +2,21 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from lightning_selective.capture.batches import parts_of
-from lightning_selective.capture.watcher import unwatched
 from lightning_selective.decisions.parity import Call
+from lightning_selective.tracing.batch import parts_of
+from lightning_selective.tracing.patches import CALL, Patches, is_running_step
+from lightning_selective.tracing.tracer import untraced
 
 MAX_BYTES = 2**28
 _MOST_CALLS = 4
-_DETOUR = "_compiled_call_impl"  # if a module has this attribute, calling the module calls it
 
 
 class _Recording:
@@ -28,9 +29,14 @@ class _Recording:
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], module: nn.Module | None = None) -> None:
         # Inputs that cannot be copied are left out too. The shipped model then says that it is not verified.
-        with contextlib.suppress(Exception), unwatched():
+        with contextlib.suppress(Exception), untraced():
             args, kwargs = apply_to_collection((args, kwargs), Tensor, self._copy, allow_frozen=True)
             self.calls.append(Call(args, kwargs, None if module is None else weakref.ref(module)))
+
+    def call(self, module: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and len(self.calls) < _MOST_CALLS and not is_running_step(module):
+            self.add(args, kwargs, module)
+        return run(*args, **kwargs)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         known = self._copies.get(id(tensor))
@@ -44,25 +50,6 @@ class _Recording:
         return copy
 
 
-class _Detour:
-    """Records the calls of one module. Unlike a forward hook, it leaves no trace in a pickle or a copy of it."""
-
-    def __init__(self, module: nn.Module, recording: _Recording) -> None:
-        self.module, self.recording = module, recording
-        self.original = getattr(module, _DETOUR)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and len(self.recording.calls) < _MOST_CALLS:
-            # DDP calls the module itself, with another function in the place of `forward`, to run the step.
-            is_step = getattr(vars(self.module).get("forward"), "__name__", "") == "wrapped_forward"
-            if not is_step:
-                self.recording.add(args, kwargs, self.module)
-        return (self.original or self.module._call_impl)(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-
 @contextlib.contextmanager
 def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator[list[Call]]:
     """The first calls of ``module`` and its children, then the usual ways to pass ``batch``. They hold copies."""
@@ -73,16 +60,9 @@ def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator
         recording.add((), dict(batch))
     guesses, recording.calls = recording.calls, []
 
-    modules = [] if is_compiled else [module, *module.children()]
-    detours = [_Detour(each, recording) for each in modules if not isinstance(each, torch.jit.ScriptModule)]
-    for detour in detours:
-        vars(detour.module)[_DETOUR] = detour
-    try:
+    with Patches() as patches:
+        for each in () if is_compiled else (module, *module.children()):
+            if not isinstance(each, torch.jit.ScriptModule):
+                patches.wrap(each, CALL, partial(recording.call, each))
         yield recording.calls
-    finally:
-        for detour in detours:
-            if detour.original is None:
-                vars(detour.module).pop(_DETOUR, None)
-            else:
-                vars(detour.module)[_DETOUR] = detour.original
     recording.calls += guesses

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from lightning_selective.capture import collating, private
+from lightning_selective.tracing import collating, private
 
 _READ_AHEAD = 256  # batches
 _GRAPH_COLLATOR = "torch_geometric.loader.dataloader"
