@@ -75,7 +75,7 @@ class Call(NamedTuple):
         other = self.argument(1, "other")
         if isinstance(other, Tensor):
             is_constant = other.numel() == 1 and other.is_cpu and self.operands[1][1].trail is None
-            return float(other) if is_constant else None
+            return float(other.detach()) if is_constant else None
         return other if isinstance(other, int | float) else None
 
 
