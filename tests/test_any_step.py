@@ -2,7 +2,6 @@
 
 import copy
 import random
-import warnings
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from toys import Model, assert_monitored, data, loader, quiet, trainer, watch, w
 
 from lightning_selective import GroupDRO, Groups, SelectiveCallback
 from lightning_selective.metrics import monitor as monitors
-from lightning_selective.tracing import graph, private
 
 X, Y, G = data(67, classes=3)
 KEEP = torch.rand(67, generator=torch.Generator().manual_seed(0)) < 0.7
@@ -82,6 +80,8 @@ CLASSES = {
     "a count that is kept from 0": lambda z, y: safe_share(z.argmax(1) == y),
     "a tally of integers": lambda z, y: tally(z.argmax(1) == y),
     "hits as an index": lambda z, y: marked(z.argmax(1) == y),
+    "hits as places to fill": lambda z, y: torch.zeros(2).index_fill(0, (z.argmax(1) == y).long(), 1),
+    "a negated one-hot target": lambda z, y: (-1 * F.one_hot(y, 3) * z.log_softmax(1)).sum(),
     "a sum of integers": lambda z, y: (z.argmax(1) == y).sum(dtype=torch.long) / torch.tensor(3.0),
     "a division that rounds": lambda z, y: (z.argmax(1) == y).sum().div(torch.tensor(2), rounding_mode="floor"),
     "accuracy": lambda z, y: (z.argmax(1) == y).float().mean(),
@@ -129,21 +129,17 @@ def test_a_target_that_is_about_one_class_is_refused(step):
         validate(lambda m, b: step(m(b[0]), b[1]))
 
 
-def test_a_use_that_cannot_be_repeated_is_loud():
-    with pytest.warns(UserWarning, match="`index_fill`, which cannot be followed"):
-        model, callback = validate(lambda m, b: torch.zeros(2).index_fill(0, (m(b[0]).argmax(1) == b[1]).long(), 1))
-    assert_monitored(callback.curves, model(X), Y, G)
-
-
-def test_a_target_that_is_turned_around_and_masks_of_separate_comparisons_are_loud():
-    with pytest.warns(UserWarning, match="turns its target around"):
+def test_a_target_that_is_turned_around_is_refused():
+    with pytest.raises(ValueError, match="which class the scores stand for"):
         validate(lambda m, b: ((m(b[0])[:, 0] > 0) & (b[1] == 0)).sum(), loader(X, (Y > 0).float(), G), 1)
 
+
+def test_the_accuracy_of_each_group_is_no_mask():
     def by_group(module, batch):
         predicted = module(batch[0]).argmax(1)
         return [((predicted == batch[1]) & (batch[2] == each)).sum() for each in range(4)]
 
-    with pytest.warns(UserWarning, match="leave out different rows"):
+    with quiet():
         model, callback = validate(by_group)
     assert_monitored(callback.curves, model(X), Y, G)
 
@@ -160,6 +156,7 @@ TWO_CLASSES = {
     "focal": binary_focal,
     "where": lambda z, y: torch.where(y == 1, z.sigmoid(), 1 - z.sigmoid()).log().mean(),
     "logsigmoid": lambda z, y: (y * F.logsigmoid(z) + (1 - y) * F.logsigmoid(-z)).mean(),
+    "a negated target": lambda z, y: (-y * z.sigmoid().log() - (1 - y) * (1 - z.sigmoid()).log()).mean(),
     "Dice": lambda z, y: (z.sigmoid() * y).sum() / (z.sigmoid().sum() + y.sum()),
     "functional torchmetrics": lambda z, y: torchmetrics.functional.accuracy(z.sigmoid(), y.long(), "binary"),
 }
@@ -262,24 +259,24 @@ def test_random_masks_reductions_and_logged_extras(seed):
             model.log(f"extra_{number}", reduce(losses, batch[3][:, mask]), batch_size=1)
         return own[1](losses, batch[3][:, own[0]])
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    if any(mask != own[0] for mask, _ in extras):
+        with pytest.raises(ValueError, match="count different rows"):
+            validate(step, loader(X, Y, G, masks), kind=Model)
+        extras = [(own[0], reduce) for _, reduce in extras]
+    with quiet():
         model, callback = validate(step, loader(X, Y, G, masks), kind=Model)
     kept = masks[:, own[0]]
     assert_monitored(callback.curves, model(X)[kept], Y[kept], G[kept])
-    said = [str(each.message) for each in caught if "in doubt" in str(each.message)]
-    assert len(said) == any(mask != own[0] for mask, _ in extras) and all("step's own loss" in text for text in said)
 
 
-def test_the_loss_of_some_rows_beside_that_of_all():
+def test_the_loss_of_some_rows_beside_that_of_all_is_refused():
     def step(model, batch):
         z = model(batch[0])
         model.log("some", F.cross_entropy(z[batch[3]], batch[1][batch[3]]), batch_size=1)
         return F.cross_entropy(z, batch[1])
 
-    with pytest.warns(UserWarning, match="different sets of rows"):
-        model, callback = validate(step, kind=Model)
-    assert_monitored(callback.curves, model(X), Y, G)
+    with pytest.raises(ValueError, match="count different rows"):
+        validate(step, kind=Model)
 
 
 def test_weights_from_a_batchs_own_shares_are_no_mask():
@@ -296,7 +293,7 @@ def test_weights_from_a_batchs_own_shares_are_no_mask():
         with quiet():
             model, callback = validate(step, loader(x, y, g), outputs)
         assert_monitored(callback.curves, model(x), y, g)
-    with pytest.warns(UserWarning, match="0 for a whole batch"):
+    with pytest.raises(ValueError, match="0 for a whole batch"):
         validate(
             lambda m, b: F.cross_entropy(m(b[0]), b[1], torch.tensor([float(b[1].float().mean()), 1])),
             loader(x, y, g),
@@ -325,7 +322,7 @@ def test_of_two_heads_the_one_whose_accuracy_is_taken(loss):
         _, callback = validate(step, net=(net := TwoHeads()))
     assert_monitored(callback.curves, net.main(X), Y, G)
     listed = r"(?s)predict_fn=0\).*test_any_step.py:\d+.*predict_fn=1\)"
-    with pytest.warns(UserWarning, match="auxiliary") if loss is dice else pytest.raises(ValueError, match=listed):
+    with pytest.raises(ValueError, match=listed):
         validate(lambda m, b: step(m, b, False), net=net)
     for number, head in enumerate([net.auxiliary, net.main]):
         with quiet():
@@ -340,7 +337,6 @@ def supervised_contrastive(z, y):
 REFUSED = {
     "regression": lambda z, b: F.mse_loss(z[:, 0], b[0][:, 0]),
     "regression through a sigmoid": lambda z, b: (z[:, 0].sigmoid() - b[0][:, 0].sigmoid()).square().mean(),
-    "the sign of a regression": lambda z, b: ((z[:, 0] > 0) == (b[0][:, 0] > 0)).float().mean(),
     "contrastive": lambda z, b: -(z @ z.T).log_softmax(1).diagonal().mean(),
     "supervised contrastive": lambda z, b: supervised_contrastive(z, b[1]),
     "two sets of rows": lambda z, b: [(z.argmax(1)[keep] == b[1][keep]).sum() for keep in (b[3], ~b[3])],
@@ -351,6 +347,41 @@ REFUSED = {
 def test_what_is_no_clear_classification_is_refused(name):
     with pytest.raises(ValueError, match="cannot tell the logits and targets"):
         validate(lambda m, b: REFUSED[name](m(b[0]), b))
+
+
+def test_the_sign_of_a_regression_is_read_if_the_step_compares_it():
+    values = X[:, 0] + 0.3
+    with quiet():
+        model, callback = validate(lambda m, b: ((m(b[0])[:, 0] > 0) == (b[1] > 0)).sum(), loader(X, values, G), 1)
+    assert_monitored(callback.curves, model(X), (values > 0).long(), G)
+
+
+def test_a_mask_is_not_taken_for_the_target():
+    with pytest.raises(ValueError, match="may be a mask and not the target"):
+        validate(lambda m, b: ((m(b[0])[:, 0].sigmoid() > 0.5) * b[3]).sum(), loader(X, (Y > 0).long(), G, KEEP), 1)
+
+
+def test_a_threshold_that_is_applied_out_of_sight_is_refused_with_the_line_that_names_it():
+    def step(model, batch):
+        z = model(batch[0])[:, 0]
+        return bce(z, batch[1]), (z.sigmoid() > 0.4).numpy()
+
+    rows = loader(X, (Y > 0).float(), G)
+    with pytest.raises(ValueError, match=r"decision_threshold=0.4\)"):
+        validate(step, rows, 1)
+    model, callback = validate(step, rows, 1, decision_threshold=0.4)
+    is_right = (model(X)[:, 0].sigmoid() > 0.4) == (Y > 0)
+    assert callback.curves.group_count_correct.tolist() == G[is_right].bincount().tolist()
+
+
+def test_no_cut_of_an_ordinal_model_is_offered_as_its_prediction():
+    def step(model, batch):
+        z = model(batch[0])
+        return sum(bce(z[:, cut], (batch[1] > cut).float()) for cut in range(2))
+
+    with pytest.raises(ValueError, match="cannot tell the logits") as refusal:
+        validate(step, outputs=2)
+    assert "predict_fn=0" not in str(refusal.value)
 
 
 # Pixels and sequences
@@ -415,7 +446,7 @@ def test_packed_sequences():
 
 
 @pytest.mark.parametrize("size", [10, 12])
-def test_a_square_batch_that_may_be_time_major_is_loud(size):
+def test_a_square_batch_that_may_be_time_major_has_no_numbers(size):
     def time_major(items):
         x, y, group = default_collate(items)
         return x.transpose(0, 1).contiguous(), y.T.contiguous(), group
@@ -425,7 +456,8 @@ def test_a_square_batch_that_may_be_time_major_is_loud(size):
 
     columns = TOKENS[:size], TAGS[:size], G[:size]
     with pytest.warns(UserWarning, match="as many rows as steps"):
-        validate(step, loader(*columns, batch_size=5, collate_fn=time_major))
+        callback = validate(step, loader(*columns, batch_size=5, collate_fn=time_major))[1]
+    assert callback.curves is None or callback.curves.accuracy.isnan().all()
     with quiet():
         validate(step, loader(*columns, batch_size=5))
 
@@ -476,20 +508,13 @@ class Recurrent(nn.Module):
         return self.out(state) if margin_for is None else self.out(state) - F.one_hot(margin_for, 3)
 
 
-def test_a_network_is_watched_only_on_the_first_batch_or_when_it_is_given_the_target(monkeypatch):
-    sizes, run = [], graph.Graph.run
-    monkeypatch.setattr(graph.Graph, "run", lambda self, *args: sizes.append(id(self)) or run(self, *args))
-    counts = []
-
+def test_a_network_that_is_first_given_the_target_in_a_later_batch_has_no_numbers():
     def step(model, batch):
-        before = len(sizes)
-        z = model.net(batch[0], batch[1] if len(batch[1]) < 16 else None)
-        counts.append(len(sizes) - before)
-        return F.cross_entropy(z, batch[1])
+        return F.cross_entropy(model.net(batch[0], batch[1] if len(batch[1]) < 16 else None), batch[1])
 
     with pytest.warns(UserWarning, match="depend on the target"):
-        validate(step, net=Recurrent())
-    assert min(counts[0], counts[-1]) > 20 and max(counts[1:-1]) <= 1
+        callback = validate(step, net=Recurrent())[1]
+    assert callback.curves is None or callback.curves.accuracy.isnan().all()
 
 
 def test_a_network_that_the_step_copies_runs_its_own_weights():
@@ -502,11 +527,6 @@ def test_a_network_that_the_step_copies_runs_its_own_weights():
     model, callback = validate(step)
     assert_monitored(callback.curves, model(X), Y, G)
     assert not any("forward" in vars(each) for each in model.modules())
-
-
-def test_a_private_name_of_torch_that_is_gone_is_named():
-    with pytest.raises(RuntimeError, match="needs `torch.overrides._gone`.*Upgrade"):
-        private._need("overrides._gone")
 
 
 # DRO

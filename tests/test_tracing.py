@@ -1,4 +1,4 @@
-"""Reading a step: each prediction gets the group of the row that it came from, or the callback says that it may not."""
+"""Reading a step: each prediction gets the group of the row that it came from, or the callback gives no number."""
 
 import random
 from collections import Counter
@@ -310,7 +310,7 @@ class Adjusted(nn.Module):
         return F.cross_entropy(logits + torch.tensor([0.9, 0.1]).log(), target)
 
 
-DOUBTFUL = {
+NOT_THE_PREDICTION = {
     "ArcFace": (arcface, "depend on the target"),
     "a margin in place": (margin_in_place, "depend on the target"),
     "a margin per class": (
@@ -320,44 +320,54 @@ DOUBTFUL = {
     "a prior": (lambda m, b: F.cross_entropy(m(b[0]) + torch.tensor([0.9, 0.1]).log(), b[1]), "class prior"),
     "a prior inside the criterion": (lambda m, b: Adjusted()(m(b[0]), b[1]), "class prior"),
     "a prior on one logit": (lambda m, b: bce(m(b[0])[:, 0] - 2.2, b[1].float()), "class prior"),
-    "an auxiliary head": (hand_written_main_loss, "auxiliary head"),
-    "a sigmoid before the loss": (lambda m, b: bce(m(b[0])[:, 0].sigmoid(), b[1].float()), "are probabilities"),
-    "a target that went through Python": (
-        lambda m, b: F.cross_entropy(m(b[0]), torch.tensor(b[1].tolist())),
-        "by position",
-    ),
+    "an auxiliary head": (hand_written_main_loss, "several candidates"),
+    "a sigmoid before the loss": (lambda m, b: bce(m(b[0])[:, 0].sigmoid(), b[1].float()), "is given a probability"),
 }
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
-def test_scores_that_may_not_be_the_prediction_warn_once_and_show_the_way(name):
-    loss, message = DOUBTFUL[name]
-    with pytest.warns(UserWarning, match=f'(?s){message}.*"logits": logits') as caught:
-        _, callback = validate(loss)
-    assert sum("in doubt" in str(each.message) for each in caught) == 1
-    assert message in str(callback.report)
+@pytest.mark.parametrize("name", NOT_THE_PREDICTION)
+def test_scores_that_may_not_be_the_prediction_are_refused_with_the_way_out(name):
+    loss, message = NOT_THE_PREDICTION[name]
+    with pytest.raises(ValueError, match=f"(?s){message}.*predict_fn=predict"):
+        validate(loss)
     with quiet():
         model, callback = validate(loss, predict_fn=lambda module, batch, outputs: (module(batch[0]), batch[1]))
     assert_monitored(callback.curves, model(X), Y, G)
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_probabilities_given_as_logits(hidden):
-    def predict(module, batch, outputs):
-        chance = module(batch[0]).sigmoid()
-        return torch.from_numpy(chance.numpy()) if hidden else chance, batch[1]
+def test_a_target_that_went_through_numpy_is_read_only_if_no_row_has_moved():
+    def loss(model, batch, order=slice(None)):
+        return F.cross_entropy(model(batch[0][order]), torch.from_numpy(batch[1][order].numpy()))
 
+    with quiet():
+        model, callback = validate(loss)
+    assert_monitored(callback.curves, model(X), Y, G)
+    with pytest.raises(ValueError, match="cannot tell the logits"):
+        validate(lambda m, b: loss(m, b, b[3].argsort()))
+
+
+def test_probabilities_given_as_logits_are_recognised_or_have_no_numbers():
+    def predict(module, batch, outputs):
+        return module(batch[0]).sigmoid(), batch[1]
+
+    def through_numpy(module, batch, outputs):
+        return torch.from_numpy(module(batch[0]).sigmoid().numpy()), batch[1]
+
+    with quiet():
+        model, callback = validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=predict)
+    assert_monitored(callback.curves, model(X), Y, G)
     with pytest.warns(UserWarning, match="could be probabilities"):
-        callback = validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=predict)[1]
+        callback = validate(lambda m, b: m(b[0]).sum(), outputs=1, predict_fn=through_numpy)[1]
     assert callback.report.curves.accuracy.isnan().all()
 
 
-def test_a_doubt_that_first_arises_in_a_later_batch():
+def test_a_margin_that_first_appears_in_a_later_batch_leaves_no_numbers():
     def loss(model, batch):
         return arcface(model, batch) if len(batch[0]) < 16 else F.cross_entropy(model(batch[0]), batch[1])
 
     with pytest.warns(UserWarning, match="depend on the target"):
-        validate(loss)
+        callback = validate(loss)[1]
+    assert callback.curves is None or callback.curves.accuracy.isnan().all()
 
 
 class WithOffset(nn.Linear):
@@ -406,7 +416,7 @@ def test_batch_zero_may_be_skipped_but_not_all():
 
     model = Skips()
     model.first = 1
-    with pytest.warns(UserWarning, match="leave out batches"):
+    with quiet():
         trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
     assert_monitored(callback.curves, model(X[16:]), Y[16:], G[16:])
     model.first = 9
@@ -423,19 +433,19 @@ def test_the_report_says_what_was_read(capsys):
     assert expected in capsys.readouterr().out
 
 
-def test_compiled_steps_are_right_or_loud():
-    for loss, context in (
-        (lambda m, b: bce(m(b[0]).view(-1), b[1].float().view(-1)), quiet()),
-        (lambda m, b: bce(m(b[0])[:, 0].flip(0), b[1].flip(0).float()), pytest.warns(UserWarning, match="by position")),
-    ):
-        torch._dynamo.reset()
+def test_a_compiled_step_is_read_unless_it_moves_its_rows():
+    def validate_compiled(loss):
+        torch.compiler.reset()
         model, callback = Model(loss, 1), watch()
-        with context:
-            trainer(callback).validate(
-                torch.compile(model, backend="aot_eager"), loader(X[:32], Y[:32], G[:32]), verbose=False
-            )
-        if not callback.report.doubts:
-            assert_monitored(callback.curves, model(X[:32]), Y[:32], G[:32])
+        compiled = torch.compile(model, backend="aot_eager")
+        trainer(callback).validate(compiled, loader(X[:32], Y[:32], G[:32]), verbose=False)
+        return model, callback
+
+    with quiet():
+        model, callback = validate_compiled(lambda m, b: bce(m(b[0]).view(-1), b[1].float().view(-1)))
+    assert_monitored(callback.curves, model(X[:32]), Y[:32], G[:32])
+    with pytest.raises(ValueError, match="Compile only the network"):
+        validate_compiled(lambda m, b: bce(m(b[0])[:, 0].flip(0), b[1].flip(0).float()))
 
 
 def test_a_compiled_network_inside_an_eager_step_is_traced():
