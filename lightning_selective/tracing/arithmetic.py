@@ -33,7 +33,9 @@ def form_after(call: Call, facts: Facts) -> tuple[Form, float | None]:
         if facts.form == "validity" or (facts.form == "is" and facts.constant not in (0, 1)):
             return "validity", None
         return _INVERTED.get(facts.form, "other"), None
-    if name in ("mul", "div") and number is not None and number > 0:
+    is_product = name in ("mul", "div") and number is not None
+    is_negated_label = not facts.layers and (name == "neg" or (is_product and (number or 0) < 0))
+    if is_negated_label or (is_product and (number or 0) > 0):
         return "scaled" if is_plain else facts.form, facts.constant
     return "other", None
 

@@ -242,6 +242,8 @@ class Pairings:
         if source.class_dim is not None and not source.is_decided and not is_one_class:
             if label.form == "flipped":
                 return None
+            if label.form == "scaled" and label.base is not None:
+                target = label.base.tensor
             pairing = self._of("by hand", name, source, facts.trail, target, label, result)
             pairing.is_one_hot, pairing.forms = True, {"same"}
             return pairing

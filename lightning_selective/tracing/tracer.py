@@ -97,7 +97,9 @@ class Tracer(overrides.TorchFunctionMode):
             self.compiled_losses.append((func.__name__, {**arguments, **copies}))
         else:
             with contextlib.suppress(RuntimeError):  # as inside vmap
-                self.note_loss(func.__name__, arguments, result)
+                pairing = self.note_loss(func.__name__, arguments, result)
+                if self.reads_labels and pairing.kept is not None:  # the weights may be the batch's own shares
+                    pairing.faults["its loss has a weight of 0 for a whole batch"] = ~pairing.kept.any()
         return result
 
     def note_loss(self, name: str, arguments: dict[str, Any], result: Tensor | None) -> Pairing:
