@@ -344,7 +344,7 @@ UNCLEAR = {
     "two heads": (lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(z.tanh(), y), "2 loss calls"),
     "multi-label": (lambda z, y: F.binary_cross_entropy_with_logits(z, y[:, None] * torch.ones(2)), "several labels"),
     "timm": (timm_smoothing, "no call of cross_entropy"),
-    "aux head beside timm": (lambda z, y: timm_smoothing(z, y) + F.cross_entropy(-z, y), "log_softmax to other scores"),
+    "aux head beside timm": (lambda z, y: timm_smoothing(z, y) + F.cross_entropy(-z, y), "auxiliary head"),
     "no loss": (lambda z, y: z.square().mean(), "no call of cross_entropy"),
     "focal": (focal, "not the final loss"),
     "checkpointed": (lambda z, y: checkpoint(F.cross_entropy, z, y, use_reentrant=False), "torch.utils.checkpoint"),
@@ -359,10 +359,13 @@ def test_unclear_losses_raise_and_the_explicit_routes_work(name):
     with pytest.raises(ValueError, match=rf"(?s){seen}.*self.dro\(per_row_loss, groups\)"):
         trainer(watch(dro=True), limit_val_batches=0).fit(model, loader(X, Y, G))
     assert weights(model).equal(weights(Model()))
-    if name not in ("timm", "focal", "checkpointed", "only logged"):  # these leave no doubt about the logits
-        seen = "2 candidate" if name in ("mixup", "two heads", "aux head beside timm") else seen
+    if name not in ("timm", "focal", "checkpointed", "only logged", "two heads"):  # these show the prediction
+        seen = "different predictions" if name in ("mixup", "aux head beside timm") else seen
         with pytest.raises(ValueError, match=rf"(?s){seen}.*predict_fn=predict"):
             trainer(watch()).validate(model, loader(X, Y, G))
+    else:
+        trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
+        assert_monitored(callback.curves, model(X)[:, 0] if name == "focal" else model(X), Y, G)
 
     def per_row(model, batch):
         return torch.stack([loss(z[None], y[None]) for z, y in zip(model(batch[0]), batch[1], strict=True)])
@@ -451,20 +454,22 @@ def test_scores_that_only_look_like_a_loss_are_refused():
 
     with pytest.raises(ValueError, match="not part of the loss"):
         trainer(watch(dro=True), limit_val_batches=0).fit(Manual(), loader(X, Y, G))
+
+
+def test_a_focal_loss_through_nll_is_read_from_its_logits():
     focal_nll = Model(lambda m, b: F.nll_loss((1 - m(b[0]).softmax(1)) ** 2 * m(b[0]).log_softmax(1), b[1]))
-    with pytest.raises(ValueError, match="not on log-probabilities"):
-        trainer(watch()).validate(focal_nll, loader(X, Y, G))
+    trainer(callback := watch()).validate(focal_nll, loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, focal_nll(X), Y, G)
 
 
-def test_a_skipped_validation_batch_is_left_out_with_a_warning():
+def test_a_skipped_validation_batch_is_left_out_and_the_report_says_so():
     class Skips(Model):
         def validation_step(self, batch, batch_idx):
             if batch_idx < 2:
                 self.loss(self, batch)
 
-    with pytest.warns(UserWarning, match="leave out batches"):
-        trainer(callback := watch()).validate(Skips(), loader(X, Y, G), verbose=False)
-    assert callback.curves.group_count.sum() == 32
+    trainer(callback := watch()).validate(Skips(), loader(X, Y, G), verbose=False)
+    assert callback.curves.group_count.sum() == 32 and "no loss or metric are left out" in str(callback.report)
 
 
 def test_combined_validation_loaders_are_one_loader():

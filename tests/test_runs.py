@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
+from torchmetrics.classification import MulticlassAccuracy
 from toys import Model, assert_close, cross_entropy, data, loader, quiet, shortcut_rows, trainer, watch, weights
 
 from lightning_selective import SelectiveCallback, SelectiveModel
@@ -204,3 +205,64 @@ def test_a_pinned_buffer_may_be_refilled_while_its_copy_is_pending():
     moved = to_device(buffer, torch.device("cuda"))
     buffer.zero_()
     assert moved.sum() == 1000
+
+
+# The tracer
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "pairing.Pairings.of_loss",
+        "pairing.Pairings.of_metric",
+        "networks.Networks._skip",
+        "networks.Networks.learn",
+        "tracer.Tracer._layer",
+        "tracer.Tracer._before_write",
+        "memory.Memory.facts_of",
+        "reader.choose",
+    ],
+)
+def test_a_tracer_that_fails_on_a_later_batch_gives_the_right_number_or_none(place, monkeypatch):
+    class Scored(Model):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = MulticlassAccuracy(2, average="micro")
+
+        def validation_step(self, batch, batch_idx):
+            logits = F.linear(self.net[:2](batch[0]), self.net[2].weight).div_(2)
+            logits = logits + self.net(batch[0]) if place.endswith("_skip") else logits
+            self.log("val_loss", F.cross_entropy(logits, batch[1]))
+            self.log("val_accuracy", self.accuracy(logits, batch[1]))
+
+    def sabotage(fitter, module, batch, batch_idx):
+        if batch_idx == 1:
+            monkeypatch.setattr(f"lightning_selective.tracing.{place}", lambda *_: 1 / 0)
+
+    (plain,) = trainer().validate(Scored(), VAL, verbose=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fitter = trainer(watch(), LambdaCallback(on_validation_batch_start=sabotage))
+        (logged,) = fitter.validate(Scored(), VAL, verbose=False)
+    assert logged["val_loss"] == plain["val_loss"]
+    if math.isnan(logged[KEY]):
+        assert any("logs NaN" in str(each.message) for each in caught)
+    else:
+        assert_close(logged[KEY], plain["val_accuracy"])
+
+
+@pytest.mark.parametrize("options", [{}, {"repair": True}, {"repair": "net.2"}, {"dro": True}], ids=str)
+def test_a_step_may_save_its_network(options):
+    saved = []
+
+    def loss(model, batch):
+        torch.save(model.net, file := io.BytesIO())
+        saved.append(file.getvalue())
+        return cross_entropy(model, batch)
+
+    model, callback = Model(loss), watch(**options)
+    trainer(callback).fit(model, TRAIN, VAL)
+    assert callback.report.problem is None
+    assert not any(b"lightning_selective" in each for each in saved)
+    x = data()[0]
+    assert torch.load(io.BytesIO(saved[-1]), weights_only=False)(x).equal(model(x))

@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning.callbacks import Callback, ModelCheckpoint, StochasticWeightAveraging
 from torch import nn
 from torch.nn import functional as F
-from toys import Model, assert_close, loader, quiet, shortcut_model, shortcut_rows, trainer, watch
+from toys import Model, assert_close, assert_monitored, loader, quiet, shortcut_model, shortcut_rows, trainer, watch
 
 from benchmarks import repair as benchmark
 from lightning_selective import BalancedHead, SelectiveCallback, SelectiveModel
@@ -313,3 +313,37 @@ def test_no_input_row_is_stored():
         stored = [exported.read(), *map(pickle.dumps, (shipped, certificate, callback.report, callback.state_dict()))]
     assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.example.calls[0].args)
     assert not any(rows[0][0].numpy().tobytes() in each for each in stored for rows in (VAL, TEST))
+
+
+def test_a_repair_with_no_usable_layer_leaves_the_run_and_its_report():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(
+        vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+    )
+    model = Model(lambda m, b: m.net(b[0], labels=b[1]).loss, net=transformers.BertForMultipleChoice(config))
+    choices, y, g = torch.randint(30, (64, 3, 5)), torch.arange(64) % 3, torch.arange(64) % 4
+    rows = batches((choices, y, g), 32)
+    fitter = trainer(callback := watch(repair=True))
+    with pytest.warns(UserWarning, match="without the repair.*one row for each prediction"):
+        fitter.fit(model, rows, rows)
+        fitter.test(model, rows, verbose=False)
+    assert fitter.global_step == 2 and callback.head is None and callback.report.second_opinion is None
+    assert_monitored(callback.curves, model.eval()(choices).logits, y, g)
+
+
+@pytest.mark.parametrize("use", ["plain", "second_opinion", "refit"])
+def test_a_steps_own_threshold_is_repaired_and_shipped(use):
+    def accuracy(model, batch):
+        return ((model(batch[0])[:, 0].sigmoid() > 0.3) == batch[1]).float().mean()
+
+    net, (x, y, g) = nn.Linear(6, 1), TEST
+    net.weight.data, net.bias.data = torch.tensor([[2.0, 0.6, 0, 0, 0, 0]]), torch.zeros(1)
+    callback = tested(model := Model(accuracy, net=net))
+    certificate = (callback.report if use == "plain" else getattr(callback.report, use)).certify(review=0.3)
+    with quiet():
+        prediction, abstain = SelectiveModel(model, certificate, head=None if use == "plain" else callback.head)(x)
+    assert callback.head.helps
+    assert prediction.equal((net(x)[:, 0].sigmoid() > 0.3).long()) == (use != "refit")
+    assert_close(
+        [(prediction == y)[~abstain & (g == each)].double().mean() for each in range(4)], certificate.group_accuracy
+    )
