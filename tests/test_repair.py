@@ -223,7 +223,7 @@ class TwoLayers(nn.Module):
 
 
 def test_an_ambiguous_layer_is_listed_and_can_be_named():
-    with pytest.raises(ValueError, match=r"candidates are \['net.wide', 'net.deep'\]"):
+    with pytest.warns(UserWarning, match=r"without the repair.*candidates are \['net.wide', 'net.deep'\]"):
         repaired(Model(net=TwoLayers()))
     assert repaired(Model(net=TwoLayers()), repair="net.wide")[1].head.weight.shape == (2, 6)
     with pytest.raises(ValueError, match="no linear or convolutional layer"):

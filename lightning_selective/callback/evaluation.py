@@ -157,7 +157,8 @@ class Evaluation:
                     self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
                 if self._shows_rows:
                     rows = predictions.as_dict(self._settings.task.scheme)
-        self._reader.end_batch(step)
+        with self._guarded():
+            self._reader.end_batch(step)
         if rows is not None:  # the user's own code, whose errors are not hidden
             self._run.callback.on_predictions(self._stage, self._index, step.given, rows)
         return outputs

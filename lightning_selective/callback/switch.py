@@ -1,4 +1,4 @@
-"""The DRO switch over the steps of one ``fit``. `capture.takeover` does the work of each step."""
+"""The DRO switch over the steps of one ``fit``. `tracing.takeover` does the work of each step."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -73,6 +73,7 @@ class DroSwitch:
         steps_before = trainer.global_step
         outputs = self._networks.run(step.tracer, run, *args)
 
+        step.tracer.raise_failure()
         self._sees_gradients = takeover.pairing is not None
         if not takeover.scores and trainer.global_step == steps_before and self._is_skip(outputs):
             return outputs

@@ -1,13 +1,14 @@
 """What entered the layer that made the logits, which the repair needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_selective.tracing.errors import WiringError
+from lightning_selective.tracing.patches import CALL, Patches
 from lightning_selective.tracing.reading import Reading
 from lightning_selective.tracing.rows import Rows
 from lightning_selective.tracing.tracer import Tracer
@@ -36,12 +37,16 @@ class FeatureFinder:
     def following(self, tracer: Tracer) -> Iterator[None]:
         """Note the calls of the named layer, as its weight may be computed anew at each."""
 
-        def note(*_: Any) -> None:
+        def note(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = run(*args, **kwargs)
             if not torch.compiler.is_compiling():
                 self.layers.append(tracer.last_layer)
+            return result
 
         self.layers = []
-        with contextlib.nullcontext() if self._name is None else self._modules[self._name].register_forward_hook(note):
+        with Patches() as patches:  # a hook would be saved with the network, if the step saves that
+            if self._name is not None:
+                patches.wrap(self._modules[self._name], CALL, note)
             yield
 
     def find(self, tracer: Tracer, reading: Reading, rows: Rows) -> tuple[Tensor, Tensor]:

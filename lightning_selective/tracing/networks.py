@@ -83,15 +83,17 @@ class Networks:
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or private.current_mode() is not tracer or is_running_step(method[0]):
             return run(*args, **kwargs)
-        memory, module = tracer.memory, method[0]
-        inputs = [memory.facts_of(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
+        module, inputs = method[0], []
+        with tracer.bookkeeping():
+            inputs = [tracer.memory.facts_of(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
         known = (self._skipped or {}).get(method)
-        if known is not None and _given(inputs) <= _given(known.inputs):
-            return self._skip(tracer, inputs, known.outputs, _untraced(tracer, run, *args, **kwargs))
-        if _is_opaque(module):
-            is_compiled = private.is_compiled(module)  # the tracer stays on for the losses inside it
-            result = run(*args, **kwargs) if is_compiled else _untraced(tracer, run, *args, **kwargs)
-            return self._skip(tracer, inputs, [], result)
+        known_outputs = known.outputs if known is not None and _given(inputs) <= _given(known.inputs) else []
+        if known_outputs or _is_opaque(module):
+            sees_losses = not known_outputs and private.is_compiled(module)
+            result = run(*args, **kwargs) if sees_losses else _untraced(tracer, run, *args, **kwargs)
+            with tracer.bookkeeping():
+                self._skip(tracer, inputs, known_outputs, result)
+            return result
 
         start = len(tracer.pairings.found)
         tracer.depth += 1
@@ -99,32 +101,33 @@ class Networks:
             result = run(*args, **kwargs)
         finally:
             tracer.depth -= 1
+        with tracer.bookkeeping():
+            self._note_call(tracer, method, inputs, result, range(start, len(tracer.pairings.found)))
+        return result
+
+    def _note_call(self, tracer: Tracer, method: Method, inputs: list[Facts], result: Any, made: range) -> None:
         # What a module adds to its own output before it returns, such as a bias, is part of the model.
         adjusted = max((facts.adjusted for facts in inputs), default=0)
         outputs = []
         for tensor, _ in tensors_in(result):
-            outputs.append(memory.facts_of(tensor))
+            outputs.append(tracer.memory.facts_of(tensor))
             if outputs[-1].adjusted > adjusted:
-                outputs[-1] = memory.revise(tensor, outputs[-1]._replace(adjusted=adjusted))
+                outputs[-1] = tracer.memory.revise(tensor, outputs[-1]._replace(adjusted=adjusted))
             if outputs[-1].source is not None:
                 source = outputs[-1].source
                 source.facts = source.facts._replace(adjusted=min(adjusted, source.facts.adjusted))
         if self._skipped is None:
-            made = range(start, len(tracer.pairings.found))
             self._calls.append(_Call(method, tracer.depth, list(map(_bare, inputs)), list(map(_bare, outputs)), made))
-        return result
 
-    def _skip(self, tracer: Tracer, inputs: list[Facts], known: list[Facts], result: Any) -> Any:
+    def _skip(self, tracer: Tracer, inputs: list[Facts], known: list[Facts], result: Any) -> None:
         """Give the outputs the facts that they had in the first batch, or else those of an unknown network."""
         tracer.note_layer(inputs)
-        with private.without_torch_functions():
-            tensors = [tensor for tensor, _ in tensors_in(result)]
-            if len(known) != len(tensors):
-                known = [Facts(layers=frozenset([Layer()])) for _ in tensors]
-            for tensor, facts in zip(tensors, known, strict=True):
-                if tracer.memory.facts_of(tensor) is UNKNOWN:
-                    tracer.memory.remember(tensor, facts._replace(trail=Trail(tensor)))
-        return result
+        tensors = [tensor for tensor, _ in tensors_in(result)]
+        if len(known) != len(tensors):
+            known = [Facts(layers=frozenset([Layer()])) for _ in tensors]
+        for tensor, facts in zip(tensors, known, strict=True):
+            if tracer.memory.facts_of(tensor) is UNKNOWN:
+                tracer.memory.remember(tensor, facts._replace(trail=Trail(tensor)))
 
     def learn(self, tracer: Tracer, traced_layers: frozenset[Layer] = frozenset()) -> None:
         """Call it once a batch has been read. ``traced_layers`` must be seen in every batch."""
@@ -179,6 +182,6 @@ def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any,
     preds, target = given.get("preds"), given.get("target")
     is_traced = not torch.compiler.is_compiling() and private.current_mode() is tracer
     if is_traced and torch.is_tensor(preds) and torch.is_tensor(target):
-        with private.without_torch_functions():
+        with tracer.bookkeeping():
             tracer.pairings.of_metric(metric, preds, target)
     return _untraced(tracer, run, *args, **kwargs)

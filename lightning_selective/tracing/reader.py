@@ -153,6 +153,7 @@ class StepReader:
         names = ("logits", "probabilities", "scores") if route == "`predict_fn`" else ("logits", "probabilities")
         is_given = isinstance(given, Mapping) and "target" in given
         name = next((name for name in names if name in given), None) if is_given else None
+        step.tracer.raise_failure()
         step.take_returned(given, prefer=name is not None)
         if name is not None:
             return self._read_given(step, given, name, route), given.get("confidence")
@@ -206,6 +207,7 @@ class StepReader:
             with isolation.forked_randomness(_device_of(step)), isolation.scratch_state(self._module, weights=False):
                 with torch.compiler.set_stance("force_eager"):
                     rehearsal, _ = self._repeat(step, Networks(self._module, is_compiled=True))
+            rehearsal.tracer.raise_failure()
             choice = self._choose(rehearsal)
             if choice is None:
                 raise UnreadableError(NO_PREDICTION)

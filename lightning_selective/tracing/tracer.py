@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def reduction_of(arguments: dict[str, Any]) -> str:
 
 
 class Tracer(overrides.TorchFunctionMode):
-    """Traces one step. A failure of its own never reaches the step: the results are then just unknown.
+    """Traces one step. A failure of its own never reaches the step: it waits for `raise_failure`.
 
     Compiled code cannot be traced. There it sees only the calls of torch's losses, and the last linear layer.
     """
@@ -50,13 +50,28 @@ class Tracer(overrides.TorchFunctionMode):
         """How many modules are running."""
         self.moves_rows = self.reads_labels = False
         """Whether the step itself reordered any tensor, and whether it brought a label's value to the host."""
+        self._failure: Exception | None = None
         self._summed: list[Facts] = []
         self._unused: dict[int, Facts] = {}
 
     def close(self) -> None:
         """Let go of the step's tensors, without waiting for the garbage collector."""
         self.memory.clear()
-        self.takeover = None
+        self.takeover = self._failure = None
+
+    @contextlib.contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """For work in the middle of the step, which no tracer sees, and whose failure the step must not see."""
+        try:
+            with private.without_torch_functions():
+                yield
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def raise_failure(self) -> None:
+        """Call it before anything is read from the records, which a failure leaves incomplete."""
+        if self._failure is not None:
+            raise self._failure
 
     def uses_of(self, pairing: Pairing) -> list[Facts]:
         """The tensors in which a pairing's terms end: those that were summed, or else those that nothing was made of."""
@@ -80,10 +95,16 @@ class Tracer(overrides.TorchFunctionMode):
         written = kwargs.get("out")
         if args and (operation.in_place or kwargs.get("inplace")):
             written = args[0]
-        seen = args if written is None else self._before_write(operation, written, args)
+        seen = args
+        if written is not None:
+            with self.bookkeeping():
+                seen = self._before_write(operation, written, args)
         result = func(*args, **kwargs)
-        with private.without_torch_functions():
-            self._observe(operation, func, seen, kwargs, result, written)
+        try:  # as `bookkeeping` does, which would be slow at every call
+            with private.without_torch_functions():
+                self._observe(operation, func, seen, kwargs, result, written)
+        except Exception as error:
+            self._failure = self._failure or error
         if self.takeover is not None and operation.name in ("sum", "mean") and not result.ndim:
             return self.takeover.on_sum(args[0], result)
         return result
@@ -96,7 +117,7 @@ class Tracer(overrides.TorchFunctionMode):
             copies = {name: arguments[name].detach().clone() for name in ("input", "target")}
             self.compiled_losses.append((func.__name__, {**arguments, **copies}))
         else:
-            with contextlib.suppress(RuntimeError):  # as inside vmap
+            with self.bookkeeping(), contextlib.suppress(RuntimeError):  # the latter, as inside vmap
                 pairing = self.note_loss(func.__name__, arguments, result)
                 if self.reads_labels and pairing.kept is not None:  # the weights may be the batch's own shares
                     pairing.faults["its loss has a weight of 0 for a whole batch"] = ~pairing.kept.any()
@@ -112,14 +133,13 @@ class Tracer(overrides.TorchFunctionMode):
 
     def _before_write(self, operation: Operation, written: Any, args: Any) -> Any:
         """The arguments as the tracer needs them after the call."""
-        with private.without_torch_functions():
-            self.memory.before_write(written)
-            facts = self.memory.facts_of(written)
-            if operation.name not in _READS_ITS_OPERAND or facts is UNKNOWN or written is not args[0]:
-                return args
-            copy = written.detach().clone()
-            self.memory.remember(copy, facts)
-            return copy, *args[1:]
+        self.memory.before_write(written)
+        facts = self.memory.facts_of(written)
+        if operation.name not in _READS_ITS_OPERAND or facts is UNKNOWN or written is not args[0]:
+            return args
+        copy = written.detach().clone()
+        self.memory.remember(copy, facts)
+        return copy, *args[1:]
 
     def _observe(self, operation: Operation, func: Any, args: Any, kwargs: Any, result: Any, written: Any) -> None:
         given = tensors_among((args, [value for name, value in kwargs.items() if name != "out"]) if kwargs else args)
