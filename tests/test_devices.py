@@ -31,8 +31,9 @@ from lightning_selective.functional.ranking import ExactRows
 from lightning_selective.functional.tensors import add_counts
 from lightning_selective.processes import Processes
 from lightning_selective.task import Task
-from lightning_selective.tracing.reading import StepReader
-from lightning_selective.tracing.step import LoadedBatch, Step
+from lightning_selective.tracing.reader import StepReader
+from lightning_selective.tracing.step import Step
+from lightning_selective.tracing.tracer import Tracer
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -103,13 +104,31 @@ def test_tracing_and_tallying_never_read_a_value():
         losses = torch.nn.functional.cross_entropy(model(x)[order].repeat(2, 1), y[order].repeat(2), reduction="none")
         return (losses * (g[order].repeat(2) > 0)).mean()
 
-    reader, step = StepReader(model, "val", "validation_step"), Step(batch, groups, None, LoadedBatch.of(None))
-    outputs, watcher = reader.watch(step, run)
-    predictions = reader.read(step, watcher, reader.find(step, watcher, outputs), None).predictions
+    reader, step = StepReader(model, "validation_step"), Step(batch, groups, None, Tracer())
+    reader.route = "an earlier batch"  # only the first is checked by value
+    predictions = reader.read(step, reader.run(step, run), "val", None, 0)
     monitor = ls.SelectiveMonitor.for_task(Task.checked(groups), Processes(torch.device("meta")))
     monitor.add(predictions)
     monitor.check(values=False)
-    assert predictions.counted.is_meta and predictions.clusters.shape == (32,) and not step.doubts
+    assert predictions.counted.is_meta and predictions.clusters.shape == (32,)
+
+
+@pytest.mark.parametrize(
+    ("figure", "groups"),
+    [
+        (lambda losses, group: (losses * (group > 0)).mean(), [1, 2, 3]),
+        (lambda losses, group: losses[group != 2].mean(), [0, 1, 3]),
+        (lambda losses, group: losses[group > 1].sum() + losses[group <= 1].sum(), [0, 1, 2, 3]),
+        (lambda losses, group: losses[group > 1].sum() + losses.mean(), [0, 1, 2, 3]),
+    ],
+)
+def test_groups_that_enter_no_figure_of_the_step_are_left_out(figure, groups):
+    def loss(module, batch):
+        return figure(torch.nn.functional.cross_entropy(module(batch[0]), batch[1], reduction="none"), batch[2])
+
+    callback, (x, y, g) = watch(), data(64)
+    trainer(callback).validate(Model(loss), loader(x, y, g), verbose=False)
+    assert callback.curves.group_count.tolist() == [int((g == each).sum()) * (each in groups) for each in range(4)]
 
 
 def test_the_way_of_counting_on_mps_gives_the_same_counts():

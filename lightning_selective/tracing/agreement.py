@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional.inputs import LEFT_OUT
-from lightning_selective.tracing.arithmetic import is_breakdown
+from lightning_selective.tracing.arithmetic import is_breakdown, is_by_group
 from lightning_selective.tracing.batch import Batch
 from lightning_selective.tracing.choosing import Choice
 from lightning_selective.tracing.errors import UnreadableError
@@ -29,6 +29,8 @@ class _Use(NamedTuple):
     is_loss: bool
     is_masked: bool
     """Whether a mask left rows out, as opposed to picking one category of them."""
+    is_of_groups: bool
+    """Whether it is about some of the groups only."""
 
 
 def _uses(reading: Reading, tracer: Tracer) -> list[_Use]:
@@ -43,10 +45,11 @@ def _uses(reading: Reading, tracer: Tracer) -> list[_Use]:
         if trail is not None and pairing.terms is not None:
             rows = counted & reading.place(reaching(trail, pairing.terms)).to(counted.device)
         masks = [mask for mask in (*pairing.label.selectors, *facts.selectors) if mask.form != "is"]
+        others = [mask for mask in masks if not is_by_group(mask, pairing, tracer.group_columns)]
         is_masked = pairing.kept is not None or not all(
-            is_breakdown(each, pairing, tracer.group_columns) for each in masks
+            is_breakdown(each, pairing, tracer.group_columns) for each in others
         )
-        uses.append(_Use(rows, pairing.kind != "comparison", is_masked))
+        uses.append(_Use(rows, pairing.kind != "comparison", is_masked, len(others) < len(masks)))
     return uses
 
 
@@ -85,7 +88,7 @@ def read_choice(choice: Choice, tracer: Tracer, batch: Batch, has_threshold: boo
     reading.counted = reduce(torch.logical_or, [use.rows for use in uses])
     for other in choice.others:
         uses += _check(reading, other, tracer, batch, has_threshold)
-    if len(uses) > 1:
+    if len(uses) > 1 and not all(use.is_of_groups and not use.is_masked for use in uses):
         reading.faults[_OTHER_ROWS] = reading.faults.get(_OTHER_ROWS, False) | _disagree(reading, uses)
     return reading
 

@@ -138,7 +138,12 @@ def is_breakdown(mask: Facts, pairing: Pairing, group_columns: frozenset[int]) -
         return True
     if mask.values is label.values and mask.values is not None:
         return mask.form == "is" or (pairing.scores.classes == 2 and mask.form != "validity")
-    return bool(mask.columns) and mask.columns <= group_columns - label.origins and mask.form != "validity"
+    return mask.form == "is" and is_by_group(mask, pairing, group_columns)
+
+
+def is_by_group(mask: Facts, pairing: Pairing, group_columns: frozenset[int]) -> bool:
+    """Whether a mask picks some of the groups. The other rows then count only if another figure has them."""
+    return bool(mask.columns) and mask.columns <= group_columns - pairing.label.origins
 
 
 def of_terms(call: Call, group_columns: frozenset[int]) -> Facts:
