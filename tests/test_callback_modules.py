@@ -456,10 +456,23 @@ def test_scores_that_only_look_like_a_loss_are_refused():
         trainer(watch(dro=True), limit_val_batches=0).fit(Manual(), loader(X, Y, G))
 
 
-def test_a_focal_loss_through_nll_is_read_from_its_logits():
-    focal_nll = Model(lambda m, b: F.nll_loss((1 - m(b[0]).softmax(1)) ** 2 * m(b[0]).log_softmax(1), b[1]))
-    trainer(callback := watch()).validate(focal_nll, loader(X, Y, G), verbose=False)
-    assert_monitored(callback.curves, focal_nll(X), Y, G)
+def test_nll_loss_is_read_only_where_the_log_probabilities_are_known():
+    def focal_nll(weighing, logits, target):
+        return F.nll_loss((1 - weighing.softmax(1)) ** 2 * logits.log_softmax(1), target)
+
+    def of_one_pass(model, batch):
+        logits = model(batch[0])
+        return focal_nll(logits, logits, batch[1])
+
+    def mixture(model, x):
+        return torch.logaddexp(model(x).log_softmax(1), model(-x).log_softmax(1)) - math.log(2)
+
+    trainer(callback := watch()).validate(Model(of_one_pass), loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, Model()(X), Y, G)
+    trainer(callback).validate(Model(lambda m, b: F.nll_loss(mixture(m, b[0]), b[1])), loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, mixture(Model(), X), Y, G)
+    with pytest.raises(ValueError, match="not on log-probabilities"):
+        trainer(watch()).validate(Model(lambda m, b: focal_nll(m(b[0]), m(b[0]), b[1])), loader(X, Y, G))
 
 
 def test_a_skipped_validation_batch_is_left_out_and_the_report_says_so():

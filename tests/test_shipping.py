@@ -336,9 +336,10 @@ def test_a_steps_own_threshold_is_repaired_and_shipped(use):
     def accuracy(model, batch):
         return ((model(batch[0])[:, 0].sigmoid() > 0.3) == batch[1]).float().mean()
 
-    net, (x, y, g) = nn.Linear(6, 1), TEST
-    net.weight.data, net.bias.data = torch.tensor([[2.0, 0.6, 0, 0, 0, 0]]), torch.zeros(1)
-    callback = tested(model := Model(accuracy, net=net))
+    rows = (VAL, shortcut_rows(2000, 2, agreement=0.5))
+    net, (x, y, g) = nn.Linear(6, 1), rows[1]
+    net.weight.data, net.bias.data = torch.tensor([[2.0, 0.9, 0, 0, 0, 0]]), torch.zeros(1)
+    callback = tested(model := Model(accuracy, net=net), rows)
     certificate = (callback.report if use == "plain" else getattr(callback.report, use)).certify(review=0.3)
     with quiet():
         prediction, abstain = SelectiveModel(model, certificate, head=None if use == "plain" else callback.head)(x)
