@@ -226,7 +226,8 @@ def test_an_ambiguous_layer_is_listed_and_can_be_named():
     with pytest.warns(UserWarning, match=r"without the repair.*candidates are \['net.wide', 'net.deep'\]"):
         repaired(Model(net=TwoLayers()))
     assert repaired(Model(net=TwoLayers()), repair="net.wide")[1].head.weight.shape == (2, 6)
-    compiled = Model(net=torch.compile(TwoLayers(), backend="eager"))
+    compiled = Model()
+    compiled.net = torch.compile(TwoLayers(), backend="eager")
     assert repaired(compiled, repair="net._orig_mod.deep")[1].head.weight.shape == (2, 3)
     with pytest.raises(ValueError, match="no linear or convolutional layer"):
         repaired(repair="net.typo")

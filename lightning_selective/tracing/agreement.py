@@ -78,6 +78,10 @@ def read_choice(choice: Choice, tracer: Tracer, batch: Batch, has_threshold: boo
         reading.keep(reading.target != ignored)
     if any(each.drops_invalid for each in pairings):
         reading.keep(reading.is_class())
+    if lead.name.startswith("nll_loss") and reading.input_type is None:
+        is_off = (reading.scores.float().logsumexp(1).abs() > 0.05) & reading.is_class()
+        reading.faults[f"{lead.name} is not on log-probabilities"] = is_off.any()
+        reading.input_type = "logits"
     if lead.is_weak or (lead.kind == "by hand" and "negatives" not in lead.forms and lead.scores.classes == 2):
         is_soft = (reading.target > 0) & (reading.target < 1)
         reading.faults["what it multiplies the scores with is not a target of 0 or 1"] = is_soft.any()

@@ -117,7 +117,9 @@ class Pairings:
         is_binary = name.startswith("binary")
         is_over_classes = not is_binary or (label.is_one_hot and tensor.ndim > 1 and not has_labels)
         wanted: Any = "probability" if name == "binary_cross_entropy" else "logit"
-        scores = Scores(self._memory.hold(tensor), facts if facts.scale else facts._replace(scale=wanted))
+        scores = Scores(self._memory.hold(tensor), facts)
+        if facts.scale is None and name != "nll_loss":  # that one takes any numbers, so their values must show it
+            scores.facts = facts._replace(scale=wanted)
         scores.class_dim = min(1, tensor.ndim - 1) if is_over_classes else None
         pairing = self._add("loss", name, scores, target, label, ignore_index=arguments.get("ignore_index"))
         if is_over_classes and target.shape == tensor.shape:
