@@ -181,4 +181,16 @@ def _by_loss(
                 f"it applies the threshold {threshold:g}, and does not compare the result with the target. If that is "
                 f"its decision, say so:\n\n    SelectiveCallback(..., decision_threshold={threshold:g})\n"
             )
+    if lead.scores.classes == 2 and not has_threshold and _decides_on_host(lead, tracer):
+        raise UnreadableError(
+            "it logs a number that it computes from its scores outside torch, where a threshold cannot be seen. Name "
+            "the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+        )
     return Choice(lead, [each for each in sound if each is not lead])
+
+
+def _decides_on_host(lead: Pairing, tracer: Tracer) -> bool:
+    """Whether scores left torch without any decision made of them, and a number came back."""
+    exported = [facts for facts in tracer.exported if facts.layers & lead.layers and not facts.pairings]
+    is_decided = any(facts.source is not None and facts.source.is_decided for facts in exported)
+    return bool(exported) and not is_decided and tracer.logs_host_number

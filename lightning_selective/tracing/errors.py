@@ -10,7 +10,11 @@ or leave the module as it is and pass a function:
     def predict(module, batch, outputs):
         return module(batch[0]), batch[1]  # logits, target
 
-    SelectiveCallback(..., predict_fn=predict)"""
+    SelectiveCallback(..., predict_fn=predict)
+
+If your prediction is not the argmax of any logits, return it with how sure you are of each row:
+
+    return {"probabilities": F.one_hot(predicted, num_classes).float(), "target": target, "confidence": confidence}"""
 
 SAY_THE_GROUPS = """Return the groups from the step, in the order of its rows:
 

@@ -76,7 +76,7 @@ class Networks:
                 for name in ("forward", "update"):
                     patches.wrap(metric, name, partial(_metric, tracer, metric))
             if hasattr(self._root, "log"):  # its bookkeeping would outnumber a small model's operations
-                patches.wrap(self._root, "log", partial(_untraced, tracer))
+                patches.wrap(self._root, "log", partial(_log, tracer))
             with tracer:
                 return step(*args)
 
@@ -174,6 +174,11 @@ def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: 
         return run(*args, **kwargs)
     finally:
         private.push_mode(tracer)
+
+
+def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    tracer.note_logged(value)
+    return _untraced(tracer, run, name, value, *args, **kwargs)
 
 
 def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, overrides
 from torch.nn import functional as F
@@ -51,6 +52,11 @@ class Tracer(overrides.TorchFunctionMode):
         self.moves_rows = self.reads_labels = False
         """Whether the step itself reordered any tensor, and whether it brought a label's value to the host."""
         self._failure: Exception | None = None
+        self.exported: list[Facts] = []
+        """The tensors that left torch, as arrays or lists."""
+        self.logs_host_number = False
+        """Whether the step logged a number that torch did not compute."""
+        self._items: list[Any] = []
         self._summed: list[Facts] = []
         self._unused: dict[int, Facts] = {}
 
@@ -72,6 +78,9 @@ class Tracer(overrides.TorchFunctionMode):
         """Call it before anything is read from the records, which a failure leaves incomplete."""
         if self._failure is not None:
             raise self._failure
+
+    def note_logged(self, value: Any) -> None:
+        self.logs_host_number |= isinstance(value, float | np.floating) and value not in self._items
 
     def uses_of(self, pairing: Pairing) -> list[Facts]:
         """The tensors in which a pairing's terms end: those that were summed, or else those that nothing was made of."""
@@ -144,6 +153,10 @@ class Tracer(overrides.TorchFunctionMode):
     def _observe(self, operation: Operation, func: Any, args: Any, kwargs: Any, result: Any, written: Any) -> None:
         given = tensors_among((args, [value for name, value in kwargs.items() if name != "out"]) if kwargs else args)
         operands = [(tensor, self.memory.facts_of(tensor)) for tensor in given]
+        if operation.name == "item":
+            self._items.append(result)
+        if operation.name in ("numpy", "array", "tolist"):
+            self.exported.append(operands[0][1])
         if operation.kind != "layer" and all(facts is UNKNOWN for _, facts in operands):
             return
         outputs = tensors_among(result if written is None else written)
