@@ -19,6 +19,8 @@ If your prediction is not the argmax of any logits, return it with how sure you 
 SAY_THE_GROUPS = """Return the groups from the step, in the order of its rows:
 
     return {"logits": logits, "target": target, "group": groups}
+
+    SelectiveCallback(..., group_key="group")  # in place of any other source of groups
 """
 
 _APPLY_DRO = """Drop `dro=` from the callback, which will still log the weights, and apply the loss in the module:
