@@ -182,6 +182,24 @@ def test_only_a_torchmetrics_object(metric, given):
     assert_monitored(callback.curves, model(X), target, G, ignore_index=-1)
 
 
+def test_a_tensor_of_thresholds_is_refused_until_they_are_named():
+    target, thresholds = (X[:, :3] > 0).float(), [0.3, 0.5, 0.6]
+
+    def decide(model, x):
+        return model(x).sigmoid() > torch.tensor(thresholds)
+
+    def step(model, batch):
+        logits = model(batch[0])
+        return bce(logits, batch[1]), ((logits.sigmoid() > torch.tensor(thresholds)).float() == batch[1]).sum()
+
+    with pytest.raises(ValueError, match="decision_threshold="):
+        validate(step, loader(X, target, G), labels=list("abc"))
+    model, callback = validate(step, loader(X, target, G), labels=list("abc"), decision_threshold=thresholds)
+    accuracy = (decide(model, X) == target).float().mean(0)
+    for label, expected in zip("abc", accuracy.tolist(), strict=True):
+        assert callback.curves_by_label[label].accuracy[0].item() == pytest.approx(expected)
+
+
 def test_several_labels_from_a_metric_and_a_repair_from_one():
     metric, target = torchmetrics.classification.MultilabelAUROC(3), (X[:, :3] > 0).long()
     with quiet():

@@ -19,6 +19,10 @@ from lightning_selective.tracing.tracer import Tracer
 from lightning_selective.tracing.trails import NOWHERE, follow, reaching
 
 _OTHER_ROWS = "its losses and metrics count different rows"
+_NAME_THE_THRESHOLDS = (
+    "it holds its thresholds in a tensor. Name them, as probabilities, with one for each label:\n\n"
+    "    SelectiveCallback(..., decision_threshold=[...])\n"
+)
 
 
 class _Use(NamedTuple):
@@ -126,6 +130,9 @@ def _check(reading: Reading, pairing: Pairing, tracer: Tracer, batch: Batch, has
         raise UnreadableError(f"in {pairing.name}, {CHANGED}")
     if pairing.flaw and pairing.kind == "comparison" and not is_changed:
         return []
+    is_cut = pairing.scores.facts.form == "cut" and pairing.layers == lead.layers and lead.scores.classes == 2
+    if is_cut and has_threshold:
+        return []
     other = Reading(pairing)
     other.threshold = None if has_threshold else other.threshold
     assert reading.counted is not None
@@ -153,7 +160,8 @@ def _check(reading: Reading, pairing: Pairing, tracer: Tracer, batch: Batch, has
     if must_agree and not _predicts_alike(lead, pairing):
         predicted = pairing.scores.held.tensor.flatten() if is_changed else other.predicted()
         differs = reading.differs_from(predicted, places).to(device) & is_used & is_counted
-        reading.faults[f"{pairing.name} and {lead.name} are about different predictions"] = differs.any()
+        reason = f"{pairing.name} and {lead.name} are about different predictions"
+        reading.faults[_NAME_THE_THRESHOLDS if is_cut else reason] = differs.any()
     if is_changed:
         return []
     is_ignored = ~is_class[places] & is_known

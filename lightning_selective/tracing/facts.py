@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_selective.tracing.trails import Trail
 
 Scale = Literal["logit", "log-probability", "probability"] | None
-Form = Literal["same", "scaled", "flipped", "is", "test", "validity", "other"]
+Form = Literal["same", "scaled", "flipped", "is", "test", "validity", "cut", "other"]
 
 SHIFTED, ADJUSTED = 1, 2
 """A shift changes the prediction of a single score. An adjustment changes that of several too."""
@@ -46,7 +46,8 @@ class Facts(NamedTuple):
     """The masks and indices that dropped some of its elements."""
     form: Form = "same"
     """How it relates to the label or prediction ``y`` that it was made from: ``y``, ``2 * y``, ``1 - y``, ``y == 3``,
-    ``y > 0``, or a test such as ``y >= 0`` that both of two classes pass."""
+    ``y > 0``, or a test such as ``y >= 0`` that both of two classes pass. A "cut" is ``scores > thresholds``, for a
+    tensor of thresholds, whose values are not read."""
     constant: float | None = None
     """For the form "is", the class."""
 

@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from lightning_selective.tracing.facts import Facts, Pairing, Scores
+from lightning_selective.tracing.facts import UNKNOWN, Facts, Pairing, Scores
 from lightning_selective.tracing.memory import Memory
 from lightning_selective.tracing.operations import Call
 from lightning_selective.tracing.trails import Trail, broadcast, is_unmasked
@@ -95,6 +95,8 @@ class Pairings:
                 scores.facts = facts._replace(scale="logit")
             elif facts.scale is None:
                 scores.facts = facts._replace(scale="probability")
+        elif name in ("gt", "ge") and call.operands[-1][1] is UNKNOWN and not facts.adjusted:
+            return Facts(Trail(output), facts.columns, layers=facts.layers, form="cut")
         elif name == "round" and facts.scale == "probability":
             scores.threshold = 0.5
         else:
