@@ -39,6 +39,11 @@ def masked(module, batch):
     return (losses * (batch[0][order, 1] > -1)).mean()
 
 
+def picked(module, batch):
+    is_kept = batch[0][:, 1] > -1
+    return torch.nn.functional.cross_entropy(module(batch[0])[is_kept], batch[1][is_kept])
+
+
 def accuracy_only(module, batch):
     scores = module(batch[0])
     return (
@@ -56,6 +61,7 @@ CASES = {
     "binned, three classes": lambda rows: (Model(outputs=3), watch(exact=False)),
     "no groups": lambda rows: (Model(outputs=3), ls.SelectiveCallback(figure=False, verbose=False)),
     "masked, from tables": lambda rows: (Model(masked), in_tables(rows, dro=True)),
+    "picked by a mask": lambda rows: (Model(picked), watch(dro=True)),
     "only a metric": lambda rows: (Model(accuracy_only), watch()),
     "repair": lambda rows: (Model(), ls.SelectiveCallback(repair=True, figure=False, verbose=False)),
     "labels": lambda rows: (Model(binary, 3), in_tables(rows, labels=["a", "b", "c"])),

@@ -78,7 +78,13 @@ def move(call: Call, position: int) -> Facts:
     if len(call.operands) > 1:  # the step may go on to change its indices
         args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
 
+    index = args[0] if call.name == "getitem" else None
+    is_masked_on_device = isinstance(index, Tensor) and index.dtype == torch.bool and not index.is_cpu
+
     def rearrange(numbers: Tensor) -> Tensor:
+        if is_masked_on_device:  # indexing by the mask would wait to learn the size of the result, which is known
+            places = args[0].flatten().byte().argsort(descending=True, stable=True)[: result_shape[0]]
+            return numbers.reshape(args[0].numel(), -1)[places]
         return tensors_among(func(numbers.reshape(shape), *args, **kwargs))[position]
 
     shrinks = output.numel() < tensor.numel()
