@@ -182,6 +182,16 @@ def test_only_a_torchmetrics_object(metric, given):
     assert_monitored(callback.curves, model(X), target, G, ignore_index=-1)
 
 
+@pytest.mark.parametrize("others", [[], [0.5]])
+def test_one_half_can_be_named_as_the_threshold(others):
+    def step(model, batch):
+        chance = model(batch[0])[:, 0].sigmoid()
+        return [((chance > threshold) == batch[1]).sum() for threshold in [0.3, *others]]
+
+    model, callback = validate(step, loader(X, (Y > 0).float(), G), 1, decision_threshold=0.5)
+    assert_monitored(callback.curves, model(X), (Y > 0).long(), G)
+
+
 def test_a_tensor_of_thresholds_is_refused_until_they_are_named():
     target, thresholds = (X[:, :3] > 0).float(), [0.3, 0.5, 0.6]
 

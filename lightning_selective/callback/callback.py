@@ -61,7 +61,7 @@ class SelectiveCallback(internals.Callback):
             `BalancedHead` with your options.
         labels: For a multi-label task, the names of the score's columns.
         decision_threshold: With two classes, the probability above which class 1 is predicted. With ``labels``, one
-            for all or one each.
+            for all or one each. By default it is the step's own threshold, or else 0.5.
         group_fn: ``group_fn(batch)`` gives the groups, in place of ``group_key``, or a dict of the columns of
             ``groups``.
         cross_with_label: What is found is an attribute, and the group is ``label * num_attributes + attribute``.
@@ -103,7 +103,7 @@ class SelectiveCallback(internals.Callback):
         dro_start_epoch: int = 0,
         repair: bool | BalancedHead | str = False,
         labels: Sequence[str] | None = None,
-        decision_threshold: float | Sequence[float] = 0.5,
+        decision_threshold: float | Sequence[float] | None = None,
         group_fn: Callable[[Any], Any] | None = None,
         cross_with_label: bool = False,
         predict_fn: Callable[[Any, Any, Any], Any] | int | None = None,
@@ -149,6 +149,15 @@ class SelectiveCallback(internals.Callback):
     @property
     def groups(self) -> Groups | None:
         return self._scheme if self._scheme.is_described else None
+
+    @property
+    def decision_threshold(self) -> Any:
+        """The one that you gave, or else 0.5. The one that was used is in ``report.rule``."""
+        return 0.5 if self._given_threshold is None else self._given_threshold
+
+    @decision_threshold.setter
+    def decision_threshold(self, given: float | Sequence[float] | None) -> None:
+        self._given_threshold = given
 
     @property
     def dataset_groups(self) -> Mapping[str, Any] | None:

@@ -63,7 +63,7 @@ class Evaluation:
             internals.STEP_NAMES[self._stage],
             predict_fn=settings.predict_fn,
             labels=settings.num_labels,
-            has_threshold=set(settings.task.decision_thresholds) != {0.5},
+            has_threshold=settings.has_threshold,
             mc_passes=settings.mc_passes,
             features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
             is_compiled=internals.is_compiled(module),

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     """The head's options. Each fit works on a copy."""
     in_use: tuple[str, ...] = ()
     """The remedies that are switched on, which no verdict need suggest."""
+    has_threshold: bool = False
+    """Whether the user gave the decision threshold, which then replaces the step's own."""
 
     @property
     def num_labels(self) -> int | None:
@@ -54,6 +56,7 @@ def of(callback: Any) -> Settings:
         mc_passes=callback.mc_passes if callback.confidence == "mc_dropout" else None,
         repair=repair,
         in_use=tuple(name for name, remedy in (("repair", repair), ("dro", callback.dro)) if remedy is not None),
+        has_threshold=callback._given_threshold is not None,
     )
 
 

@@ -175,6 +175,8 @@ class StepReader:
             inputs.check_tensor(key, given[key])
         pairing = step.tracer.pairings.of_given(route, given[name], given["target"], name)
         reading = Reading(pairing, keeps_probabilities=name == "probabilities")
+        if self._has_threshold:
+            reading.threshold = None
         inputs.check_preds(reading.scores)
         inputs.check_column("target", reading.target.to(reading.scores.device), reading.scores)
         return reading
