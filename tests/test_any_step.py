@@ -287,24 +287,56 @@ def test_random_masks_reductions_and_logged_extras(seed):
             model.log(f"extra_{number}", reduce(losses, batch[3][:, mask]), batch_size=1)
         return own[1](losses, batch[3][:, own[0]])
 
-    if any(mask != own[0] for mask, _ in extras):
-        with pytest.raises(ValueError, match="count different rows"):
-            validate(step, loader(X, Y, G, masks), kind=Model)
-        extras = [(own[0], reduce) for _, reduce in extras]
     with quiet():
         model, callback = validate(step, loader(X, Y, G, masks), kind=Model)
     kept = masks[:, own[0]]
     assert_monitored(callback.curves, model(X)[kept], Y[kept], G[kept])
 
 
-def test_the_loss_of_some_rows_beside_that_of_all_is_refused():
-    def step(model, batch):
-        z = model(batch[0])
-        model.log("some", F.cross_entropy(z[batch[3]], batch[1][batch[3]]), batch_size=1)
-        return F.cross_entropy(z, batch[1])
+@pytest.mark.parametrize("own", ["some", "all"])
+@pytest.mark.parametrize("how", ["returned", "in a dict", "logged", "logged with the other", "contradicted"])
+def test_the_steps_own_loss_decides_between_masks(own, how):
+    class Step(Model):
+        def validation_step(self, batch, batch_idx):
+            z, y, keep = self(batch[0]), batch[1], batch[3]
+            losses = {"some": F.cross_entropy(z[keep], y[keep]), "all": F.cross_entropy(z, y)}
+            loss = 2 * losses.pop(own)
+            self.log("other_loss" if how != "logged" else "other", *losses.values(), batch_size=1)
+            self.log("val_loss", loss.item(), batch_size=1)
+            if how == "contradicted":
+                (z.argmax(1) == y)[keep if own == "all" else keep | True].sum()
+            return {"returned": loss, "contradicted": loss, "in a dict": {"loss": loss}}.get(how)
 
-    with pytest.raises(ValueError, match="count different rows"):
-        validate(step, kind=Model)
+    if how in ("logged with the other", "contradicted"):
+        with pytest.raises(ValueError, match="count different rows"):
+            validate(None, kind=Step)
+        return
+    with quiet():
+        model, callback = validate(None, kind=Step)
+    kept = KEEP | (own == "all")
+    assert_monitored(callback.curves, model(X)[kept], Y[kept], G[kept])
+
+
+@pytest.mark.parametrize("threshold", [0.5, 0.35])
+@pytest.mark.parametrize("name", ["accuracy_score", "f1_score"])
+def test_figures_from_outside_torch_are_refused_only_if_they_may_hide_a_threshold(name, threshold):
+    metrics = pytest.importorskip("sklearn.metrics")
+
+    def step(model, batch):
+        z = model(batch[0])[:, 0]
+        chance, y = z.sigmoid().numpy(), batch[1].numpy()
+        model.log("auroc", metrics.roc_auc_score(y, chance), batch_size=1)
+        model.log("precision", metrics.average_precision_score(y, chance), batch_size=1)
+        model.log(name, getattr(metrics, name)(y, chance > threshold), batch_size=1)
+        return bce(z, batch[1])
+
+    rows = DataLoader(list(zip(X, (Y > 0).float(), G, strict=True)), batch_size=34)
+    if threshold != 0.5:
+        with pytest.raises(ValueError, match="outside torch"):
+            validate(step, rows, 1)
+        return
+    model, callback = validate(step, rows, 1)
+    assert_monitored(callback.curves, model(X), (Y > 0).long(), G)
 
 
 def test_weights_from_a_batchs_own_shares_are_no_mask():

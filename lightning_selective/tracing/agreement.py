@@ -13,9 +13,10 @@ from lightning_selective.tracing.batch import Batch
 from lightning_selective.tracing.choosing import Choice
 from lightning_selective.tracing.errors import UnreadableError
 from lightning_selective.tracing.facts import Pairing
+from lightning_selective.tracing.host import HIDDEN_THRESHOLD, are_usual_figures
 from lightning_selective.tracing.pairing import CHANGED
 from lightning_selective.tracing.reading import Reading, unnormalised
-from lightning_selective.tracing.tracer import Tracer
+from lightning_selective.tracing.tracer import Tracer, end_of
 from lightning_selective.tracing.trails import NOWHERE, follow, reaching
 
 _OTHER_ROWS = "its losses and metrics count different rows"
@@ -35,6 +36,10 @@ class _Use(NamedTuple):
     """Whether a mask left rows out, as opposed to picking one category of them."""
     is_of_groups: bool
     """Whether it is about some of the groups only."""
+    is_own: bool
+    """Whether it is part of the step's own loss."""
+    has_other_rows: Tensor | None = None
+    """Whether its pairing has rows that the lead has not."""
 
 
 def _uses(reading: Reading, tracer: Tracer) -> list[_Use]:
@@ -42,7 +47,7 @@ def _uses(reading: Reading, tracer: Tracer) -> list[_Use]:
     counted = reading.counted
     if counted is None:
         counted = torch.ones(len(reading), dtype=torch.bool, device=reading.target.device)
-    ends = {(facts.trail if facts.trail and facts.trail.drops else None): facts for facts in tracer.uses_of(pairing)}
+    ends = {end_of(pairing, facts)[1]: facts for facts in tracer.uses_of(pairing)}
     uses = []
     for trail, facts in (ends or {None: pairing.label}).items():
         rows = counted
@@ -53,7 +58,8 @@ def _uses(reading: Reading, tracer: Tracer) -> list[_Use]:
         is_masked = pairing.kept is not None or not all(
             is_breakdown(each, pairing, tracer.group_columns) for each in others
         )
-        uses.append(_Use(rows, pairing.kind != "comparison", is_masked, len(others) < len(masks)))
+        is_own = (pairing, trail) in tracer.own_loss
+        uses.append(_Use(rows, pairing.kind != "comparison", is_masked, len(others) < len(masks), is_own))
     return uses
 
 
@@ -89,16 +95,31 @@ def read_choice(choice: Choice, tracer: Tracer, batch: Batch, has_threshold: boo
     if lead.is_weak or (lead.kind == "by hand" and "negatives" not in lead.forms and lead.scores.classes == 2):
         is_soft = (reading.target > 0) & (reading.target < 1)
         reading.faults["what it multiplies the scores with is not a target of 0 or 1"] = is_soft.any()
-    if all(_is_whole(each, tracer) and (each is lead or _predicts_alike(lead, each)) for each in pairings):
-        return reading
+    if not all(_is_whole(each, tracer) and (each is lead or _predicts_alike(lead, each)) for each in pairings):
+        _count_rows(reading, choice, tracer, batch, has_threshold)
+    if choice.host_numbers:
+        reading.faults[HIDDEN_THRESHOLD] = torch.tensor(not are_usual_figures(choice.host_numbers, reading))
+    return reading
 
+
+def _count_rows(reading: Reading, choice: Choice, tracer: Tracer, batch: Batch, has_threshold: bool) -> None:
+    """Where the step's losses have different masks, its own loss decides which rows count."""
     uses = _uses(reading, tracer)
     reading.counted = reduce(torch.logical_or, [use.rows for use in uses])
     for other in choice.others:
         uses += _check(reading, other, tracer, batch, has_threshold)
-    if len(uses) > 1 and not all(use.is_of_groups and not use.is_masked for use in uses):
-        reading.faults[_OTHER_ROWS] = reading.faults.get(_OTHER_ROWS, False) | _disagree(reading, uses)
-    return reading
+    if len(uses) == 1:
+        return
+    own, faults = [use for use in uses if use.is_own], []
+    if own and not any(use.is_of_groups for use in own) and any(use.is_loss and use.is_masked for use in uses):
+        uses = [use for use in uses if use.is_own or not use.is_loss]
+        reading.counted = reduce(torch.logical_or, [use.rows for use in own])
+        faults += [(use.rows & ~reading.counted & reading.is_class()).any() for use in uses]
+    if not all(use.is_of_groups and not use.is_masked for use in uses):
+        faults.append(_disagree(reading, uses))
+    faults += [use.has_other_rows for use in uses if use.has_other_rows is not None]
+    if faults:
+        reading.faults[_OTHER_ROWS] = reduce(torch.logical_or, faults)
 
 
 def _disagree(reading: Reading, uses: Sequence[_Use]) -> Tensor:
@@ -167,8 +188,8 @@ def _check(reading: Reading, pairing: Pairing, tracer: Tracer, batch: Batch, has
     is_ignored = ~is_class[places] & is_known
     for ignored in {lead.ignore_index, pairing.ignore_index} - {None}:
         is_ignored = is_ignored | (other.target.to(device) == ignored)
-    reading.faults[_OTHER_ROWS] = reading.faults.get(_OTHER_ROWS, False) | (is_used & ~is_counted & ~is_ignored).any()
-    return [use._replace(rows=use.rows & reading.counted) for use in uses]
+    has_other_rows = (is_used & ~is_counted & ~is_ignored).any()
+    return [use._replace(rows=use.rows & reading.counted, has_other_rows=has_other_rows) for use in uses]
 
 
 def _places_in(reading: Reading, other: Reading, batch: Batch) -> Tensor:

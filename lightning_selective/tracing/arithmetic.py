@@ -132,7 +132,7 @@ def _mask_operand(call: Call, data: Tensor) -> tuple[Tensor | None, Facts, bool]
 
 
 def is_breakdown(mask: Facts, pairing: Pairing, group_columns: frozenset[int]) -> bool:
-    """Whether a mask picks out one class, one group or the hard rows, as opposed to leaving out rows without a label."""
+    """Whether a mask picks out one class, one group or the hard rows, and does not just leave out unlabelled rows."""
     label = pairing.label
     if mask.layers or (mask.is_tally and mask.columns & label.origins):
         return True

@@ -16,6 +16,8 @@ class Choice(NamedTuple):
     """The one whose scores and targets are counted."""
     others: Sequence[Pairing] = ()
     """Those on the same target, which must agree with it."""
+    host_numbers: Sequence[float] = ()
+    """What the step logs from its scores outside torch, where it may apply a threshold that cannot be seen."""
 
 
 def is_internal(pairing: Pairing) -> bool:
@@ -121,7 +123,7 @@ def choose(tracer: Tracer, wanted: int | None, has_threshold: bool) -> Choice | 
         is_other_question = compared and pairing.label.values is not compared[0].label.values
         return not is_other_question and not pairing.label.is_one_hot
 
-    return Choice(choice.lead, [*choice.others, *filter(must_agree, own)])
+    return choice._replace(others=[*choice.others, *filter(must_agree, own)])
 
 
 def _by_comparison(
@@ -163,7 +165,15 @@ def _by_loss(
     sound: list[Pairing], losses: list[Pairing], tracer: Tracer, has_threshold: bool, is_picked: bool
 ) -> Choice | None:
     """A loss on a network's plain output stands for the prediction, if nothing else in the step speaks against it."""
-    lead = max(sound, key=lambda each: (each.kind == "loss", _size(each)))
+
+    def rank(pairing: Pairing) -> tuple[bool, bool, int, bool]:
+        is_own = tracer.is_own_loss(pairing)
+        is_masked = any(
+            mask.form != "is" and not mask.columns <= tracer.group_columns for mask in pairing.label.selectors
+        )
+        return pairing.kind == "loss", is_own and is_masked, _size(pairing), is_own
+
+    lead = max(sound, key=rank)
     if len({each.layers for each in sound}) > 1 or any(each.layers != lead.layers for each in losses):
         return None
     for layers, origins in () if is_picked else tracer.pairings.mixings:
@@ -181,16 +191,12 @@ def _by_loss(
                 f"it applies the threshold {threshold:g}, and does not compare the result with the target. If that is "
                 f"its decision, say so:\n\n    SelectiveCallback(..., decision_threshold={threshold:g})\n"
             )
-    if lead.scores.classes == 2 and not has_threshold and _decides_on_host(lead, tracer):
-        raise UnreadableError(
-            "it logs a number that it computes from its scores outside torch, where a threshold cannot be seen. Name "
-            "the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
-        )
-    return Choice(lead, [each for each in sound if each is not lead])
+    may_decide = lead.scores.classes == 2 and not has_threshold and _exports_scores(lead, tracer)
+    return Choice(lead, [each for each in sound if each is not lead], tracer.host_numbers if may_decide else ())
 
 
-def _decides_on_host(lead: Pairing, tracer: Tracer) -> bool:
-    """Whether scores left torch without any decision made of them, and a number came back."""
+def _exports_scores(lead: Pairing, tracer: Tracer) -> bool:
+    """Whether scores left torch without any decision made of them."""
     exported = [facts for facts in tracer.exported if facts.layers & lead.layers and not facts.pairings]
     is_decided = any(facts.source is not None and facts.source.is_decided for facts in exported)
-    return bool(exported) and not is_decided and tracer.logs_host_number
+    return bool(exported) and not is_decided

@@ -50,7 +50,7 @@ class FeatureFinder:
             yield
 
     def find(self, tracer: Tracer, reading: Reading, rows: Rows) -> tuple[Tensor, Tensor]:
-        """``[N, D]`` features, and the layer's weight. A prediction of several of its rows gets NaN, which no fit takes."""
+        """``[N, D]`` features, and the layer's weight. A prediction of several rows gets NaN, which no fit takes."""
         last = [layer for layer in reading.pairing.layers if layer.inputs is not None]
         if self._name is not None:
             last = [layer for layer in last if layer in self.layers] or self.layers
@@ -64,7 +64,8 @@ class FeatureFinder:
             names = [name for name, each in self._modules.items() if any(each.weight is layer.weight for layer in last)]
             raise ValueError(
                 "`repair` needs one call of one layer that makes the logits. The candidates are "
-                f'{names or list(self._modules)[-8:]}. Name the one whose inputs are the features, as in repair="net.fc".'
+                f"{names or list(self._modules)[-8:]}. Name the one whose inputs are the features, as in "
+                'repair="net.fc".'
             )
         (layer,) = last
         inputs, weight, trail = layer.inputs.tensor.detach(), layer.weight, layer.trail
@@ -83,7 +84,8 @@ class FeatureFinder:
             or trail.size // len(inputs) < scores.classes * (scores.class_dim is not None)
         ):
             raise ValueError(
-                f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for {rows.size}."
+                f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for "
+                f"{rows.size}."
             )
         of_layer = (trail.numbers() - 1) // (trail.size // len(inputs)) + 1
         numbers = follow(scores.facts.trail, {trail: lambda: of_layer})  # type: ignore[arg-type]

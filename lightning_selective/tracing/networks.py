@@ -78,7 +78,9 @@ class Networks:
             if hasattr(self._root, "log"):  # its bookkeeping would outnumber a small model's operations
                 patches.wrap(self._root, "log", partial(_log, tracer))
             with tracer:
-                return step(*args)
+                outputs = step(*args)
+        tracer.note_returned(outputs)
+        return outputs
 
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or private.current_mode() is not tracer or is_running_step(method[0]):
@@ -177,7 +179,7 @@ def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer.note_logged(value)
+    tracer.note_logged(name, value)
     return _untraced(tracer, run, name, value, *args, **kwargs)
 
 

@@ -124,7 +124,7 @@ class StepReader:
         step.tracer.close()
 
     def end_epoch(self, loader: Any) -> str | None:
-        """Why the epoch has no numbers, if the values or the loader's layout show a fault. This waits for the device."""
+        """Why the epoch has no numbers, if the values or the loader's layout show a fault. It waits for the device."""
         reasons = [reason for reason, applies in self._faults.items() if applies]
         if self._layout.is_unsure(loader):
             reasons.append(SQUARE)
@@ -206,9 +206,12 @@ class StepReader:
         """Compiled code shows only its losses. The first batch is run again without compiling, to prove one."""
         tracer = step.tracer
         if self._compiled_loss is None:
-            with isolation.forked_randomness(_device_of(step)), isolation.scratch_state(self._module, weights=False):
-                with torch.compiler.set_stance("force_eager"):
-                    rehearsal, _ = self._repeat(step, Networks(self._module, is_compiled=True))
+            with (
+                isolation.forked_randomness(_device_of(step)),
+                isolation.scratch_state(self._module, weights=False),
+                torch.compiler.set_stance("force_eager"),
+            ):
+                rehearsal, _ = self._repeat(step, Networks(self._module, is_compiled=True))
             rehearsal.tracer.raise_failure()
             choice = self._choose(rehearsal)
             if choice is None:
@@ -260,8 +263,8 @@ class StepReader:
         scores, targets = map(torch.stack, zip(*samples, strict=True))
         if not self.route and bool((scores == scores[0]).all()):
             raise WiringError(
-                f'confidence="mc_dropout" needs dropout, but {len(scores)} passes in training mode gave the same output. '
-                "Add nn.Dropout, or set timm's `drop_rate` above 0, or use the default confidence."
+                f'confidence="mc_dropout" needs dropout, but {len(scores)} passes in training mode gave the same '
+                "output. Add nn.Dropout, or set timm's `drop_rate` above 0, or use the default confidence."
             )
         confidence = mc_dropout_confidence(reading.scores, scores, input_type=reading.input_type or "logits")
         # A step that shuffles at random gives samples of other rows. NaN makes that an error.

@@ -128,7 +128,7 @@ class Reading:
         """``[P]``: whether the target is one of the classes, and not a mark for a missing one."""
         return (self.target >= 0) & (self.target <= self.pairing.scores.classes - 1)
 
-    def _logits(self) -> Tensor:
+    def logits(self) -> Tensor:
         """``[P, K]``, whose argmax is the prediction."""
         scores = self.scores.float()
         if scores.ndim == 2:
@@ -138,11 +138,11 @@ class Reading:
         return torch.stack([torch.full_like(odds, math.log(threshold / (1 - threshold))), odds], 1)
 
     def predicted(self) -> Tensor:
-        return self._logits().argmax(1)
+        return self.logits().argmax(1)
 
     def differs_from(self, predicted: Tensor, places: Tensor | slice) -> Tensor:
         """Where other predictions are not those at these ``places``. Scores that rounding may swap are a tie."""
-        logits = self._logits()[places].nan_to_num(0.0)
+        logits = self.logits()[places].nan_to_num(0.0)
         best, predicted = logits.amax(1), predicted.to(logits.device)
         chosen = predicted.long().clamp(0, logits.shape[1] - 1)
         rounding = 4 * max(torch.finfo(self.scores.dtype).eps, 1e-6) * (1 + best.abs())

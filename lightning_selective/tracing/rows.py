@@ -183,8 +183,8 @@ class Rows:
             if is_lined_up:
                 return values
             raise UnreadableError(
-                f"it has groups of shape {list(column.values.shape)} for {self.size} predictions, and nothing says which "
-                f"row each prediction came from. Check `group_key`. Membership must be boolean. {SAY_THE_GROUPS}"
+                f"it has groups of shape {list(column.values.shape)} for {self.size} predictions, and nothing says "
+                f"which row each prediction came from. Check `group_key`. Membership must be boolean. {SAY_THE_GROUPS}"
             )
         return self._of_rows(values, step.batch, unit)
 
@@ -200,7 +200,7 @@ class Rows:
         is_of_tokens = len(shape) > 1 and len(values) > max(shape[:2]) and self._labels is None
         unit = tuple(shape[:2]) if is_of_tokens else (shape[1 if time_major else 0],)
         own = agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
-        if is_of_tokens and not self._step.batch.columns[0].shape[:2] == unit and not bool(own.is_cpu and own.all()):
+        if is_of_tokens and self._step.batch.columns[0].shape[:2] != unit and not bool(own.is_cpu and own.all()):
             unit = unit[:1]
             own = agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
         self._note_layout(unit)

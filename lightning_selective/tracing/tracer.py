@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,13 @@ from lightning_selective.tracing.trails import Trail
 LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in LOSSES}
 _READS_ITS_OPERAND = ("sigmoid", "round", *arithmetic.TESTS)
+
+End = tuple[Pairing, Trail | None]
+"""A pairing whose terms were summed, with their trail if that may have left some out."""
+
+
+def end_of(pairing: Pairing, facts: Facts) -> End:
+    return pairing, facts.trail if facts.trail and facts.trail.drops else None
 
 
 def reduction_of(arguments: dict[str, Any]) -> str:
@@ -54,8 +61,13 @@ class Tracer(overrides.TorchFunctionMode):
         self._failure: Exception | None = None
         self.exported: list[Facts] = []
         """The tensors that left torch, as arrays or lists."""
-        self.logs_host_number = False
-        """Whether the step logged a number that torch did not compute."""
+        self.host_numbers: list[float] = []
+        """Those that the step logged, and torch did not compute."""
+        self.own_loss: set[End] = set()
+        """What the loss that the step returned is made of, or else the only one that it logged as a loss."""
+        self._logged_losses: list[set[End]] = []
+        self._totals: dict[int, tuple[Any, set[End]]] = {}
+        """Each tensor or number that was computed from summed terms, by its id."""
         self._items: list[Any] = []
         self._summed: list[Facts] = []
         self._unused: dict[int, Facts] = {}
@@ -63,6 +75,7 @@ class Tracer(overrides.TorchFunctionMode):
     def close(self) -> None:
         """Let go of the step's tensors, without waiting for the garbage collector."""
         self.memory.clear()
+        self._totals.clear()
         self.takeover = self._failure = None
 
     @contextlib.contextmanager
@@ -79,11 +92,36 @@ class Tracer(overrides.TorchFunctionMode):
         if self._failure is not None:
             raise self._failure
 
-    def note_logged(self, value: Any) -> None:
-        self.logs_host_number |= isinstance(value, float | np.floating) and value not in self._items
+    def note_logged(self, name: str, value: Any) -> None:
+        if isinstance(value, float | np.floating) and value not in self._items:
+            self.host_numbers.append(float(value))
+        if "loss" in name.lower():
+            self._logged_losses.append(self._losses_in(value))
+
+    def note_returned(self, outputs: Any) -> None:
+        self.own_loss = self._losses_in(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
+        logged = [ends for ends in self._logged_losses if ends]
+        if not self.own_loss and logged and all(ends == logged[0] for ends in logged):
+            self.own_loss = logged[0]
+
+    def is_own_loss(self, pairing: Pairing) -> bool:
+        return any(each is pairing for each, _ in self.own_loss)
+
+    def _losses_in(self, value: Any) -> set[End]:
+        _, ends = self._totals.get(id(value), (None, set()))
+        return {(pairing, trail) for pairing, trail in ends if pairing.kind != "comparison"}
+
+    def _note_totals(self, given: list[Tensor], summed: list[Facts], result: Any) -> None:
+        """A result is made of the terms that its call summed, and of those that its operands are made of."""
+        ends = {end_of(pairing, facts) for facts in summed for pairing in facts.pairings}
+        for tensor in given:
+            ends |= self._losses_in(tensor)
+        if ends:
+            for total in [result] if isinstance(result, float) else tensors_among(result):
+                self._totals[id(total)] = total, ends
 
     def uses_of(self, pairing: Pairing) -> list[Facts]:
-        """The tensors in which a pairing's terms end: those that were summed, or else those that nothing was made of."""
+        """Where a pairing's terms end: in the tensors that were summed, or else in those that nothing was made of."""
         if pairing.terms is None:
             return []
         summed = [facts for facts in self._summed if pairing in facts.pairings]
@@ -111,7 +149,10 @@ class Tracer(overrides.TorchFunctionMode):
         result = func(*args, **kwargs)
         try:  # as `bookkeeping` does, which would be slow at every call
             with private.without_torch_functions():
+                count = len(self._summed)
                 self._observe(operation, func, seen, kwargs, result, written)
+                if self._summed or self._totals:
+                    self._note_totals(tensors_among(args), self._summed[count:], result)
         except Exception as error:
             self._failure = self._failure or error
         if self.takeover is not None and operation.name in ("sum", "mean") and not result.ndim:
@@ -138,6 +179,8 @@ class Tracer(overrides.TorchFunctionMode):
             if result is not None and reduction_of(arguments) == "none" and result.ndim:
                 pairing.terms = Trail(result)
                 self._keep(result, self._terms_of(pairing), None)
+            elif result is not None:
+                self._totals[id(result)] = result, {(pairing, None)}
         return pairing
 
     def _before_write(self, operation: Operation, written: Any, args: Any) -> Any:

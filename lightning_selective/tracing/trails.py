@@ -20,8 +20,8 @@ _created = itertools.count()
 class Trail:
     """How the elements of ``like`` were taken from those of the ``parents``.
 
-    ``rearrange`` takes a flat tensor of numbers for each parent. It returns the numbers in the order of the result, with
-    a last dimension if several of them make one element. It returns 0 for an element that is masked out.
+    ``rearrange`` takes a flat tensor of numbers for each parent. It returns the numbers in the order of the result,
+    with a last dimension if several of them make one element. It returns 0 for an element that is masked out.
     """
 
     __slots__ = ("age", "device", "drops", "parents", "rearrange", "size")
