@@ -85,6 +85,7 @@ def read_choice(choice: Choice, tracer: Tracer, batch: Batch, has_threshold: boo
     reading = Reading(lead, keeps_probabilities=lead.name.startswith("binary_cross_entropy at"))
     reading.threshold = None if has_threshold else reading.threshold
     for ignored in {each.ignore_index for each in pairings} - {None, LEFT_OUT}:
+        assert ignored is not None
         reading.keep(reading.target != ignored)
     if any(each.drops_invalid for each in pairings):
         reading.keep(reading.is_class())

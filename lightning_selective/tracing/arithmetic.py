@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.tracing.facts import ADJUSTED, SHIFTED, Facts, Form, Pairing
+from lightning_selective.tracing.facts import ADJUSTED, SHIFTED, Facts, Form, Pairing, Scale
 from lightning_selective.tracing.memory import Memory
 from lightning_selective.tracing.moving import merged
 from lightning_selective.tracing.operations import Call
@@ -15,7 +15,10 @@ from lightning_selective.tracing.trails import Trail, broadcast, is_unmasked
 TESTS = ("eq", "ne", "gt", "ge", "lt", "le")
 _INVERTED: dict[Form, Form] = {"same": "flipped", "scaled": "flipped", "flipped": "same", "is": "test"}
 _SAME_SCALE = ("add", "sub", "rsub", "mul", "div", "neg", "clamp", "clip", "clamp_min", "clamp_max", "nan_to_num")
-_NEW_SCALE = {("exp", "log-probability"): "probability", ("log", "probability"): "log-probability"}
+_NEW_SCALE: dict[tuple[str, Scale], Scale] = {
+    ("exp", "log-probability"): "probability",
+    ("log", "probability"): "log-probability",
+}
 
 
 def form_after(call: Call, facts: Facts) -> tuple[Form, float | None]:

@@ -68,6 +68,7 @@ class FeatureFinder:
                 'repair="net.fc".'
             )
         (layer,) = last
+        assert layer.inputs is not None and layer.weight is not None and layer.trail is not None
         inputs, weight, trail = layer.inputs.tensor.detach(), layer.weight, layer.trail
         inputs = inputs.flatten(1) if weight.ndim > 2 else inputs.reshape(-1, inputs.shape[-1])
         if weight.ndim > 2 and inputs.shape[1] != weight.shape[1:].numel():

@@ -35,7 +35,7 @@ class Trail:
     ) -> None:
         self.size, self.device, self.age = like.numel(), like.device, next(_created)
         self.parents, self.rearrange = parents, rearrange
-        self.drops = drops or any(parent.drops for parent in parents)
+        self.drops: bool = drops or any(parent.drops for parent in parents)
         """Whether any element may have been left out on the way here."""
 
     def numbers(self) -> Tensor:
