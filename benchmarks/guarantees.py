@@ -10,8 +10,8 @@ from scipy.special import ndtr
 from benchmarks.answers import compare_methods
 from benchmarks.measure import real_data, report, two_class_rows
 from lightning_selective import certify_threshold, evaluate, verdict
-from lightning_selective.decisions.verdicts import is_firm
 from lightning_selective.functional import selective_curves
+from lightning_selective.judge.verdicts import is_firm
 
 NULL_DESIGNS: dict[str, dict[str, Any]] = {
     "4 equal groups": {"sizes": [500] * 4, "accuracy": [0.9, 0.8, 0.7, 0.6]},

@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score
 
 from benchmarks.measure import duration, race, report, seconds
 from lightning_selective import Groups, evaluate
-from lightning_selective.predictions import Predictions
+from lightning_selective.metrics.predictions import Predictions
 
 ROWS = 1_000_000
 

@@ -9,18 +9,11 @@ from lightning_selective.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_selective import functional
-    from lightning_selective.callback import SelectiveCallback
-    from lightning_selective.decisions import (
-        BalancedHead,
-        Certificate,
-        DerivedClassifier,
-        SelectiveModel,
-        certify_threshold,
-        verdict,
-    )
-    from lightning_selective.evaluation import evaluate
+    from lightning_selective.certify.certificate import Certificate, certify_threshold
+    from lightning_selective.display.verdicts import fairness_report
     from lightning_selective.functional import GroupRates, SelectiveCurves
     from lightning_selective.groups import Groups
+    from lightning_selective.judge.verdicts import verdict
     from lightning_selective.metrics import (
         GroupFairness,
         GroupSelectiveAccuracy,
@@ -28,12 +21,17 @@ if TYPE_CHECKING:
         RiskCoverageArea,
         SelectiveCurve,
         SelectiveEqualizedOdds,
-        SelectiveMonitor,
         WorstGroupAccuracy,
     )
+    from lightning_selective.monitor.callback import SelectiveCallback
+    from lightning_selective.monitor.evaluate import evaluate
+    from lightning_selective.monitor.monitor import SelectiveMonitor
+    from lightning_selective.repair.derived import DerivedClassifier
+    from lightning_selective.repair.dro import GroupDRO
+    from lightning_selective.repair.head import BalancedHead
+    from lightning_selective.repair.sampler import GroupBalancedSampler
     from lightning_selective.report import Report
-    from lightning_selective.reporting.verdicts import fairness_report
-    from lightning_selective.training import GroupBalancedSampler, GroupDRO
+    from lightning_selective.ship.model import SelectiveModel
 
 __all__ = [
     "BalancedHead",
@@ -63,11 +61,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "callback": ["SelectiveCallback"],
-    "decisions": ["BalancedHead", "Certificate", "DerivedClassifier", "SelectiveModel", "certify_threshold", "verdict"],
-    "evaluation": ["evaluate"],
+    "certify.certificate": ["Certificate", "certify_threshold"],
+    "display.verdicts": ["fairness_report"],
     "functional": ["GroupRates", "SelectiveCurves"],
     "groups": ["Groups"],
+    "judge.verdicts": ["verdict"],
     "metrics": [
         "GroupFairness",
         "GroupSelectiveAccuracy",
@@ -75,12 +73,17 @@ _MODULES = {
         "RiskCoverageArea",
         "SelectiveCurve",
         "SelectiveEqualizedOdds",
-        "SelectiveMonitor",
         "WorstGroupAccuracy",
     ],
+    "monitor.callback": ["SelectiveCallback"],
+    "monitor.evaluate": ["evaluate"],
+    "monitor.monitor": ["SelectiveMonitor"],
+    "repair.derived": ["DerivedClassifier"],
+    "repair.dro": ["GroupDRO"],
+    "repair.head": ["BalancedHead"],
+    "repair.sampler": ["GroupBalancedSampler"],
     "report": ["Report"],
-    "reporting.verdicts": ["fairness_report"],
-    "training": ["GroupBalancedSampler", "GroupDRO"],
+    "ship.model": ["SelectiveModel"],
 }
 
 serve_old_paths()

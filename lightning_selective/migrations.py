@@ -19,17 +19,60 @@ MOVED = {
     "callback.groups:GroupSource": "migrations:Retired",
     "callback.monitor:Settings": "migrations:Retired",
     "functional.curves:SelectiveCurves": "functional:SelectiveCurves",
-    "reporting.verdicts:GroupVerdict": "decisions.verdicts:GroupVerdict",
-    "reporting.verdicts:Verdict": "decisions.verdicts:Verdict",
+    "reporting.verdicts:GroupVerdict": "judge.verdicts:GroupVerdict",
+    "reporting.verdicts:Verdict": "judge.verdicts:Verdict",
     # Version 0.2
     "monitor.report:HeldOut": "result:HeldOut",
     "monitor.report:Report": "report:Report",
     "monitor.task:Task": "task:Task",
-    "reporting.summarize:Moment": "reporting.summarize:RunPosition",
+    "reporting.summarize:Moment": "display.summarize:RunPosition",
     # Version 0.3
     "decisions.gate:Gate": "migrations:Retired",
     "groups.classes:ClassGroups": "groups:Groups",
     "groups.numbered:NumberedGroups": "groups:Groups",
+    # Whole files
+    "callback.callback": "monitor.callback",
+    "callback.evaluation": "monitor.loader",
+    "callback.internals": "monitor.internals",
+    "callback.publisher": "monitor.loggers",
+    "callback.repair": "monitor.repair",
+    "callback.run": "monitor.run",
+    "callback.settings": "monitor.settings",
+    "callback.switch": "monitor.dro",
+    "callback.transfer": "monitor.transfer",
+    "decisions.advice": "judge.advice",
+    "decisions.band": "certify.triage_search",
+    "decisions.candidates": "certify.candidates",
+    "decisions.certify": "certify.certificate",
+    "decisions.cuts": "certify.thresholds",
+    "decisions.derived": "repair.derived",
+    "decisions.evidence": "certify.calibration",
+    "decisions.findings": "judge.findings",
+    "decisions.head": "repair.head",
+    "decisions.model": "ship.model",
+    "decisions.obstacles": "certify.obstacles",
+    "decisions.roc": "repair.roc",
+    "decisions.rule": "certify.rule",
+    "decisions.running": "ship.running",
+    "decisions.triage": "certify.triage",
+    "decisions.verdicts": "judge.verdicts",
+    "metrics.monitor": "monitor.monitor",
+    "metrics.totals": "monitor.totals",
+    "predictions": "metrics.predictions",
+    "processes": "metrics.processes",
+    "release": "certify.release",
+    "reporting.history": "display.history",
+    "reporting.labels": "display.labels",
+    "reporting.painter": "display.painter",
+    "reporting.plugin": "display.plugin",
+    "reporting.summarize": "display.summarize",
+    "reporting.summary": "display.summary",
+    "reporting.verdicts": "display.verdicts",
+    "search.columns": "find.columns",
+    "search.found": "find.found",
+    "search.halves": "find.halves",
+    "training.dro": "repair.dro",
+    "training.sampler": "repair.sampler",
 }
 """Where a pickle looks for a class, and where that class is today.
 
@@ -160,7 +203,7 @@ def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def summary_from_version_1(old: Any) -> Any:
-    from lightning_selective.reporting.summary import by_urgency, full_accuracy
+    from lightning_selective.display.summary import by_urgency, full_accuracy
 
     def is_serious(group: Any) -> bool:
         pairs = zip(old["requested"], group["accuracy"], group["agnostic"], strict=True)
@@ -300,7 +343,7 @@ def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes. Version 0.3 kept each rule in a tuple with its thresholds, and earlier ones had one rule."""
     from dataclasses import replace
 
-    from lightning_selective.decisions.rule import Rule
+    from lightning_selective.certify.rule import Rule
 
     if "_rules" in state:
         return state

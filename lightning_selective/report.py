@@ -5,18 +5,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.decisions.certify import Certificate, certify
-from lightning_selective.decisions.evidence import Evidence
-from lightning_selective.decisions.triage import Triage, triage
+from lightning_selective.certify.calibration import Evidence
+from lightning_selective.certify.certificate import Certificate, certify
+from lightning_selective.certify.release import judge
+from lightning_selective.certify.triage import Triage, triage
+from lightning_selective.display.columns import group_columns
+from lightning_selective.display.scalars import scalars_of, with_prefix
+from lightning_selective.display.summarize import summarize_report
 from lightning_selective.files import write_file
+from lightning_selective.find.found import FoundGroups
+from lightning_selective.find.search import find_groups
 from lightning_selective.functional.options import Numbers
-from lightning_selective.release import judge
-from lightning_selective.reporting.columns import group_columns
-from lightning_selective.reporting.scalars import scalars_of, with_prefix
-from lightning_selective.reporting.summarize import summarize_report
 from lightning_selective.result import NO_ROWS, Result
-from lightning_selective.search.found import FoundGroups
-from lightning_selective.search.search import find_groups
 from lightning_selective.text import printable
 
 
@@ -138,7 +138,7 @@ class Report(Result):
 
     def plot(self) -> Any:
         """The matplotlib figure that the callback logs."""
-        from lightning_selective.reporting.figure import overview
+        from lightning_selective.display.figure import overview
 
         return overview(summarize_report(self))
 
@@ -151,7 +151,7 @@ class Report(Result):
             prefix: Of the tags. Use ``"test_selective"`` for a test.
             figure: Draw the figure, which takes most of the time.
         """
-        from lightning_selective.reporting.events import write_result
+        from lightning_selective.display.events import write_result
 
         scalars = with_prefix(prefix, self.scalars())
         write_result(writer, self, step, scalars=scalars, tag=prefix, coverages=self.task.logged, figure=figure)
@@ -172,7 +172,7 @@ class Report(Result):
             triage: A rule to show too, or a dict of them by label.
             found: The outcome of `find_groups` to show too, or a list of them.
         """
-        from lightning_selective.reporting.review import review_page
+        from lightning_selective.display.review import review_page
 
         rules = list(triage.values()) if isinstance(triage, Mapping) else [] if triage is None else [triage]
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
@@ -181,8 +181,8 @@ class Report(Result):
         write_file(path, page)
 
     def _repr_html_(self) -> str:
-        from lightning_selective.reporting.page import framed
-        from lightning_selective.reporting.review import review_page
+        from lightning_selective.display.page import framed
+        from lightning_selective.display.review import review_page
 
         return framed(review_page(self, "this evaluation", judge(self)))
 

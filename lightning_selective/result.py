@@ -9,13 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective import seen
-from lightning_selective.decisions import verdicts
-from lightning_selective.decisions.advice import Setting, advise
-from lightning_selective.decisions.certify import Certificate
-from lightning_selective.decisions.evidence import Evidence, Samples
-from lightning_selective.decisions.rule import Rule
-from lightning_selective.functional import GroupRates, SelectiveCurves
+from lightning_selective.certify.calibration import Evidence, Samples
+from lightning_selective.certify.certificate import Certificate
+from lightning_selective.certify.rule import Rule
+from lightning_selective.functional import GroupRates, SelectiveCurves, seen
 from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts, row_mass
 from lightning_selective.functional.privacy import cluster_codes
@@ -24,6 +21,8 @@ from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, first_slot, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.groups.cells import columns_of
+from lightning_selective.judge import verdicts
+from lightning_selective.judge.advice import Setting, advise
 from lightning_selective.task import Task
 
 Self = TypeVar("Self", bound="Result")
@@ -96,9 +95,7 @@ class Result:
         nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
         curves = curves_from_counts(nothing, task.coverages, None, binary=False)
         criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
-        one = cls(
-            task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem
-        )
+        one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 
     @classmethod

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_selective.decisions.verdicts import MIN_GAP
 from lightning_selective.functional import options
 from lightning_selective.functional.ranking import check_binned_groups
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.named import ALL_ROWS
+from lightning_selective.judge.verdicts import MIN_GAP
 
 NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 

@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lightning_selective.display.comparison import as_text
+from lightning_selective.display.figure import side_by_side, to_png
+from lightning_selective.display.summary import Summary, nearest_point, upgraded
 from lightning_selective.files import write_file
-from lightning_selective.reporting.comparison import as_text
-from lightning_selective.reporting.figure import side_by_side, to_png
-from lightning_selective.reporting.summary import Summary, nearest_point, upgraded
 from lightning_selective.text import align, percent
 from recipes.common.results import RESULTS_VERSION
 

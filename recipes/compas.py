@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from lightning_selective import GroupRates, fairness_report
+from lightning_selective.display.figure import COLOURS, add_legend, new_figure, style_axes
 from lightning_selective.functional import group_rates
-from lightning_selective.reporting.figure import COLOURS, add_legend, new_figure, style_axes
 from lightning_selective.tables import DataError, Table
 from lightning_selective.text import align
 from recipes.common.locate import find, remark

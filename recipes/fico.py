@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from lightning_selective import DerivedClassifier
-from lightning_selective.decisions.derived import CONSTRAINTS
-from lightning_selective.reporting.figure import COLOURS, new_figure, style_axes
+from lightning_selective.display.figure import COLOURS, new_figure, style_axes
+from lightning_selective.repair.derived import CONSTRAINTS
 from lightning_selective.tables import Table
 from lightning_selective.text import align, percent
 from recipes.common.locate import find

@@ -172,7 +172,7 @@ def float64_columns_reach_a_device_that_has_none():
             {"groups": convert(g[:, None] > torch.arange(2)) > 0},
         ):
             expected = ls.evaluate(x[:, :2], convert(y), **options).curves
-            with mock.patch("lightning_selective.arrays.wide_float", lambda _: torch.float32), WithoutFloat64():
+            with mock.patch("lightning_selective.monitor.arrays.wide_float", lambda _: torch.float32), WithoutFloat64():
                 found = ls.evaluate(x[:, :2].to(stand_in.DEVICE), convert(y), **options).curves
             assert_close(found.group_accuracy, expected.group_accuracy)
 

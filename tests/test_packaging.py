@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import lightning_selective
-from lightning_selective.reporting.page import web_files
+from lightning_selective.display.page import web_files
 
 package = Path(lightning_selective.__file__).parent
 assert package.parent.name == "site" and (package / "py.typed").exists() and {"tab.js", "style.css"} < set(web_files())

@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from monitor.test_distributed import run_processes
 from PIL import Image
-from test_distributed import run_processes
 from toys import assert_close
 
 from lightning_selective import BalancedHead

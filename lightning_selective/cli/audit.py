@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
+from lightning_selective.certify.release import Judgement, Limits, judge
+from lightning_selective.certify.triage import Triage
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
-from lightning_selective.decisions.triage import Triage
+from lightning_selective.display.review import review_page
+from lightning_selective.display.summarize import summarize_report
+from lightning_selective.display.tables import text_table
 from lightning_selective.files import write_file
-from lightning_selective.release import Judgement, Limits, judge
+from lightning_selective.find.found import FoundGroups
 from lightning_selective.report import Report
-from lightning_selective.reporting.review import review_page
-from lightning_selective.reporting.summarize import summarize_report
-from lightning_selective.reporting.tables import text_table
-from lightning_selective.search.found import FoundGroups
 from lightning_selective.tables.files import as_file
 from lightning_selective.text import listing, percent, printable
 

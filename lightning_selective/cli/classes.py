@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lightning_selective.names import check_class_order, check_pairs, column_of
+from lightning_selective.monitor.column_names import check_class_order, check_pairs, column_of
 from lightning_selective.tables import DataError
 from lightning_selective.tables.formats import fold
 from lightning_selective.tables.table import PRINTED

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_selective import GroupDRO, SelectiveCallback
+from lightning_selective.display.comparison import repair_table
+from lightning_selective.display.figure import side_by_side, to_png
+from lightning_selective.display.summarize import summarize_report
+from lightning_selective.display.summary import nearest_point
 from lightning_selective.files import local_path, write_file
 from lightning_selective.report import Report
-from lightning_selective.reporting.comparison import repair_table
-from lightning_selective.reporting.figure import side_by_side, to_png
-from lightning_selective.reporting.summarize import summarize_report
-from lightning_selective.reporting.summary import nearest_point
 from lightning_selective.text import align, percent, printable
 
 GROUP_NAMES = ["0-4/red", "0-4/green", "5-9/red", "5-9/green"]

@@ -12,13 +12,13 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from lightning_selective import names
-from lightning_selective.arrays import read_outputs
 from lightning_selective.cli.classes import class_ids
 from lightning_selective.cli.rows import UNLABELLED, Rows
-from lightning_selective.evaluation import evaluate
 from lightning_selective.functional.confidence import look_like_probabilities, not_probabilities
 from lightning_selective.groups import Groups
+from lightning_selective.monitor import column_names as names
+from lightning_selective.monitor.arrays import read_outputs
+from lightning_selective.monitor.evaluate import evaluate
 from lightning_selective.report import Report
 from lightning_selective.tables import DataError
 from lightning_selective.text import listing, printable

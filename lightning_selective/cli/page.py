@@ -8,8 +8,8 @@ from pathlib import Path
 
 import fsspec
 
+from lightning_selective.display.page import DATA_TAG
 from lightning_selective.files import read_file, url_of, write_file
-from lightning_selective.reporting.page import DATA_TAG
 
 _STDIN, _STDOUT = 0, 1
 _NOTICE = """<!doctype html>

@@ -1,7 +1,6 @@
 """torchmetrics classes over `lightning_selective.functional`."""
 
 from lightning_selective.metrics.fairness import GroupFairness
-from lightning_selective.metrics.monitor import SelectiveMonitor
 from lightning_selective.metrics.selective import (
     GroupSelectiveAccuracy,
     ReferenceGap,
@@ -18,6 +17,5 @@ __all__ = [
     "RiskCoverageArea",
     "SelectiveCurve",
     "SelectiveEqualizedOdds",
-    "SelectiveMonitor",
     "WorstGroupAccuracy",
 ]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.decisions.rule import Confidence
+from lightning_selective.certify.rule import Confidence
 from lightning_selective.functional import rates
 from lightning_selective.functional.options import MAX_TABLE_CELLS, InputType, check_decision_threshold
 from lightning_selective.functional.rows import Encoding, Rows, encode_rows
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.predictions import LEFT_OUT, TABLE_ROW, Predictions
+from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.task import Task
 
 

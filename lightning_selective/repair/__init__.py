@@ -1,1 +1,1 @@
-"""What a `BalancedHead` is made of: its sample of rows, its cells, its fit, and the marks of what it has seen."""
+"""Remedies for a failing group: the balanced head, group DRO, balanced sampling and derived classifiers."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_selective import seen
+from lightning_selective.functional import seen
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.training import GroupDRO
+from lightning_selective.repair.dro import GroupDRO
 
 _PIECE, _DIRECTIONS = 2**22, 8
 

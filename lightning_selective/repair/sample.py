@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_selective.functional.rows import NO_CLUSTER, with_ungrouped
 from lightning_selective.groups import Groups
-from lightning_selective.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
-from lightning_selective.processes import Processes
+from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
+from lightning_selective.metrics.processes import Processes
 from lightning_selective.repair.balancing import bytes_needed
 
 _REFILL = 0.75  # thinning leaves this share of the room, so that it is seldom needed

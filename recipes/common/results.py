@@ -12,10 +12,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lightning_selective import SelectiveCallback
+from lightning_selective.display.figure import overview, to_png
+from lightning_selective.display.summarize import summarize_repair, summarize_report
+from lightning_selective.display.tables import text_table
 from lightning_selective.files import write_file
-from lightning_selective.reporting.figure import overview, to_png
-from lightning_selective.reporting.summarize import summarize_repair, summarize_report
-from lightning_selective.reporting.tables import text_table
 
 RESULTS_VERSION = 1
 

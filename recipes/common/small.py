@@ -8,8 +8,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from lightning_selective.display.figure import to_png
 from lightning_selective.files import write_file
-from lightning_selective.reporting.figure import to_png
 from lightning_selective.tables import DataError
 from recipes.common.locate import NoDataError
 

@@ -20,8 +20,8 @@ from lightning_selective import (
     SelectiveMonitor,
 )
 from lightning_selective.cli import main
-from lightning_selective.reporting.figure import overview, to_png
-from lightning_selective.reporting.summary import SummaryError, by_label, decode, encode
+from lightning_selective.display.figure import overview, to_png
+from lightning_selective.display.summary import SummaryError, by_label, decode, encode
 from recipes import compare
 from released import FIXTURES
 

@@ -1,0 +1,1 @@
+"""The decision rule, and the promises that held-out rows can show about it."""

@@ -1,0 +1,107 @@
+"""Writing a result to TensorBoard's event files: its summary for the tab, its tables and its figure."""
+
+import contextlib
+import struct
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+from tensorboard.compat.proto import summary_pb2
+from tensorboard.util.tensor_util import make_tensor_proto
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import text
+
+from lightning_selective.display import painter, tables
+from lightning_selective.display.summarize import summarize_repair, summarize_report
+from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
+from lightning_selective.files import url_of
+from lightning_selective.functional import options
+from lightning_selective.result import Result
+
+Value = summary_pb2.Summary.Value
+
+
+def is_writer(candidate: Any) -> bool:
+    """Whether this is a ``SummaryWriter``, of torch or of tensorboardX."""
+    return hasattr(type(candidate), "_get_file_writer")
+
+
+def write(writer: Any, values: list[Any], step: int) -> None:
+    """Write values as one event. ``SummaryWriter`` has no public way to write a plugin's data or a finished PNG."""
+    writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
+
+
+def write_scalars(writer: Any, scalars: Mapping[str, float], step: int) -> None:
+    """Write them as one event. An event for each takes longer than a short validation."""
+    write(writer, [Value(tag=key, simple_value=value) for key, value in scalars.items()], step)
+
+
+def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> list[Any]:
+    """The summary for the tab, and as text its verdict and its tables at ``coverages``."""
+    metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
+    metadata.plugin_data.plugin_name = PLUGIN_NAME
+    tensor = make_tensor_proto(b"")
+    tensor.string_val[:] = [encode(summary) + b"\xff"]  # NumPy, which readers go through, strips trailing zero bytes
+    values = [Value(tag=f"{tag}/summary", metadata=metadata, tensor=tensor)]
+    if summary["epoch"] is None and summary["run"] is not None:
+        # A second `trainer.test` at the same step would replace the first, so each gets a copy.
+        values.append(Value(tag=f"{tag}/summary/{summary['run']}", metadata=metadata, tensor=tensor))
+    if summary["problem"] is None:
+        values += text(f"{tag}/groups", tables.markdown_tables(summary, coverages or (1.0,))).value
+    values += text(f"{tag}/verdict", tables.markdown_verdict(summary)).value
+    return values
+
+
+def write_png(writer: Any, tag: str, png: bytes, step: int) -> None:
+    width, height = struct.unpack(">II", png[16:24])
+    image = summary_pb2.Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
+    write(writer, [Value(tag=tag, image=image)], step)
+
+
+def has_figure(tag: str, summary: Summary) -> bool:
+    """Of a repair's two uses, only the second opinion is drawn."""
+    return summary["problem"] is None and not tag.endswith("/refit")
+
+
+def write_result(
+    destination: Any,
+    result: Result,
+    step: int,
+    *,
+    scalars: Mapping[str, float],
+    tag: str = "val_selective",
+    coverages: Sequence[float] = (0.9, 0.8, 0.5),
+    figure: bool = True,
+) -> None:
+    """Write all that the callback writes for one evaluation, and return when it is on disk.
+
+    Args:
+        destination: A ``SummaryWriter``, which is left open, or a folder.
+        result: The evaluation.
+        step: Its place in the run. Give each call a higher one, such as the epoch or the optimizer's step.
+        scalars: The numbers to log, under their whole keys.
+        tag: The start of the other tags. The tab lists each as a stage.
+        coverages: Where the tables are taken.
+        figure: Draw the figure, which takes most of the time.
+    """
+    step = options.check_int("step", step, 0)
+    summaries = {tag: summarize_report(result, coverages=coverages)}
+    summaries |= {f"{tag}/{use}": each for use, each in summarize_repair(result, coverages=coverages).items()}
+    with _opened(destination) as writer:
+        write_scalars(writer, scalars, step)
+        for name, summary in summaries.items():
+            write(writer, summary_values(name, summary, coverages), step)
+            if figure and has_figure(name, summary):
+                write_png(writer, f"{name}/curves", painter.draw(encode(summary)), step)
+        writer.flush()
+
+
+def _opened(destination: Any) -> contextlib.AbstractContextManager[Any]:
+    if isinstance(destination, str | PathLike):
+        return SummaryWriter(url_of(destination) or fspath(destination))
+    if not is_writer(destination):
+        raise TypeError(
+            f"The destination must be a SummaryWriter or a folder, got {type(destination).__name__}. A Lightning "
+            "logger has its writer in `logger.experiment`."
+        )
+    return contextlib.nullcontext(destination)

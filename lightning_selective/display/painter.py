@@ -1,0 +1,68 @@
+"""Draws figures in a worker process, at a bounded share of the run's time.
+
+A thread would not do: matplotlib holds the GIL, so training would crawl for as long as the drawing takes. Nor would the
+standard library's process pool, whose workers either fork the training process or run the user's script again.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from joblib.externals.loky import ProcessPoolExecutor
+
+from lightning_selective.display.summary import Summary, decode, encode
+
+SECONDS_BETWEEN_FIGURES = 30  # a figure takes about half a second
+
+
+def draw(encoded: bytes) -> bytes:
+    """Draw an encoded summary's overview as a PNG."""
+    from lightning_selective.display.figure import overview, to_png
+
+    return to_png(overview(decode(encoded)))
+
+
+class Painter:
+    """Draws the newest summary of each tag, and passes it to ``write(tag, png, step)`` on the caller's thread."""
+
+    def __init__(self, write: Callable[[str, bytes, int], None]) -> None:
+        self._write = write
+        self.waiting: dict[str, tuple[Callable[[], Summary], int]] = {}
+        """For each tag, a function that gives its newest summary, and that summary's step."""
+        self._last_start = time.monotonic()
+        self._worker: Any = None
+        self._job: Any = None
+
+    def advance(self) -> None:
+        """Write the figure that the worker has finished, and give it the next if one is due. This never waits."""
+        if self._job is not None:
+            tag, request, future = self._job
+            if not future.done():
+                return
+            if future.exception() is not None:
+                self._stop_worker()
+                return
+            self._job = None
+            self._write(tag, future.result(), request[1])
+        if self.waiting and time.monotonic() - self._last_start >= SECONDS_BETWEEN_FIGURES:
+            self._last_start = time.monotonic()
+            tag = next(iter(self.waiting))
+            summarize, _ = self.waiting[tag]
+            self._worker = self._worker or ProcessPoolExecutor(1, env={"OPENBLAS_NUM_THREADS": "1"})
+            future = self._worker.submit(draw, encode(summarize()))
+            self._job = tag, self.waiting.pop(tag), future
+
+    def finish(self) -> None:
+        """Draw the last figure of each tag in this process, so that none depends on the worker."""
+        self._stop_worker()
+        while self.waiting:
+            tag, (summarize, step) = self.waiting.popitem()
+            self._write(tag, draw(encode(summarize())), step)
+
+    def _stop_worker(self) -> None:
+        if self._job is not None:
+            tag, request, _ = self._job
+            self.waiting.setdefault(tag, request)
+        if self._worker is not None:
+            self._worker.shutdown(kill_workers=True)
+        self._worker = self._job = None

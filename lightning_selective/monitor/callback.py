@@ -1,0 +1,406 @@
+"""`SelectiveCallback`: the options, the hooks and the checkpoint state."""
+
+import contextlib
+import copy
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_selective import migrations
+from lightning_selective.display.comparison import repair_table
+from lightning_selective.display.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix
+from lightning_selective.display.summarize import RunPosition
+from lightning_selective.errors import warn
+from lightning_selective.functional import SelectiveCurves, options
+from lightning_selective.groups import Groups
+from lightning_selective.groups.tables import read_tables
+from lightning_selective.metrics.processes import SharedError, never_fatal
+from lightning_selective.monitor import internals, settings
+from lightning_selective.monitor.dro import NO_GROUP, warn_if_often_absent
+from lightning_selective.monitor.loader import blank_report
+from lightning_selective.monitor.loggers import Publisher
+from lightning_selective.monitor.repair import Head
+from lightning_selective.monitor.run import Run, ValidationLoader
+from lightning_selective.monitor.selection import Choices
+from lightning_selective.repair.dro import GroupDRO, add_group
+from lightning_selective.repair.head import BalancedHead, LabelHeads
+from lightning_selective.report import Report
+from lightning_selective.task import scheme_of
+from lightning_selective.text import show
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+STATE_VERSION = 1
+
+
+class SelectiveCallback(internals.Callback):
+    """Logs what abstention does to each group at every validation and test, and can repair it.
+
+    Wiring mistakes raise on the first batch. After that, monitoring never ends a run: it warns and logs NaN.
+
+    Args:
+        num_groups: The number of groups, if one column holds them: as ids, as names, or as boolean ``[N, G]``. If
+            nothing speaks of groups, the true classes stand in for them.
+        groups: In place of ``num_groups``, for several attributes, overlapping flags or clusters.
+        group_names: The groups' names. Groups given as strings must be listed here.
+        group_key: Where the groups are: a position, key or field of the batch, or a key of the step's returned dict.
+        dataset_groups: For batches without groups: ``"train"``, ``"val"`` or ``"test"`` to one group per row of that
+            dataset, or to a table of the columns of ``groups``. With several loaders, give a list of those.
+        coverages: The average coverages at which scalars are logged.
+        group_weights: The groups' shares or counts in the population that averages should describe.
+        dro: True, or a `GroupDRO`, to take over the training step's loss. True stands for ``rebalance=True``.
+        dro_start_epoch: Train on the step's own loss before this epoch.
+        repair: Fit a `BalancedHead` on the last validation, and test with it too. It is fitted again if the weights
+            under test are others. True finds the layer that makes the logits. Or give that layer's name, or a
+            `BalancedHead` with your options.
+        labels: For a multi-label task, the names of the score's columns.
+        decision_threshold: With two classes, the probability above which class 1 is predicted. With ``labels``, one
+            for all or one each. By default it is the step's own threshold, or else 0.5.
+        group_fn: ``group_fn(batch)`` gives the groups, in place of ``group_key``, or a dict of the columns of
+            ``groups``.
+        cross_with_label: What is found is an attribute, and the group is ``label * num_attributes + attribute``.
+            ``group_names`` may then list just the attribute's values.
+        predict_fn: ``predict_fn(module, batch, outputs)`` gives ``(logits, target)``, or ``(logits, target,
+            confidence)``. Without it, these come from the step's returned dict, or else from its loss or its metric.
+            If the step has several candidates, the error lists them, and a number here chooses one.
+        confidence: ``"softmax_response"``, or ``"mc_dropout"`` to repeat each step with dropout on.
+        mc_passes: How many times.
+        exact: If False, use fixed memory for any number of rows, as in `SelectiveCurve`.
+        min_gap: The verdict calls a significant gap under this size small.
+        name: Keys start with ``val_<name>`` and ``test_<name>``. Two instances need different names.
+        figure: Draw the figure.
+        verbose: Print the verdict at the end.
+
+    Each option can be read back as an attribute of its own name.
+
+    Attributes:
+        reports: The latest `Report` of each loader.
+        curves_by_loader: The latest `SelectiveCurves` of each loader, on the CPU. None after bad values.
+        dro: The `GroupDRO` in use, or None.
+        head: The `BalancedHead` that ``repair`` fitted, or None. With ``labels``, a list of them.
+    """
+
+    _validation_loader: ValidationLoader | None = None
+    _has_validated = False
+
+    def __init__(
+        self,
+        num_groups: int | None = None,
+        *,
+        groups: Groups | None = None,
+        group_names: Sequence[str] | None = None,
+        group_key: int | str = "group",
+        dataset_groups: Mapping[str, Any] | None = None,
+        coverages: Sequence[float] = (0.9, 0.8, 0.5),
+        group_weights: Sequence[float] | None = None,
+        dro: bool | GroupDRO = False,
+        dro_start_epoch: int = 0,
+        repair: bool | BalancedHead | str = False,
+        labels: Sequence[str] | None = None,
+        decision_threshold: float | Sequence[float] | None = None,
+        group_fn: Callable[[Any], Any] | None = None,
+        cross_with_label: bool = False,
+        predict_fn: Callable[[Any, Any, Any], Any] | int | None = None,
+        confidence: Literal["softmax_response", "mc_dropout"] = "softmax_response",
+        mc_passes: int = 10,
+        exact: bool = True,
+        min_gap: float = 0.02,
+        name: str = "selective",
+        figure: bool = True,
+        verbose: bool = True,
+    ) -> None:
+        super().__init__()
+        if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
+            raise ValueError(f"`name` must be letters, digits, '_', '.' or '-', got {name!r}.")
+        self._scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
+        self.name, self.coverages, self.min_gap, self.exact = name, coverages, min_gap, exact
+        self.group_key, self.group_fn, self.dataset_groups = group_key, group_fn, dataset_groups
+        self.group_weights, self.cross_with_label = group_weights, cross_with_label
+        self.labels, self.decision_threshold, self.repair = labels, decision_threshold, repair
+        self.predict_fn, self.confidence, self.mc_passes = predict_fn, confidence, mc_passes
+        self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
+        self.dro: GroupDRO | None = None
+        task = settings.of(self).task
+        self.coverages = task.logged
+        self.dro = settings.check_dro(dro, task)
+        self.dro_start_epoch = options.check_int("dro_start_epoch", dro_start_epoch, 0)
+        if dro_start_epoch and self.dro is None:
+            raise ValueError("`dro_start_epoch` has no effect without `dro`. Pass dro=True as well.")
+        self.head: Head | None = repair if isinstance(repair, BalancedHead) and repair.weight.numel() else None
+        self.reports: list[Report | None] = []
+        self.curves_by_loader: list[SelectiveCurves | None] = []
+        self._run: Run | None = None
+        self._position = RunPosition()
+        self._step = 0
+        self._choices = Choices()
+        self._initial_dro: GroupDRO | None = None
+        self._restored = self._warned_absent = self._has_news = False
+
+    @property
+    def num_groups(self) -> int | None:
+        return len(self._scheme.names) or None
+
+    @property
+    def groups(self) -> Groups | None:
+        return self._scheme if self._scheme.is_described else None
+
+    @property
+    def decision_threshold(self) -> Any:
+        """The one that you gave, or else 0.5. The one that was used is in ``report.rule``."""
+        return 0.5 if self._given_threshold is None else self._given_threshold
+
+    @decision_threshold.setter
+    def decision_threshold(self, given: float | Sequence[float] | None) -> None:
+        self._given_threshold = given
+
+    @property
+    def dataset_groups(self) -> Mapping[str, Any] | None:
+        return self._given_tables
+
+    @dataset_groups.setter
+    def dataset_groups(self, given: Mapping[str, Any] | None) -> None:
+        self._tables = read_tables(self._scheme, given)
+        self._given_tables = given
+
+    @property
+    def report(self) -> Report | None:
+        """The latest `Report` of the first loader."""
+        return self.reports[0] if self.reports else None
+
+    @property
+    def curves(self) -> SelectiveCurves | None:
+        """The latest `SelectiveCurves` of the first loader. With ``labels``, those of the worst label."""
+        return self.curves_by_loader[0] if self.curves_by_loader else None
+
+    @property
+    def curves_by_label(self) -> dict[str, SelectiveCurves]:
+        """With ``labels``, the latest curves of each. Empty at first, and after bad values."""
+        labels = self.report.labels if self.report is not None and self.report.problem is None else {}
+        return {label: report.curves for label, report in labels.items()}
+
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        """If the classes stand in for groups, it is empty until the first report."""
+        return self._scheme.names or (self.report.group_names if self.report else ())
+
+    def on_predictions(self, stage: str, dataloader_idx: int, batch: Any, rows: dict[str, Tensor]) -> None:
+        """Override this to see each evaluation batch as it is counted, for instance to save predictions.
+
+        ``stage`` is ``"val"`` or ``"test"``. ``rows`` has ``"logits"`` (or ``"probabilities"``), ``"target"``,
+        ``"group"`` and, unless it is the softmax response, ``"confidence"``. They are this process's rows, on its
+        device, without any sampler padding. A target that the loss masks out is −100.
+        """
+
+    # Checkpoints
+
+    @property
+    def state_key(self) -> str:
+        identity = {"name": self.name, "num_groups": self.num_groups, "group_key": self.group_key}
+        return f"SelectiveCallback{identity}"
+
+    def state_dict(self) -> dict[str, Any]:
+        dro, head = (
+            None if module is None else {key: value.cpu().clone() for key, value in module.state_dict().items()}
+            for module in (self.dro, self.head)
+        )
+        history: dict[str, Any] = {"run": self._position.last_validated_run, "looks": self._position.look}
+        history["monitored"] = dict(self._choices.monitored)
+        return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent, "head": head, **history}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (version := state_dict.get("version")) != STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint's SelectiveCallback state has version {version}, and this lightning-selective reads "
+                f"up to {STATE_VERSION}. Upgrade the package."
+            )
+        if self.dro is not None and state_dict["dro"] is not None:
+            if len(state_dict["dro"]["log_weights"]) == self.dro.num_groups + 1:
+                add_group(self.dro, dormant=True)
+            self.dro.load_state_dict(state_dict["dro"])
+            self._restored = True
+        template = settings.check_repair(self.repair, self.exact)
+        if template is not None and state_dict.get("head") is not None:
+            heads = [copy.deepcopy(template) for _ in self.labels or [""]]
+            self.head = heads[0] if self.labels is None else LabelHeads(heads)
+            self.head.load_state_dict(state_dict["head"])
+        self._warned_absent = state_dict["warned_absent"]
+        self._choices.monitored = dict(state_dict.get("monitored", {}))
+        self._position = self._position._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
+        passing = dict.fromkeys(("_run", "_validation_loader"))
+        return {**vars(self), **passing, "reports": [], "_given_tables": self._tables or None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_name" in state:
+            SelectiveCallback.__init__(self, **migrations.callback_options_of_0_1(state))
+            state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
+        elif "labels" not in state:
+            state = migrations.callback_from_0_2(state)
+        if "_settings" in state:
+            state = migrations.callback_from_0_3(state)
+        vars(self).update({"_choices": Choices(), **state})
+
+    # The life of a run
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._close()
+        if stage == "predict":
+            return
+        peers = [other for other in trainer.callbacks if isinstance(other, SelectiveCallback)]  # type: ignore[attr-defined]
+        if len({peer.name for peer in peers}) < len(peers):
+            raise ValueError('Two SelectiveCallbacks would log the same keys. Give each its own, as in name="sex".')
+        trains = stage == "fit" and self.dro is not None
+        if trains and sum(peer.dro is not None for peer in peers) > 1:
+            raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
+        checked = settings.of(self)
+        if trains and self.dro is not None and self._initial_dro is None:
+            self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, checked.task))
+        self._restored = self._has_news = False
+        goes_on = trainer.global_step > 0
+        self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
+        self._run = Run(self, trainer, checked, trains)
+        if trainer.is_global_zero:
+            self._run.publisher = Publisher(trainer, self.name, self._run.settings.task.logged, self.figure)
+
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._choices.start_fit(pl_module, is_resumed=trainer.ckpt_path is not None)
+        if self.dro is not None and self._initial_dro is not None and trainer.global_step == 0 and not self._restored:
+            vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))  # a reused callback starts afresh
+            self._warned_absent = False
+
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._close()
+        if self.verbose and self._has_news and trainer.is_global_zero:
+            with never_fatal("print its verdict"):
+                self._print_reports("test" if stage == "test" else "last validation")
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    def _print_reports(self, what: str) -> None:
+        for index, report in enumerate(self.reports):
+            if report is not None and report.problem is None:
+                loader = f", loader {index}" if len(self.reports) > 1 else ""
+                show(f"\nVerdict on the {what} ({self.name}{loader}):\n{report}")
+                if report.second_opinion is not None:
+                    show(f"\n{repair_table(report)}")
+
+    # Training
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._run is not None:
+            self._run.start_training()
+
+    def on_train_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._run.end_training_batch()
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        dro, names = self.dro, self.group_names
+        if dro is None:  # the module may apply the loss itself
+            found = [module for module in pl_module.modules() if isinstance(module, GroupDRO)]
+            if len(found) != 1 or found[0].num_groups != len(names):
+                return
+            dro = found[0]
+        if self._run is not None and self._run.switch is not None:
+            self._run.switch.end_epoch()
+        dro.check()
+        with never_fatal("log the DRO weights"):
+            self._warned_absent = self._warned_absent or warn_if_often_absent(dro, names)
+            if len(names) <= MAX_GROUP_SCALARS:
+                groups = [*names_in_keys(names, trainer.loggers), NO_GROUP]
+                keys = [f"train_{self.name}_dro_weight/{group}" for group in groups]
+                internals.log_scalars(pl_module, dict(zip(keys, dro.weights.cpu(), strict=False)))
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._repair()
+
+    # Evaluation
+
+    def on_validation_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if (run := self._run) is None:
+            return
+        is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
+        run.start_epoch(shows_rows=is_overridden)
+
+    def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if (run := self._run) is None:
+            return
+        reports = run.end_epoch()
+        if not reports:
+            return
+        stage = internals.stage_of(trainer)
+        self.reports, self._has_news = reports, True
+        if stage == "val" and any(each is not None for each in reports):
+            self._has_validated = True
+        self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
+        if trainer.state.fn == "fit":
+            self._position = self._position._replace(epoch=trainer.current_epoch, look=self._position.look + 1)
+        scalars: dict[str, Tensor] = {}
+        for report, suffix in self._with_suffixes():
+            scalars |= self._scalars(run, report, f"{stage}_{self.name}", suffix)
+        with never_fatal("log its numbers"):
+            internals.log_evaluation(trainer, run.logging_patches, scalars, then=self._publish)
+
+    def _scalars(self, run: Run, report: Report, prefix: str, suffix: str) -> dict[str, Tensor]:
+        """If they fail on any process, all log NaN, so that a callback that monitors one of them still finds it."""
+        loggers, problem = run.trainer.loggers, report.problem
+        try:
+            with run.processes.together():
+                found = with_prefix(prefix, scalars_of(report, loggers))
+        except SharedError as error:
+            problem = str(error)
+            earlier = [key for key in run.trainer.callback_metrics if key.startswith(f"{prefix}/")]
+            found = {key.removesuffix(suffix): torch.nan for key in earlier if key.endswith(suffix)}
+            with contextlib.suppress(Exception):
+                found |= with_prefix(prefix, scalars_of(blank_report(report.task, problem), loggers))
+        if problem:
+            warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {problem}")
+        values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
+        return {key + suffix: value for key, value in zip(found, values, strict=True)}
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if trainer.state.fn == "validate":
+            self._repair()
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _with_suffixes(self) -> list[tuple[Report, str]]:
+        several = len(self.reports) > 1
+        return [
+            (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
+        ]
+
+    def _publish(self, step: int, only_variants: bool = False) -> None:
+        self._step, run = step, self._run
+        if run is None or run.publisher is None:
+            return
+        # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
+        section = {"fit": "val", "validate": "validate", "test": "test"}[getattr(run.trainer.state.fn, "value", "")]
+        for report, suffix in self._with_suffixes():
+            tag = f"{section}_{self.name}{suffix}"
+            with never_fatal("write its figures and tables"):
+                if not only_variants:
+                    run.publisher.publish(tag, report, self._position, step)
+                run.publisher.publish_repair(tag, report, self._position, step)
+
+    def _repair(self) -> None:
+        if self._run is None or self._run.settings.repair is None:
+            return
+        report = self._run.repair()
+        if report is not None:
+            self.reports[0] = report
+            self._publish(self._step, only_variants=True)

@@ -1,0 +1,211 @@
+"""`evaluate`: a `Report` from tensors, arrays, lists or pandas objects, in one call."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.groups import Groups, number_groups
+from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
+from lightning_selective.groups.columns import Cluster
+from lightning_selective.groups.named import MAX_CLASS_GROUPS
+from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions, from_arguments
+from lightning_selective.metrics.processes import Processes
+from lightning_selective.monitor.arrays import as_tensor, check_rows_match, read_outputs
+from lightning_selective.monitor.monitor import SelectiveMonitor
+from lightning_selective.report import Report
+from lightning_selective.task import Task, scheme_of
+
+
+def evaluate(
+    preds: Any,
+    target: Any,
+    groups: Any = None,
+    *,
+    table: Any = None,
+    clusters: Any = None,
+    confidence: Any = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = LEFT_OUT,
+    num_groups: int | None = None,
+    group_names: Sequence[str] | None = None,
+    coverages: Sequence[float] = (0.9, 0.8, 0.5),
+    group_weights: Numbers | None = None,
+    labels: Sequence[str] | None = None,
+    decision_threshold: float | Sequence[float] = 0.5,
+    cross_with_label: bool = False,
+    exact: bool = True,
+    min_gap: float = 0.02,
+) -> Report:
+    """The `Report` of a model's predictions. Rows match by position, and it never waits for another process.
+
+    The options that are not listed here are those of `SelectiveMonitor`.
+
+    Args:
+        preds: ``[N, K]`` scores, ``[N]`` for the score of class 1, ``[N, L]`` with ``labels``, or ``[N, T, K]`` for
+            ``T`` tokens a row. With a ``confidence``, it may be the predicted classes: integers, booleans or text.
+        target: ``[N]`` class ids or the names of the columns of ``preds``, ``[N, L]`` with ``labels``, or ``[N, T]``.
+            NaN is unknown.
+        groups: A column of ids or of text, boolean ``[N, G]`` membership, a table whose columns are attributes, or a
+            `Groups`. With none, the true classes are the groups.
+        table: A DataFrame or a dict of columns about the rows, for a `Groups` to read and `Report.find_groups` to
+            search.
+        clusters: ``[N]`` ids or names of the independent units, such as patients.
+        confidence: ``[N]``, in place of the softmax response. Only its order matters.
+
+    Examples:
+        >>> report = evaluate([4.0, 3.0, 2.0, 1.0], [1, 0, 1, 1], ["north", "south", "north", "south"])
+        >>> report.to_frame(coverage=0.5)["accuracy"].to_dict()
+        {'north': 1.0, 'south': 0.0}
+    """
+    check_rows_match(preds=preds, target=target, groups=groups, table=table, clusters=clusters, confidence=confidence)
+    scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
+    device = scores.device
+    if classes is not None:
+        _check_predicted_classes(confidence, decision_threshold)
+        input_type, ignore_index = "logits", LEFT_OUT
+    has_tokens = labels is None and scores.ndim == 3 and truth.ndim == 2
+    if has_tokens:
+        scores = _with_classes_last(scores, truth)
+    class_names = classes or _class_names(scores, labels)
+    if table is not None:
+        _check_table(table, len(scores))
+
+    if is_table(groups):
+        columns, table = groups, groups if table is None else table
+        described: Any = Groups.from_table(groups, by_label=class_names if cross_with_label else None)
+        cross_with_label = False
+    elif isinstance(groups, Groups):
+        columns, described = _columns_for(groups, table, clusters), groups
+        if groups.cluster is not None:
+            clusters = None
+    elif groups is not None:
+        columns, size, group_names = _numbered(groups, num_groups, group_names)
+        crossed = len(class_names) if cross_with_label else 1
+        described, num_groups = None, num_groups or size * crossed
+    else:
+        columns = described = None
+    task = Task.checked(
+        scheme_of(num_groups, described, group_names, crossed=cross_with_label),
+        coverages,
+        group_weights=group_weights,
+        exact=exact,
+        labels=labels,
+        decision_threshold=decision_threshold,
+        min_gap=min_gap,
+    )
+    task.check_clusters(clusters)
+    if classes is not None and len(classes) <= MAX_CLASS_GROUPS and not task.scheme.names and not task.scheme.keys:
+        task = task._replace(scheme=Groups.of_classes(classes))
+
+    own = None if confidence is None else as_tensor("confidence", confidence, device)
+    units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
+    if has_tokens:
+        rows = from_arguments(task.scheme, None, scores[:, 0], truth[:, 0], columns, None, units)
+        batch = _by_token(task, rows, scores, truth, own)
+    elif classes is not None and not scores.is_floating_point():
+        batch = from_arguments(task.scheme, None, scores.float(), truth, columns, own, units)
+        batch = batch._replace(preds=scores, classes=len(classes))
+    else:
+        batch = from_arguments(task.scheme, task.labels, scores, truth, columns, own, units)
+    if clusters is not None:
+        batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
+
+    monitor = SelectiveMonitor.for_task(task, Processes(device))
+    monitor.add(batch.read_as(input_type, ignore_index))
+    monitor.check(values=False)
+    source = "predicted classes" if classes else input_type or "logits"
+    if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
+        table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}
+    report = monitor.finish(source, table=copy.deepcopy(table))  # the user may change their table later
+    if report.problem is not None:
+        raise BadValuesError(report.problem)
+    return report
+
+
+def _check_predicted_classes(confidence: Any, decision_threshold: Any) -> None:
+    if confidence is None:
+        raise TypeError("`preds` are classes, which do not say what to abstain on. Pass scores, or add `confidence`.")
+    if decision_threshold != 0.5:
+        raise ValueError("`preds` are classes, so `decision_threshold` has nothing to cut. Leave it out.")
+
+
+def _with_classes_last(scores: Tensor, truth: Tensor) -> Tensor:
+    """``[N, T, K]``, from that or from the ``[N, K, T]`` that PyTorch's losses take."""
+    fitting = [each for each in (scores, scores.transpose(1, 2)) if each.shape[:2] == truth.shape]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"With `target` of shape {list(truth.shape)}, it is not clear which axis of `preds`, {list(scores.shape)}, "
+            "has the classes. Flatten them to [N·T, K] and [N·T], and pass each token's row as `clusters`."
+        )
+    return fitting[0]
+
+
+def _by_token(task: Task, rows: Predictions, scores: Tensor, truth: Tensor, confidence: Tensor | None) -> Predictions:
+    """A prediction for each token, in the groups of its row. The tokens of a row are not independent."""
+    row = torch.arange(len(truth), device=truth.device).repeat_interleave(truth.shape[1])
+    if not task.exact:
+        raise ValueError("exact=False would count the tokens of a row as independent. Use exact=True.")
+    if confidence is not None and confidence.shape != truth.shape:
+        raise ValueError(f"`confidence` must have the shape of `target`, got {list(confidence.shape)}.")
+    tokens = rows.take(row)
+    return tokens._replace(
+        preds=scores.detach().flatten(0, 1).squeeze(1),
+        target=truth.flatten(),
+        groups={**tokens.groups, TABLE_ROW: row},
+        confidence=None if confidence is None else confidence.flatten(),
+        clusters=row if tokens.clusters is None else tokens.clusters,
+        cluster_name="row",
+    )
+
+
+def _class_names(scores: Tensor, labels: Sequence[str] | None) -> list[str]:
+    classes = 2 if labels is not None or scores.ndim < 2 else max(2, scores.shape[-1])
+    return [str(label) for label in range(classes)]
+
+
+def _check_table(table: Any, rows: int) -> None:
+    if not is_table(table):
+        raise TypeError(f"`table` must be a DataFrame or a dict of columns, got {type(table).__name__}.")
+    if wrong := {len(column) for column in columns_of(table).values()} - {rows}:
+        raise ValueError(f"`table` must have a row for each of the {rows:,} predictions, but it has {wrong.pop():,}.")
+
+
+def _columns_for(groups: Groups, table: Any, clusters: Any) -> Any:
+    """The columns that a `Groups` reads. ``clusters`` may stand in for that of its cluster."""
+    columns = {} if table is None else columns_of(table, [key for key in column_names(table) if key in groups.keys])
+    if groups.cluster is not None and clusters is not None:
+        given, own = distinct(clusters).codes, distinct(columns.get(groups.cluster, clusters)).codes
+        if (
+            len(given) != len(own)
+            or len(set(zip(given, own, strict=True))) != len(set(given))
+            or own.max() != given.max()
+        ):
+            raise ValueError(f"`clusters` and the column {groups.cluster!r} part the rows differently. Give only one.")
+        columns[groups.cluster] = clusters
+    missing = [key for key in groups.keys if key not in columns]
+    if missing:
+        error = TypeError if table is None else ValueError
+        other_way = ", or its cluster as `clusters`" if groups.cluster in missing else ""
+        raise error(
+            f"The table has no column {missing[0]!r}. Pass table=<DataFrame> with the Groups' columns{other_way}."
+        )
+    return columns or None
+
+
+def _numbered(groups: Any, size: int | None, names: Sequence[str] | None) -> tuple[Any, int, Sequence[str] | None]:
+    """A lone column as the monitor takes it, how many groups it has, and their names."""
+    if names is not None:
+        return groups, len(names), names
+    numbers = as_numbers(groups)
+    if numbers is not None and numbers.ndim > 1:
+        return numbers, numbers.shape[1], None
+    if numbers is not None and size is not None:
+        return numbers, size, None
+    ids, found = number_groups(groups)
+    is_numbered_from_0 = found == [f"group {index}" for index in range(len(found))]
+    return ids, len(found), None if is_numbered_from_0 else found

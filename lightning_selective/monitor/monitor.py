@@ -1,0 +1,306 @@
+"""`SelectiveMonitor`: the metric whose result is a whole `Report`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_selective.certify.rule import Rule
+from lightning_selective.errors import warn
+from lightning_selective.functional.inputs import BAD_PREDS, UNTYPED_SCORES, BadValuesError
+from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.ranking import ExactRows, Ranking
+from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
+from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
+from lightning_selective.groups import Groups
+from lightning_selective.metrics.base import add_table, total_of
+from lightning_selective.metrics.encoding import ScoreKind, encode, of_label
+from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, Predictions, from_arguments
+from lightning_selective.metrics.processes import Processes
+from lightning_selective.metrics.store import RowStore
+from lightning_selective.monitor.totals import Totals, raise_on_faults, report_of
+from lightning_selective.report import Report
+from lightning_selective.task import Task, scheme_of
+
+MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
+_PIECE_ROWS, _PIECE_VALUES = 2**18, 2**22  # encoding more at once would only take more memory
+_UNTYPED_IN_STEP = (
+    "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
+    '{"probabilities": scores, "target": target} from `predict_fn` or the step, or the same with "logits".'
+)
+_SAMPLED = (
+    "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
+    "estimates from that sample, and counts are of the sample"
+)
+
+
+class SelectiveMonitor(RowStore):
+    """A torchmetrics metric whose ``compute()`` returns a `Report`, for any loop. It needs no Lightning.
+
+    Under `torch.distributed`, ``compute()`` gives every process the report of all their rows, so all must call it. The
+    options that are not listed here are those of `SelectiveCallback`.
+
+    Args:
+        num_groups: The number of groups, or a `Groups`. With neither, up to 1,000 classes are the groups.
+        coverages: Those of `Report.scalars`.
+        input_type: ``"logits"`` or ``"probabilities"``. If not given, logits, unless all could be probabilities.
+        ignore_index: A target whose rows are left out.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Examples:
+        >>> monitor = SelectiveMonitor(2, coverages=[0.5])
+        >>> monitor.update(torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 1, 0, 1]))
+        >>> scalars = monitor.compute().scalars()
+        >>> scalars["worst_group_accuracy"], scalars["worst_group_accuracy_cov50"]
+        (0.5, 0.0)
+    """
+
+    higher_is_better = None
+    _columns = (*RowStore._columns, "targets", "table_rows")
+    _tables = (*RowStore._tables, "cell_faults", "outcomes")
+
+    cell_faults: list[Tensor]
+    outcomes: list[Tensor]
+    notes: list[Tensor]
+    """JSON objects, as bytes so that they are merged like any state: the kind of scores, and what a reader is told."""
+    _kind: ScoreKind | None = None
+    _template: Predictions | None = None
+    """A batch of the same form as those that are waiting."""
+    _form: list[Any] | None = None
+    _held = _halvings = 0
+    """How many predictions of the sample are stored, and how often it was halved."""
+    _processes: Processes
+    _generator: torch.Generator
+
+    def __init__(
+        self,
+        num_groups: int | Groups | None = None,
+        *,
+        groups: Groups | None = None,
+        group_names: Sequence[str] | None = None,
+        coverages: Sequence[float] = (0.9, 0.8, 0.5),
+        group_weights: Numbers | None = None,
+        labels: Sequence[str] | None = None,
+        decision_threshold: float | Sequence[float] = 0.5,
+        cross_with_label: bool = False,
+        exact: bool = True,
+        min_gap: float = 0.02,
+        input_type: InputType | None = None,
+        ignore_index: int | None = LEFT_OUT,
+        **kwargs: Any,
+    ) -> None:
+        task = kwargs.pop("_task", None) or Task.checked(
+            scheme_of(num_groups, groups, group_names, crossed=cross_with_label),
+            coverages,
+            group_weights=group_weights,
+            exact=exact,
+            labels=labels,
+            decision_threshold=decision_threshold,
+            min_gap=min_gap,
+        )
+        self._task: Task = task
+        super().__init__(len(task.scheme.names), input_type, ignore_index, True, **kwargs)
+        self._add_lists((*self._columns, "bins", "cell_faults", "outcomes", "notes"), task.exact)
+
+    @classmethod
+    def for_task(cls, task: Task, processes: Processes) -> "SelectiveMonitor":
+        """A monitor for one evaluation of the callback, `evaluate` or the audit, which call `add` and `finish`."""
+        monitor = cls(_task=task, sync_on_compute=processes.size > 1, process_group=processes.group)
+        monitor._processes, monitor._generator = processes, torch.Generator().manual_seed(processes.rank)
+        return monitor if monitor.device == processes.device else monitor.to(processes.device)
+
+    def _state_options(self) -> tuple[Any, ...]:
+        task, scheme = self._task, self._task.scheme
+        return scheme.names, scheme.keys, scheme.is_crossed, task.exact, task.labels, task.decision_thresholds
+
+    def update(
+        self,
+        preds: Tensor,
+        target: Tensor,
+        groups: Any = None,
+        confidence: Tensor | None = None,
+        clusters: Tensor | None = None,
+    ) -> None:
+        """Add a batch, without waiting for the device.
+
+        Args:
+            preds: ``[N, K]``, or ``[N]`` for the score of class 1, or ``[N, L]`` with ``labels``.
+            target: ``[N]`` class ids, or ``[N, L]`` with ``labels``, where NaN is unknown.
+            groups: ``[N]`` ids or names, or boolean ``[N, G]``. For a `Groups`, a dict or DataFrame of its columns.
+            confidence: ``[N]``, in place of the softmax response. Only its order matters.
+            clusters: ``[N]`` integer ids of the independent units, such as patients.
+        """
+        self._task.check_clusters(clusters)
+        batch = from_arguments(self._task.scheme, self._task.labels, preds, target, groups, confidence, clusters)
+        self._count(batch.read_as(self.input_type, self.ignore_index))
+
+    def add(self, batch: Predictions) -> None:
+        """Add a batch that is checked already. A small one is kept as it is for a while, and a large one never."""
+        if batch.features is not None:
+            batch = batch._replace(features=None)
+        if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
+            batch = self._within_budget(batch)
+        if batch.preds.numel() > LARGE_BATCH:
+            self._flush()
+            self._count(batch)
+            return
+        form = batch.form()
+        if form != self._form:
+            self._flush()
+            self._form, self._template = form, batch
+        self._set_aside(batch.columns())
+
+    def _flush(self) -> None:
+        template, self._template, self._form = self._template, None, None
+        if template is not None:
+            for columns in self._take_waiting(len(template.columns())):
+                self._count(template.with_columns(columns))
+
+    def _count(self, batch: Predictions) -> None:
+        size = len(batch.preds)
+        rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
+        for start in range(0, max(size, 1), rows):
+            self._count_piece(batch if size <= rows else batch.take(slice(start, start + rows)))
+
+    def _count_piece(self, batch: Predictions) -> None:
+        kind, device = ScoreKind.of(batch, self._task), batch.preds.device
+        if self._kind is not None and self.notes and kind.essence != self._kind.essence:
+            raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
+        task = kind.settle(self._task)
+        label = batch.labels()
+        rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
+        self._add_survey(
+            batch.preds, batch.target, label, LEFT_OUT, batch.assumes_logits, max(task.decision_thresholds)
+        )
+        if kind != self._kind or not self.notes:
+            self._note(kind=kind)
+            self._kind = kind
+        add_table(self.cell_faults, cell_faults)
+        self.outcomes[:] = [] if outcomes is None else [outcomes]
+        if task.exact:
+            self._store(rows)
+        else:
+            self._add_to_bins(rows, len(task.scheme.names), len(task.decision_thresholds))
+
+    def _within_budget(self, batch: Predictions) -> Predictions:
+        """For batch rows with many predictions each. Every prediction so far has the same chance of being kept."""
+        while self._held + (batch.target.numel() >> self._halvings) > MAX_PREDICTIONS:
+            self._halve()
+        if self._halvings:
+            batch = batch.take(self._draw(batch.target, self._halvings))
+        self._held += batch.target.numel()
+        return batch
+
+    def _draw(self, column: Tensor, halvings: int) -> Tensor:
+        lots = torch.rand(len(column), generator=self._generator, dtype=torch.float32)
+        return (lots < 0.5**halvings).nonzero()[:, 0].to(column.device)
+
+    def _halve(self) -> None:
+        self._flush()
+        for at, cells in enumerate(self.cells):
+            stays = self._draw(cells, 1)
+            for column in (getattr(self, name) for name in self._columns):
+                column[at] = column[at][stays] if len(column[at]) else column[at]
+        self._held, self._halvings = self._held // 2, self._halvings + 1
+
+    def check(self, values: bool = True) -> None:
+        """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
+        self._flush()
+        if values:
+            totals = self._totals(self._kind or ScoreKind())
+            slots = torch.stack([ranking.slots for ranking in totals.rankings]).sum(0).tolist()
+            slots[BAD_PREDS] = 0
+            raise_on_faults(totals.task, totals.kind, slots, totals.cell_faults.tolist())
+
+    def fail(self, reason: str) -> None:
+        """Some rows were lost, so the report will hold only NaN."""
+        self._note(problem=reason)
+
+    def finish(self, source: str = "", notes: Sequence[str] = (), **fields: Any) -> Report:
+        """Like `compute`, but a problem is reported and not raised. ``notes`` join the report's ``reading``."""
+        try:
+            self._flush()
+        except (ValueError, TypeError) as error:
+            self.fail(str(error))
+        for _ in range(max(self._processes.exchange(self._halvings)) - self._halvings):
+            self._halve()
+        if self._halvings:
+            sampled = _SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)
+            warn(f"The report rests on a sample: {sampled}.")
+            source = f"{source}; {sampled}"
+        self._note(source=source, notes=list(notes))
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            report = self._report()
+        if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
+            fields["problem"] = _UNTYPED_IN_STEP
+        return report.with_fields(**fields)
+
+    def _note(self, **fields: Any) -> None:
+        self.notes.append(to_json_bytes(fields))
+
+    def compute(self) -> Report:
+        """The `Report` of all the rows so far. Bad values raise here, and scores of unclear type give NaN."""
+        report = self._report()
+        if report.problem == UNTYPED_SCORES:
+            warn(f"SelectiveMonitor's report is NaN. {UNTYPED_SCORES}")
+        elif report.problem is not None:
+            raise BadValuesError(report.problem)
+        return report
+
+    def _report(self) -> Report:
+        """A blank report that names the problem, if there is one."""
+        notes = [from_json_bytes(note) for note in self.notes]
+        kinds = [ScoreKind(*note["kind"]) for note in notes if "kind" in note] or [ScoreKind()]
+        source = max((note.get("source", "") for note in notes), key=len, default="")
+        remarks = dict.fromkeys(remark for note in notes for remark in note.get("notes", ()))
+        source = "; ".join(filter(None, [source, *remarks]))
+        problems = [note["problem"] for note in notes if "problem" in note]
+        if len({kind.essence for kind in kinds}) > 1:
+            found = "; ".join(dict.fromkeys(map(str, kinds)))
+            problems = [f"The processes or batches have different numbers of classes, or kinds of scores: {found}."]
+        if not problems:
+            try:
+                return report_of(self._totals(kinds[0]), self._survey(), source)
+            except BadValuesError as error:
+                problems = [str(error)]
+        return Report.blank(kinds[0].settle(self._task), Rule(kinds[0].classes), source, problems[0])
+
+    def _totals(self, kind: ScoreKind) -> Totals:
+        task = kind.settle(self._task)
+        rankings: list[Ranking]
+        if task.exact:
+            rows = self._rows()
+            if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, task):
+                rows = rows._replace(clusters=None)  # they are batch rows, which the step moved but did not repeat
+            columns = range(len(task.decision_thresholds))
+            rankings = [ExactRows(of_label(rows, column), len(task.scheme.names)) for column in columns]
+        else:
+            rankings = [*self._binned_rows(len(task.scheme.names), len(task.decision_thresholds))]
+        cell_faults, outcomes = total_of(self.cell_faults), total_of(self.outcomes)
+        zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
+        return Totals(
+            task=task,
+            kind=kind,
+            rankings=rankings,
+            cell_faults=zeros if cell_faults is None else cell_faults,
+            outcomes=zeros[:0] if outcomes is None else outcomes,
+        )
+
+    def plot(self, val: Report | None = None, ax: Any = None) -> Any:
+        """Draw group accuracy against coverage, for ``val`` or else the current report. Returns (figure, axes)."""
+        from lightning_selective.display.figure import plot_accuracy
+        from lightning_selective.display.summarize import summarize_report
+
+        return plot_accuracy(summarize_report(self.compute() if val is None else val), ax)
+
+
+def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
+    if rows.clusters is None:
+        return False
+    for part in (slice(4096), slice(None)):  # a start that repeats one spares sorting them all
+        clusters, is_valid = rows.clusters[part], rows.cell[part] < first_slot(len(task.scheme.names))
+        shared = clusters[(clusters != NO_CLUSTER) & is_valid.reshape(len(clusters), -1).any(1)]
+        if len(shared.unique()) < len(shared):
+            return True
+    return False

@@ -1,0 +1,193 @@
+"""Fitting a head on a validation's rows, and judging it on those of another evaluation."""
+
+import copy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.errors import warn
+from lightning_selective.functional.confidence import log_odds
+from lightning_selective.functional.options import check_group_weights
+from lightning_selective.functional.rows import NO_CLUSTER
+from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
+from lightning_selective.metrics.processes import Processes
+from lightning_selective.monitor.monitor import SelectiveMonitor
+from lightning_selective.repair import fingerprints
+from lightning_selective.repair.cells import MIN_ROWS
+from lightning_selective.repair.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
+from lightning_selective.repair.sample import Sample, SampledRows, members_of
+from lightning_selective.report import Report
+from lightning_selective.result import Repair
+from lightning_selective.ship.parity import ExampleBatch
+from lightning_selective.task import Task
+
+Head = BalancedHead | LabelHeads
+
+
+class SampledValidation(NamedTuple):
+    """A validation's report, the rows that it kept to fit a head on, and checksums of the weights that made them."""
+
+    report: Report
+    sample: Sample
+    model_weights: Tensor
+    layer_weights: Tensor
+
+
+def fit_head(template: BalancedHead, validation: SampledValidation, processes: Processes) -> tuple[Head, Report]:
+    """A fitted copy of ``template``, or one for each label, and the report with their out-of-fold results."""
+    report = validation.report
+    if report.problem is not None:
+        raise ValueError(report.problem)
+    sampled, task = validation.sample.of_all(), report.task
+    fits = [_fit_label(template, sampled, each) for each in report.labels.values() or [report]]
+    heads, confidences, logits = zip(*fits, strict=True)
+    for each in heads:
+        each.model_weights, each.layer_weights = validation.model_weights, validation.layer_weights
+    if report.labels:
+        head: Head = LabelHeads(heads)
+        scores = torch.stack(confidences, 1), torch.stack(list(map(log_odds, logits)), 1)
+    else:
+        head, scores = heads[0], (confidences[0], logits[0])
+
+    shown, task = _fair_share(sampled, report)
+    variants = Variants(head, task, Processes(processes.device))
+    variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
+    source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
+    report = variants.finish(report, source, FITTED_ROWS)
+    variants.reset()
+    return head, report
+
+
+def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> tuple[BalancedHead, Tensor, Tensor]:
+    """One label's head, and its out-of-fold confidence and logits, which are 0 where the label is unknown."""
+    rows, column, task = sampled.rows, report.rule.column, report.task
+    preds, target = (each if column is None else each[:, column] for each in (rows.preds, rows.target))
+    known, members = target != LEFT_OUT, members_of(task.scheme, rows, target)
+    mass = 1 / sampled.chance
+    if members is not None:
+        members = members & known[:, None]
+        if task.group_weights is not None:
+            mass = mass * (members * mass.new_tensor(task.group_weights) / (mass @ members.float()).clamp_min(1)).sum(1)
+        is_large = (members.sum(0) >= MIN_ROWS) & ~report.curves.group_is_small.to(members.device)
+        members = members[known][:, is_large] if is_large.any() else None  # the others join the rows in no group
+    clusters = _clusters(task, rows, target)
+    assert rows.features is not None
+    head = copy.deepcopy(template).fit(
+        rows.features if column is None else rows.features[known],
+        preds[known],
+        target[known],
+        members,
+        clusters=None if clusters is None else clusters[known],
+        sample_weight=mass[known],
+        input_type=rows.input_type,
+        decision_threshold=report.rule.decision_threshold,
+    )
+    for group in (report.curves.group_count == 0).nonzero()[:5, 0].tolist():
+        head.notes += (ABSENT_GROUP.format(report.group_names[group]),)
+        warn(head.notes[-1])
+    assert head.out_of_fold is not None
+    confidence, logits = (
+        each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold
+    )
+    head.out_of_fold = None
+    return head, confidence, logits
+
+
+def _clusters(task: Task, rows: Predictions, target: Tensor) -> Tensor | None:
+    clusters = task.scheme.assign(rows.groups, target, rows.num_classes).clusters
+    clusters = rows.clusters if clusters is None else clusters
+    if clusters is None or bool((clusters == NO_CLUSTER).all()):
+        return None
+    alone = NO_CLUSTER + torch.arange(len(clusters), device=clusters.device)
+    return torch.where(clusters == NO_CLUSTER, alone, clusters)
+
+
+def _fair_share(sampled: SampledRows, report: Report) -> tuple[Tensor, Task]:
+    """The rows that describe the whole validation although cells were thinned, and the task that weighs them.
+
+    Within a group they have equal chances, and groups are weighted back. Where that cannot be, all have equal chances.
+    """
+    task, chance = report.task, sampled.chance
+    is_partition = not report.labels and not bool(report.curves.robin_hood_accuracy.isnan().all())
+    if bool((chance == 1).all()) or not is_partition:
+        return sampled.lots < chance.min(), task
+    members = members_of(task.scheme, sampled.rows, sampled.rows.target)
+    group = sampled.rows.target if members is None else members.byte().argmax(1)
+    group = group.clamp_max(len(report.group_names) - 1)  # very many classes form one group
+    least = chance.new_ones(len(report.group_names)).scatter_reduce(0, group, chance, "amin")
+    weights = task.group_weights or check_group_weights(report.curves.group_count, len(report.group_names))
+    return sampled.lots < least[group], task._replace(group_weights=weights)
+
+
+def belongs_to(head: Head, model_weights: Tensor) -> bool:
+    return heads_of(head)[0].model_weights.cpu().equal(model_weights.cpu())
+
+
+class Variants:
+    """Counts the same rows under the head's second opinion and under its refitted logits."""
+
+    def __init__(self, head: Head, task: Task, processes: Processes) -> None:
+        self._head, self._processes = head.to(processes.device), processes
+        self._opinion = SelectiveMonitor.for_task(task, processes)
+        at_one_half = task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds))
+        self._refit = SelectiveMonitor.for_task(at_one_half, processes)
+        self._opinion.dist_sync_fn = self._refit.dist_sync_fn = processes.gather
+        self._signatures: list[Tensor] = []
+        self._first: tuple[Tensor, Tensor] | None = None
+
+    def add(self, rows: Predictions) -> None:
+        assert rows.features is not None
+        self._signatures.append(fingerprints.signatures(rows.features))
+        self.add_scored(rows, self._head.confidence(rows.features, rows.preds), self._head(rows.features, rows.preds))
+
+    def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
+        if self._first is None and len(logits):
+            self._first = confidence, logits
+        self._opinion.add(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
+        refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
+        self._refit.add(refitted._replace(decision_threshold=None))
+
+    def reset(self) -> None:
+        """Free the rows. A metric refers to itself, so they would otherwise wait for the garbage collector."""
+        self._opinion.reset()
+        self._refit.reset()
+
+    def saw_fitted_rows(self) -> bool:
+        """All processes must ask together."""
+        own = [torch.cat(self._signatures).cpu()] if self._signatures else []
+        parts = [part for each in self._processes.exchange(own) for part in each]
+        return bool(parts) and any(head.has_seen(torch.cat(parts)) for head in heads_of(self._head))
+
+    def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:
+        """The report with its two variants."""
+        in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
+        shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
+        shared["refusal"] = refusal or report.refusal
+        variants: dict[str, Any] = {}
+        for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
+            example = self._example(report.example, is_refit=name == "refit")
+            variant = monitor.finish(source, example=example, in_use=in_use, **shared)
+            variants[name] = self._with_rules(variant, is_refit=name == "refit")
+        heads = heads_of(self._head)
+        repair = Repair(
+            heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes))
+        )
+        labels: dict[str, Any] = {
+            label: replace(each, repair=repair, **{name: variant.labels[label] for name, variant in variants.items()})
+            for label, each in report.with_fields(in_use=in_use).labels.items()
+        }
+        return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)
+
+    def _example(self, plain: ExampleBatch | None, is_refit: bool) -> ExampleBatch | None:
+        if plain is None or self._first is None:
+            return None
+        confidence, logits = self._first
+        return plain._replace(preds=logits.cpu()) if is_refit else plain._replace(confidence=confidence.cpu())
+
+    def _with_rules(self, variant: Report, is_refit: bool) -> Report:
+        if isinstance(self._head, BalancedHead):
+            return replace(variant, rule=self._head.rule(is_refit))
+        pairs = zip(variant.labels.items(), self._head.rules(is_refit), strict=True)
+        return Report.over({label: replace(each, rule=rule) for (label, each), rule in pairs})

@@ -1,0 +1,113 @@
+"""What the tracer knows about torch's functions. An in-place function goes by the name of its plain twin."""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_selective.monitor.tracing.facts import Facts
+
+_NAMES = {
+    "attribute": "shape size dim ndim numel dtype device len is_floating_point is_cuda requires_grad stride "
+    "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty "
+    "new_full new_tensor backward grad",
+    "cast": "to type type_as float double half bfloat16 long int short char byte bool cpu cuda clone detach data "
+    "contiguous as_tensor asarray tensor pin_memory view view_as reshape reshape_as flatten ravel unflatten squeeze "
+    "unsqueeze atleast_1d",
+    "pick": "getitem index_select gather take take_along_dim masked_select repeat_interleave",
+    "move": "t T mT transpose swapaxes permute movedim flip flipud fliplr roll repeat tile expand expand_as "
+    "broadcast_to narrow select chunk split split_with_sizes tensor_split unbind unfold diagonal pad one_hot "
+    "pack_padded_sequence pad_packed_sequence",
+    "join": "cat concat concatenate stack hstack vstack column_stack pad_sequence",
+    "write": "setitem copy set index_copy index_put index_fill scatter masked_scatter",
+    "reduction": "argmax argmin max min amax amin sum nansum mean nanmean any all logsumexp count_nonzero prod "
+    "sort argsort topk",
+    "softmax": "softmax log_softmax sigmoid log_sigmoid logsigmoid",
+    "layer": "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d bilinear embedding "
+    "embedding_bag matmul mm bmm mv dot addmm einsum cdist cosine_similarity gru lstm gru_cell lstm_cell",
+    "loss": "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits",
+    "elementwise": "masked_fill where bucketize isin isfinite dropout floor_divide and or xor invert mod rsub softplus",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
+_SPELLINGS = {
+    **dict.fromkeys(["truediv", "true_divide", "divide"], "div"),
+    **dict.fromkeys(["logical_and", "bitwise_and"], "and"),
+    **dict.fromkeys(["logical_or", "bitwise_or"], "or"),
+    **dict.fromkeys(["logical_not", "bitwise_not"], "invert"),
+    "multiply": "mul",
+    "subtract": "sub",
+    "floordiv": "floor_divide",
+    "special_expit": "sigmoid",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "not_equal": "ne",
+}
+
+
+class Operation(NamedTuple):
+    name: str
+    kind: str
+    """A key of the table above, or ``"other"``."""
+    in_place: bool
+
+
+class Call(NamedTuple):
+    """One call of a torch function, after it has run."""
+
+    name: str
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    operands: list[tuple[Tensor, Facts]]
+    outputs: list[Tensor]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
+
+    def number(self) -> float | None:
+        """The second argument, if it is one number that can be read without waiting for the device."""
+        other = self.argument(1, "other")
+        if isinstance(other, Tensor):
+            is_constant = other.numel() == 1 and other.is_cpu and self.operands[1][1].trail is None
+            return float(other.detach()) if is_constant else None
+        return other if isinstance(other, int | float) else None
+
+
+@lru_cache(maxsize=4096)
+def operation_of(func: Any) -> Operation:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):  # a property, such as `.T` or `.data`
+        attribute = getattr(func.__self__, "__name__", "")
+        name = "set_" if (name, attribute) == ("__set__", "data") else attribute
+    if name in ("__bool__", "__int__", "__float__"):
+        return Operation("item", "other", False)
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    plain = name.strip("_")
+    if name.startswith("__") and plain[1:] in _OPERATORS and plain not in ("rsub", "rtruediv"):
+        in_place = plain[0] == "i"
+        plain = plain[1:]
+    plain = _SPELLINGS.get(plain, plain)
+    return Operation(plain, _KINDS.get(plain) or _kind_by_tags(plain), in_place)
+
+
+@cache
+def _kind_by_tags(name: str) -> str:
+    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    is_pointwise = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+    return "elementwise" if is_pointwise else "other"
+
+
+def tensors_among(values: Any) -> list[Tensor]:
+    """The tensors in arguments or results, in order."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, tuple | list):
+        return [tensor for value in values for tensor in tensors_among(value)]
+    return []

@@ -1,0 +1,289 @@
+"""`StepReader`: from an evaluation step to `Predictions`."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_selective.functional import inputs, mc_dropout_confidence
+from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
+from lightning_selective.monitor.tracing import isolation
+from lightning_selective.monitor.tracing.agreement import read_choice
+from lightning_selective.monitor.tracing.choosing import Choice, choose
+from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
+from lightning_selective.monitor.tracing.features import FeatureFinder
+from lightning_selective.monitor.tracing.networks import Networks
+from lightning_selective.monitor.tracing.reading import Reading
+from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Padding, Rows
+from lightning_selective.monitor.tracing.step import Step
+from lightning_selective.monitor.tracing.tracer import Tracer
+
+PredictFn = Callable[[Any, Any, Any], Any]
+
+NO_PREDICTION = (
+    "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits), and no softmax, sigmoid or "
+    "argmax of its scores met classes from the batch. A regression or a contrastive step has none. What happens in "
+    "NumPy, TorchScript or compiled code is invisible"
+)
+
+
+class StepReader:
+    """Reads the steps of one loader. After the first batch that it reads, it never waits for the device.
+
+    Args:
+        step_name: Of the module's method.
+        predict_fn: The user's function, or their pick among the step's candidates.
+        labels: How many labels a multi-label task has.
+        has_threshold: Whether the user gave a decision threshold, which then replaces any of the step's own.
+        mc_passes: How often to repeat each step with dropout on, if that is the confidence.
+        features: Only for the repair.
+        context: In which to call the step again, or ``predict_fn``.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        step_name: str,
+        *,
+        predict_fn: PredictFn | int | None = None,
+        labels: int | None = None,
+        has_threshold: bool = False,
+        mc_passes: int | None = None,
+        features: FeatureFinder | None = None,
+        is_compiled: bool = False,
+        context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self._module, self._step_name, self._context = module, step_name, context
+        self._predict_fn, self._labels, self._has_threshold = predict_fn, labels, has_threshold
+        self._mc_passes, self._features = mc_passes, features
+        self._networks, self._layout = Networks(module, is_compiled), Layout()
+        self._compiled_loss: tuple[int, int, int] | None = None
+        """Which of how many losses in compiled code is the prediction, and the column of its target."""
+        self._faults: dict[str, Tensor] = {}
+        self._latest: tuple[Reading, Rows, Tensor | None] | None = None
+        self._spare: tuple[Any, ...] = ()
+        self._columns: tuple[int, frozenset[int]] | None = None
+        self.route = ""
+        """Where the scores came from, in words. It is empty until a batch has been read."""
+
+    def run(self, step: Step, function: Callable[..., Any], *args: Any) -> Any:
+        """Run the step, and return its outputs."""
+        self._spare = args
+        if self._mc_passes or (self._networks.has_compiled_part and not self.route):
+            with contextlib.suppress(Exception):  # the step may change its batch, and may have to be repeated
+                self._spare = copy.deepcopy(args[0]), *args[1:]
+        with contextlib.nullcontext() if self._features is None else self._features.following(step.tracer):
+            return self._networks.run(step.tracer, function, *args)
+
+    def read(self, step: Step, outputs: Any, stage: str, padding: Padding | None, seed: int) -> Predictions | None:
+        """None if the step skipped this batch. ``seed`` is that of MC dropout."""
+        try:
+            found = self._find(step, outputs)
+            if found is None:
+                return None
+            reading, confidence = found
+            step.require_columns(stage)
+            rows = Rows(step, reading, self._labels, self._layout)
+            if self._mc_passes:
+                confidence = self._dropout_confidence(step, reading, seed)
+            predictions = rows.predictions()
+            is_real = None if padding is None else rows.real_rows(padding)
+        except UnreadableError as error:
+            raise WiringError(no_logits(self._step_name, str(error))) from None
+        self._note_faults(reading.faults)
+        self._latest, self.route = (reading, rows, is_real), self.route or reading.pairing.name
+
+        if confidence is not None:
+            is_of_scores = confidence.numel() == len(reading)
+            confidence = rows.by_label(confidence.flatten()) if is_of_scores else confidence
+            predictions = predictions._replace(confidence=confidence.detach().clone())
+        is_kept = self._features is not None or predictions.preds.numel() <= LARGE_BATCH
+        preds = predictions.preds.clone() if is_kept else predictions.preds
+        predictions = predictions._replace(preds=preds, target=predictions.target.clone())
+        return predictions if is_real is None else predictions.take(is_real)
+
+    def features(self, step: Step) -> tuple[Tensor, Tensor]:
+        """What entered the last layer for each of the latest predictions, and that layer's weight."""
+        assert self._features is not None and self._latest is not None
+        reading, rows, is_real = self._latest
+        features, weight = self._features.find(step.tracer, reading, rows)
+        return features if is_real is None else features[is_real], weight
+
+    def end_batch(self, step: Step) -> None:
+        """Let go of the step's tensors."""
+        if self._latest is not None:
+            layers = (
+                frozenset() if self._features is None else {*self._features.layers, *self._latest[0].pairing.layers}
+            )
+            self._networks.learn(step.tracer, frozenset(layers))
+        self._latest, self._spare = None, ()
+        step.tracer.close()
+
+    def end_epoch(self, loader: Any) -> str | None:
+        """Why the epoch has no numbers, if the values or the loader's layout show a fault. It waits for the device."""
+        reasons = [reason for reason, applies in self._faults.items() if applies]
+        if self._layout.is_unsure(loader):
+            reasons.append(SQUARE)
+        self._faults, self._layout.was_assumed = {}, False
+        return no_logits(self._step_name, reasons[0]) if reasons else None
+
+    def _note_faults(self, faults: dict[str, Tensor]) -> None:
+        for reason, applies in faults.items():
+            if self.route and not applies.is_cpu:
+                self._faults[reason] = applies | self._faults.get(reason, False)
+            elif applies:
+                raise BadValuesError(no_logits(self._step_name, reason))
+
+    # Finding the scores
+
+    def _find(self, step: Step, outputs: Any) -> tuple[Reading, Tensor | None] | None:
+        """The step's predictions, and any confidence that the user gave."""
+        given, route = outputs, f"the dict of `{self._step_name}`"
+        if callable(self._predict_fn):
+            step.take_returned(outputs, prefer=True)
+            with self._context():
+                given = self._networks.run(step.tracer, self._predict_fn, self._module, step.given, outputs)
+            route = "`predict_fn`"
+            if isinstance(given, tuple | list) and len(given) in (2, 3):
+                given = dict(zip(("scores", "target", "confidence"), given, strict=False))
+        names = ("logits", "probabilities", "scores") if route == "`predict_fn`" else ("logits", "probabilities")
+        is_given = isinstance(given, Mapping) and "target" in given
+        name = next((name for name in names if name in given), None) if is_given else None
+        step.tracer.raise_failure()
+        step.take_returned(given, prefer=name is not None)
+        if name is not None:
+            return self._read_given(step, given, name, route), given.get("confidence")
+        if callable(self._predict_fn):
+            raise WiringError(
+                "`predict_fn` must return (logits, target), (logits, target, confidence), or a dict with "
+                f'"logits" or "probabilities" and "target", but it returned a {type(given).__name__}.'
+            )
+        choice = self._choose(step)
+        if choice is not None:
+            return read_choice(choice, step.tracer, step.batch, self._has_threshold), None
+        has_run = step.tracer.has_run_layer or outputs is not None
+        if not self.route and has_run and not step.tracer.reads_labels:
+            raise UnreadableError(NO_PREDICTION)
+        return None
+
+    def _read_given(self, step: Step, given: Mapping[str, Any], name: str, route: str) -> Reading:
+        for key in {name, "target", "confidence"} & {key for key, value in given.items() if value is not None}:
+            inputs.check_tensor(key, given[key])
+        pairing = step.tracer.pairings.of_given(route, given[name], given["target"], name)
+        reading = Reading(pairing, keeps_probabilities=name == "probabilities")
+        if self._has_threshold:
+            reading.threshold = None
+        inputs.check_preds(reading.scores)
+        inputs.check_column("target", reading.target.to(reading.scores.device), reading.scores)
+        return reading
+
+    def _choose(self, step: Step) -> Choice | None:
+        tracer, wanted = step.tracer, None if callable(self._predict_fn) else self._predict_fn
+        if tracer.compiled_losses:
+            return self._choose_compiled(step)
+        choice = choose(tracer, wanted, self._has_threshold)
+        if choice is None:
+            return None
+        lead = choice.lead
+        if not self.route and (lead.is_weak or not lead.label.origins):
+            _check_target(step, choice)
+        columns = len(step.batch.columns), lead.label.origins
+        if (
+            self._columns is not None
+            and columns[0] == self._columns[0]
+            and not columns[1] & self._columns[1]
+            and columns[1]
+        ):
+            raise UnreadableError("its target is another tensor of the batch than before")
+        self._columns = self._columns or columns
+        return choice
+
+    def _choose_compiled(self, step: Step) -> Choice:
+        """Compiled code shows only its losses. The first batch is run again without compiling, to prove one."""
+        tracer = step.tracer
+        if self._compiled_loss is None:
+            with (
+                isolation.forked_randomness(_device_of(step)),
+                isolation.scratch_state(self._module, weights=False),
+                torch.compiler.set_stance("force_eager"),
+            ):
+                rehearsal, _ = self._repeat(step, Networks(self._module, is_compiled=True))
+            rehearsal.tracer.raise_failure()
+            choice = self._choose(rehearsal)
+            if choice is None:
+                raise UnreadableError(NO_PREDICTION)
+            self._note_faults(read_choice(choice, rehearsal.tracer, rehearsal.batch, self._has_threshold).faults)
+            losses = [each for each in rehearsal.tracer.pairings.found if each.kind == "loss"]
+            is_masked = any(facts.trail.drops for facts in rehearsal.tracer.uses_of(choice.lead) if facts.trail)
+            if choice.lead not in losses or is_masked or choice.lead.label.trail not in rehearsal.batch.by_trail:
+                raise UnreadableError(
+                    "its loss is in compiled code, and is not on the batch's own targets in their order. Compile only "
+                    "the network:\n\n    self.net = torch.compile(self.net)\n"
+                )
+            column = rehearsal.batch.by_trail[choice.lead.label.trail]
+            place = [each is column for each in rehearsal.batch.columns].index(True)
+            self._compiled_loss = (
+                losses.index(choice.lead) - len(tracer.pairings.found),
+                len(tracer.compiled_losses),
+                place,
+            )
+        number, count, place = self._compiled_loss
+        if len(tracer.compiled_losses) != count or not 0 <= number < count:
+            raise UnreadableError("its compiled code calls other losses than in the first batch")
+        name, arguments = tracer.compiled_losses[number]
+        pairing = tracer.note_loss(name, arguments, None)
+        pairing.name = f"{name} in compiled code"
+        pairing.label = pairing.label._replace(trail=step.batch.columns[place].trail, origins=frozenset([place]))
+        return Choice(pairing)
+
+    def _repeat(self, step: Step, networks: Networks) -> tuple[Step, Any]:
+        batch, *others = self._spare
+        tracer = Tracer(has_labels=self._labels is not None)
+        again = Step(copy.deepcopy(batch), step.scheme, step.group_fn, tracer)
+        with self._context():
+            return again, networks.run(tracer, getattr(self._module, self._step_name), again.given, *others)
+
+    def _dropout_confidence(self, step: Step, reading: Reading, seed: int) -> Tensor:
+        """From the spread of the step's predictions under dropout."""
+        module, samples = self._module, []
+        with (
+            isolation.forked_randomness(_device_of(step), seed),
+            isolation.scratch_state(module),
+            isolation.dropout_on(module),
+        ):
+            for _ in range(self._mc_passes or 0):
+                found = self._find(*self._repeat(step, self._networks))
+                if found is None or found[0].scores.shape != reading.scores.shape:
+                    raise UnreadableError("in training mode it scored other rows, so MC dropout has no samples")
+                samples.append((found[0].scores.clone(), found[0].target.nan_to_num()))
+        scores, targets = map(torch.stack, zip(*samples, strict=True))
+        if not self.route and bool((scores == scores[0]).all()):
+            raise WiringError(
+                f'confidence="mc_dropout" needs dropout, but {len(scores)} passes in training mode gave the same '
+                "output. Add nn.Dropout, or set timm's `drop_rate` above 0, or use the default confidence."
+            )
+        confidence = mc_dropout_confidence(reading.scores, scores, input_type=reading.input_type or "logits")
+        # A step that shuffles at random gives samples of other rows. NaN makes that an error.
+        return confidence.masked_fill((targets != reading.target.nan_to_num()).any(0), torch.nan)
+
+
+def _device_of(step: Step) -> torch.device:
+    devices = (column.trail.device for column in step.batch.columns if column.trail.device.type != "cpu")
+    return next(devices, torch.device("cpu"))
+
+
+def _check_target(step: Step, choice: Choice) -> None:
+    """On the first batch: a product with a target looks like one with a mask, and a target must be the batch's."""
+    lead, target = choice.lead, choice.lead.target.tensor
+    alike = {place: each.tensor for place, each in enumerate(step.batch.columns) if each.trail.size == target.numel()}
+    if not lead.label.origins:
+        if not any(each.to(target.device).flatten().eq(target.flatten()).all() for each in alike.values()):
+            raise UnreadableError(f"the target of {lead.name} does not come from the batch, as in a contrastive loss")
+    elif all(other.is_weak for other in choice.others):
+        known = lead.label.columns | step.tracer.group_columns
+        if any(((each == 0) | (each == 1)).all() for place, each in alike.items() if place not in known):
+            raise UnreadableError(f"in {lead.name}, the scores are multiplied by what may be a mask and not the target")

@@ -1,0 +1,1 @@
+"""`SelectiveModel`, which applies a certified rule, and its export."""

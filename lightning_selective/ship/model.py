@@ -1,0 +1,374 @@
+"""A model that abstains."""
+
+import contextlib
+import inspect
+import itertools
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_selective import migrations
+from lightning_selective.certify.certificate import Certificate
+from lightning_selective.certify.rule import Rule, name_of
+from lightning_selective.certify.triage import Triage
+from lightning_selective.errors import warn
+from lightning_selective.files import FilePath
+from lightning_selective.functional import options
+from lightning_selective.functional.confidence import look_like_probabilities
+from lightning_selective.functional.inputs import check_preds
+from lightning_selective.functional.options import InputType
+from lightning_selective.repair import fingerprints
+from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of, without_rows
+from lightning_selective.ship import export, parity, running
+
+STATE_VERSION = 4
+_ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
+_WRONG_TYPE = (
+    'The rule is for {0}, but the model seems to return {1}. Pass input_type="{1}" to SelectiveModel, or '
+    'input_type="{0}" if that is what they are.'
+)
+_NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does:"
+_ROUNDED = "Not verified: this model rounds otherwise than the certified one, which may move rows near the threshold."
+
+
+class _Forward(partial):  # type: ignore[type-arg]
+    """`SelectiveModel.forward` under the signature of the model's own, from which exporters name the inputs."""
+
+    @property
+    def __code__(self) -> Any:  # torch.export reads it in torch 2.6
+        return self.func.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        with contextlib.suppress(AttributeError, ValueError):  # a function, or TorchScript
+            return inspect.signature(self.args[0].model.forward).replace(return_annotation=tuple)
+        return inspect.signature(partial(self.func, *self.args))
+
+
+class SelectiveModel(nn.Module):
+    """Wraps a model to return ``(prediction, abstain)``, abstaining where the confidence is below ``threshold``.
+
+    It needs no groups, and takes the same arguments as the model, which it always runs in evaluation mode. Rows whose
+    output is NaN are abstained on. Given a certificate from the callback, it runs the model on one certified batch,
+    and raises if it gets other scores.
+
+    The rule and the head are part of the ``state_dict``, which holds only tensors, and casts such as ``.half()`` leave
+    them exact. To load one, wrap a fresh model with any threshold and call ``load_state_dict``.
+
+    Args:
+        model: Returns ``[N, K]``, ``[N, 1]`` or ``[N]`` scores, or an object with such ``.logits``.
+        threshold: A `Certificate` or a `Triage`, which brings its whole rule, or a number on the softmax response.
+            With several labels, a dict of those for any of the labels gives ``[N, L]``, in the dict's order.
+        input_type: What the model returns. By default it is what was certified, and other scores are refused.
+        head: With a number as the threshold, it gives the confidence. A repair's certificate brings its own.
+
+    Attributes:
+        labels: The keys of that dict, or None.
+
+    Examples:
+        >>> SelectiveModel(nn.Identity(), 1.0)(torch.tensor([[0.0, 4.0], [1.0, 0.0]]))
+        (tensor([1, 0]), tensor([False,  True]))
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        threshold: float | Certificate | Triage | Mapping[str, Certificate | Triage],
+        *,
+        input_type: InputType | None = None,
+        head: BalancedHead | LabelHeads | None = None,
+    ) -> None:
+        super().__init__()
+        given: dict[Any, Any] = dict(threshold) if isinstance(threshold, Mapping) else {None: threshold}
+        if not given:
+            raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
+        if head is None:
+            brought = [getattr(getattr(each, "rule", None), "module", None) for each in given.values()]
+            head = next((each for each in brought if each is not None), None)
+        self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
+        self.labels = tuple(map(str, given)) if isinstance(threshold, Mapping) else None
+        self._rules = [_rule_of(each, label, head) for label, each in given.items()]
+        self._layers: list[str] = []
+        self.input_type = self.rule.input_type if input_type is None else options.check_input_type(input_type)
+        self._is_type_stated = input_type is not None
+        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
+        if head is not None and any(rule.head is not None for rule in self._rules):
+            self._take_head(head, input_type)
+        may_change_type = input_type is None and not self._has_head
+        self._claims = [self._verify(at, each, may_change_type) for at, each in enumerate(given.values())]
+        self._claimed_for = self._fingerprint()
+        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
+
+    @property
+    def rule(self) -> Rule:
+        """The decision rule. With several labels, this and ``threshold`` are the first one's."""
+        return self._rules[0]
+
+    @property
+    def threshold(self) -> float:
+        return self.rule.threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        rule = replace(self.rule, threshold=options.check_float("threshold", value, "[-inf, inf]"), cuts=None)
+        if rule != self.rule:
+            self._rules, self._claims = [rule, *self._rules[1:]], ["", *self._claims[1:]]
+
+    @property
+    def claim(self) -> str:
+        """What is known to hold, in words. It is empty once the threshold, the input type or any weight changes."""
+        if self._claimed_for not in (None, self._fingerprint()):
+            return ""
+        names = [f"{label}: " for label in self.labels] if self.labels else [""]
+        return "\n".join(name + claim for name, claim in zip(names, self._claims, strict=True) if claim)
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The predicted classes ``[N]``, and whether to abstain on each. With several labels, ``[N, L]``."""
+        prediction, abstain, _ = self.with_confidence(*args, **kwargs)
+        return prediction, abstain
+
+    def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, and the confidence: the softmax response, or the head's second opinion."""
+        run = self._run_and_check_type if self._scores_to_check > 0 else self._run
+        preds, features = run(args, kwargs)
+        decided = []
+        for rule in self._rules:
+            rule.check_precision(preds, self.input_type)
+            decided.append(self._apply_rule(rule, self.input_type, preds, features))
+        if self.labels is None:
+            return decided[0]
+        prediction, abstain, confidence = (torch.stack(columns, 1) for columns in zip(*decided, strict=True))
+        return prediction, abstain, confidence
+
+    def to_onnx(self, path: FilePath, *example: Tensor, confidence: bool = False) -> None:
+        """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
+
+        Args:
+            path: Of the file, or a URL. Writing it needs the packages ``onnx`` and ``onnxscript``.
+            *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
+            confidence: Add the output ``confidence``.
+        """
+        with torch.no_grad():
+            self(*example)  # the exporter would hide a refusal inside an error of its own
+        names = ["prediction", "abstain", "confidence"] if confidence else ["prediction", "abstain"]
+        export.write_onnx(self, path, example, names)
+
+    # Running the model
+
+    @property
+    def _has_head(self) -> bool:
+        return "head" in self._modules
+
+    def _device(self) -> torch.device | None:
+        return next((each.device for each in self.parameters()), None)
+
+    def _take_head(self, head: BalancedHead | LabelHeads, input_type: InputType | None) -> None:
+        first = heads_of(head)[0]
+        if input_type not in (None, first.input_type):
+            raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
+        outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias)}
+        if outputs == {2} and isinstance(head, BalancedHead):
+            outputs.add(1)
+        self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
+        self.head = without_rows(head).to(self._device())
+
+    def _run(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        """The model's scores, and the features if a head needs them."""
+
+        def scores() -> Tensor:
+            outputs = self.model(*args, **kwargs)
+            preds = outputs if isinstance(outputs, Tensor) else getattr(outputs, "logits", outputs)
+            check_preds(preds)
+            return preds
+
+        is_ready = torch.compiler.is_dynamo_compiling() and not running.in_training_mode(self.model)
+        with contextlib.nullcontext() if is_ready else running.evaluation_mode(self.model):
+            if not self._has_head:
+                return scores(), None
+            return running.run_with_features(self.model, self._layers, heads_of(self.head)[0].weight.shape[1], scores)
+
+    def _apply_rule(self, rule: Rule, input_type: InputType, preds: Tensor, features: Tensor | None) -> Any:
+        if rule.column is not None and preds.ndim != 2:
+            raise ValueError("The model must return a column for each label, but it returns one score a row.")
+        head = None if rule.head is None else heads_of(self.head)[rule.column or 0]
+        return replace(rule, input_type=input_type).apply(preds, features, head)
+
+    # Checking that it is what was certified
+
+    def _verify(self, at: int, certificate: Any, may_change_type: bool) -> str:
+        """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
+        if not isinstance(certificate, Certificate | Triage):
+            return ""
+        batch, rule, outputs = certificate.example, self._rules[at], []
+        if batch is not None:
+            outputs = batch.outputs(self.model, self._run)
+        if not outputs:
+            return f"{_NOT_SHOWN} {certificate.message}"
+
+        def distance(input_type: InputType, output: Any) -> float:
+            try:
+                prediction, _, confidence = self._apply_rule(rule, input_type, *output)
+            except (ValueError, IndexError):  # scores of another shape
+                return math.inf
+            return batch.distance(rule, prediction, confidence, input_type)
+
+        # `forward` may add a sigmoid or a softmax, or leave one out.
+        types: list[Any] = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
+        self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
+        nearest, preds = distance(self.input_type, output), output[0]
+        may_round = 2 in (preds.element_size(), batch.preds.element_size()) or not (preds.is_cpu and batch.ran_on_cpu)
+        if nearest > (parity.ROUNDED if may_round else parity.SAME):
+            raise ValueError(
+                "The model gives other scores on a certified batch than those that were certified, so the certificate "
+                "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
+                "with any temperature."
+            )
+        self._rules[at], self._scores_to_check = replace(rule, precision=name_of(batch.preds.dtype)), 0
+        self._rules[at].check_precision(preds, self.input_type)
+        if nearest <= parity.SAME:
+            return certificate.message
+        warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
+        return f"{_ROUNDED} For that one: {certificate.message}"
+
+    def _run_and_check_type(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        """`_run`, for as long as nothing has shown that the scores are of the rule's type."""
+        activation, is_logits = running.FinalActivation(), self.input_type == "logits"
+        if torch.compiler.is_compiling():  # there are no values to look at
+            with activation:
+                preds, features = self._run(args, kwargs)
+            if is_logits and activation.is_seen:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
+            return preds, features
+
+        preds, features = self._run(args, kwargs)
+        scores = preds if self.rule.column is None else preds.flatten()
+        scores = scores[~scores.isnan() if scores.ndim == 1 else ~scores.isnan().any(1)]
+        if not len(scores):
+            return preds, features
+        left = self._scores_to_check - int(scores.numel())
+        if not look_like_probabilities(scores):
+            if not is_logits:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "logits"))
+            left = 0
+        elif is_logits:
+            with torch.no_grad(), activation:  # a second pass, as any mode turns off a Transformer's fast path
+                self._run(args, kwargs)
+            if activation.is_seen or left <= 0:
+                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
+        self._scores_to_check = left
+        return preds, features
+
+    def _fingerprint(self) -> int:
+        """A checksum of all that a claim rests on, besides the rule."""
+        state = self.model.state_dict() if isinstance(self.model, nn.Module) else {}
+        weights = [each for each in state.values() if isinstance(each, Tensor) and each.is_floating_point()]
+        sums = [int(fingerprints.checksum(each)) for each in weights if not each.is_meta]
+        if self._has_head:
+            sums += [each.checksum() for each in heads_of(self.head)]
+        return zlib.crc32(json.dumps([self.input_type, sums]).encode())
+
+    # Saving and exporting
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.pickled_selective_model(state))
+        self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        vars(replica).pop("forward", None)
+        return replica
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        parameters = inspect.signature(self.forward).parameters.values()
+        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+        if self._has_head or self.labels is not None or len(required) > 1:
+            raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
+        scriptable = export.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
+        if self._scores_to_check > 0 and self.input_type == "logits":
+            graph = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
+            if "aten::sigmoid" in graph or "aten::softmax" in graph:
+                raise ValueError("The model may return probabilities. Call it on a batch first, or pass `input_type`.")
+        one_row = torch.empty(1, dtype=next((each.dtype for each in self.parameters()), torch.float32))
+        self.rule.check_precision(one_row, self.input_type)
+        return scriptable
+
+    def get_extra_state(self) -> Tensor:
+        """JSON as a tensor, so that safetensors and `torch.export` can store it."""
+        state = {
+            "rules": [asdict(rule) for rule in self._rules],
+            "claims": self._claims,
+            "claimed_for": self._claimed_for,
+            "labels": self.labels,
+            "layers": self._layers,
+            "heads": len(self.head) if self._has_head and isinstance(self.head, LabelHeads) else None,
+            "input_type": self.input_type,
+            "is_type_stated": self._is_type_stated,
+        }
+        return torch.tensor([STATE_VERSION, *json.dumps(state).encode()], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        version, *values = state.tolist()
+        is_known = version in range(1, STATE_VERSION + 1) and state.dtype == torch.float64
+        if not is_known or len(values) < (2 if version == 1 else 6):
+            raise ValueError(
+                f"The saved SelectiveModel has version {version:g} with {len(state)} values in {state.dtype}, which "
+                "this package cannot read. Upgrade the package, or save it again without casting."
+            )
+        if version == STATE_VERSION:
+            saved = json.loads(bytes(map(int, values)))
+        else:
+            saved = migrations.selective_model_state(int(version), values)
+        self._rules = [Rule(**{**each, "cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
+        self._claims, self._claimed_for = saved["claims"], saved["claimed_for"]
+        self.labels, self._layers = saved["labels"] and tuple(saved["labels"]), saved["layers"]
+        is_stated_here = self._is_type_stated and self.input_type == saved["input_type"]
+        self.input_type, self._is_type_stated = saved["input_type"], saved["is_type_stated"] or is_stated_here
+        # The state may be loaded into a model with another last step.
+        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
+        self._modules.pop("head", None)
+        if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
+            heads = saved["heads"]
+            head = BalancedHead() if heads is None else LabelHeads(BalancedHead() for _ in range(heads))
+            self.head = head.to(self._device())
+
+    def extra_repr(self) -> str:
+        return f"threshold={self.threshold}"
+
+
+def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:
+    """The rule of a certificate or a number. ``label`` is the key under which it was given, if it came in a dict."""
+    is_certificate = isinstance(given, Certificate | Triage)
+    rule = (given.rule if is_certificate else None) or Rule(classes=0)
+    if label is not None and (rule.column is None or given.label not in (None, label)):
+        raise ValueError(f"The rule under {label!r} must come from a report with `labels`, and from label={label!r}.")
+    if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
+        raise ValueError("With several labels, pass their certificates as `threshold`, and `callback.head` as `head`.")
+    head = None if heads is None else heads_of(heads)[rule.column or 0]
+    if not is_certificate:
+        rule = rule if head is None else head.rule(refit=False)
+        return replace(rule, module=None, threshold=options.check_float("threshold", given, "[-inf, inf]"))
+
+    if not given.certified:
+        raise ValueError(f"`threshold` is a certificate that failed. {given.message}")
+    if getattr(given, "own_confidence", False):
+        raise ValueError(
+            "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
+            "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
+        )
+    if rule.head is not None and (head is None or head.checksum() != rule.head):
+        raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
+    if rule.head is None and head is not None and head.helps and label is None:
+        raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
+    # The rule of an older pickle lacks its thresholds.
+    thresholds = {"cuts": given.cuts} if isinstance(given, Triage) else {"threshold": given.threshold}
+    return replace(rule, module=None, **thresholds)

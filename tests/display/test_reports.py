@@ -1,0 +1,180 @@
+"""What the callback writes, read back from real event files."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+from PIL import Image
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
+from scipy.stats import binomtest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from torch.utils.tensorboard import SummaryWriter
+from toys import Model, assert_close, data, loader, trainer, watch
+
+from lightning_selective.cli import demo, main
+from lightning_selective.display.figure import overview, side_by_side, to_png
+from lightning_selective.display.summarize import summarize
+from lightning_selective.display.summary import decode, encode
+from lightning_selective.functional import selective_curves
+
+ROWS = loader(*data())
+AWKWARD = ["a|b", "<img src=x>", "_$\\frac{$_ **", "[x](y)\n# é"]
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"images": 0, "tensors": 0}).Reload()
+
+
+def test_each_epoch_reaches_tensorboard_and_other_loggers():
+    backend, callback = matplotlib.get_backend(), watch(figure=True, dro=True, group_names=AWKWARD)
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    open_figures = pyplot and pyplot.get_fignums()
+    model, fitted = (
+        Model(),
+        trainer(callback, max_epochs=3, logger=[TensorBoardLogger(".", "tb", ""), CSVLogger(".", "csv", 0)]),
+    )
+    fitted.fit(model, ROWS, ROWS)
+    fitted.test(model, ROWS, verbose=False)
+    trainer(callback, logger=TensorBoardLogger(".", "tb", "")).validate(model, ROWS, verbose=False)
+    assert matplotlib.get_backend() == backend and (pyplot and pyplot.get_fignums()) == open_figures
+
+    log = events("tb")
+    assert sorted(log.Tags()["images"]) == [f"{stage}_selective/curves" for stage in ("test", "val", "validate")]
+    steps = [event.step for event in log.Scalars("val_selective/accuracy_cov80")][:3]
+    assert steps == [3, 7, 11] and log.Images("val_selective/curves")[-1].step == 11
+    image = log.Images("val_selective/curves")[-1]
+    assert Image.open(io.BytesIO(image.encoded_image_string)).size == (image.width, image.height)
+    assert_close(log.Scalars("train_selective_dro_weight/a|b")[-1].value, callback.dro.weights[0])
+    summary = decode(log.Tensors("val_selective/summary")[-1].tensor_proto.string_val[0])
+    assert summary["epoch"] == 2 and [group["name"] for group in summary["groups"]] == AWKWARD
+    assert_close(summary["accuracy"], callback.curves.accuracy)
+    assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
+
+    page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == [8] * (4 + 5) * 3
+    assert not re.search("<(img|a|strong|em|h1)", page)
+
+
+def test_without_tensorboard_the_figure_is_saved_or_sent():
+    class TakesImages(Logger):
+        name, version, images = "images", 0, ()
+
+        def log_metrics(self, metrics, step=None): ...
+
+        def log_hyperparams(self, params): ...
+
+        def log_image(self, key, images, step=None):
+            self.images += ((key, images[0].size, step),)
+
+    trainer(watch(figure=True), logger=CSVLogger(".", "csv", 0)).fit(Model(), ROWS, ROWS)
+    assert Image.open("csv/version_0/figures/val_selective_curves_step000003.png").size == (1350, 860)
+    trainer(watch(figure=True), logger=(logger := TakesImages())).fit(Model(), ROWS, ROWS)
+    assert logger.images == (("val_selective/curves", (1350, 860), 3),)
+
+
+def test_an_unwritable_figure_only_warns():
+    Path("figures").write_text("in the way")
+    with pytest.warns(UserWarning, match="could not write its figure"):
+        (fitted := trainer(watch(figure=True), max_epochs=2)).fit(Model(), ROWS, ROWS)
+    assert fitted.current_epoch == 2
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(0, 2), (1, 1), (500, 50), (3000, 300)])
+def test_figures_of_any_size(rows, groups):
+    x, y, g = data(rows, groups=groups)
+    confidence = x[:, 1].masked_fill(x[:, 1] > 1, torch.inf)
+    curves = selective_curves(x[:, 0], y, g, groups, confidence=confidence)
+    summary = decode(encode(summarize(curves, [f"_$\\x{index}$" for index in range(groups)])))
+    figure = overview(summary)
+    assert to_png(figure) and len(summary["groups"]) == min(groups, 100)
+    names = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert len(names) <= 8 and names[0].startswith(f"_$\\x{int(curves.worst_group)}$")
+
+
+def test_the_verdict_is_printed_once_at_the_end(capsys):
+    model, fitted = Model(), trainer(watch(verbose=True), max_epochs=2)
+    fitted.fit(model, ROWS, ROWS)
+    fitted.test(model, ROWS, verbose=False)
+    assert re.findall(r"Verdict on the (.*) \(", capsys.readouterr().out) == ["last validation", "test"]
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_the_demo_shows_the_papers_effect(seed):
+    reports = [demo.train(method, Path("demo"), seed, figure=False) for method in ("erm", "dro")]
+    (erm, dro), repaired = (report.curves for report in reports), reports[0].second_opinion.curves
+    worst = erm.worst_group
+    assert repaired.group_accuracy[worst, 40] > erm.group_accuracy[worst, 40] + 0.3
+    assert 0.15 < erm.group_accuracy[worst, 0] <= dro.group_accuracy[worst, 0] - 0.3
+    assert erm.agnostic_gap[worst, 40] < -0.3 and erm.accuracy[40] > erm.accuracy[0]
+
+
+def test_the_demo_command(capsys):
+    assert main(["demo", "--output", "my demo"]) == 0
+    assert "--logdir 'my demo'" in capsys.readouterr().out and Image.open("my demo/erm_vs_dro.png").width > 800
+    for method in ("erm", "dro"):
+        assert events(f"my demo/{method}/version_0").Images("val_selective/curves")
+
+
+def test_a_title_of_two_lines_stays_two_lines():
+    summary = summarize(selective_curves(torch.randn(80), *data(80)[1:], 4), list("abcd"))
+    figure = side_by_side([{"ERM\nwater\tbirds": summary}])
+    assert figure.axes[0].get_title("left").split("\n") == ["ERM", "water\\tbirds"]
+
+
+def report_of(**options):
+    trainer(callback := watch(**options)).test(Model(), loader(*data(400), batch_size=200), verbose=False)
+    return callback.report
+
+
+def test_a_plain_loop_writes_what_the_callback_writes():
+    report = report_of()
+    with SummaryWriter("writer") as writer:
+        for step in (0, 10):
+            for destination in (writer, Path("folder")):
+                report.to_tensorboard(destination, step, figure=step == 0)
+        for log in (events("writer"), events("folder")):  # while the writer is still open
+            assert sorted(log.Tags()["tensors"]) == [
+                f"val_selective/{tag}" for tag in ("groups/text_summary", "summary", "verdict/text_summary")
+            ]
+            written = log.Tensors("val_selective/summary")
+            assert [event.step for event in written] == [0, 10] and len(log.Images("val_selective/curves")) == 1
+            assert_close(decode(written[1].tensor_proto.string_val[0])["accuracy"], report.curves.accuracy)
+            accuracy = report.scalars()["accuracy"]
+            assert_close([event.value for event in log.Scalars("val_selective/accuracy")], [accuracy, accuracy])
+    with pytest.raises(TypeError, match="logger.experiment"):
+        report.to_tensorboard(TensorBoardLogger("."))
+
+
+@pytest.mark.parametrize("coverage", [0.8, 0.3125])
+def test_the_table_as_numbers_is_at_the_very_coverage(coverage):
+    x, y, g = data(400)
+    logits, columns = Model()(x), report_of().to_frame(coverage).to_dict("list")
+    kept = (logits[:, 0] - logits[:, 1]).abs().argsort(descending=True)[: round(400 * coverage)]
+    right = (logits.argmax(1) == y).float()
+    assert columns["kept"] == g[kept].bincount().tolist()
+    assert_close(columns["accuracy"], [right[kept][g[kept] == group].mean() for group in range(4)])
+    assert_close(columns["full_sensitivity"], [right[(g == group) & (y == 1)].mean() for group in range(4)])
+    with pytest.raises(ValueError, match="was not computed"):
+        report_of(exact=False).to_frame(0.3125)
+
+
+def test_the_interval_of_a_sensitivity_counts_positives_and_their_clusters():
+    x, y, g = data(600)
+    curves = selective_curves(x[:, 1], y, g, 4, coverages=[1.0, 0.7])
+    kept = (x[:, 1].abs() >= x[:, 1].abs().sort().values[180]) & (y == 1)
+    intervals = [*zip(curves.group_sensitivity_low[:, 1], curves.group_sensitivity_high[:, 1], strict=True)]
+    intervals.append((curves.sensitivity_low[1], curves.sensitivity_high[1]))
+    for rows, interval in zip([*(kept & (g == group) for group in range(4)), kept], intervals, strict=True):
+        found = int((x[rows, 1] > 0).sum())
+        assert_close(interval, binomtest(found, int(rows.sum())).proportion_ci(method="wilson"))
+    assert curves.group_positives_kept[:, 1].tolist() == g[kept].bincount().tolist()
+    # Five copies of each positive, as one patient's, say no more than the positive alone.
+    rows = torch.arange(600).repeat_interleave(1 + 4 * y)
+    copies = selective_curves(x[rows, 1], y[rows], g[rows], 4, coverages=[1.0], clusters=rows)
+    assert_close(copies.group_sensitivity_low[:, 0], curves.group_sensitivity_low[:, 0])
+    assert_close(copies.sensitivity_high[0], curves.sensitivity_high[0])

@@ -1,0 +1,135 @@
+import itertools
+
+import pytest
+import torch
+from scipy import stats
+from toys import assert_close
+
+from benchmarks.guarantees import NULL_DESIGNS, alarms_over_a_run, false_alarm_rate
+from lightning_selective import functional as F
+from lightning_selective import verdict
+from lightning_selective.functional.significance import below_reference_p, change_p
+from lightning_selective.judge.verdicts import is_firm
+from recipes.simulation import simulate
+
+
+def from_margins(*margins):
+    groups = torch.cat([torch.full((len(m),), group) for group, m in enumerate(margins)])
+    return F.selective_curves(2 * torch.cat(margins), torch.ones_like(groups), groups, len(margins))
+
+
+def test_the_p_value_matches_enumerating_every_abstention():
+    wrong_rows, correct_rows = [1, 1, 1, 0, 0], [1, 1, 0, 0, 0, 0]  # 1 marks the group
+    outcomes = [
+        (sum(w), sum(c)) for w in itertools.combinations(wrong_rows, 2) for c in itertools.combinations(correct_rows, 3)
+    ]
+    for seen in {outcome for outcome in outcomes if outcome[0]}:
+        as_low = [w + c > 0 and c / (w + c) <= seen[1] / sum(seen) for w, c in outcomes]
+        assert_close(below_reference_p((3, 2), seen, (5, 6), (2, 3)), sum(as_low) / len(outcomes), 1e-12)
+
+
+def test_trend_tests_are_fishers():
+    table = [[9000, 800], [2900, 300]]
+    expected = [stats.fisher_exact(table, alternative=side).pvalue for side in ("greater", "less")]
+    assert change_p((1100, 11900), (800, 9000)) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("design", NULL_DESIGNS)
+def test_false_alarms_stay_under_five_percent(design):
+    assert false_alarm_rate(design, trials=100) <= 0.05
+
+
+def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
+    ever, firm = alarms_over_a_run(20, epochs=15)
+    assert firm <= 0.05 < ever
+    assert is_firm(verdict(from_margins(torch.randn(500) + 1.5, torch.randn(500) - 0.5)), look=1000)
+
+
+def test_a_significant_gap_under_the_minimum_is_called_small():
+    curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.7)
+    small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
+    assert small.alarm and not small.serious and "small" in small.lines[0]
+    assert strict.serious and "small" not in strict.lines[0]
+    assert "group 1" in strict.lines[0]
+    assert "BalancedHead" in str(strict) and "GroupDRO" in str(strict)
+
+
+def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst_group():
+    timid = torch.cat([2 * torch.rand(3000) ** 0.5, -2 * torch.rand(2000) ** 3])  # 60% right, and unsure when wrong
+
+    def with_confident_errors(errors):
+        return verdict(from_margins(torch.cat([2 * torch.rand(5000 - errors), -2 * torch.rand(errors)]), timid))
+
+    levelled = with_confident_errors(300)
+    assert levelled.alarm and not levelled.serious and "group 1" in levelled.lines[0]
+    assert with_confident_errors(1500).serious
+
+
+def test_it_fires_on_waterbirds(waterbirds):
+    curves = F.selective_curves(
+        waterbirds["erm_logit"], waterbirds["y"], waterbirds["group"], 4, group_weights=[3498, 184, 56, 1057]
+    )
+    result = verdict(curves, ["landbird/land", "landbird/water", "waterbird/land", "waterbird/water"])
+    assert result.alarm and result.groups[2].trend == "falls"
+    assert all(fact in result.lines[0] for fact in ("waterbird/land", "49%", "27%", "20%", "35%", "60 points"))
+
+
+def test_trends_margins_and_small_groups():
+    normal = torch.randn(4000)
+    mixed = torch.cat([normal[:1500].abs() / 5 + 1, -normal[:800].abs() / 5, -normal[:300].abs() / 5 - 2.5])
+    margins = [normal + 1.5, normal - 0.5, mixed, normal[:5] + 1, normal[:0]]
+    result = verdict(from_margins(*margins), list("abcde"))
+    assert [group.trend for group in result.groups] == ["rises", "falls", "mixed", "too few rows", "too few rows"]
+    assert [group.below_reference for group in result.groups[:2]] == [False, True]
+    for group, values in zip(result.groups[:3], margins, strict=False):
+        assert_close(
+            [group.margin_mean, group.margin_std, group.margin_skew],
+            [values.mean(), values.std(), stats.skew(values.numpy())],
+            0.03,
+        )
+    assert any("few rows" in line and "d, e" in line for line in result.lines)
+    assert "too few rows" in str(verdict(from_margins(normal[:5], normal[5:9])))
+    assert "no rows" in str(verdict(from_margins(normal[:0])))
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "phrase"), [(0.5, 1, "fails the necessary"), (0.15, 0.25, "to meet the necessary")]
+)
+def test_it_applies_the_necessary_condition(mean, std, phrase):
+    assert phrase in str(verdict(from_margins(torch.randn(50_000) + 1, torch.randn(50_000) * std + mean)))
+
+
+def test_accuracy_from_margins_matches_a_sample_and_the_theorem():
+    curves = from_margins(torch.randn(400_000) + 0.5)
+    expected = F.accuracy_from_margins(torch.distributions.Normal(0.5, 1).cdf, curves.thresholds[:150])
+    assert_close(curves.accuracy[:150], expected, 0.004)
+    for mean in (0.5, -0.5):
+        accuracy = F.accuracy_from_margins(torch.distributions.Normal(mean, 1).cdf, torch.linspace(0, 3, 50))
+        assert (accuracy.diff() * mean > 0).all()
+
+
+def test_left_log_concavity():
+    def two_gaussians(distance):
+        return lambda x: (torch.special.ndtr(x - distance) + torch.special.ndtr(x + distance)) / 2
+
+    assert F.is_left_log_concave(torch.distributions.Laplace(1.0, 1.0).cdf, 1.0, low=-10)
+    assert F.is_left_log_concave(two_gaussians(1.2), 0.0, low=-6)  # bimodal, and so not log-concave
+    assert not F.is_left_log_concave(torch.distributions.Cauchy(0.0, 1.0).cdf, 0.0, low=-10)
+    assert not F.is_left_log_concave(lambda x: torch.tensor(stats.t(3).cdf(x.numpy())), 0.0, low=-10)
+
+
+def test_the_simulation_agrees_with_the_propositions():
+    grid = [simulate(mean / 20, std / 8) for mean in range(1, 20) for std in range(2, 16)]
+    matching = [outcome for outcome in grid if outcome.shortfall < 1e-9]
+    assert matching and all(outcome.meets_condition for outcome in matching)
+    assert all(simulate(mean / 10, 1).shortfall > 0 for mean in range(1, 10))  # a shifted group always falls short
+    assert F.can_match_reference(0.4, 0.9, 0.1, 0.1) is None
+
+
+def test_a_gap_on_most_of_a_group_comes_before_a_wider_one_on_a_few_of_its_rows():
+    worst = torch.cat([-torch.linspace(0.01, 0.5, 1200), torch.linspace(1, 5, 800)])
+    few = torch.cat([-torch.linspace(8, 9, 4), torch.linspace(2.9, 3, 996)])
+    most = torch.cat([-torch.linspace(1, 3, 500), torch.linspace(1, 5, 1500)])
+    result = verdict(from_margins(worst, few, most), ["worst", "few", "most"])
+    assert [group.serious for group in result.groups] == [False, True, True]
+    assert "coverage most " in result.lines[0] and "coverage few " in str(result.lines[1:])
