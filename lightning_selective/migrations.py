@@ -18,7 +18,6 @@ MOVED = {
     # Version 0.1
     "callback.groups:GroupSource": "migrations:Retired",
     "callback.monitor:Settings": "migrations:Retired",
-    "functional.curves:SelectiveCurves": "functional:SelectiveCurves",
     "reporting.verdicts:GroupVerdict": "judge.verdicts:GroupVerdict",
     "reporting.verdicts:Verdict": "judge.verdicts:Verdict",
     # Version 0.2
@@ -56,6 +55,8 @@ MOVED = {
     "decisions.running": "ship.running",
     "decisions.triage": "certify.triage",
     "decisions.verdicts": "judge.verdicts",
+    "functional.areas": "functional.curves",
+    "functional.result": "functional.curves",
     "metrics.monitor": "monitor.monitor",
     "metrics.totals": "monitor.totals",
     "predictions": "metrics.predictions",

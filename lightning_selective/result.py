@@ -13,10 +13,9 @@ from lightning_selective.certify.calibration import Evidence, Samples
 from lightning_selective.certify.certificate import Certificate
 from lightning_selective.certify.rule import Rule
 from lightning_selective.functional import GroupRates, SelectiveCurves, seen
-from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts, row_mass
 from lightning_selective.functional.privacy import cluster_codes
-from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.functional.ranking import Counts, ExactRows, count
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, first_slot, no_rows
 from lightning_selective.functional.tensors import to_host

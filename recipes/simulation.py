@@ -12,7 +12,7 @@ from matplotlib.colors import ListedColormap
 
 from lightning_selective.display.figure import COLOURS, add_legend, new_figure, style_axes
 from lightning_selective.functional import accuracy_from_margins, can_match_reference
-from lightning_selective.functional.references import agnostic_accuracy
+from lightning_selective.functional.theory import agnostic_accuracy
 from recipes.common.small import Report, main
 
 THRESHOLDS = torch.linspace(0, 5, 251, dtype=torch.float64)

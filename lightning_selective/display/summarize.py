@@ -21,7 +21,7 @@ from lightning_selective.display.summary import (
     by_urgency,
 )
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.functional.result import on_host
+from lightning_selective.functional.curves import on_host
 from lightning_selective.judge import verdicts
 from lightning_selective.result import Result
 

@@ -1,10 +1,13 @@
 """The mathematics on tensors: no state, no Lightning, no drawing."""
 
-from lightning_selective.functional.areas import RiskCoverageAreas, risk_coverage_areas
 from lightning_selective.functional.confidence import mc_dropout_confidence, softmax_response
-from lightning_selective.functional.curves import selective_curves
+from lightning_selective.functional.curves import (
+    RiskCoverageAreas,
+    SelectiveCurves,
+    risk_coverage_areas,
+    selective_curves,
+)
 from lightning_selective.functional.rates import GroupRates, group_rates
-from lightning_selective.functional.result import SelectiveCurves
 from lightning_selective.functional.theory import accuracy_from_margins, can_match_reference, is_left_log_concave
 
 __all__ = [

@@ -1,22 +1,143 @@
 """Accuracy and coverage curves, on average and per group."""
 
 from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_selective import migrations
 from lightning_selective.functional import options
 from lightning_selective.functional.clusters import Moments, accuracy_design_effect, gap_design_effect
-from lightning_selective.functional.counting import Counts, count, warn_if_crowded
 from lightning_selective.functional.inputs import LEFT_OUT, BadValuesError, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.own_confidence import check_own_confidence
-from lightning_selective.functional.ranking import ExactRows, Ranking
-from lightning_selective.functional.references import agnostic_accuracy, robin_hood_accuracy
-from lightning_selective.functional.result import SelectiveCurves
-from lightning_selective.functional.rows import Encoding, Rows, encode_rows
+from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count, warn_if_crowded
+from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, encode_rows, in_group
 from lightning_selective.functional.scores import settle
-from lightning_selective.functional.tensors import constant, to_device, to_host
+from lightning_selective.functional.tensors import constant, nan_min, spread, to_device, to_host
+from lightning_selective.functional.theory import agnostic_accuracy, robin_hood_accuracy
+
+_UNRECORDED = torch.empty(0)  # the default of the fields that earlier versions did not have
+
+
+class SelectiveCurves(NamedTuple):
+    """What abstention does to ``G`` groups at ``T`` coverages. A rate with an empty denominator is NaN.
+
+    Rates are float32 and counts int64. Read fields by name: later releases may append more.
+    """
+
+    thresholds: Tensor
+    """``[T]``: a row is kept when its confidence is at least this."""
+    coverage: Tensor
+    """``[T]``: the coverage reached, which ties can push above the request."""
+    accuracy: Tensor
+    """``[T]``: the average accuracy of the kept rows."""
+    group_accuracy: Tensor
+    """``[G, T]``."""
+    group_coverage: Tensor
+    """``[G, T]``: the share of each group that is kept."""
+    group_tpr: Tensor
+    """``[G, T]``: the share of each group's correct predictions that is kept."""
+    group_fpr: Tensor
+    """``[G, T]``: the share of each group's wrong predictions that is kept."""
+    agnostic_accuracy: Tensor
+    """``[G, T]``: accuracy if abstention were independent of the group, given correctness."""
+    robin_hood_accuracy: Tensor
+    """``[G, T]``: accuracy if the same abstentions were spent on levelling the groups. NaN with overlap."""
+    worst_group: Tensor
+    """Scalar: the group with the lowest accuracy at full coverage, the lowest index on a tie."""
+    group_accuracy_low: Tensor
+    """``[G, T]``: the lower end of the 95% Wilson interval of ``group_accuracy``, widened for any clusters."""
+    group_accuracy_high: Tensor
+    """``[G, T]``: its upper end."""
+    group_kept: Tensor
+    """``[G, T]``: rows kept."""
+    group_kept_correct: Tensor
+    """``[G, T]``: correct rows kept."""
+    group_count: Tensor
+    """``[G]``: rows at full coverage."""
+    group_count_correct: Tensor
+    """``[G]``: correct rows at full coverage."""
+    requested_coverage: Tensor
+    """``[T]``."""
+    margin_edges: Tensor
+    """``[B + 1]``: even bins around 0. If confidences go below 0, margins are measured from the lowest."""
+    margin_counts: Tensor
+    """``[G, B]``: rows per bin of the margin (+confidence if correct, − if wrong). The outer bins take the tails."""
+    sensitivity: Tensor = _UNRECORDED
+    """``[T]``: the share of kept positives that are predicted positive. NaN with more than two classes."""
+    specificity: Tensor = _UNRECORDED
+    """``[T]``: the share of kept negatives that are predicted negative."""
+    positive_coverage: Tensor = _UNRECORDED
+    """``[T]``: the share of positives that are kept."""
+    group_sensitivity: Tensor = _UNRECORDED
+    """``[G, T]``."""
+    group_specificity: Tensor = _UNRECORDED
+    """``[G, T]``."""
+    group_positive_coverage: Tensor = _UNRECORDED
+    """``[G, T]``."""
+    outcome_kept: Tensor = _UNRECORDED
+    """``[2, 2, T]``: rows kept, each counted once, by [is positive, is correct]. Only two classes have positives."""
+    outcome_count: Tensor = _UNRECORDED
+    """``[2, 2]``: the same at full coverage."""
+    group_design_effect: Tensor = _UNRECORDED
+    """``[G, T, 2]``: how many wrong, and correct, rows count as one in the verdict. It is 1 without clusters."""
+    group_is_small: Tensor = _UNRECORDED
+    """``[G]``: whether the group is under `Groups`' ``min_rows``. The properties below skip such groups."""
+    group_positives_kept: Tensor = _UNRECORDED
+    """``[G, T]``: positives kept."""
+    sensitivity_low: Tensor = _UNRECORDED
+    """``[T]``: the lower end of the 95% Wilson interval of ``sensitivity``, widened for any clusters or weights."""
+    sensitivity_high: Tensor = _UNRECORDED
+    """``[T]``: its upper end."""
+    group_sensitivity_low: Tensor = _UNRECORDED
+    """``[G, T]``."""
+    group_sensitivity_high: Tensor = _UNRECORDED
+    """``[G, T]``."""
+
+    def __repr__(self) -> str:
+        groups, points = self.group_accuracy.shape
+        return f"<SelectiveCurves of {groups:,} groups at {points:,} coverages: read fields such as .group_accuracy>"
+
+    def _large(self, values: Tensor) -> Tensor:
+        return values.masked_fill(self.group_is_small[:, None], torch.nan) if len(self.group_is_small) else values
+
+    @property
+    def worst_group_accuracy(self) -> Tensor:
+        """``[T]``: the accuracy of ``worst_group``, the same group all along."""
+        return self._large(self.group_accuracy)[self.worst_group]
+
+    @property
+    def min_group_accuracy(self) -> Tensor:
+        """``[T]``: the lowest accuracy at each threshold, whichever group has it."""
+        return nan_min(self._large(self.group_accuracy))
+
+    @property
+    def agnostic_gap(self) -> Tensor:
+        """``[G, T]``: real minus group-agnostic accuracy."""
+        return self.group_accuracy - self.agnostic_accuracy
+
+    @property
+    def robin_hood_gap(self) -> Tensor:
+        """``[G, T]``: real minus Robin Hood accuracy."""
+        return self.group_accuracy - self.robin_hood_accuracy
+
+    @property
+    def selective_equalized_odds(self) -> Tensor:
+        """``[T]``: the larger of the spreads of ``group_tpr`` and of ``group_fpr``, and NaN if either is."""
+        return torch.maximum(spread(self._large(self.group_tpr)), spread(self._large(self.group_fpr)))
+
+    @property
+    def equalized_odds_difference(self) -> Tensor:
+        """``[T]``: the larger of the spreads of ``group_sensitivity`` and of ``group_specificity``."""
+        return torch.maximum(spread(self._large(self.group_sensitivity)), spread(self._large(self.group_specificity)))
+
+
+def on_host(curves: SelectiveCurves) -> SelectiveCurves:
+    """The curves on the CPU, with the counts that every reader needs."""
+    curves = SelectiveCurves(*(field.cpu() for field in curves))
+    return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
+
 
 INTERVAL_LEVEL = 0.95
 
@@ -210,3 +331,80 @@ def selective_curves(
     rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
     ranking = rank_rows(rows, encoding, validate_args, is_own=confidence is not None and num_classes(preds) == 2)
     return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)
+
+
+class RiskCoverageAreas(NamedTuple):
+    """Lower is better. The pooled areas are scalars; the group ones are ``[G]``, each on that group's own rows."""
+
+    aurc: Tensor
+    augrc: Tensor
+    group_aurc: Tensor
+    group_augrc: Tensor
+
+
+def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, wrong: Tensor, curves: int) -> tuple[Tensor, Tensor]:
+    """Both areas of several curves at once, from entries ordered by curve and then by falling confidence."""
+    last = torch.ones_like(curve, dtype=torch.bool)
+    last[:-1] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
+    curve = curve[last]
+    running = torch.stack([mass.cumsum(0), wrong.cumsum(0)])[:, last]
+    previous = torch.cat([running.new_zeros(2, 1), running], 1)[:, :-1]
+    origin = previous[:, torch.searchsorted(curve, curve)]
+    (kept, errors), (kept_before, errors_before) = running - origin, previous - origin
+    risk = errors / kept
+    risk_before = torch.where(kept_before > 0, errors_before / kept_before, risk)
+    width = kept - kept_before
+    strips = torch.stack([width, width * (risk + risk_before) / 2, width * (errors + errors_before) / 2])
+    total, aurc, augrc = strips.new_zeros(3, curves).index_add_(1, curve, strips)
+    return (aurc / total).float(), (augrc / total**2).float()
+
+
+def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
+    # The long running sums need float64, which MPS lacks, and on CUDA they are not deterministic.
+    rows, sizes = ranking.occupied()
+    confidence, cell, sizes = (values.flip(0).cpu() for values in (rows.confidence, rows.cell.long(), sizes.long()))
+    group, wrong, sizes = cell >> 2, 1 - (cell & 1), sizes.double()
+    group_sizes = ranking.total[:-1].sum((1, 2)).cpu().double()
+    num_groups = len(group_sizes)
+    mass = sizes * row_mass(group_sizes, ranking.unassigned, weights)[group.clamp_max(num_groups - 1)]
+    heavy = mass > 0
+    aurc, augrc = _areas(torch.zeros_like(group[heavy]), confidence[heavy], mass[heavy], (mass * wrong)[heavy], 1)
+
+    if rows.members is None:
+        curve, order = group.sort(stable=True)
+    else:
+        members = rows.members.flip(0).cpu()
+        membership = torch.stack([in_group(members, index) | (group == index) for index in range(num_groups)])
+        curve, order = membership.nonzero().T.contiguous()
+    per_group = _areas(curve, confidence[order], sizes[order], (sizes * wrong)[order], num_groups)
+    return RiskCoverageAreas(*(area.to(ranking.total.device) for area in (aurc[0], augrc[0], *per_group)))
+
+
+def risk_coverage_areas(
+    preds: Tensor,
+    target: Tensor,
+    groups: Tensor,
+    num_groups: int,
+    *,
+    confidence: Tensor | None = None,
+    group_weights: Numbers | None = None,
+    input_type: InputType | None = None,
+    ignore_index: int | None = LEFT_OUT,
+    decision_threshold: float = 0.5,
+) -> RiskCoverageAreas:
+    """AURC and AUGRC, pooled and per group, by trapezoids with one point per distinct confidence.
+
+    AURC integrates the error rate of the kept rows over coverage, repeating its first value at coverage 0. AUGRC
+    integrates the share of all rows that are kept and wrong. The arguments are those of `selective_curves`.
+
+    Examples:
+        >>> logits, target = torch.tensor([4.0, 3.0, 2.0, 1.0]), torch.tensor([1, 0, 1, 0])
+        >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
+        (tensor(0.2708), tensor(0.1875))
+    """
+    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
+    weights = options.check_group_weights(group_weights, num_groups)
+    target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
+    rows = encode_rows(encoding, preds, target, groups, confidence)
+    ranking = rank_rows(rows, encoding, is_own=confidence is not None and num_classes(preds) == 2)
+    return areas_from_ranking(ranking, weights)

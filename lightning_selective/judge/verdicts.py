@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_selective.functional import SelectiveCurves, options
-from lightning_selective.functional.result import on_host
+from lightning_selective.functional.curves import on_host
 from lightning_selective.functional.theory import histogram_moments
 from lightning_selective.judge import sentences
 from lightning_selective.judge.advice import Advice, advise

@@ -5,8 +5,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.areas import areas_from_ranking
-from lightning_selective.functional.curves import SelectiveCurves
+from lightning_selective.functional.curves import SelectiveCurves, areas_from_ranking
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import Ranking
 from lightning_selective.metrics.state import SelectiveMetric

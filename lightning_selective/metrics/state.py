@@ -8,8 +8,7 @@ from torch import Tensor
 from lightning_selective.functional import inputs, options, ranking
 from lightning_selective.functional.curves import SelectiveCurves, curves_from_ranking
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.own_confidence import check_own_confidence
-from lightning_selective.functional.rows import Encoding, Rows, encode_rows, no_rows
+from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, encode_rows, no_rows
 from lightning_selective.functional.scores import Survey
 from lightning_selective.functional.tensors import constant
 from lightning_selective.metrics.base import add_table

@@ -7,11 +7,10 @@ from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.functional import inputs, rates
-from lightning_selective.functional.counting import Counts, count
 from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.inputs import BadValuesError
-from lightning_selective.functional.own_confidence import check_own_confidence
-from lightning_selective.functional.ranking import ExactRows, Ranking
+from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count
+from lightning_selective.functional.rows import check_own_confidence
 from lightning_selective.functional.scores import SOFT_TARGETS, Survey
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.groups.named import MAX_CLASS_GROUPS

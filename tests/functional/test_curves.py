@@ -10,7 +10,7 @@ from scipy import stats
 from toys import as_batch, assert_close, assert_same_curves
 
 from lightning_selective import functional as F
-from lightning_selective.functional import order
+from lightning_selective.functional import ranking
 
 INF, NAN = math.inf, math.nan
 EXAMPLE = [(c, c != 2, 0) for c in (9, 8, 7, 5, 3, 2)] + [
@@ -53,7 +53,7 @@ def test_worked_example(coverage, weights, expected):
 @pytest.mark.parametrize("histogram", [False, True])
 def test_every_curve_matches_the_literal_definition(histogram, monkeypatch):
     if histogram:  # the path that many rows take on the CPU
-        monkeypatch.setattr(order, "_FEW_ROWS", 0)
+        monkeypatch.setattr(ranking, "_FEW_ROWS", 0)
     for seed in range(120):
         rows, num_groups, weights = random_case(seed + 1000 * histogram)
         wanted = [Fraction(k, 20) for k in random.Random(seed).choices(range(1, 21), k=5)]

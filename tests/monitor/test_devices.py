@@ -26,8 +26,7 @@ from toys import (
 import lightning_selective as ls
 from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
-from lightning_selective.functional.counting import count
-from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.functional.ranking import ExactRows, count
 from lightning_selective.functional.tensors import add_counts
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.tracing.reader import StepReader
