@@ -21,7 +21,7 @@ MOVED = {
     "reporting.verdicts:GroupVerdict": "judge.verdicts:GroupVerdict",
     "reporting.verdicts:Verdict": "judge.verdicts:Verdict",
     # Version 0.2
-    "monitor.report:HeldOut": "result:HeldOut",
+    "monitor.report:HeldOut": "migrations:Retired",
     "monitor.report:Report": "report:Report",
     "monitor.task:Task": "task:Task",
     "reporting.summarize:Moment": "display.summarize:RunPosition",
@@ -29,6 +29,9 @@ MOVED = {
     "decisions.gate:Gate": "migrations:Retired",
     "groups.classes:ClassGroups": "groups:Groups",
     "groups.numbered:NumberedGroups": "groups:Groups",
+    "result:HeldOut": "migrations:Retired",
+    "result:Repair": "report:Repair",
+    "result:Result": "report:Report",
     # Whole files
     "callback.callback": "monitor.callback",
     "callback.evaluation": "monitor.loader",
@@ -198,6 +201,24 @@ def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
     threshold = kept.pop("decision_threshold")
     kept["_given_threshold"] = None if set(old.task.decision_thresholds) == {0.5} else threshold
     return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}
+
+
+# Reports
+
+
+def pickled_report(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. Earlier versions kept the true classes beside the rows, and had doubts."""
+    if isinstance(state["held_out"], Retired):
+        rows, target = state["held_out"].values
+        state["held_out"] = rows._replace(target=target)
+    if state.get("doubts") and not state.get("refusal"):
+        state["refusal"] = f"How the rows were read is in doubt: {' '.join(state['doubts'])}"
+    return state
+
+
+def has_searched_counts(searched: Sequence[int], curves: Any) -> bool:
+    """Whether the curves have the sizes by which version 0.3 knew the rows that a search had used."""
+    return list(searched) == [int(curves.outcome_count.sum()), *curves.group_count.tolist()]
 
 
 # Summaries

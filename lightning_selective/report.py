@@ -1,43 +1,119 @@
-"""The record of one evaluation."""
+"""The results of one evaluation. The methods are thin: they hand rows and curves to the stages, and to display."""
 
+import math
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-from lightning_selective.certify.calibration import Evidence
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_selective import migrations
+from lightning_selective.certify.calibration import Evidence, Samples
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.release import judge
+from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
 from lightning_selective.display.columns import group_columns
 from lightning_selective.display.scalars import scalars_of, with_prefix
 from lightning_selective.display.summarize import summarize_report
-from lightning_selective.files import write_file
+from lightning_selective.files import FilePath, write_file
+from lightning_selective.find import found as searched_rows
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.find.search import find_groups
+from lightning_selective.functional import GroupRates, SelectiveCurves
+from lightning_selective.functional.curves import curves_from_counts, row_mass
 from lightning_selective.functional.options import Numbers
-from lightning_selective.result import NO_ROWS, Result
+from lightning_selective.functional.privacy import cluster_codes
+from lightning_selective.functional.ranking import Counts, ExactRows, count
+from lightning_selective.functional.rates import CRITERIA
+from lightning_selective.functional.rows import Rows, no_rows
+from lightning_selective.functional.tensors import to_host
+from lightning_selective.judge import verdicts
+from lightning_selective.judge.advice import Setting, advise
+from lightning_selective.task import Task
 from lightning_selective.text import printable
 
 
-class Report(Result):
-    """One evaluation. ``print`` gives its verdict, and a notebook shows its page.
+class Repair(NamedTuple):
+    """What a reader is told of the head behind a report's second opinion and refit."""
+
+    coverage: float = 0.8
+    helps: bool = True
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class Report:
+    """Results of one validation or test run: per-group curves, a verdict, and methods to certify or export them.
+
+    ``print`` gives the verdict, and a notebook shows the whole page.
 
     Attributes:
         curves: The `SelectiveCurves`, on the CPU. With several labels, those of the label whose worst group is lowest.
         criteria: The classic criteria at full coverage, as `GroupFairness` gives them.
         reading: One line on what was read, from where, and how many rows were counted.
-        doubts: The reasons, if any, why the numbers may be wrong. Nothing is certified while there is one.
         problem: Why there are no numbers, if there are none. The curves are then NaN.
         labels: With several labels, a report for each.
         second_opinion: With ``repair``, the report of the same predictions under the head's confidence.
         refit: With ``repair``, the report of the head's own logits.
         certificate: The latest result of `certify`.
+        doubts: Empty, except in a report that an earlier version pickled.
     """
 
-    labels: dict[str, "Report"]  # type: ignore[assignment]
-    second_opinion: "Report | None"
-    refit: "Report | None"
+    task: Task
+    curves: SelectiveCurves
+    criteria: dict[str, Tensor]
+    rule: Rule
+    predicted: Tensor | None = None
+    """How often each class is predicted within the groups."""
+    held_out: Rows | None = None
+    """The rows as they are stored, or None with ``exact=False``. `samples` gives them as named columns."""
+    reading: str = ""
+    problem: str | None = None
+    labels: dict[str, "Report"] = field(default_factory=dict)
+    second_opinion: "Report | None" = None
+    refit: "Report | None" = None
+    certificate: Certificate | None = None
+    is_validation: bool = False
+    class_counts: Tensor | None = None
+    """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
+    rates: GroupRates | None = None
+    """The rates that ``criteria`` compare."""
+    refusal: str | None = None
+    """Why nothing may be certified on these rows."""
+    setting: Setting = "python"
+    """Where the report is read, which decides what advice fits."""
+    repair: Repair = Repair()  # noqa: RUF009  (a tuple)
+    in_use: tuple[str, ...] = ()
+    """The remedies that the callback applies already, as `advise` takes them."""
+    table: Any = None
+    """The user's table of metadata, in which groups can be searched for. It is never pickled."""
+    example: Any = None
+    """An input for the parity check of a `SelectiveModel`. It is never pickled."""
+    doubts: ClassVar[tuple[str, ...]] = ()
+
+    # What users call
+
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        return self.task.scheme.names
+
+    @cached_property
+    def verdict(self) -> verdicts.Verdict:
+        """Whether abstention serves any group, or class, worse than chance explains."""
+        if self.problem is not None:
+            return verdicts.Verdict((), (f"There are no results. {self.problem}",))
+        if self.labels:
+            return verdicts.over_labels({name: each.verdict for name, each in self.labels.items()}, self.leading_label)
+        advice = advise(self.setting, self.in_use, self.rule.decision_threshold, self.rule.head is not None)
+        by_class = None if self.has_positives else self.class_counts
+        return verdicts.judge_curves(
+            self.curves, self.group_names, verdicts.ALPHA, self.task.min_gap, advice, by_class, self.predicted
+        )
 
     def certify(
         self,
@@ -58,7 +134,7 @@ class Report(Result):
         """
         report = self._of_label(label)
         self.certificate = report.certificate = certify(
-            self._evidence(label),
+            self.evidence(label),
             accuracy=accuracy,
             review=review,
             delta=delta,
@@ -88,7 +164,7 @@ class Report(Result):
             delta: The chance allowed that a limit is missed.
             label: With several labels, which one.
         """
-        return triage(self._evidence(label), missed=missed, false_alarms=false_alarms, review=review, delta=delta)
+        return triage(self.evidence(label), missed=missed, false_alarms=false_alarms, review=review, delta=delta)
 
     def find_groups(
         self,
@@ -108,20 +184,7 @@ class Report(Result):
             columns: Those to search. By default all but ids, free text, and copies of the label or the scores.
             label: With several labels, which one.
         """
-        report = self._of_label(label)
-        if self.problem or report.held_out is None:
-            raise ValueError(self.problem or NO_ROWS)
-        return find_groups(report, coverage, delta, seed, columns)
-
-    def _of_label(self, label: str | None) -> "Report":
-        if (label is None) == bool(self.labels) or (self.labels and label not in self.labels):
-            raise ValueError(f"`label` must be one of {list(self.labels) or [None]}, got {label!r}.")
-        return self.labels[label or ""] if self.labels else self
-
-    def _evidence(self, label: str | None) -> Evidence:
-        """A label's rows, under the whole report's refusal too."""
-        evidence = self._of_label(label).evidence()
-        return evidence._replace(refusal=self.refusal or evidence.refusal, example=self.example)
+        return find_groups(self._of_label(label), coverage, delta, seed, columns)
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
@@ -158,7 +221,7 @@ class Report(Result):
 
     def to_html(
         self,
-        path: str | PathLike[str],
+        path: FilePath,
         *,
         title: str | None = None,
         triage: Triage | Mapping[str, Triage] | None = None,
@@ -187,8 +250,138 @@ class Report(Result):
         return framed(review_page(self, "this evaluation", judge(self)))
 
     def __str__(self) -> str:
-        doubts = (f"In doubt: {doubt.splitlines()[0]}" for doubt in self.doubts)
-        return "\n".join(map(printable, filter(None, [*self.verdict.lines, self.reading, *doubts])))
+        return "\n".join(printable(line) for line in [*self.verdict.lines, self.reading] if line)
 
     def __repr__(self) -> str:
         return f"<Report: {printable(self.verdict.lines[0])}>"
+
+    # Making, copying and storing
+
+    @classmethod
+    def blank(cls, task: Task, rule: Rule, source: str, problem: str) -> "Report":
+        """A report without numbers, which says why."""
+        nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
+        curves = curves_from_counts(nothing, task.coverages, None, binary=False)
+        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
+        one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
+        return replace(one, labels=dict.fromkeys(task.labels or (), one))
+
+    @staticmethod
+    def over(labels: dict[str, "Report"]) -> "Report":
+        """The report of several labels. Its own curves are those of the label whose worst group is lowest."""
+        worst = min(labels.values(), key=lambda report: float(report.curves.worst_group_accuracy[0].nan_to_num(2.0)))
+        return replace(worst, labels=labels)
+
+    def with_fields(self, **fields: Any) -> "Report":
+        """A copy with these fields, which the reports of its labels get too."""
+        return replace(self, labels={name: replace(each, **fields) for name, each in self.labels.items()}, **fields)
+
+    def without_rows(self) -> "Report":
+        """A small copy, which cannot certify."""
+        return self.with_fields(held_out=None, table=None, example=None, second_opinion=None, refit=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        rows = self.held_out
+        if rows is not None and rows.clusters is not None:  # their ids may name people
+            rows = rows._replace(clusters=cluster_codes(rows.clusters))
+        return {**vars(self), "table": None, "example": None, "held_out": rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.pickled_report(state))
+
+    # What the stages and the display read
+
+    @property
+    def classes_are_groups(self) -> bool:
+        return self.task.classes_are_groups
+
+    @property
+    def has_positives(self) -> bool:
+        return not bool(self.curves.specificity[0].isnan() & self.curves.sensitivity[0].isnan())
+
+    @property
+    def leading_label(self) -> str:
+        """The label to open on: of those with a serious finding, the one that loses most sensitivity at 80%."""
+
+        def urgency(label: str) -> tuple[bool, bool, float]:
+            report = self.labels[label]
+            usual = int((report.curves.requested_coverage - 0.8).abs().argmin())
+            before, after = report.curves.sensitivity[[0, usual]].nan_to_num(0.0).tolist()
+            return report.verdict.serious, not report.verdict.useless, before - after
+
+        return max(self.labels, key=urgency)
+
+    def _of_label(self, label: str | None) -> "Report":
+        choices: dict[Any, Report] = self.labels or {None: self}
+        if label not in choices:
+            raise ValueError(f"`label` must be one of {list(choices)}, got {label!r}.")
+        return choices[label]
+
+    def _rows(self) -> Rows:
+        if self.held_out is None:
+            raise ValueError(self.problem or "This needs the rows, which exact=False does not keep. Use exact=True.")
+        return self.held_out
+
+    def samples(self) -> Samples:
+        """The counted rows, as named columns."""
+        rows = self._rows()
+        return Samples.decode(rows, len(self.group_names), rows.target)
+
+    def evidence(self, label: str | None = None) -> Evidence:
+        """The calibration set of one label. Every claim starts here, so that the same refusals protect them all."""
+        report = self._of_label(label)
+        column, labels = report.rule.column, self.task.labels
+        return Evidence(
+            samples=report.samples(),
+            rule=report.rule,
+            group_names=self.group_names,
+            exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
+            example=self.example,
+            refusal=self.refusal or report.refusal or report.search_refusal(),
+            label=None if labels is None or column is None else labels[column],
+            is_crossed=self.task.scheme.is_crossed,
+            group_weights=self.task.group_weights,
+        )
+
+    def class_rates(self, at: int) -> tuple[Tensor, Tensor]:
+        """``[K]`` each: every true class's accuracy, and the share of it that is kept, at the point ``at``."""
+        samples = self.samples()
+        group_mass = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
+        mass = np.append(group_mass, 1)[samples.group]
+        is_kept = samples.confidence >= float(self.curves.thresholds[at])
+        total, kept, correct = (
+            torch.from_numpy(np.bincount(samples.target, mass * part, self.rule.classes))
+            for part in (1, is_kept, is_kept & samples.is_correct)
+        )
+        return correct / kept, kept / total
+
+    def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
+        """The curves at other coverages, counted again from the rows."""
+        weights, min_rows = self.task.group_weights, self.task.scheme.min_rows
+        counts = Counts(*to_host(count(ExactRows(self._rows(), len(self.group_names)), coverages, weights)))
+        return curves_from_counts(counts, coverages, weights, binary=self.has_positives, min_rows=min_rows)
+
+    def score_keys(self) -> Tensor:
+        """A hash of each counted row's class and confidence, to know the rows again by. It is of the first label."""
+        first = next(iter(self.labels.values()), self)
+        if first.held_out is None:
+            return torch.empty(0, dtype=torch.int64)
+        return searched_rows.score_keys(first.samples())
+
+    def fingerprint(self) -> str:
+        """What `search_refusal` knows these rows by: their scores, or with another model their whole table."""
+        return searched_rows.fingerprint(self.samples(), self.table)
+
+    def search_refusal(self) -> str | None:
+        """Why nothing may be certified, if the groups were found on these rows."""
+        searched = getattr(self.task.scheme, "searched", None)
+        if searched is None or self.held_out is None:
+            return None
+        for each in self.labels.values() or [self]:
+            if isinstance(searched, str):
+                were_searched = searched_rows.matches(searched, each.samples(), each.table)
+            else:
+                were_searched = migrations.has_searched_counts(searched, each.curves)
+            if were_searched:
+                return "The groups were found on these rows, or on some, and so depend on their errors. Use fresh rows."
+        return None

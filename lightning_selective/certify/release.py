@@ -3,9 +3,11 @@
 A limit that cannot be checked counts as missed. A reservation is what someone who reads only "passed" would not expect.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +17,10 @@ from lightning_selective.certify.certificate import Certificate, check_class_tar
 from lightning_selective.certify.obstacles import TELLING_ROWS, is_lost, lost_class, useless_model
 from lightning_selective.certify.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.result import Result
 from lightning_selective.text import hundredths, listing, percent
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 Outcome = Literal["passed", "passed with reservations", "failed", "not checked"]
 
@@ -61,7 +65,7 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    result: Result,
+    result: Report,
     limits: Limits | None = None,
     *,
     rules: Sequence[Triage] = (),
@@ -97,19 +101,16 @@ def judge(
         reservations.append(result.verdict.lines[0])
     if found:
         reservations.append(f"The search found failing groups, which no limit covers: {listing(list(found), 10)}.")
-    reservations += [f"In doubt: {doubt}" for doubt in result.doubts]
-    if checks and result.doubts:
-        checks.append(Check("that the rows were read beyond doubt", result.doubts[0], False))
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
 
 
-def _was_made_from(rule: Triage, result: Result) -> bool:
+def _was_made_from(rule: Triage, result: Report) -> bool:
     sizes = [group.rows.total for group in rule.groups[1:]]
     candidates = result.labels.values() or [result]
     return any(rule.rule.reads_like(each.rule) and sizes == each.curves.group_count.tolist() for each in candidates)
 
 
-def certified_coverage(result: Result) -> float | None:
+def certified_coverage(result: Report) -> float | None:
     """The coverage that curves must ask for to keep the very rows that the certificate keeps."""
     certificate, weights = result.certificate, result.task.group_weights
     if certificate is None or certificate.group_coverage is None:
@@ -124,12 +125,12 @@ def certified_coverage(result: Result) -> float | None:
 class _Point(NamedTuple):
     """One threshold of a result's curves."""
 
-    result: Result
+    result: Report
     curves: SelectiveCurves
     at: int
 
     @classmethod
-    def of(cls, result: Result, coverage: float) -> "_Point":
+    def of(cls, result: Report, coverage: float) -> _Point:
         if coverage in result.task.coverages:
             return cls(result, result.curves, result.task.coverages.index(coverage))
         return cls(result, result.curves_at((coverage,)), 0)
@@ -145,7 +146,7 @@ class _Point(NamedTuple):
         return wrong + correct, correct
 
 
-def _checks(result: Result, limits: Limits) -> list[Check]:
+def _checks(result: Report, limits: Limits) -> list[Check]:
     checks = []
     if _any_is_set(limits):
         point = _Point.of(result, limits.coverage)
@@ -243,7 +244,7 @@ def _check_triage(rule: Triage) -> Check:
     return Check(limit, f"A rule that sends {percent(rule.review)} of the rows to a person is certified", True)
 
 
-def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_checked: bool) -> Iterator[str]:
+def _reservations(result: Report, limits: Limits, rules: Sequence[Triage], is_checked: bool) -> Iterator[str]:
     """Those that concern one label."""
     for rule in rules:
         yield from rule.reservations
@@ -261,7 +262,7 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
     certified = None if shipped is None else _Point.of(result, shipped)
     point = certified or asked
     if point and result.held_out is not None:
-        lost = np.flatnonzero(is_lost(*point.class_counts(result.evidence().samples)))
+        lost = np.flatnonzero(is_lost(*point.class_counts(result.samples())))
         if len(lost):
             yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {point.where}."
     if asked and certified:
@@ -279,11 +280,11 @@ def _reservations(result: Result, limits: Limits, rules: Sequence[Triage], is_ch
             yield f"So few rows of these groups are answered that their accuracy says little: {names}."
 
 
-def _with_rows(result: Result, chosen: Tensor, rows: Tensor) -> str:
+def _with_rows(result: Report, chosen: Tensor, rows: Tensor) -> str:
     groups = chosen.nonzero()[:, 0].tolist()
     return listing([f"{_name(result, group)} ({int(rows[group]):,} rows)" for group in groups], 20)
 
 
-def _name(result: Result, group: int) -> str:
+def _name(result: Report, group: int) -> str:
     name = result.group_names[group]
     return f"group {name}" if name.isdecimal() else name

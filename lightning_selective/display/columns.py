@@ -1,7 +1,13 @@
 """The table of groups as numbers, for a DataFrame."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from lightning_selective.functional import options
-from lightning_selective.result import Result
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 # Each column's field in `SelectiveCurves`.
 _AT_COVERAGE = {
@@ -23,7 +29,7 @@ _AT_COVERAGE = {
 _AT_FULL_COVERAGE = ("accuracy", "sensitivity", "specificity")
 
 
-def group_columns(result: Result, coverage: float) -> dict[str, list[float]]:
+def group_columns(result: Report, coverage: float) -> dict[str, list[float]]:
     """Each column of the table at exactly ``coverage``, with a value for each of ``result.group_names``.
 
     The columns are always the same. One that does not apply, such as the sensitivity of three classes, is NaN.

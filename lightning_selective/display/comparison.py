@@ -1,18 +1,23 @@
 """A repair's gain and cost, beside the model as trained."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from lightning_selective.display.summary import Comparison
-from lightning_selective.result import Result
 from lightning_selective.text import align, percent, printable
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 _MOST_CLASSES = 6
 _USES = {"second_opinion": "second opinion", "refit": "refit"}
 
 
-def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | None:
+def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | None:
     """Of one label, with the losses of these ``uses``. None without a repair."""
     if result.second_opinion is None or result.refit is None or result.second_opinion.problem or result.problem:
         return None
@@ -54,7 +59,6 @@ def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     if not result.repair.helps:
         notes.append("The head could not beat the softmax response and abstaining at random, so it changes nothing.")
     notes += result.repair.notes
-    notes += [f"In doubt: {doubt}." for doubt in result.second_opinion.doubts if doubt not in result.doubts]
     rows = "out of fold" if result.second_opinion.refusal and result.is_validation else "on the test rows"
     return Comparison(
         title=f"Repair at {coverage} coverage, {rows}",
@@ -64,7 +68,7 @@ def compare(result: Result, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     )
 
 
-def _fewer_answers(name: str, before: Result, after: Result, at: int) -> str:
+def _fewer_answers(name: str, before: Report, after: Report, at: int) -> str:
     shares = [each.curves.group_coverage[:, at].double() for each in (before, after)]
     loss = (shares[0] - shares[1]).nan_to_num(0.0).masked_fill(before.curves.group_is_small, 0)
     groups = [group for group in loss.argsort(descending=True)[:3].tolist() if loss[group] > before.task.min_gap]
@@ -79,7 +83,7 @@ def as_text(found: Comparison) -> str:
     return "\n".join([f"{found['title']}:", *found["losses"], align(found["table"]), *map(printable, found["notes"])])
 
 
-def repair_table(result: Result) -> str:
+def repair_table(result: Report) -> str:
     blocks = []
     for label, each in (result.labels or {"": result}).items():
         if (found := compare(each)) is not None:

@@ -1,11 +1,16 @@
 """The classic criteria for a reader: each gap, what it is about, and the two groups that it lies between."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 
-from lightning_selective.result import Result
 from lightning_selective.text import percent
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 # Each criterion's meaning, and the rates that it may be about.
 _CRITERIA = {
@@ -20,7 +25,7 @@ _CRITERIA = {
 }
 
 
-def criteria_rows(result: Result) -> list[list[str]]:
+def criteria_rows(result: Report) -> list[list[str]]:
     """Under a header. Criteria that do not apply are left out."""
     rows = []
     for name, (meaning, rates) in _CRITERIA.items():
@@ -29,7 +34,7 @@ def criteria_rows(result: Result) -> list[list[str]]:
     return [["criterion", "what it compares", "value", "lowest", "highest"], *rows] if rows else []
 
 
-def _extremes(result: Result, rates: list[str]) -> list[str]:
+def _extremes(result: Report, rates: list[str]) -> list[str]:
     if result.rates is None or not rates:
         return ["", ""]
     size = len(result.rates.count)
@@ -41,7 +46,7 @@ def _extremes(result: Result, rates: list[str]) -> list[str]:
     return [f"{name} ({percent(rate)}{about})" for name, rate in ends]
 
 
-def _attribute(result: Result, index: int, size: int) -> str:
+def _attribute(result: Report, index: int, size: int) -> str:
     """Groups that are crossed with the class are compared by what they share, such as "F" of "ill/F" and "well/F"."""
     names = result.group_names[index::size]
     endings = {name.partition("/")[2] for name in names}

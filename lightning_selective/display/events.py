@@ -1,10 +1,12 @@
 """Writing a result to TensorBoard's event files: its summary for the tab, its tables and its figure."""
 
+from __future__ import annotations
+
 import contextlib
 import struct
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorboard.compat.proto import summary_pb2
 from tensorboard.util.tensor_util import make_tensor_proto
@@ -16,7 +18,9 @@ from lightning_selective.display.summarize import summarize_repair, summarize_re
 from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
 from lightning_selective.files import url_of
 from lightning_selective.functional import options
-from lightning_selective.result import Result
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 Value = summary_pb2.Summary.Value
 
@@ -65,7 +69,7 @@ def has_figure(tag: str, summary: Summary) -> bool:
 
 def write_result(
     destination: Any,
-    result: Result,
+    result: Report,
     step: int,
     *,
     scalars: Mapping[str, float],

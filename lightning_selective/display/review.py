@@ -1,10 +1,12 @@
 """The page for a reviewer: whether the release checks passed, on what, and what the terms mean."""
 
+from __future__ import annotations
+
 import datetime
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_selective.certify.release import Judgement, certified_coverage
 from lightning_selective.certify.triage import Triage
@@ -15,13 +17,15 @@ from lightning_selective.display.page import standalone_page
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.summary import Summary, by_label, nearest_point
 from lightning_selective.find.found import FoundGroups
-from lightning_selective.result import Result
 from lightning_selective.text import listing, percent
 from lightning_selective.version import __version__
 
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
+
 
 def review_page(
-    report: Result,
+    report: Report,
     title: str,
     judgement: Judgement,
     rules: Sequence[Triage] = (),
@@ -57,7 +61,7 @@ def review_page(
     return standalone_page(title, content)
 
 
-def _with_point(report: Result, coverage: float | None) -> Result:
+def _with_point(report: Report, coverage: float | None) -> Report:
     if coverage is None or report.certificate is None:
         return report
     grid = tuple(
@@ -70,7 +74,7 @@ def _with_point(report: Result, coverage: float | None) -> Result:
     return changed
 
 
-def _details(report: Result, summary: Summary, certified: float | None) -> dict[str, Any]:
+def _details(report: Report, summary: Summary, certified: float | None) -> dict[str, Any]:
     return {
         "certificate": report.certificate and report.certificate.message,
         "certified": None if certified is None else summary["requested"][nearest_point(summary, certified)],

@@ -1,12 +1,16 @@
 """The keys that the callback logs. docs/keys.md lists them."""
 
+from __future__ import annotations
+
 import math
 import re
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_selective.result import Result
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
+
 
 MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be unreadable and slow to log
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
@@ -52,7 +56,7 @@ def names_in_keys(names: Sequence[str], loggers: Sequence[Any]) -> Sequence[str]
     return [f"{index}_{re.sub(r'[^A-Za-z0-9 -]+', '_', name)[:100]}" for index, name in enumerate(names)]
 
 
-def scalars_of(report: Result, loggers: Sequence[Any] = ()) -> dict[str, float]:
+def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
     """A key with a slash has a section of its own, such as ``group_accuracy/NAME``."""
     points = {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in report.task.logged}
     groups = names_in_keys(report.group_names, loggers)
@@ -72,7 +76,7 @@ def with_prefix(prefix: str, scalars: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}{'_' if '/' in key else '/'}{key}": value for key, value in scalars.items()}
 
 
-def _overall(report: Result, points: dict[str, int]) -> dict[str, float]:
+def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
     curves, worst = report.curves, int(report.curves.worst_group)
     series = {
         "accuracy": curves.accuracy,
@@ -92,7 +96,7 @@ def _overall(report: Result, points: dict[str, int]) -> dict[str, float]:
     return values | {key: float(value) for key, value in report.criteria.items()}
 
 
-def _by_group(report: Result, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
+def _by_group(report: Report, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
     if len(names) > MAX_GROUP_SCALARS:
         return {}
     fields = ["accuracy", "sensitivity"] if brief else ["accuracy", "coverage", "tpr", "fpr"]
@@ -104,7 +108,7 @@ def _by_group(report: Result, points: dict[str, int], names: Sequence[str], brie
     return {f"{key}/{name}": value for key, each in columns.items() for name, value in zip(names, each, strict=True)}
 
 
-def _over_labels(labels: dict[str, Result], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
+def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
     """Each key is the worst over the labels. A group or a label has keys of its own at one coverage only."""
     coverages = next(iter(labels.values())).task.coverages
     usual = dict(sorted(points.items(), key=lambda point: abs(coverages[point[1]] - 0.8))[:1])

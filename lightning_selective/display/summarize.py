@@ -1,8 +1,10 @@
 """From a result to its summary."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +25,9 @@ from lightning_selective.display.summary import (
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.curves import on_host
 from lightning_selective.judge import verdicts
-from lightning_selective.result import Result
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 
 class RunPosition(NamedTuple):
@@ -152,7 +156,7 @@ def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -
     ]
 
 
-def summarize_report(result: Result, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
+def summarize_report(result: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
     """With several labels, each is stored at every second percent and at ``coverages``, to keep the size down."""
     position = position or RunPosition()
     if result.problem is not None:
@@ -173,7 +177,7 @@ def summarize_report(result: Result, position: RunPosition | None = None, covera
     return summary
 
 
-def _dated(summary: Summary, result: Result, position: RunPosition) -> Summary:
+def _dated(summary: Summary, result: Report, position: RunPosition) -> Summary:
     is_live = position.epoch is not None and result.problem is None
     labels = len(result.task.labels or [0])
     summary["epoch"], summary["run"], summary["parent"] = position.epoch, position.run, position.parent
@@ -181,12 +185,12 @@ def _dated(summary: Summary, result: Result, position: RunPosition) -> Summary:
     summary["firm"] = verdicts.is_firm(result.verdict, position.look, labels) if is_live else None
     summary["remedies"] = [remedy for remedy in result.in_use if remedy in ("repair", "dro")]
     summary["weighted"] = result.task.group_weights is not None
-    summary["notes"] = [result.reading, *(f"In doubt: {doubt.splitlines()[0]}" for doubt in result.doubts)]
+    summary["notes"] = [result.reading]
     return summary
 
 
 def summarize_repair(
-    result: Result, position: RunPosition | None = None, coverages: Sequence[float] = ()
+    result: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()
 ) -> dict[str, Summary]:
     """A summary for each use of the result's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
     uses = {"second_opinion": result.second_opinion, "refit": result.refit}

@@ -1,11 +1,19 @@
-"""What a search found, as numbers and as sentences."""
+"""What a search found, and the fingerprint of the rows that it searched, which must not certify it."""
 
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_selective.certify.calibration import Samples
+from lightning_selective.functional.seen import Fingerprint, have_returned, keys_of
 from lightning_selective.groups import Groups, Key
+from lightning_selective.groups.cells import columns_of
 from lightning_selective.text import listing, percent, printable
 
 
@@ -101,3 +109,40 @@ def _in_words(key: Key, condition: Any) -> str:
     if low is None:
         return f"{key} {below} {high}"
     return f"{key} from {low}" if high is None else f"{key} from {low} and {below} {high}"
+
+
+def fingerprint(rows: Samples, table: Any) -> str:
+    """Describe the rows twice: by their scores, and by their cells in the table, which another model leaves alike."""
+    return f"{Fingerprint.of(score_keys(rows), 32)}/{Fingerprint.of(_table_keys(rows, table), 0)}"
+
+
+def matches(searched: str, rows: Samples, table: Any) -> bool:
+    """Whether these rows, or some of them, are those of the `fingerprint`."""
+    by_scores, by_table = map(Fingerprint.parse, searched.split("/"))
+    return have_returned(score_keys(rows), [by_scores]) or have_returned(_table_keys(rows, table), [by_table])
+
+
+def score_keys(rows: Samples) -> Tensor:
+    """Hash each row's class and confidence. The confidence is rounded, to allow for another batch size."""
+    bits = rows.confidence.astype(np.float32).view(np.int32)
+    return _with_class((bits + 64) >> 7, rows)
+
+
+def _table_keys(rows: Samples, table: Any) -> Tensor:
+    if table is None or not columns_of(table):
+        return torch.empty(0, dtype=torch.int64)
+    hashes = np.sum([_hash_cells(column) for column in columns_of(table).values()], 0)
+    return _with_class(hashes.view(np.int64)[rows.table_row], rows)
+
+
+def _hash_cells(column: Any) -> np.ndarray:
+    cells = pd.Series(column if getattr(column, "ndim", 1) == 1 else list(column))
+    if cells.dtype.kind in "biuf":
+        cells = cells.astype(float)
+    elif cells.dtype == object:
+        cells = cells.astype(str)
+    return pd.util.hash_pandas_object(cells, index=False).to_numpy()
+
+
+def _with_class(values: np.ndarray, rows: Samples) -> Tensor:
+    return keys_of([torch.from_numpy(np.stack([values, rows.target], 1))])

@@ -1,8 +1,10 @@
 """From a result and its table to the groups that fail, with a bound on the chance that any is false."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,8 +18,10 @@ from lightning_selective.find.halves import Proposal
 from lightning_selective.functional import options
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
-from lightning_selective.result import Result
 from lightning_selective.text import listing, percent
+
+if TYPE_CHECKING:
+    from lightning_selective.report import Report
 
 MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # The work for each row grows with the square of the conditions.
 _NO_TABLE = (
@@ -30,19 +34,17 @@ _HOW_TO_READ = (
 )
 
 
-def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: Sequence[Key] | None) -> FoundGroups:
+def find_groups(result: Report, coverage: float, delta: float, seed: int, keys: Sequence[Key] | None) -> FoundGroups:
     """Search the table of ``result``. `Report.find_groups` describes the arguments."""
     coverage = options.check_float("coverage", coverage, "(0, 1]")
     delta, seed = options.check_float("delta", delta, "(0, 1)"), options.check_int("seed", seed, 0)
+    rows, has_clusters = _read_rows(result)
     if result.table is None:
         raise ValueError(_NO_TABLE)
-    if result.doubts:
-        raise ValueError(f"Nothing can be searched while the reading of the rows is in doubt: {result.doubts[0]}")
     keys = [keys] if isinstance(keys, str) else keys
     wanted = list(columns_of(result.table, keys))
     if len(wanted) > MAX_COLUMNS:
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
-    rows, has_clusters = _read_rows(result)
     sample = rows.take(np.arange(0, rows.size, 1 + rows.size // 5000))
     table, reasons, candidates = _read_table(result.table, sample, [*(keys or ()), *result.task.scheme.keys])
 
@@ -87,9 +89,9 @@ def find_groups(result: Result, coverage: float, delta: float, seed: int, keys: 
     return FoundGroups(tuple(findings), _as_groups(result, findings, cluster), left_out, summary, tuple(notes))
 
 
-def _read_rows(result: Result) -> tuple[Samples, bool]:
+def _read_rows(result: Report) -> tuple[Samples, bool]:
     """The rows in the table's order, each with a cluster, and whether those clusters are the user's."""
-    rows = result.evidence().samples
+    rows = result.samples()
     rows = rows.take(np.argsort(rows.table_row, kind="stable"))
     # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
     assert result.held_out is not None
@@ -98,7 +100,7 @@ def _read_rows(result: Result) -> tuple[Samples, bool]:
     return rows._replace(cluster=pd.factorize(clusters)[0]), has_clusters
 
 
-def _key_of_clusters(result: Result, columns: Sequence[Column], rows: Samples) -> Key:
+def _key_of_clusters(result: Report, columns: Sequence[Column], rows: Samples) -> Key:
     """The column that holds the user's clusters. If none does, "clusters" makes a later evaluation ask for them."""
     if result.task.cluster is not None:
         return result.task.cluster
@@ -196,7 +198,7 @@ def _conditions(proposal: Proposal, columns: Sequence[Column]) -> dict[Key, Any]
     return conditions
 
 
-def _as_groups(result: Result, found: Sequence[FoundGroup], cluster: Key | None) -> Groups | None:
+def _as_groups(result: Report, found: Sequence[FoundGroup], cluster: Key | None) -> Groups | None:
     if not found:
         return None if cluster is None else Groups(cluster=cluster)
     return Groups(

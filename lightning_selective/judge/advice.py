@@ -14,18 +14,20 @@ class Advice(NamedTuple):
     model: str
 
 
-def advise(setting: Setting = "python", in_use: Collection[str] = ()) -> Advice:
-    """``in_use`` has any of "repair", "dro" and "decision_threshold", "head" on its results, or "failed repair"."""
+def advise(
+    setting: Setting = "python", in_use: Collection[str] = (), decision_threshold: float = 0.5, is_head: bool = False
+) -> Advice:
+    """``in_use`` has any of "repair", "failed repair" and "dro". ``is_head`` says that the results are a repair's."""
     is_audit = setting == "audit"
     triage = "--missed and --false-alarms" if is_audit else "report.triage(missed=..., false_alarms=...)"
     threshold = "--decision-threshold" if is_audit else "decision_threshold"
     limit_errors = f"limit both kinds of error with {triage}"
-    if "head" in in_use:
+    if is_head:
         certify = "certify a threshold with .certify(accuracy=..., class_accuracy=...) before you ship it"
         return Advice(f"this is the repaired model, so {certify}", certify, "do not ship it")
 
     classes, model = limit_errors, "do not ship it"
-    if "decision_threshold" not in in_use:
+    if decision_threshold == 0.5:
         classes = f"set {threshold} near the share of positives, so that abstention starts around it, or {classes}"
         model += f". If one class is rare, set {threshold} near its share"
     if is_audit:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from lightning_selective.functional import SelectiveCurves, options
@@ -106,13 +105,13 @@ def judge_curves(
     alpha: float,
     min_gap: float,
     advice: Advice,
-    by_class: np.ndarray | None = None,
-    predicted: np.ndarray | None = None,
+    by_class: torch.Tensor | None = None,
+    predicted: torch.Tensor | None = None,
 ) -> Verdict:
     """With more than two classes, ``by_class`` and ``predicted`` are as `sentences.why_useless` takes them."""
-    if by_class is None:
-        by_class = curves.outcome_count.numpy()
-        predicted = by_class[:, 1] + by_class[::-1, 0]
+    if by_class is None or predicted is None:
+        by_class = curves.outcome_count
+        predicted = by_class[:, 1] + by_class[:, 0].flip(0)
     names = options.check_group_names(group_names, len(curves.group_count))
     found = find(curves, alpha, min_gap)
     moments = torch.stack(histogram_moments(curves.margin_edges, curves.margin_counts), 1).tolist()
@@ -138,7 +137,7 @@ def judge_curves(
     if found.reversal:
         p_values.append(found.reversal.p_value)
         lines.insert(0, sentences.why_backwards(curves, found.reversal.point))
-    if useless := sentences.why_useless(by_class, predicted):
+    if useless := sentences.why_useless(by_class.numpy(), predicted.numpy()):
         lines.insert(0, f"{useless} What to do: {advice.model}.")
     return Verdict(
         groups=groups,

@@ -20,7 +20,7 @@ from lightning_selective.files import write_file
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.tracing.patches import Patches
-from lightning_selective.result import Result
+from lightning_selective.report import Report
 
 _MAX_PENDING = 32  # with more summaries than this to prepare, training waits, so that memory stays flat
 
@@ -82,12 +82,12 @@ class Publisher:
         self._patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
         self._patches.wrap(trainer, "_run_stage", self._run_stage)
 
-    def publish(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
+    def publish(self, tag: str, result: Report, position: RunPosition, step: int) -> None:
         """Queue a result without its repair."""
         summarize = partial(summarize_report, result.without_rows(), position, self._coverages)
         self._queue(tag, summarize, step, result.problem is None)
 
-    def publish_repair(self, tag: str, result: Result, position: RunPosition, step: int) -> None:
+    def publish_repair(self, tag: str, result: Report, position: RunPosition, step: int) -> None:
         """Queue each use of a result's repair, if it has one."""
         for use, summary in summarize_repair(result, position, self._coverages).items():
             self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))

@@ -18,8 +18,7 @@ from lightning_selective.repair import fingerprints
 from lightning_selective.repair.cells import MIN_ROWS
 from lightning_selective.repair.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
 from lightning_selective.repair.sample import Sample, SampledRows, members_of
-from lightning_selective.report import Report
-from lightning_selective.result import Repair
+from lightning_selective.report import Repair, Report
 from lightning_selective.ship.parity import ExampleBatch
 from lightning_selective.task import Task
 

@@ -17,7 +17,6 @@ from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.metrics.predictions import UNTRACED
 from lightning_selective.report import Report
-from lightning_selective.result import HeldOut
 from lightning_selective.task import Task
 
 
@@ -73,7 +72,7 @@ def report_of(totals: Totals, survey: Survey, source: str) -> Report:
             confidence=kind.confidence,
             column=None if task.labels is None else column,
         )
-        held_out = HeldOut(ranking.rows, ranking.rows.target) if isinstance(ranking, ExactRows) else None
+        held_out = ranking.rows if isinstance(ranking, ExactRows) else None
         criteria = rates.fairness_gaps(group_rates)
         report = Report(
             task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates

@@ -1,7 +1,9 @@
 """When a certificate is granted: the test against a literal version, and each guard on every way to it."""
 
+import copy
 import hashlib
 import math
+import pickle
 import warnings
 
 import numpy as np
@@ -152,10 +154,14 @@ def test_a_promise_no_better_than_guessing_does_not_ship():
 
 
 @pytest.mark.parametrize("fields", [{"refusal": "They chose the checkpoint."}, {"doubts": ("a mask was lost",)}])
-def test_a_refusal_or_a_doubt_certifies_nothing(fields):
+def test_a_stored_refusal_or_doubt_certifies_nothing(fields):
     logits, target, groups = exam(2000)
     report = evaluate(np.stack([logits, logits], 1), np.stack([target, target], 1), groups, labels=["a", "b"])
-    for each, certified in [(report, True), (report.with_fields(**fields), False)]:
+    old = copy.copy(report)
+    vars(old).update(fields)
+    opened = pickle.loads(pickle.dumps(old))
+    assert report.doubts == () and opened.doubts == fields.get("doubts", ())
+    for each, certified in [(report, True), (opened, False)]:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             claims = [each.certify(accuracy=0.8, label="b"), each.triage(missed=0.2, review=0.3, label="b")]

@@ -62,7 +62,7 @@ def test_a_cluster_alone_counts_as_clusters_do(run, patients):
 def test_a_cluster_alone_reaches_the_repair():
     report = through_a_table(PATIENT, repair=True)
     for variant in (report.second_opinion, report.refit):
-        assert len(variant.held_out.rows.clusters.unique()) == 150
+        assert len(variant.held_out.clusters.unique()) == 150
 
 
 WARD = 1 + G % 2
@@ -136,7 +136,7 @@ def test_a_pickled_report_has_codes_from_0_and_the_same_certificate():
     patients = PATIENT.masked_fill(torch.arange(600) < 40, -(2**63))  # The first rows have no cluster.
     report = evaluate(LOGITS + 3 * torch.eye(2)[Y], Y, G, clusters=patients)
     opened = pickle.loads(pickle.dumps(report))
-    assert opened.held_out.rows.clusters[40:].tolist() == torch.arange(140).repeat_interleave(4).tolist()
+    assert opened.held_out.clusters[40:].tolist() == torch.arange(140).repeat_interleave(4).tolist()
     assert str(opened.certify(accuracy=0.6)) == str(report.certify(accuracy=0.6))
 
 

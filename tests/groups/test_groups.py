@@ -243,7 +243,7 @@ def test_memory_is_at_most_24_bytes_a_row_and_label():
         Model(lambda m, b: bce(m(b[0]), b[1]), 3), loader(x, (x[:, :3] > 0).float(), batch_size=500), verbose=False
     )
     for report in callback.report.labels.values():
-        assert sum(column.untyped_storage().nbytes() for column in report.held_out.rows[:4]) <= 24 * 4000
+        assert sum(column.untyped_storage().nbytes() for column in report.held_out[:4]) <= 24 * 4000
 
 
 def test_large_clusters_give_the_same_whether_or_not_their_rows_are_together():

@@ -268,7 +268,7 @@ def test_a_table_is_kept_and_each_prediction_knows_its_row():
     trainer(callback).validate(model, loader(X, Y, shuffle=True), verbose=False)
     held_out = callback.report.held_out
     assert callback.report.table.equals(FRAME) and len(held_out.table_rows) == 300 - 19
-    assert_close(held_out.rows.confidence, ls.functional.softmax_response(model(X))[held_out.table_rows])
+    assert_close(held_out.confidence, ls.functional.softmax_response(model(X))[held_out.table_rows])
     assert b"north" not in pickle.dumps(ls.SelectiveCallback(dataset_groups={"val": FRAME}))
 
 

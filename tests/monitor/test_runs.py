@@ -181,7 +181,7 @@ def test_old_rows_are_freed_without_the_garbage_collector(repair):
     callback, rows, alive = watch(repair=repair), [], []
 
     def count(fitter, module):
-        rows.append(weakref.ref(callback.report.held_out.rows.confidence.untyped_storage()))
+        rows.append(weakref.ref(callback.report.held_out.confidence.untyped_storage()))
         alive.append(sum(each() is not None for each in rows))
         held.append(sum(type(each) is torch.Tensor and each.shape[:1] in [(211,), (422,)] for each in gc.get_objects()))
 
