@@ -1,5 +1,6 @@
 """The group DRO loss."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_selective import migrations
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.tensors import at_least_float32, without_casting
 
@@ -16,6 +18,8 @@ _FLOATS = {"log_weights": "log_weight_bits", "group_counts": "group_count_bits"}
 
 
 class Weighed(NamedTuple):
+    """The DRO loss of one batch."""
+
     loss: Tensor
     rows: Tensor
     """The counted rows of the global batch, per process."""
@@ -67,9 +71,9 @@ class GroupDRO(nn.Module):
         self.adjustment = options.check_float("adjustment", adjustment, "[0, inf)")
         self.rebalance = options.check_bool("rebalance", rebalance)
         self.has_counts = group_counts is not None
-        counts = [0.0] * num_groups
-        if group_counts is not None:
-            counts = list(options.check_per_group("group_counts", group_counts, num_groups))
+        counts = (0.0,) * num_groups
+        if self.has_counts:
+            counts = options.check_per_group("group_counts", group_counts, num_groups)
         uniform = torch.full((num_groups,), -math.log(num_groups), dtype=torch.float32)
         self.register_buffer("log_weight_bits", _bits(uniform), persistent=False)
         self.register_buffer("group_count_bits", _bits(torch.tensor(counts, dtype=torch.float32)), persistent=False)
@@ -103,7 +107,8 @@ class GroupDRO(nn.Module):
 
     def check(self) -> None:
         """Raise if any group id since the last check was out of range. This waits for the device."""
-        if count := int(self.bad_rows):
+        count = int(self.bad_rows)
+        if count:
             self.bad_rows.zero_()
             raise inputs.BadValuesError(inputs.bad_groups_message(count, self.num_groups))
 
@@ -114,7 +119,8 @@ class GroupDRO(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, unexpected: Any, errors: Any
     ) -> None:
-        if (version := metadata.get("version") or 1) > self._version:
+        version = metadata.get("version") or 1
+        if version > self._version:
             raise ValueError(
                 f"The GroupDRO state has version {version}, and this lightning-selective reads up to {self._version}. "
                 "Upgrade the package."
@@ -132,11 +138,8 @@ class GroupDRO(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Spawned processes receive tensors in shared memory, where each would apply every step to the same weights.
-        buffers = {name: buffer.clone() for name, buffer in state["_buffers"].items()}
-        for name in _FLOATS.keys() & buffers.keys():  # as version 0.1 pickled them
-            buffers[_FLOATS[name]] = _bits(buffers.pop(name))
-        super().__setstate__({"has_counts": state.get("_has_counts"), **state, "_buffers": buffers})
-        self._non_persistent_buffers_set = {"bad_rows", *_FLOATS.values()}
+        super().__setstate__(migrations.pickled_group_dro(state))
+        self._buffers = copy.deepcopy(self._buffers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GroupDRO":
         return super()._apply(without_casting(fn), recurse)
@@ -184,7 +187,8 @@ def weigh(
     local_sums, local_rows, bad = _sum_by_group(losses, ones, groups, dro.num_groups)
     mass = ones if class_weights is None else ones * class_weights
     totals = torch.cat([local_sums.detach(), local_rows, torch.stack([bad, ones.sum(), mass.sum()])])
-    world = dist.get_world_size(process_group) if together and dist.is_available() and dist.is_initialized() else 1
+    is_distributed = together and dist.is_available() and dist.is_initialized()
+    world = dist.get_world_size(process_group) if is_distributed else 1
     if world > 1:
         dist.all_reduce(totals, group=process_group)
     sums, rows = totals[:-3].view(2, -1).unbind()

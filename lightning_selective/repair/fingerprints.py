@@ -51,7 +51,6 @@ def share_rows(fitted: Tensor, other: Tensor) -> bool:
     """Whether any of the ``other`` `signatures` are of ``fitted`` rows."""
     if len(fitted) < 2 or not len(other):
         return False
-    fitted = fitted.reshape(len(fitted), -1)  # a head of version 0.2 has one projection
     other = other[other.isfinite().all(1), : fitted.shape[1]]
     for grid in fitted.std() * torch.tensor([2**-3, 2**-7, 2**-14]):  # from half precision to full
         known, asked = (seen.keys_of([(rows / grid).round().long()]) for rows in (fitted, other))

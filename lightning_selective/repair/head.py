@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from lightning_selective.certify.calibration import Evidence
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.rule import Rule
+from lightning_selective import migrations
 from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, predict
@@ -22,7 +22,7 @@ from lightning_selective.functional.rows import encode_rows
 from lightning_selective.functional.scores import settle
 from lightning_selective.functional.tensors import without_casting
 from lightning_selective.repair import balancing, fingerprints
-from lightning_selective.repair.cells import MIN_ROWS, Cells
+from lightning_selective.repair.balancing import MIN_ROWS, Cells
 from lightning_selective.text import percent
 
 STATE_VERSION = 2
@@ -145,13 +145,14 @@ class BalancedHead(nn.Module):
             if not cells.is_judged.any():
                 raise ValueError(f"No class has {MIN_ROWS} rows, which it takes to fit and check the head. Add rows.")
             self.input_type, self.decision_threshold = input_type, float(decision_threshold)
-            self._takes_one_score, self.notes = inputs.is_single_score(preds), _notes_on(cells)
+            self._takes_one_score = inputs.is_single_score(preds)
+            self.notes = _notes_on(cells, has_groups=groups is not None)
             fold = balancing.deal_folds(cells, len(target), clusters, self.seed).to(features.device)
             self.weight, self.bias, logits = balancing.tune(features, target, inputs.num_classes(preds), cells, fold)
             self.fitted_rows = fingerprints.signatures(features)
             self.model_weights = self.layer_weights = self.model_weights.new_empty(0)
             self._choose_blends(logits, preds, target, cells, clusters, mass)
-            self.out_of_fold = self._confidence(logits, preds), self._refit(logits, preds)
+            self.out_of_fold = self._confidence(logits, preds), self._blend(logits, preds, self.refit_blend)
         return self
 
     def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
@@ -160,7 +161,7 @@ class BalancedHead(nn.Module):
 
     def forward(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N, K]``: the refitted logits."""
-        return self._refit(self._own_logits(features, preds), preds)
+        return self._blend(self._own_logits(features, preds), preds, self.refit_blend)
 
     def certify(
         self,
@@ -188,14 +189,14 @@ class BalancedHead(nn.Module):
         return certify(Evidence.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
-        return fingerprints.share_rows(self.fitted_rows.cpu(), signatures.cpu())
+        return fingerprints.share_rows(migrations.head_signatures(self.fitted_rows).cpu(), signatures.cpu())
 
     def checksum(self) -> int:
         blends = self.bias.new_tensor([self.opinion_blend, self.refit_blend])
         return int(fingerprints.checksum(torch.cat([self.weight.flatten(), self.bias, blends])))
 
     def rule(self, refit: bool, column: int | None = None) -> Rule:
-        """The rule of one of its two uses, which holds a copy of it."""
+        """Return the decision rule of the refit or of the second opinion. The rule holds a copy of the head."""
         if refit:
             return Rule(len(self.bias), column=column, head=self.checksum(), module=without_rows(self))
         rule = Rule(len(self.bias), self.input_type, self.decision_threshold, column=column)
@@ -211,7 +212,7 @@ class BalancedHead(nn.Module):
         inputs.check_preds(preds)
         inputs.check_tensor("features", features)
         classes, width = self.weight.shape
-        if features.ndim != 2 or features.shape[1] != width or features.shape[0] != preds.shape[0]:
+        if features.shape != (preds.shape[0], width):
             raise ValueError(
                 f"`features` must have shape [{preds.shape[0]}, {width}], the width that the head was fitted on, got "
                 f"{list(features.shape)}."
@@ -240,12 +241,12 @@ class BalancedHead(nn.Module):
         return torch.stack([torch.zeros_like(odds), odds], 1)
 
     def _blend(self, logits: Tensor, preds: Tensor, share: float) -> Tensor:
-        if share in (0, 1):
-            return logits if share else self._model_logits(preds)
+        """Move ``share`` of the way from the model's logits to the head's."""
+        if share == 0:
+            return self._model_logits(preds)
+        if share == 1:
+            return logits
         return share * logits + (1 - share) * self._model_logits(preds).clamp(-1e4, 1e4)
-
-    def _refit(self, logits: Tensor, preds: Tensor) -> Tensor:
-        return self._blend(logits, preds, self.refit_blend)
 
     def _confidence(self, logits: Tensor, preds: Tensor) -> Tensor:
         prediction, response = predict(preds, self.input_type, self.decision_threshold)
@@ -258,31 +259,34 @@ class BalancedHead(nn.Module):
     def _choose_blends(
         self, logits: Tensor, preds: Tensor, target: Tensor, cells: Cells, clusters: Tensor | None, mass: Tensor
     ) -> None:
-        """For each use, the furthest blend within ``max_cost`` that is a clear gain."""
+        """For each use, choose the furthest blend within ``max_cost``, if that is a clear gain."""
         right = predict(preds, self.input_type, self.decision_threshold)[0] == target
-        score = partial(
-            balancing.score, cells=cells, rows_per_observation=cells.rows_per_observation(clusters), mass=mass
-        )
-        at_random = score(right, torch.ones_like(right))  # which leaves each cell's accuracy as it is
+        everything = torch.ones_like(right)
 
+        # Each use gives the rows that are right, and those that are kept.
         def opinion(share: float) -> tuple[Tensor, Tensor]:
             self.opinion_blend = share
             confidence = self._confidence(logits, preds)
             ranked, order = confidence.sort(descending=True)
-            last = (mass[order].cpu().double().cumsum(0) < self.coverage * float(mass.sum())).sum()
-            return right, confidence >= ranked[min(int(last), len(ranked) - 1)]
+            last = (mass[order].cpu().double().cumsum(0)[:-1] < self.coverage * float(mass.sum())).sum()
+            return right, confidence >= ranked[int(last)]
 
         def refit(share: float) -> tuple[Tensor, Tensor]:
-            return self._blend(logits, preds, share).argmax(1) == target, torch.ones_like(right)
+            return self._blend(logits, preds, share).argmax(1) == target, everything
 
-        def choose(outcome: Callable[[float], tuple[Tensor, Tensor]]) -> tuple[float, str]:
-            own = score(*outcome(0.0))
-            rival = max(own, at_random, key=lambda each: each.lowest + each.error)
-            for share in _BLENDS if self.max_cost is not None else [1.0]:
-                new = score(*outcome(share))
-                if self.max_cost is None or own.average - new.average <= self.max_cost:
-                    found = f"{percent(new.lowest)} against {percent(rival.lowest)}, which is no clear gain"
-                    return share if new.lowest > rival.lowest + rival.error else 0.0, f"the lowest cell reaches {found}"
+        def average(right: Tensor, kept: Tensor) -> Tensor:
+            return mass[kept & right].sum() / mass[kept].sum()
+
+        def choose(use: Callable[[float], tuple[Tensor, Tensor]]) -> tuple[float, str]:
+            own, at_random = use(0.0), (right, everything)  # random abstention leaves each cell's accuracy as it is
+            rival, error = max((balancing.lowest_accuracy(*each, cells, clusters) for each in (own, at_random)), key=sum)
+            for share in _BLENDS:
+                new = use(share)
+                if self.max_cost is None or average(*own) - average(*new) <= self.max_cost:
+                    lowest, _ = balancing.lowest_accuracy(*new, cells, clusters)
+                    if lowest > rival + error:
+                        return share, ""
+                    return 0.0, f"the lowest cell reaches {percent(lowest)} against {percent(rival)}, which is no clear gain"
             return 0.0, f"it costs more average accuracy than max_cost={self.max_cost:g}"
 
         self.opinion_blend, reason = choose(opinion)
@@ -355,7 +359,7 @@ def heads_of(head: BalancedHead | LabelHeads) -> list[BalancedHead]:
 
 
 def without_rows(head: BalancedHead | LabelHeads) -> BalancedHead | LabelHeads:
-    """A copy on the host, with nothing of the held-out rows."""
+    """Copy the head to the CPU, without the signatures and scores of the rows that fitted it."""
     replacements: dict[int, Any] = {}
     for each in heads_of(head):
         replacements[id(each.fitted_rows)] = torch.empty(0, dtype=torch.float32)
@@ -364,27 +368,25 @@ def without_rows(head: BalancedHead | LabelHeads) -> BalancedHead | LabelHeads:
         return copy.deepcopy(head, replacements).cpu()
 
 
-def _notes_on(cells: Cells) -> tuple[str, ...]:
+def _notes_on(cells: Cells, has_groups: bool) -> tuple[str, ...]:
     notes = []
-    if cells.pooled:
-        notes.append(
-            f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class."
-        )
-    if unjudged := int((~cells.is_judged).sum()):
-        notes.append(
-            f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them."
-        )
+    if cells.pooled and has_groups:
+        notes.append(f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class.")
+    unjudged = int((~cells.is_judged).sum())
+    if unjudged:
+        notes.append(f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them.")
     return tuple(notes)
 
 
-def _row_mass(target: Tensor, members: Tensor | None, group_weights: Any, sample_weight: Tensor | None) -> Tensor:
-    mass = torch.ones(len(target), dtype=torch.float32, device=target.device)
+def _row_mass(target: Tensor, members: Tensor, group_weights: Any, sample_weight: Tensor | None) -> Tensor:
+    """``[N]``: the share of the population that each row stands for, up to a factor."""
+    mass = torch.ones_like(target, dtype=torch.float32)
     if sample_weight is not None:
         inputs.check_column("sample_weight", sample_weight, target, "target")
         mass = sample_weight.float()
     if group_weights is None:
         return mass
-    if members is None or (members.sum(1) != 1).any():
+    if (members.sum(1) != 1).any():
         raise ValueError("`group_weights` needs every row to be in exactly one group. Leave `group_weights` out.")
     weights = options.check_per_group("group_weights", group_weights, max(len(group_weights), members.shape[1]))
     group = members.byte().argmax(1)
@@ -393,8 +395,8 @@ def _row_mass(target: Tensor, members: Tensor | None, group_weights: Any, sample
 
 def _check_rows(
     features: Any, preds: Any, target: Any, groups: Any, names: Any, input_type: str, decision_threshold: float
-) -> Tensor | None:
-    """Raise on rows that cannot be fitted, and return their boolean membership."""
+) -> Tensor:
+    """Raise on rows that cannot be fitted, and return their boolean ``[N, G]`` membership. G is 0 without groups."""
     inputs.check_tensor("features", features)
     inputs.check_tensor("target", target)
     ids = torch.zeros_like(target, dtype=torch.int64) if groups is None else groups
@@ -407,10 +409,11 @@ def _check_rows(
     if features.ndim != 2 or len(features) != len(preds) or not features.shape[1]:
         raise ValueError(f"`features` must have shape [{len(preds)}, D], a row each, got {list(features.shape)}.")
     inputs.check_column("features", features[:, 0], preds)
-    if bad := int((~features.isfinite()).any(1).sum()):
+    bad = int((~features.isfinite()).any(1).sum())
+    if bad:
         raise ValueError(f"`features` has {bad} row(s) with NaN or infinite values. Check the model for divergence.")
     if groups is None:
-        return None
+        return ids.new_zeros((len(ids), 0), dtype=torch.bool)
     members = groups if groups.ndim == 2 else nn.functional.one_hot(groups.long(), size).bool()
     for name, rows in zip(options.check_group_names(names, size), members.sum(0).tolist(), strict=True):
         if not rows and (names is not None or groups.ndim == 2):  # without names, ids need not be consecutive

@@ -16,6 +16,8 @@ _REFILL = 0.75  # thinning leaves this share of the room, so that it is seldom n
 
 
 class SampledRows(NamedTuple):
+    """The rows that were kept, and the chance that each had of being kept."""
+
     rows: Predictions
     lots: Tensor
     """``[N]``, uniform: a row stays while its lot is below its chance."""
@@ -92,7 +94,9 @@ class Sample:
     def of_all(self) -> SampledRows:
         """The rows of every process, with the chance that each had of being kept."""
         self._thin(self._room)
-        own = self._kept if self._kept is None or self._processes.size == 1 else _to(self._kept, torch.device("cpu"))
+        own = self._kept
+        if own is not None and self._processes.size > 1:
+            own = _to(own, torch.device("cpu"))
         shared = self._processes.exchange((own, self._problem))
         pieces = [_to(piece, self._processes.device) for piece, _ in shared if piece is not None and len(piece.lots)]
         if not pieces:

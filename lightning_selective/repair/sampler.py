@@ -8,24 +8,26 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from lightning_selective import migrations
 from lightning_selective.functional.inputs import MISSING_GROUP_HINT
 from lightning_selective.functional.options import check_int, to_numpy
 
 
-def group_values(groups: Any, name: str = "groups") -> np.ndarray:
+def _group_values(groups: Any) -> np.ndarray:
     """A column of groups as an array of integers or of strings. Missing values raise."""
     # NumPy would turn a NaN among strings into the string "nan".
     values = np.array(groups, dtype=object) if isinstance(groups, Sequence) else to_numpy(groups)
     if values.ndim != 1:
-        raise ValueError(f"`{name}` must have one entry per row, got shape {list(values.shape)}.")
+        raise ValueError(f"`groups` must have one entry per row, got shape {list(values.shape)}.")
     if values.dtype.kind in "iub":
         return values.astype(np.int64)
     items = [item.item() if isinstance(item, torch.Tensor | np.generic) else item for item in values.tolist()]
     text = sum(isinstance(item, str) for item in items)
     whole = sum(isinstance(item, int) or (isinstance(item, float) and item.is_integer()) for item in items)
-    if bad := len(items) - max(text, whole):
+    bad = len(items) - max(text, whole)
+    if bad:
         raise ValueError(
-            f"`{name}` has {bad} row(s) whose group is missing or of another type than the rest: groups are integers "
+            f"`groups` has {bad} row(s) whose group is missing or of another type than the rest: groups are integers "
             f"or strings. {MISSING_GROUP_HINT}"
         )
     return np.array(items, dtype=str if text else np.int64)
@@ -55,8 +57,6 @@ class GroupBalancedSampler(DistributedSampler[int]):
         0.5
     """
 
-    shard: tuple[int, int] | None = None  # also for a sampler that version 0.1 pickled
-
     def __init__(
         self,
         groups: Any,
@@ -66,7 +66,7 @@ class GroupBalancedSampler(DistributedSampler[int]):
         shard: tuple[int, int] | None = None,
     ) -> None:
         # The base's __init__ is skipped: it needs a process group, and samplers are often built before there is one.
-        values = group_values(groups)
+        values = _group_values(groups)
         if not len(values):
             raise ValueError("`groups` is empty. Give one group per row of the dataset.")
         _, ids, self._sizes = np.unique(values, return_inverse=True, return_counts=True)
@@ -75,6 +75,9 @@ class GroupBalancedSampler(DistributedSampler[int]):
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
         self.epoch, self.shard = 0, shard
         self.shuffle, self.drop_last = True, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.pickled_sampler(state))
 
     def _shard(self) -> tuple[int, int]:
         if self.shard is not None:
