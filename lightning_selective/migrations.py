@@ -26,6 +26,7 @@ MOVED = {
     "monitor.task:Task": "task:Task",
     "reporting.summarize:Moment": "display.summarize:RunPosition",
     # Version 0.3
+    "decisions.derived:_Drawing": "migrations:Retired",
     "decisions.gate:Gate": "migrations:Retired",
     "groups.classes:ClassGroups": "groups:Groups",
     "groups.numbered:NumberedGroups": "groups:Groups",
@@ -53,7 +54,6 @@ MOVED = {
     "decisions.head": "repair.head",
     "decisions.model": "ship.model",
     "decisions.obstacles": "certify.obstacles",
-    "decisions.roc": "repair.roc",
     "decisions.rule": "certify.rule",
     "decisions.running": "ship.running",
     "decisions.triage": "certify.triage",
@@ -94,6 +94,9 @@ class Retired:
         retired = super().__new__(cls)
         retired.values = values
         return retired
+
+    def __iter__(self) -> Any:
+        return iter(self.values)
 
 
 class OldPaths:
@@ -329,6 +332,33 @@ def curves_from_0_1(curves: Any) -> Any:
         group_design_effect=unknown.new_ones(*unknown.shape, 2),
         group_is_small=torch.zeros(len(unknown), dtype=torch.bool),
     )
+
+
+# Remedies
+
+
+def pickled_group_dro(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. Version 0.1 held the weights and the counts as floats, and not as their bits."""
+    import torch
+
+    if "has_counts" in state:
+        return state
+    buffers = state["_buffers"]
+    for old, new in (("log_weights", "log_weight_bits"), ("group_counts", "group_count_bits")):
+        if old in buffers:
+            buffers[new] = buffers.pop(old).float().view(torch.int32)
+        state["_non_persistent_buffers_set"].add(new)
+    return state | {"has_counts": state["_has_counts"]}
+
+
+def pickled_sampler(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. Version 0.1 had no ``shard``."""
+    return {"shard": None} | state
+
+
+def head_signatures(saved: Any) -> Any:
+    """A head's ``[N, k]`` signatures of its rows. Version 0.2 kept one number a row."""
+    return saved[:, None] if saved.ndim == 1 else saved
 
 
 # Shipped models

@@ -20,7 +20,7 @@ from toys import (
 
 import lightning_selective as ls
 
-FITTING = ("logistic.py", "balancing.py", "head.py")  # one fit after training, whose steps depend on the rows
+FITTING = ("balancing.py", "head.py")  # one fit after training, whose steps depend on the rows
 CLINIC = {"attributes": {"sex": [0, 1]}, "flags": ["old"], "intersections": True, "cluster": "patient"}
 
 

@@ -15,7 +15,7 @@ from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.repair import fingerprints
-from lightning_selective.repair.cells import MIN_ROWS
+from lightning_selective.repair.balancing import MIN_ROWS
 from lightning_selective.repair.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
 from lightning_selective.repair.sample import Sample, SampledRows, members_of
 from lightning_selective.report import Repair, Report

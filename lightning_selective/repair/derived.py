@@ -101,7 +101,8 @@ class DerivedClassifier:
             shared = pooled.threshold[pooled.cost.argmin()]
             points = [own.score[own.score > shared].nunique() for own in members.values()]
             mixtures = [
-                curve.iloc[[point]].assign(threshold=shared, chance=1.0) for curve, point in zip(curves, points, strict=True)
+                curve.iloc[[point]].assign(threshold=shared, chance=1.0)
+                for curve, point in zip(curves, points, strict=True)
             ]
         else:
             mixtures = _best_mixtures(hulls, _EQUALIZED_RATES[self.constraint], self.tolerance)
@@ -189,7 +190,9 @@ class DerivedClassifier:
             if saved["format"] != FORMAT:
                 raise ValueError(f"its format is {saved['format']!r}")
             if saved["version"] != VERSION:
-                raise ValueError(f"it has version {saved['version']} and this package reads up to {VERSION}, so upgrade it")
+                raise ValueError(
+                    f"it has version {saved['version']} and this package reads up to {VERSION}, so upgrade it"
+                )
             rule = cls(**{name: saved[name] for name in _OPTIONS})
             rule.expected_cost = float(saved["expected_cost"])
             for group in saved["groups"]:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_selective import migrations
 from lightning_selective.certify.calibration import Evidence
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.rule import Rule
-from lightning_selective import migrations
 from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import log_odds, predict
@@ -279,14 +279,19 @@ class BalancedHead(nn.Module):
 
         def choose(use: Callable[[float], tuple[Tensor, Tensor]]) -> tuple[float, str]:
             own, at_random = use(0.0), (right, everything)  # random abstention leaves each cell's accuracy as it is
-            rival, error = max((balancing.lowest_accuracy(*each, cells, clusters) for each in (own, at_random)), key=sum)
+            rival, error = max(
+                (balancing.lowest_accuracy(*each, cells, clusters) for each in (own, at_random)), key=sum
+            )
             for share in _BLENDS:
                 new = use(share)
                 if self.max_cost is None or average(*own) - average(*new) <= self.max_cost:
                     lowest, _ = balancing.lowest_accuracy(*new, cells, clusters)
                     if lowest > rival + error:
                         return share, ""
-                    return 0.0, f"the lowest cell reaches {percent(lowest)} against {percent(rival)}, which is no clear gain"
+                    return (
+                        0.0,
+                        f"the lowest cell reaches {percent(lowest)} against {percent(rival)}, no clear gain",
+                    )
             return 0.0, f"it costs more average accuracy than max_cost={self.max_cost:g}"
 
         self.opinion_blend, reason = choose(opinion)
@@ -371,10 +376,14 @@ def without_rows(head: BalancedHead | LabelHeads) -> BalancedHead | LabelHeads:
 def _notes_on(cells: Cells, has_groups: bool) -> tuple[str, ...]:
     notes = []
     if cells.pooled and has_groups:
-        notes.append(f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class.")
+        notes.append(
+            f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class."
+        )
     unjudged = int((~cells.is_judged).sum())
     if unjudged:
-        notes.append(f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them.")
+        notes.append(
+            f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them."
+        )
     return tuple(notes)
 
 

@@ -16,7 +16,7 @@ from toys import Model, assert_close, assert_monitored, loader, quiet, shortcut_
 from lightning_selective import BalancedHead, SelectiveModel, certify_threshold
 from lightning_selective.functional import selective_curves, softmax_response
 from lightning_selective.repair import balancing
-from lightning_selective.repair.cells import Cells
+from lightning_selective.repair.balancing import Cells
 
 VAL, TEST = shortcut_rows(1500, 1), shortcut_rows(3000, 2)
 
