@@ -60,6 +60,8 @@ MOVED = {
     "decisions.verdicts": "judge.verdicts",
     "functional.areas": "functional.curves",
     "functional.result": "functional.curves",
+    "metrics.encoding": "monitor.encoding",
+    "metrics.state": "metrics.store",
     "metrics.monitor": "monitor.monitor",
     "metrics.totals": "monitor.totals",
     "predictions": "metrics.predictions",
@@ -142,6 +144,18 @@ def serve_old_paths() -> None:
 # Pickled callbacks
 
 
+def pickled_callback(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes of a `SelectiveCallback`."""
+    from lightning_selective.monitor.callback import SelectiveCallback
+
+    if "_name" in state:
+        rebuilt = vars(SelectiveCallback(**callback_options_of_0_1(state)))
+        return rebuilt | {key: value for key, value in state.items() if key not in ("_settings", "_name")}
+    if "labels" not in state:
+        state = callback_from_0_2(state)
+    return callback_from_0_3(state) if "_settings" in state else state
+
+
 def callback_options_of_0_1(state: dict[str, Any]) -> dict[str, Any]:
     """The arguments that build the same callback today, from a pickle of version 0.1."""
     groups, predict_fn, mc_passes, _, group_weights, exact, _ = state["_settings"].values
@@ -201,8 +215,9 @@ def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
             table.cluster = old.task.cluster  # so that the ids of an old pickle are not saved again
     gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
     kept = {key: value for key, value in state.items() if key not in gone}
-    threshold = kept.pop("decision_threshold")
-    kept["_given_threshold"] = None if set(old.task.decision_thresholds) == {0.5} else threshold
+    kept["_monitored"] = {}
+    if set(old.task.decision_thresholds) == {0.5}:
+        kept["decision_threshold"] = None
     return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}
 
 

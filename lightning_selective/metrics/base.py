@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,13 +19,6 @@ from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import from_json_bytes, pack, to_json_bytes, unpack, without_casting
 
 STATE_VERSION = 3
-
-
-class _Boxed:
-    """Hides a result from torchmetrics, which would squeeze ``[1]`` and ``[1, 1]`` tensors to scalars."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 def _digest(*values: Any) -> list[int]:
@@ -153,7 +147,7 @@ class GroupMetric(Metric):
             reduce: Any = self._reductions[name]
             setattr(self, name, pieces if isinstance(self._defaults[name], list) else reduce(torch.stack(pieces)))
 
-    def _adopted(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Another metric's state: checked, in the present version, and sharing no memory with it."""
         version = int(state.get("state_version", 1))
         if version > STATE_VERSION:
@@ -181,14 +175,14 @@ class GroupMetric(Metric):
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Add the rows of another metric with the same options, or of its ``metric_state``."""
         state = incoming_state.metric_state if isinstance(incoming_state, Metric) else incoming_state
-        self._reduce_states(self._adopted(state))
+        self._reduce_states(self._checked_state(state))
         self._computed = None
         self._update_count += 1
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         saved = {name: state_dict[prefix + name] for name in self._defaults if prefix + name in state_dict}
         if saved:
-            state_dict.update({prefix + name: value for name, value in self._adopted(saved).items()})
+            state_dict.update({prefix + name: value for name, value in self._checked_state(saved).items()})
             self._computed = None
             self._update_count = max(self._update_count, 1)
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -209,15 +203,17 @@ class GroupMetric(Metric):
         return super()._apply(without_casting(fn), *args, **kwargs)
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        boxed = super()._wrap_compute(lambda: _Boxed(compute()))
+        # The namespace hides the result from torchmetrics, which would squeeze tensors of one element to scalars.
+        boxed = super()._wrap_compute(lambda: SimpleNamespace(value=compute()))
 
         @functools.wraps(compute)
         def unboxed() -> Any:
             result = boxed()
-            value = result.value if isinstance(result, _Boxed) else result
+            if isinstance(result, SimpleNamespace):
+                result = result.value
             if self.compute_with_cache:
-                self._computed = value
-            return value
+                self._computed = result
+            return result
 
         return unboxed
 

@@ -1,4 +1,4 @@
-"""The record of one batch."""
+"""`Predictions`: one batch, in the form that every monitor counts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -6,13 +6,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import inputs, options
+from lightning_selective.functional import options
 from lightning_selective.functional.inputs import LEFT_OUT, num_classes
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.scores import class_ids
-from lightning_selective.functional.tensors import to_device
-from lightning_selective.groups import Groups, Key
-from lightning_selective.groups.cells import columns_of, is_table
 
 LARGE_BATCH = 2**18
 """Beyond this many values, ``preds`` may be the caller's own memory: whoever keeps or changes them must copy them."""
@@ -31,7 +28,7 @@ class Predictions(NamedTuple):
     preds: Tensor
     """``[N]`` or ``[N, K]`` scores, ``[N, L]`` for several labels, or ``[N]`` class ids if ``classes`` is set."""
     target: Tensor
-    groups: Mapping[Key, Tensor]
+    groups: Mapping[int | str, Tensor]
     """The columns that the groups are made from."""
     input_type: InputType = "logits"
     ignore_index: int | None = LEFT_OUT
@@ -44,6 +41,7 @@ class Predictions(NamedTuple):
     untraced: Tensor | None = None
     """Boolean: the predictions whose group could not be found."""
     classes: int | None = None
+    """The number of classes, if ``preds`` are class ids. Such rows say only whether they are right or wrong."""
     cluster_name: str | None = None
     """What ``clusters`` are, if they are the user's own and not the batch rows."""
     confidence_kind: Literal["own", "second_opinion"] = "own"
@@ -69,7 +67,7 @@ class Predictions(NamedTuple):
         return label if self.counted is None else torch.where(self.counted, label, LEFT_OUT)
 
     def read_as(self, input_type: InputType | None, ignore_index: int | None) -> "Predictions":
-        """With the options as a user gives them."""
+        """Apply a user's ``input_type`` and ``ignore_index``."""
         return self._replace(
             input_type=options.check_input_type(input_type),
             ignore_index=options.check_ignore_index(ignore_index),
@@ -79,37 +77,22 @@ class Predictions(NamedTuple):
     def with_labels(self) -> "Predictions":
         return self._replace(target=self.labels(), ignore_index=LEFT_OUT, counted=None)
 
-    def as_dict(self, scheme: Groups) -> dict[str, Tensor]:
-        """The columns that `SelectiveCallback.on_predictions` shows. They are copies, as the user may change them."""
-        label = self.labels()
-        target = self.target if self.counted is None else label
-        group = scheme.assign(self.groups, label if label.ndim == 1 else label[:, 0], self.num_classes).groups
-        columns = {self.input_type: self.preds, "target": target, "group": group, "confidence": self.confidence}
-        return {name: column.clone() for name, column in columns.items() if column is not None}
-
     def take(self, rows: Tensor | slice) -> "Predictions":
         return self.map(lambda column: column[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Predictions":
-        """Change each of `columns`, in their order."""
+        """Apply ``change`` to every tensor, including the group columns."""
         fields: list = [change(value) if isinstance(value, Tensor) else value for value in self]
         return Predictions(*fields)._replace(groups={key: change(column) for key, column in self.groups.items()})
 
-    def columns(self) -> list[Tensor]:
-        return [value for value in self if isinstance(value, Tensor)] + list(self.groups.values())
-
-    def with_columns(self, columns: Sequence[Tensor]) -> "Predictions":
-        replacements = iter(columns)
-        return self.map(lambda _: next(replacements))
-
-    def form(self) -> list[Any]:
-        """All but the contents of `columns`. Batches of one form can be joined."""
-        fields = (Tensor if isinstance(value, Tensor) else value for value in self if value is not self.groups)
-        return [*fields, *self.groups]
+    def layout(self) -> list[Any]:
+        """Everything but the tensors' values and lengths. Batches of one layout can be joined."""
+        fields = (*self._replace(groups={}), *self.groups, *self.groups.values())
+        return [layout_of(value) if isinstance(value, Tensor) else value for value in fields]
 
 
 def join(batches: Sequence[Predictions]) -> Predictions:
-    """A column that only some of the batches have is left out."""
+    """Concatenate batches. A column that only some of the batches have is left out."""
     first = batches[0]
     if len(batches) == 1:
         return first
@@ -121,53 +104,5 @@ def join(batches: Sequence[Predictions]) -> Predictions:
     return first._replace(groups=groups, **columns)
 
 
-def from_arguments(
-    scheme: Groups, labels: Sequence[str] | None, preds: Any, target: Any, groups: Any, confidence: Any, clusters: Any
-) -> Predictions:
-    """The arguments of `SelectiveMonitor.update`, with their types and shapes checked."""
-    inputs.check_preds(preds)
-    inputs.check_tensor("target", target)
-    if labels is not None:
-        if preds.shape != target.shape or preds.shape[1:] != (len(labels),):
-            raise ValueError(
-                f"With {len(labels)} `labels`, `preds` and `target` must both have shape [N, {len(labels)}], got "
-                f"{list(preds.shape)} and {list(target.shape)}."
-            )
-    elif target.ndim == 2 and target.shape[1] > 1:
-        raise ValueError(
-            f"`target` must have shape [N], got {list(target.shape)}. For a multi-label task, name its columns with "
-            "`labels`. For a one-hot target, pass target.argmax(1)."
-        )
-    else:
-        preds, target = (each.squeeze(1) if each.shape[1:] == (1,) else each for each in (preds, target))
-    for name, column in (("target", target), ("confidence", confidence)):
-        if column is not None:
-            is_per_label = labels is not None and getattr(column, "shape", None) == preds.shape
-            inputs.check_column(name, column[:, 0] if is_per_label else column, preds)
-    if clusters is not None:
-        inputs.check_clusters(clusters, preds)
-        clusters = clusters.to(torch.int64, copy=True)
-    columns = _group_columns(scheme, groups, preds)
-    return Predictions(
-        preds.detach(), target, columns, confidence=confidence, clusters=clusters, cluster_name="clusters"
-    )
-
-
-def _group_columns(scheme: Groups, groups: Any, preds: Tensor) -> dict[Key, Tensor]:
-    if not scheme.keys:
-        if groups is not None:
-            raise ValueError("`groups` were passed, but the monitor was made without any. Give it their number.")
-        return {}
-    if groups is None:
-        raise TypeError(f"`groups` is missing: there are {len(scheme.names)} groups, so pass each row's.")
-    if not is_table(groups) and len(scheme.keys) > 1:
-        raise ValueError(f"`groups` must be a dict or a DataFrame with the columns {list(scheme.keys)}.")
-    given = columns_of(groups, scheme.keys) if is_table(groups) else {scheme.keys[0]: groups}
-    columns = {key: to_device(scheme.to_tensor(key, given[key]), preds.device).clone() for key in scheme.keys}
-    for key, column in columns.items():
-        if scheme.row_shape(column) != preds.shape[:1]:
-            raise ValueError(
-                f"`groups` must have one entry for each of the {len(preds)} rows of `preds`, or be boolean of shape "
-                f"[{len(preds)}, {len(scheme.names)}], but {key!r} has shape {list(column.shape)}."
-            )
-    return columns
+def layout_of(column: Tensor) -> tuple[Any, ...]:
+    return column.shape[1:], column.dtype, column.device

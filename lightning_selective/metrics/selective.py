@@ -8,7 +8,7 @@ from lightning_selective.functional import options
 from lightning_selective.functional.curves import SelectiveCurves, areas_from_ranking
 from lightning_selective.functional.options import Numbers
 from lightning_selective.functional.ranking import Ranking
-from lightning_selective.metrics.state import SelectiveMetric
+from lightning_selective.metrics.store import SelectiveMetric
 
 
 class SelectiveCurve(SelectiveMetric):

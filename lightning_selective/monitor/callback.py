@@ -1,9 +1,9 @@
 """`SelectiveCallback`: the options, the hooks and the checkpoint state."""
 
-import contextlib
 import copy
 import re
 import uuid
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,20 +12,16 @@ from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.display.comparison import repair_table
-from lightning_selective.display.scalars import MAX_GROUP_SCALARS, names_in_keys, scalars_of, with_prefix
+from lightning_selective.display.scalars import MAX_GROUP_SCALARS, names_in_keys
 from lightning_selective.display.summarize import RunPosition
-from lightning_selective.errors import warn
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
-from lightning_selective.metrics.processes import SharedError, never_fatal
+from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals, settings
 from lightning_selective.monitor.dro import NO_GROUP, warn_if_often_absent
-from lightning_selective.monitor.loader import blank_report
-from lightning_selective.monitor.loggers import Publisher
 from lightning_selective.monitor.repair import Head
-from lightning_selective.monitor.run import Run, ValidationLoader
-from lightning_selective.monitor.selection import Choices
+from lightning_selective.monitor.run import Run
 from lightning_selective.repair.dro import GroupDRO, add_group
 from lightning_selective.repair.head import BalancedHead, LabelHeads
 from lightning_selective.report import Report
@@ -85,8 +81,13 @@ class SelectiveCallback(internals.Callback):
         head: The `BalancedHead` that ``repair`` fitted, or None. With ``labels``, a list of them.
     """
 
-    _validation_loader: ValidationLoader | None = None
-    _has_validated = False
+    # What is known of earlier runs. The values here are also those of a callback that an earlier release pickled.
+    _run: Run | None = None
+    _validation_loader: tuple[Any, ...] | None = None
+    _fitted_module: Callable[[], Any] | None = None
+    _initial_dro: GroupDRO | None = None
+    _position = RunPosition()
+    _has_validated = _warned_absent = False
 
     def __init__(
         self,
@@ -134,12 +135,8 @@ class SelectiveCallback(internals.Callback):
         self.head: Head | None = repair if isinstance(repair, BalancedHead) and repair.weight.numel() else None
         self.reports: list[Report | None] = []
         self.curves_by_loader: list[SelectiveCurves | None] = []
-        self._run: Run | None = None
-        self._position = RunPosition()
-        self._step = 0
-        self._choices = Choices()
-        self._initial_dro: GroupDRO | None = None
-        self._restored = self._warned_absent = self._has_news = False
+        self._monitored: dict[str, str] = {}
+        """The fingerprints of the validation rows that chose the model, each with the metric that was monitored."""
 
     @property
     def num_groups(self) -> int | None:
@@ -148,15 +145,6 @@ class SelectiveCallback(internals.Callback):
     @property
     def groups(self) -> Groups | None:
         return self._scheme if self._scheme.is_described else None
-
-    @property
-    def decision_threshold(self) -> Any:
-        """The one that you gave, or else 0.5. The one that was used is in ``report.rule``."""
-        return 0.5 if self._given_threshold is None else self._given_threshold
-
-    @decision_threshold.setter
-    def decision_threshold(self, given: float | Sequence[float] | None) -> None:
-        self._given_threshold = given
 
     @property
     def dataset_groups(self) -> Mapping[str, Any] | None:
@@ -204,16 +192,19 @@ class SelectiveCallback(internals.Callback):
         return f"SelectiveCallback{identity}"
 
     def state_dict(self) -> dict[str, Any]:
-        dro, head = (
-            None if module is None else {key: value.cpu().clone() for key, value in module.state_dict().items()}
-            for module in (self.dro, self.head)
-        )
-        history: dict[str, Any] = {"run": self._position.last_validated_run, "looks": self._position.look}
-        history["monitored"] = dict(self._choices.monitored)
-        return {"version": STATE_VERSION, "dro": dro, "warned_absent": self._warned_absent, "head": head, **history}
+        return {
+            "version": STATE_VERSION,
+            "dro": _state_on_host(self.dro),
+            "warned_absent": self._warned_absent,
+            "head": _state_on_host(self.head),
+            "run": self._position.last_validated_run,
+            "looks": self._position.look,
+            "monitored": dict(self._monitored),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (version := state_dict.get("version")) != STATE_VERSION:
+        version = state_dict.get("version")
+        if version != STATE_VERSION:
             raise ValueError(
                 f"The checkpoint's SelectiveCallback state has version {version}, and this lightning-selective reads "
                 f"up to {STATE_VERSION}. Upgrade the package."
@@ -222,30 +213,22 @@ class SelectiveCallback(internals.Callback):
             if len(state_dict["dro"]["log_weights"]) == self.dro.num_groups + 1:
                 add_group(self.dro, dormant=True)
             self.dro.load_state_dict(state_dict["dro"])
-            self._restored = True
         template = settings.check_repair(self.repair, self.exact)
         if template is not None and state_dict.get("head") is not None:
             heads = [copy.deepcopy(template) for _ in self.labels or [""]]
             self.head = heads[0] if self.labels is None else LabelHeads(heads)
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
-        self._choices.monitored = dict(state_dict.get("monitored", {}))
+        self._monitored = dict(state_dict.get("monitored", {}))
         self._position = self._position._replace(parent=state_dict.get("run"), look=state_dict.get("looks", 0))
 
     def __getstate__(self) -> dict[str, Any]:
         # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
-        passing = dict.fromkeys(("_run", "_validation_loader"))
+        passing = dict.fromkeys(("_run", "_validation_loader", "_fitted_module"))
         return {**vars(self), **passing, "reports": [], "_given_tables": self._tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_name" in state:
-            SelectiveCallback.__init__(self, **migrations.callback_options_of_0_1(state))
-            state = {key: value for key, value in state.items() if key not in ("_settings", "_name")}
-        elif "labels" not in state:
-            state = migrations.callback_from_0_2(state)
-        if "_settings" in state:
-            state = migrations.callback_from_0_3(state)
-        vars(self).update({"_choices": Choices(), **state})
+        vars(self).update(migrations.pickled_callback(state))
 
     # The life of a run
 
@@ -260,24 +243,24 @@ class SelectiveCallback(internals.Callback):
         if trains and sum(peer.dro is not None for peer in peers) > 1:
             raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
         checked = settings.of(self)
-        if trains and self.dro is not None and self._initial_dro is None:
-            self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, checked.task))
-        self._restored = self._has_news = False
         goes_on = trainer.global_step > 0
+        # Lightning loads any checkpoint after this hook, so what is reset here is then restored.
+        if trains and self.dro is not None:
+            if self._initial_dro is None:
+                self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, checked.task))
+            elif not goes_on:  # a reused callback starts afresh
+                vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))
+                self._warned_absent = False
+        if stage == "fit" and (self._fitted_module is None or self._fitted_module() is not pl_module):
+            self._monitored = {}  # what chose one model says nothing of another, as in cross-validation
+            self._fitted_module = weakref.ref(pl_module)
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
         self._run = Run(self, trainer, checked, trains)
-        if trainer.is_global_zero:
-            self._run.publisher = Publisher(trainer, self.name, self._run.settings.task.logged, self.figure)
-
-    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._choices.start_fit(pl_module, is_resumed=trainer.ckpt_path is not None)
-        if self.dro is not None and self._initial_dro is not None and trainer.global_step == 0 and not self._restored:
-            vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))  # a reused callback starts afresh
-            self._warned_absent = False
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        has_reports = self._run is not None and self._run.has_reports
         self._close()
-        if self.verbose and self._has_news and trainer.is_global_zero:
+        if self.verbose and has_reports and trainer.is_global_zero:
             with never_fatal("print its verdict"):
                 self._print_reports("test" if stage == "test" else "last validation")
 
@@ -325,82 +308,29 @@ class SelectiveCallback(internals.Callback):
                 internals.log_scalars(pl_module, dict(zip(keys, dro.weights.cpu(), strict=False)))
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._repair()
+        if self._run is not None:
+            self._run.repair()
 
     # Evaluation
 
     def on_validation_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if (run := self._run) is None:
-            return
-        is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
-        run.start_epoch(shows_rows=is_overridden)
+        if self._run is not None:
+            is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
+            self._run.start_epoch(shows_rows=is_overridden)
 
     def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if (run := self._run) is None:
-            return
-        reports = run.end_epoch()
-        if not reports:
-            return
-        stage = internals.stage_of(trainer)
-        self.reports, self._has_news = reports, True
-        if stage == "val" and any(each is not None for each in reports):
-            self._has_validated = True
-        self.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
-        if trainer.state.fn == "fit":
-            self._position = self._position._replace(epoch=trainer.current_epoch, look=self._position.look + 1)
-        scalars: dict[str, Tensor] = {}
-        for report, suffix in self._with_suffixes():
-            scalars |= self._scalars(run, report, f"{stage}_{self.name}", suffix)
-        with never_fatal("log its numbers"):
-            internals.log_evaluation(trainer, run.logging_patches, scalars, then=self._publish)
-
-    def _scalars(self, run: Run, report: Report, prefix: str, suffix: str) -> dict[str, Tensor]:
-        """If they fail on any process, all log NaN, so that a callback that monitors one of them still finds it."""
-        loggers, problem = run.trainer.loggers, report.problem
-        try:
-            with run.processes.together():
-                found = with_prefix(prefix, scalars_of(report, loggers))
-        except SharedError as error:
-            problem = str(error)
-            earlier = [key for key in run.trainer.callback_metrics if key.startswith(f"{prefix}/")]
-            found = {key.removesuffix(suffix): torch.nan for key in earlier if key.endswith(suffix)}
-            with contextlib.suppress(Exception):
-                found |= with_prefix(prefix, scalars_of(blank_report(report.task, problem), loggers))
-        if problem:
-            warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {problem}")
-        values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
-        return {key + suffix: value for key, value in zip(found, values, strict=True)}
+        if self._run is not None:
+            self._run.end_epoch()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if trainer.state.fn == "validate":
-            self._repair()
+        if self._run is not None and trainer.state.fn == "validate":
+            self._run.repair()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_epoch_end = on_validation_epoch_end
 
-    def _with_suffixes(self) -> list[tuple[Report, str]]:
-        several = len(self.reports) > 1
-        return [
-            (each, f"/dataloader_idx_{index}" * several) for index, each in enumerate(self.reports) if each is not None
-        ]
 
-    def _publish(self, step: int, only_variants: bool = False) -> None:
-        self._step, run = step, self._run
-        if run is None or run.publisher is None:
-            return
-        # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
-        section = {"fit": "val", "validate": "validate", "test": "test"}[getattr(run.trainer.state.fn, "value", "")]
-        for report, suffix in self._with_suffixes():
-            tag = f"{section}_{self.name}{suffix}"
-            with never_fatal("write its figures and tables"):
-                if not only_variants:
-                    run.publisher.publish(tag, report, self._position, step)
-                run.publisher.publish_repair(tag, report, self._position, step)
-
-    def _repair(self) -> None:
-        if self._run is None or self._run.settings.repair is None:
-            return
-        report = self._run.repair()
-        if report is not None:
-            self.reports[0] = report
-            self._publish(self._step, only_variants=True)
+def _state_on_host(module: torch.nn.Module | None) -> dict[str, Tensor] | None:
+    if module is None:
+        return None
+    return {key: value.cpu().clone() for key, value in module.state_dict().items()}

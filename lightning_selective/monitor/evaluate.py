@@ -13,9 +13,10 @@ from lightning_selective.groups import Groups, number_groups
 from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
 from lightning_selective.groups.columns import Cluster
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions, from_arguments
+from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.arrays import as_tensor, check_rows_match, read_outputs
+from lightning_selective.monitor.encoding import from_arguments
 from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of

@@ -16,8 +16,8 @@ from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
 from lightning_selective.metrics.processes import SharedError, describe
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.monitor import SelectiveMonitor
-from lightning_selective.monitor.repair import Head, SampledValidation, Variants
-from lightning_selective.monitor.selection import input_keys
+from lightning_selective.monitor.repair import FitHead, Head, Variants, fit_head
+from lightning_selective.monitor.selection import input_keys, monitored_metric, refusal_if_seen, remember
 from lightning_selective.monitor.shards import Shard
 from lightning_selective.monitor.tracing.calls import recorded_calls
 from lightning_selective.monitor.tracing.errors import NoGroupsError, WiringError, no_logits
@@ -51,11 +51,11 @@ class Evaluation:
     a failure of the repair costs only the repair.
     """
 
-    def __init__(self, run: Any, index: int, wants_features: bool, follows_groups: bool = False) -> None:
-        """``run`` is its `Run`. ``follows_groups`` says that this is a test, after a validation that had groups."""
+    def __init__(self, run: Any, index: int, wants_features: bool) -> None:
+        """``run`` is its `Run`."""
         trainer, settings = run.trainer, run.settings
         self._run, self._trainer, self._settings, self._index = run, trainer, settings, index
-        self._stage, self._follows_groups = internals.stage_of(trainer), follows_groups
+        self._stage = internals.stage_of(trainer)
         module, repair = trainer.lightning_module, settings.repair
         self._wants_features = repair is not None and wants_features
         self._reader = StepReader(
@@ -70,7 +70,6 @@ class Evaluation:
             context=partial(internals.step_context, trainer, self._stage),
         )
         self._is_wired = self._has_no_groups = self._has_been_evaluated = False
-        self._warned: set[str] = set()
         self._last_task = settings.task
         self._clear()
 
@@ -90,17 +89,17 @@ class Evaluation:
         self._source, self._batches = "", 0
 
     def start_epoch(self, stage_loaders: list[Any], head: Head | None, shows_rows: bool = False) -> None:
-        trainer, settings, index, choices = self._trainer, self._settings, self._index, self._run.choices
+        trainer, settings, index = self._trainer, self._settings, self._index
         self._clear()
         self._loaders, self._processes, self._shows_rows = stage_loaders, self._run.processes, shows_rows
         with self._guarded():
             may_certify = settings.task.exact and not trainer.sanity_checking
-            self._knows_rows = may_certify and choices.looks_at(trainer, index)
-            self._wants_example = may_certify and not choices.is_choosing(trainer, index)
+            self._steering_metric = monitored_metric(trainer, index)
+            self._knows_rows = may_certify and bool(self._steering_metric or self._run.callback._monitored)
+            self._wants_example = may_certify and self._steering_metric is None
             if self._processes.size > 1:
                 self._shard = Shard(stage_loaders[index], self._processes)
             self._monitor = SelectiveMonitor.for_task(settings.task, self._processes)
-            self._monitor.dist_sync_fn = self._processes.gather
         with self._repair_guarded():
             if head is not None:
                 self._variants = Variants(head, settings.task, self._processes)
@@ -113,14 +112,14 @@ class Evaluation:
     def step(self, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Run the user's step, and count its predictions."""
         number, self._batches = self._batches, self._batches + 1
-        outputs = self._watch(run, args, number)
+        outputs = self._read_step(run, args, number)
         if number == 0 and self._sample is not None:
             # By now, any callback has swapped its averaged weights in, and DDP has broadcast the buffers.
             with self._repair_guarded():
                 self._model_weights = fingerprints.weights_of(self._trainer.lightning_module)
         return outputs
 
-    def _watch(self, run: Callable[..., Any], args: tuple[Any, ...], number: int) -> Any:
+    def _read_step(self, run: Callable[..., Any], args: tuple[Any, ...], number: int) -> Any:
         if self._has_no_groups or self._monitor is None:
             return run(*args)
         module, is_ready, rows = self._trainer.lightning_module, False, None
@@ -140,11 +139,7 @@ class Evaluation:
             step = started.step
             outputs = self._reader.run(step, run, *args)
         with self._guarded():
-            seed = (
-                hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
-                if self._settings.mc_passes
-                else 0
-            )
+            seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63
             predictions = self._reader.read(step, outputs, self._stage, padding, seed)
             if predictions is None:
                 self._has_skipped = True
@@ -156,7 +151,7 @@ class Evaluation:
                 if calls and 0 < predictions.preds.numel() <= LARGE_BATCH:
                     self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
                 if self._shows_rows:
-                    rows = predictions.as_dict(self._settings.task.scheme)
+                    rows = _as_dict(predictions, self._settings.task)
         with self._guarded():
             self._reader.end_batch(step)
         if rows is not None:  # the user's own code, whose errors are not hidden
@@ -228,17 +223,14 @@ class Evaluation:
 
     def _may_lack_groups(self) -> bool:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
-        return self._stage not in self._settings.tables and (bool(self._settings.tables) or self._follows_groups)
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warn(text)
+        tables = self._settings.tables
+        follows_groups = self._stage == "test" and self._run.callback._has_validated
+        return self._stage not in tables and (bool(tables) or follows_groups)
 
     # The end of an epoch
 
-    def end_epoch(self) -> tuple[Report | None, SampledValidation | None]:
-        """The report, unless this is the sanity check or has no groups, and any rows that a head can be fitted on.
+    def end_epoch(self) -> tuple[Report | None, FitHead | None]:
+        """The report, unless this is the sanity check or has no groups, and a way to fit a head on its rows.
 
         All processes get the same outcome.
         """
@@ -262,20 +254,16 @@ class Evaluation:
             self._clear()
 
     def _report(self) -> Report:
-        if self._problem is not None:
-            if self._monitor is None:
-                raise ValueError(self._problem)
-            self._monitor.fail(self._problem)
+        problems = [self._problem]
         if self._shard is not None:
-            for problem in self._shard.problems():
-                self._monitor.fail(problem)
-        fault = self._reader.end_epoch(self._loaders[self._index])
-        if fault is not None:
-            self._monitor.fail(fault)
+            problems += self._shard.problems()
+        problems.append(self._reader.end_epoch(self._loaders[self._index]))
+        if self._was_resumed():
+            problems.append(_PARTIAL)
+        for problem in filter(None, problems):
+            raise ValueError(problem)
         if self._has_skipped:
             self._source += _SKIPPED
-        if self._was_resumed():
-            self._monitor.fail(_PARTIAL)
         tables = self._settings.tables.get(self._stage, [])
         for reason in set(self._processes.exchange(self._lost_table)) - {None}:
             warn(_NO_TABLE.format(self._stage, self._index, reason))
@@ -290,7 +278,7 @@ class Evaluation:
         )
         return self._refuse_seen_rows(report)
 
-    def _with_repair(self, report: Report) -> tuple[Report, SampledValidation | None]:
+    def _with_repair(self, report: Report) -> tuple[Report, FitHead | None]:
         if self._settings.repair is None:
             return report, None
         try:
@@ -304,18 +292,26 @@ class Evaluation:
                     else:
                         repaired = self._variants.finish(report, self._source)
         except SharedError as error:
-            self._warn_once(f"SelectiveCallback gives its report without the repair. {error}")
+            warn(f"SelectiveCallback gives its report without the repair. {error}")
             return report, None
         if self._sample is None:
             return repaired, None
-        return repaired, SampledValidation(report, self._sample, self._model_weights, self._layer_weights)
+        return repaired, partial(
+            fit_head, self._settings.repair, report, self._sample, [self._model_weights, self._layer_weights]
+        )
 
     def _refuse_seen_rows(self, report: Report) -> Report:
+        """Mark a report of rows that chose the model, so that nothing is certified on them."""
+        refusal = None
         if self._knows_rows:
             own = [keys for keys in self._inputs if len(keys)] or [torch.empty(0, dtype=torch.int64)]
             inputs = torch.cat(self._processes.exchange(torch.cat(own).cpu()))
-            report = self._run.choices.mark(self._trainer, self._index, report, inputs)
-        return report.with_fields(refusal=report.refusal or report.search_refusal())
+            monitored = self._run.callback._monitored
+            if self._steering_metric is None:
+                refusal = refusal_if_seen(monitored, report, inputs)
+            else:
+                refusal = remember(monitored, self._steering_metric, report, inputs)
+        return report.with_fields(refusal=refusal or report.search_refusal())
 
     def _was_resumed(self) -> bool:
         trainer = self._trainer
@@ -327,3 +323,12 @@ class Evaluation:
 def blank_report(task: Task, problem: str) -> Report:
     """NaN under the usual keys. If the classes are the groups and no report has shown them, there are two."""
     return Report.blank(task.with_classes(2, pooled=False), Rule(2), "", problem)
+
+
+def _as_dict(batch: Predictions, task: Task) -> dict[str, Tensor]:
+    """The columns that `SelectiveCallback.on_predictions` shows. They are copies, as the user may change them."""
+    label = batch.labels()
+    target = batch.target if batch.counted is None else label
+    group = task.scheme.assign(batch.groups, label if label.ndim == 1 else label[:, 0], batch.num_classes).groups
+    columns = {batch.input_type: batch.preds, "target": target, "group": group, "confidence": batch.confidence}
+    return {name: column.clone() for name, column in columns.items() if column is not None}

@@ -15,11 +15,11 @@ from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
 from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.metrics.base import add_table, total_of
-from lightning_selective.metrics.encoding import ScoreKind, encode, of_label
-from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, Predictions, from_arguments
+from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
 from lightning_selective.metrics.processes import Processes
-from lightning_selective.metrics.store import RowStore
-from lightning_selective.monitor.totals import Totals, raise_on_faults, report_of
+from lightning_selective.metrics.store import WAITING_BATCHES, WAITING_VALUES, RowStore, of_label
+from lightning_selective.monitor.encoding import ScoreKind, encode, from_arguments
+from lightning_selective.monitor.totals import raise_on_faults, report_of
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
 
@@ -63,11 +63,11 @@ class SelectiveMonitor(RowStore):
     cell_faults: list[Tensor]
     outcomes: list[Tensor]
     notes: list[Tensor]
-    """JSON objects, as bytes so that they are merged like any state: the kind of scores, and what a reader is told."""
+    """The `ScoreKind` of the batches, as the bytes of JSON objects, so that it is merged like any state."""
     _kind: ScoreKind | None = None
-    _template: Predictions | None = None
-    """A batch of the same form as those that are waiting."""
-    _form: list[Any] | None = None
+    _pending: tuple[Predictions, ...] = ()
+    """Small batches of one layout that `add` has not encoded yet."""
+    _layout: list[Any] | None = None
     _held = _halvings = 0
     """How many predictions of the sample are stored, and how often it was halved."""
     _processes: Processes
@@ -106,9 +106,9 @@ class SelectiveMonitor(RowStore):
     @classmethod
     def for_task(cls, task: Task, processes: Processes) -> "SelectiveMonitor":
         """A monitor for one evaluation of the callback, `evaluate` or the audit, which call `add` and `finish`."""
-        monitor = cls(_task=task, sync_on_compute=processes.size > 1, process_group=processes.group)
+        monitor = cls(_task=task, process_group=processes.group)
         monitor._processes, monitor._generator = processes, torch.Generator().manual_seed(processes.rank)
-        return monitor if monitor.device == processes.device else monitor.to(processes.device)
+        return monitor.to(processes.device)
 
     def _state_options(self) -> tuple[Any, ...]:
         task, scheme = self._task, self._task.scheme
@@ -136,32 +136,32 @@ class SelectiveMonitor(RowStore):
         self._count(batch.read_as(self.input_type, self.ignore_index))
 
     def add(self, batch: Predictions) -> None:
-        """Add a batch that is checked already. A small one is kept as it is for a while, and a large one never."""
-        if batch.features is not None:
-            batch = batch._replace(features=None)
+        """Add a batch that is checked already. A small one waits for others, and a large one is counted at once."""
+        batch = batch._replace(features=None)
         if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
             batch = self._within_budget(batch)
-        if batch.preds.numel() > LARGE_BATCH:
+        layout = batch.layout()
+        if layout != self._layout or batch.preds.numel() > LARGE_BATCH:
             self._flush()
-            self._count(batch)
-            return
-        form = batch.form()
-        if form != self._form:
+        # `Module.__setattr__` is slow, and this runs at every step.
+        vars(self).update(_layout=layout, _pending=(*self._pending, batch))
+        if len(self._pending) >= WAITING_BATCHES or len(self._pending) * batch.preds.numel() >= WAITING_VALUES:
             self._flush()
-            self._form, self._template = form, batch
-        self._set_aside(batch.columns())
 
     def _flush(self) -> None:
-        template, self._template, self._form = self._template, None, None
-        if template is not None:
-            for columns in self._take_waiting(len(template.columns())):
-                self._count(template.with_columns(columns))
+        batches, self._pending = self._pending, ()
+        if batches:
+            self._count(join(batches))
+
+    def reset(self) -> None:
+        self._pending = ()
+        super().reset()
 
     def _count(self, batch: Predictions) -> None:
         size = len(batch.preds)
         rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
         for start in range(0, max(size, 1), rows):
-            self._count_piece(batch if size <= rows else batch.take(slice(start, start + rows)))
+            self._count_piece(batch.take(slice(start, start + rows)))
 
     def _count_piece(self, batch: Predictions) -> None:
         kind, device = ScoreKind.of(batch, self._task), batch.preds.device
@@ -169,12 +169,12 @@ class SelectiveMonitor(RowStore):
             raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
         task = kind.settle(self._task)
         label = batch.labels()
-        rows, cell_faults, outcomes = encode(task, batch, label, total_of(self.outcomes, device))
+        rows, cell_faults, outcomes = encode(task, kind, batch, label, total_of(self.outcomes, device))
         self._add_survey(
             batch.preds, batch.target, label, LEFT_OUT, batch.assumes_logits, max(task.decision_thresholds)
         )
         if kind != self._kind or not self.notes:
-            self._note(kind=kind)
+            self.notes.append(to_json_bytes({"kind": kind}))
             self._kind = kind
         add_table(self.cell_faults, cell_faults)
         self.outcomes[:] = [] if outcomes is None else [outcomes]
@@ -207,37 +207,28 @@ class SelectiveMonitor(RowStore):
     def check(self, values: bool = True) -> None:
         """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
         self._flush()
-        if values:
-            totals = self._totals(self._kind or ScoreKind())
-            slots = torch.stack([ranking.slots for ranking in totals.rankings]).sum(0).tolist()
+        if values and self._kind is not None:
+            task = self._kind.settle(self._task)
+            slots = torch.stack([ranking.slots for ranking in self._rankings(task, self._kind)]).sum(0).tolist()
             slots[BAD_PREDS] = 0
-            raise_on_faults(totals.task, totals.kind, slots, totals.cell_faults.tolist())
+            raise_on_faults(task, self._kind, slots, self.cell_faults[0].tolist())
 
-    def fail(self, reason: str) -> None:
-        """Some rows were lost, so the report will hold only NaN."""
-        self._note(problem=reason)
-
-    def finish(self, source: str = "", notes: Sequence[str] = (), **fields: Any) -> Report:
-        """Like `compute`, but a problem is reported and not raised. ``notes`` join the report's ``reading``."""
-        try:
-            self._flush()
-        except (ValueError, TypeError) as error:
-            self.fail(str(error))
-        for _ in range(max(self._processes.exchange(self._halvings)) - self._halvings):
+    def finish(self, source: str = "", **fields: Any) -> Report:
+        """Like `compute`, but bad values give a blank report. ``source`` says where the predictions came from."""
+        self._flush()
+        halvings, sources = zip(*self._processes.exchange((self._halvings, source)), strict=True)
+        source = max(sources, key=len)  # a process without rows has none
+        while self._halvings < max(halvings):
             self._halve()
         if self._halvings:
             sampled = _SAMPLED.format(MAX_PREDICTIONS, 2**self._halvings)
             warn(f"The report rests on a sample: {sampled}.")
             source = f"{source}; {sampled}"
-        self._note(source=source, notes=list(notes))
-        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            report = self._report()
+        with self.sync_context(self._processes.gather, should_sync=self._processes.size > 1):
+            report = self._report(source)
         if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
             fields["problem"] = _UNTYPED_IN_STEP
         return report.with_fields(**fields)
-
-    def _note(self, **fields: Any) -> None:
-        self.notes.append(to_json_bytes(fields))
 
     def compute(self) -> Report:
         """The `Report` of all the rows so far. Bad values raise here, and scores of unclear type give NaN."""
@@ -248,44 +239,34 @@ class SelectiveMonitor(RowStore):
             raise BadValuesError(report.problem)
         return report
 
-    def _report(self) -> Report:
-        """A blank report that names the problem, if there is one."""
-        notes = [from_json_bytes(note) for note in self.notes]
-        kinds = [ScoreKind(*note["kind"]) for note in notes if "kind" in note] or [ScoreKind()]
-        source = max((note.get("source", "") for note in notes), key=len, default="")
-        remarks = dict.fromkeys(remark for note in notes for remark in note.get("notes", ()))
-        source = "; ".join(filter(None, [source, *remarks]))
-        problems = [note["problem"] for note in notes if "problem" in note]
-        if len({kind.essence for kind in kinds}) > 1:
-            found = "; ".join(dict.fromkeys(map(str, kinds)))
-            problems = [f"The processes or batches have different numbers of classes, or kinds of scores: {found}."]
-        if not problems:
-            try:
-                return report_of(self._totals(kinds[0]), self._survey(), source)
-            except BadValuesError as error:
-                problems = [str(error)]
-        return Report.blank(kinds[0].settle(self._task), Rule(kinds[0].classes), source, problems[0])
-
-    def _totals(self, kind: ScoreKind) -> Totals:
+    def _report(self, source: str = "") -> Report:
+        """The report, or a blank one that names the problem."""
+        kinds = [ScoreKind(*from_json_bytes(note)["kind"]) for note in self.notes] or [ScoreKind()]
+        kind = kinds[0]
         task = kind.settle(self._task)
-        rankings: list[Ranking]
-        if task.exact:
-            rows = self._rows()
-            if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, task):
-                rows = rows._replace(clusters=None)  # they are batch rows, which the step moved but did not repeat
-            columns = range(len(task.decision_thresholds))
-            rankings = [ExactRows(of_label(rows, column), len(task.scheme.names)) for column in columns]
-        else:
-            rankings = [*self._binned_rows(len(task.scheme.names), len(task.decision_thresholds))]
-        cell_faults, outcomes = total_of(self.cell_faults), total_of(self.outcomes)
-        zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
-        return Totals(
-            task=task,
-            kind=kind,
-            rankings=rankings,
-            cell_faults=zeros if cell_faults is None else cell_faults,
-            outcomes=zeros[:0] if outcomes is None else outcomes,
-        )
+        try:
+            if any(other.essence != kind.essence for other in kinds):
+                found = "; ".join(dict.fromkeys(map(str, kinds)))
+                raise BadValuesError(
+                    f"The processes or batches have different numbers of classes, or kinds of scores: {found}."
+                )
+            rankings = self._rankings(task, kind)
+            zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
+            cell_faults, outcomes = total_of(self.cell_faults or [zeros]), total_of(self.outcomes or [zeros[:0]])
+            assert cell_faults is not None and outcomes is not None
+            return report_of(task, kind, rankings, cell_faults, outcomes, self._survey(), source)
+        except BadValuesError as error:
+            return Report.blank(task, Rule(kind.classes), source, str(error))
+
+    def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
+        """Each label's rows, in the form that curves are counted from."""
+        num_groups, num_labels = len(task.scheme.names), len(task.decision_thresholds)
+        if not task.exact:
+            return [*self._binned_rows(num_groups, num_labels)]
+        rows = self._rows()
+        if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, task):
+            rows = rows._replace(clusters=None)  # they are batch rows, which the step moved but did not repeat
+        return [ExactRows(of_label(rows, column), num_groups) for column in range(num_labels)]
 
     def plot(self, val: Report | None = None, ax: Any = None) -> Any:
         """Draw group accuracy against coverage, for ``val`` or else the current report. Returns (figure, axes)."""

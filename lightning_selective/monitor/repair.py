@@ -1,8 +1,9 @@
 """Fitting a head on a validation's rows, and judging it on those of another evaluation."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,27 +24,22 @@ from lightning_selective.ship.parity import ExampleBatch
 from lightning_selective.task import Task
 
 Head = BalancedHead | LabelHeads
+FitHead = Callable[[], tuple[Head, Report]]
+"""`fit_head`, bound to the rows of one validation."""
 
 
-class SampledValidation(NamedTuple):
-    """A validation's report, the rows that it kept to fit a head on, and checksums of the weights that made them."""
+def fit_head(template: BalancedHead, report: Report, sample: Sample, checksums: list[Tensor]) -> tuple[Head, Report]:
+    """A fitted copy of ``template``, or one for each label, and the report with their out-of-fold results.
 
-    report: Report
-    sample: Sample
-    model_weights: Tensor
-    layer_weights: Tensor
-
-
-def fit_head(template: BalancedHead, validation: SampledValidation, processes: Processes) -> tuple[Head, Report]:
-    """A fitted copy of ``template``, or one for each label, and the report with their out-of-fold results."""
-    report = validation.report
+    ``checksums`` are those of the model's weights and of its last layer's, when they made the ``sample``.
+    """
     if report.problem is not None:
         raise ValueError(report.problem)
-    sampled, task = validation.sample.of_all(), report.task
+    sampled, task = sample.of_all(), report.task
     fits = [_fit_label(template, sampled, each) for each in report.labels.values() or [report]]
     heads, confidences, logits = zip(*fits, strict=True)
     for each in heads:
-        each.model_weights, each.layer_weights = validation.model_weights, validation.layer_weights
+        each.model_weights, each.layer_weights = checksums
     if report.labels:
         head: Head = LabelHeads(heads)
         scores = torch.stack(confidences, 1), torch.stack(list(map(log_odds, logits)), 1)
@@ -51,7 +47,7 @@ def fit_head(template: BalancedHead, validation: SampledValidation, processes: P
         head, scores = heads[0], (confidences[0], logits[0])
 
     shown, task = _fair_share(sampled, report)
-    variants = Variants(head, task, Processes(processes.device))
+    variants = Variants(head, task, Processes(sampled.chance.device))
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
     source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
     report = variants.finish(report, source, FITTED_ROWS)
@@ -132,7 +128,6 @@ class Variants:
         self._opinion = SelectiveMonitor.for_task(task, processes)
         at_one_half = task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds))
         self._refit = SelectiveMonitor.for_task(at_one_half, processes)
-        self._opinion.dist_sync_fn = self._refit.dist_sync_fn = processes.gather
         self._signatures: list[Tensor] = []
         self._first: tuple[Tensor, Tensor] | None = None
 

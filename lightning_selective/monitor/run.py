@@ -1,20 +1,23 @@
 """The callback's state for one call of ``fit``, ``validate`` or ``test``. None of it outlives that call."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from lightning_selective.display.scalars import scalars_of, with_prefix
 from lightning_selective.errors import warn
 from lightning_selective.metrics.processes import SharedError, never_fatal
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.dro import DroSwitch
-from lightning_selective.monitor.loader import Evaluation
+from lightning_selective.monitor.loader import Evaluation, blank_report
 from lightning_selective.monitor.loggers import Publisher
-from lightning_selective.monitor.repair import Head, SampledValidation, belongs_to, fit_head
+from lightning_selective.monitor.repair import FitHead, Head, belongs_to
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.skips import SkipGuard
 from lightning_selective.monitor.tracing import isolation, loaders
@@ -30,24 +33,13 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 
-class ValidationLoader(NamedTuple):
-    """What it takes to repeat a validation with other weights."""
-
-    loaders: list[Any]
-    """The first is repeated."""
-    batches: int | None
-    module_class: type
-    processes: int
-
-
 class Run:
     """Wraps the strategy's steps, since no callback hook can see inside a step or change its loss."""
 
     def __init__(self, callback: Any, trainer: "Trainer", settings: Settings, trains: bool) -> None:
         internals.require_known_internals(trainer)
-        self.callback, self.trainer, self.settings, self.choices = callback, trainer, settings, callback._choices
+        self.callback, self.trainer, self.settings = callback, trainer, settings
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
-        self.publisher: Publisher | None = None
         self.patches, self.logging_patches = Patches(), Patches()
         stages = ("train", "val") if trains else ("val", "test")
         self.follower = BatchFollower(trainer, settings, stages, is_shared=self.processes.size > 1)
@@ -62,10 +54,16 @@ class Run:
         self._active: list[Evaluation] = []
         self._is_due = False
         """An epoch has begun, and its evaluations start at its first step, with the weights under test in place."""
-        self._validation: SampledValidation | None = None
-        self._has_validated = False
+        self._fit_head: FitHead | None = None
+        """Fits a head on the last validation's rows."""
+        self.has_reports = False
+        self._step = 0
+        """The step at which the last reports were logged."""
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self._attach()
+        self.publisher = None
+        if trainer.is_global_zero:
+            self.publisher = Publisher(trainer, callback.name, settings.task.logged, callback.figure)
 
     def _attach(self) -> None:
         trainer, patches = self.trainer, self.patches
@@ -89,14 +87,15 @@ class Run:
         self.logging_patches.undo()
         self.patches.undo()
         self.follower.close()
-        self._evaluations, self._active, self._validation = [], [], None
+        self._evaluations, self._active, self._fit_head = [], [], None
         if self.publisher is not None:
             with never_fatal("write its last figures"):
                 self.publisher.close()
 
     def _prepare_sampler(self, original: Callable[[Any], Any], loader: Any) -> Any:
         loader = original(loader)
-        if isinstance(sampler := loaders.sampler_of(loader), GroupBalancedSampler):
+        sampler = loaders.sampler_of(loader)
+        if isinstance(sampler, GroupBalancedSampler):
             # On resuming, workers fetch their first indices before Lightning tells the sampler the epoch.
             sampler.set_epoch(internals.upcoming_epoch(self.trainer))
             if self._all_processes.group is not None:
@@ -155,12 +154,12 @@ class Run:
                 "SelectiveCallback cannot tell which of several loaders a `dataloader_iter` step reads. Take `batch` "
                 "in the step, or evaluate one loader at a time."
             )
-        self._active, self._is_due, self._validation = [], True, None
+        self._active, self._is_due, self._fit_head = [], True, None
         self._shows_rows = shows_rows and not trainer.sanity_checking
         if self.settings.repair is not None and stage == "val":
             batches = trainer.num_val_batches[0]
             limit = None if batches == torch.inf else int(batches)
-            known = ValidationLoader(stage_loaders, limit, type(trainer.lightning_module), trainer.world_size)
+            known = stage_loaders, limit, type(trainer.lightning_module), trainer.world_size
             self.callback._validation_loader = None if fetches_batches else known
 
     def _start_evaluations(self) -> None:
@@ -172,8 +171,7 @@ class Run:
         head = self._head_under_test() if stage == "test" and self.settings.repair is not None else None
         for index in range(len(self._evaluations), len(stage_loaders)):
             wants_features = head is not None or (stage == "val" and index == 0)
-            follows_groups = stage == "test" and self.callback._has_validated
-            self._evaluations.append(Evaluation(self, index, wants_features, follows_groups))
+            self._evaluations.append(Evaluation(self, index, wants_features))
         self._active = self._evaluations[: len(stage_loaders)]
         for evaluation in self._active:
             evaluation.start_epoch(stage_loaders, head, self._shows_rows)
@@ -181,33 +179,85 @@ class Run:
     def _parameters(self, stage: str) -> list[str]:
         return list(inspect.signature(getattr(self.trainer.lightning_module, internals.STEP_NAMES[stage])).parameters)
 
-    def end_epoch(self) -> list[Report | None]:
-        """A report for each loader, and none for the sanity check."""
+    def end_epoch(self) -> None:
+        """Give the callback a report for each loader, and log them. The sanity check has none."""
+        trainer, callback = self.trainer, self.callback
         self._start_evaluations()
         results = [evaluation.end_epoch() for evaluation in self._active]
         self._active = []
-        if self.trainer.sanity_checking or not results:
-            return []
-        first_report, self._validation = results[0]
-        self._has_validated = first_report is not None
-        return [report for report, _ in results]
+        if trainer.sanity_checking or not results:
+            return
+        self._fit_head, self.has_reports = results[0][1], True
+        callback.reports = [report for report, _ in results]
+        callback.curves_by_loader = [None if each is None or each.problem else each.curves for each in callback.reports]
+        stage = internals.stage_of(trainer)
+        if stage == "val" and self._reports_by_suffix():
+            callback._has_validated = True
+        if trainer.state.fn == "fit":
+            position = callback._position
+            callback._position = position._replace(epoch=trainer.current_epoch, look=position.look + 1)
+        scalars: dict[str, Tensor] = {}
+        for suffix, report in self._reports_by_suffix().items():
+            scalars |= self._scalars(report, f"{stage}_{callback.name}", suffix)
+        with never_fatal("log its numbers"):
+            internals.log_evaluation(trainer, self.logging_patches, scalars, then=self._publish)
+
+    # Logging
+
+    def _reports_by_suffix(self) -> dict[str, Report]:
+        """The latest reports, under the ending that Lightning gives to the keys of their loaders."""
+        reports = self.callback.reports
+        suffix = "/dataloader_idx_{}" if len(reports) > 1 else ""
+        return {suffix.format(index): report for index, report in enumerate(reports) if report is not None}
+
+    def _scalars(self, report: Report, prefix: str, suffix: str) -> dict[str, Tensor]:
+        """If they fail on any process, all log NaN, so that a callback that monitors one of them still finds it."""
+        loggers, problem = self.trainer.loggers, report.problem
+        try:
+            with self.processes.together():
+                found = with_prefix(prefix, scalars_of(report, loggers))
+        except SharedError as error:
+            problem = str(error)
+            earlier = [key for key in self.trainer.callback_metrics if key.startswith(f"{prefix}/")]
+            found = {key.removesuffix(suffix): torch.nan for key in earlier if key.endswith(suffix)}
+            with contextlib.suppress(Exception):
+                found |= with_prefix(prefix, scalars_of(blank_report(report.task, problem), loggers))
+        if problem:
+            warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {problem}")
+        values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()
+        return {key + suffix: value for key, value in zip(found, values, strict=True)}
+
+    def _publish(self, step: int, only_variants: bool = False) -> None:
+        self._step = step
+        if self.publisher is None:
+            return
+        # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
+        section = {"fit": "val", "validate": "validate", "test": "test"}[getattr(self.trainer.state.fn, "value", "")]
+        for suffix, report in self._reports_by_suffix().items():
+            tag = f"{section}_{self.callback.name}{suffix}"
+            with never_fatal("write its figures and tables"):
+                if not only_variants:
+                    self.publisher.publish(tag, report, self.callback._position, step)
+                self.publisher.publish_repair(tag, report, self.callback._position, step)
 
     # The repair
 
-    def repair(self) -> Report | None:
-        """Fit the callback's head on the last validation, and return its out-of-fold report."""
-        validation, self._validation = self._validation, None
+    def repair(self) -> None:
+        """Fit the callback's head on the last validation, and publish its out-of-fold report."""
+        if self.settings.repair is None:
+            return
+        fit_head, self._fit_head = self._fit_head, None
         self.callback.head = None
-        if validation is None and self._has_validated:
-            return None  # the evaluation has said why it kept no rows
+        if fit_head is None and self.has_reports and self.callback.report is not None:
+            return  # the evaluation has said why it kept no rows
         try:
             with self.processes.together():
-                head, report = self._fit_head(validation)
+                head, report = (fit_head or _no_validation)()
         except SharedError as error:
             warn(f"SelectiveCallback could not fit the repair head. {error}")
-            return None
-        self.callback.head = head
-        return report
+            return
+        self.callback.head, self.callback.reports[0] = head, report
+        self._publish(self._step, only_variants=True)
 
     def _head_under_test(self) -> Head | None:
         """The callback's head, which is fitted again unless it belongs to the weights of every process."""
@@ -216,7 +266,8 @@ class Run:
             with self.processes.together():
                 weights = fingerprints.weights_of(self.trainer.lightning_module)
                 if not all(self.processes.exchange(head is not None and belongs_to(head, weights))):
-                    head, _ = self._fit_head(self._validate_again(self.callback._validation_loader))
+                    fit_head = self._validate_again() or _no_validation
+                    head, _ = fit_head()
         except SharedError as error:
             warn(
                 f"SelectiveCallback could not fit the repair head. {error} So it tests without a repair head. Run "
@@ -226,16 +277,14 @@ class Run:
         self.callback.head = head
         return head
 
-    def _fit_head(self, validation: SampledValidation | None) -> tuple[Head, Report]:
-        if validation is None or self.settings.repair is None:
-            raise ValueError("There was no validation with groups and features.")
-        return fit_head(self.settings.repair, validation, self.processes)
-
-    def _validate_again(self, known: ValidationLoader | None) -> SampledValidation | None:
+    def _validate_again(self) -> FitHead | None:
         """Inside a test, run the validation step on the remembered loader, and leave no trace of it on the module."""
         trainer, module = self.trainer, self.trainer.lightning_module
+        known = self.callback._validation_loader
         if known is None or known[2:] != (type(module), trainer.world_size):
             raise ValueError("No head belongs to the weights under test, and no validation loader is known.")
+        stage_loaders, limit, *_ = known
+        num_args = 3 if len(stage_loaders) > 1 else min(2, len(self._parameters("val")))
         with (
             internals.as_validation(trainer),
             self.follower.aside(),
@@ -243,13 +292,17 @@ class Run:
             isolation.scratch_state(module, weights=False),
         ):
             evaluation = Evaluation(self, 0, wants_features=True)
-            evaluation.start_epoch(known.loaders, None)
+            evaluation.start_epoch(stage_loaders, None)
             self._active = [evaluation]
             with self.processes.together():  # `end_epoch` recovers from a failure, so none may be on its way by then
-                loader: Any = trainer.strategy.process_dataloader(known.loaders[0])
-                for number, batch in enumerate(islice(loader, known.batches)):
+                loader: Any = trainer.strategy.process_dataloader(stage_loaders[0])
+                for number, batch in enumerate(islice(loader, limit)):
                     for owner, name in internals.transfer_hooks(trainer):
                         batch = getattr(owner, name)(batch)
-                    args = (batch, number, 0)[: 3 if len(known.loaders) > 1 else min(2, len(self._parameters("val")))]
-                    trainer.strategy.validation_step(*args)
+                    args = batch, number, 0
+                    trainer.strategy.validation_step(*args[:num_args])
             return evaluation.end_epoch()[1]
+
+
+def _no_validation() -> tuple[Head, Report]:
+    raise ValueError("There was no validation with groups and features.")

@@ -1,7 +1,6 @@
 """The validation rows that chose a model's weights, by early stopping, a checkpoint or a learning rate."""
 
 import re
-import weakref
 from typing import Any
 
 import torch
@@ -28,48 +27,31 @@ def input_keys(batch: Any) -> Tensor:
     return seen.keys_of(each for each in inputs if len(each) == len(inputs[0]))
 
 
-class Choices:
-    """Knows rows by their inputs, whatever the weights, and by their scores, whatever form the batches have."""
-
-    def __init__(self) -> None:
-        self.monitored: dict[str, str] = {}
-        """For each fingerprint, as text, the metric that was monitored on its rows."""
-        self._module: weakref.ref[Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_module": None}
-
-    def start_fit(self, module: Any, is_resumed: bool) -> None:
-        """What chose one model says nothing of another, as in cross-validation."""
-        if not is_resumed and (self._module is None or self._module() is not module):
-            self.monitored = {}
-        self._module = weakref.ref(module)
-
-    def looks_at(self, trainer: Any, index: int) -> bool:
-        """Whether the rows of loader ``index`` are to be remembered or recognised."""
-        return not trainer.sanity_checking and bool(self.monitored or _monitored_metric(trainer, index))
-
-    def is_choosing(self, trainer: Any, index: int) -> bool:
-        """Whether the rows of loader ``index`` steer the running `fit`, so that they cannot be certified."""
-        return _monitored_metric(trainer, index) is not None
-
-    def mark(self, trainer: Any, index: int, report: Report, inputs: Tensor) -> Report:
-        """Remember the rows of loader ``index`` if they make a choice, and refuse a report of rows that did."""
-        if 2 * int(report.curves.outcome_count.sum()) <= len(inputs):
-            inputs = inputs[:0]  # the step picks its rows from shared inputs, as with the nodes of one graph
-        views = [inputs, report.score_keys()]
-        metric = _monitored_metric(trainer, index)
-        if metric is not None:
-            self.monitored |= {str(seen.Fingerprint.of(keys, 256)): metric for keys in views}
-            self.monitored = dict(list(self.monitored.items())[-_MOST_FINGERPRINTS:])
-        else:
-            fingerprints = [seen.Fingerprint.parse(text) for text in self.monitored]
-            if any(seen.have_returned(keys, fingerprints) for keys in views):
-                metric = next(reversed(self.monitored.values()))
-        return report if metric is None else report.with_fields(refusal=_REFUSAL.format(metric))
+def remember(monitored: dict[str, str], metric: str, report: Report, inputs: Tensor) -> str:
+    """Add these rows' fingerprints to ``monitored``, as ``metric`` chose the model on them. Return the refusal."""
+    for keys in _views(report, inputs):
+        monitored[str(seen.Fingerprint.of(keys, 256))] = metric
+    for oldest in list(monitored)[:-_MOST_FINGERPRINTS]:
+        del monitored[oldest]
+    return _REFUSAL.format(metric)
 
 
-def _monitored_metric(trainer: Any, index: int) -> str | None:
+def refusal_if_seen(monitored: dict[str, str], report: Report, inputs: Tensor) -> str | None:
+    """Why these rows cannot be certified, if ``monitored`` has a fingerprint of some of them."""
+    fingerprints = list(map(seen.Fingerprint.parse, monitored))
+    if any(seen.have_returned(keys, fingerprints) for keys in _views(report, inputs)):
+        return _REFUSAL.format(list(monitored.values())[-1])
+    return None
+
+
+def _views(report: Report, inputs: Tensor) -> list[Tensor]:
+    """Rows are recognised by their inputs, whatever the weights, and by their scores, whatever the batches' form."""
+    if 2 * int(report.curves.outcome_count.sum()) <= len(inputs):
+        inputs = inputs[:0]  # the step picks its rows from shared inputs, as with the nodes of one graph
+    return [inputs, report.score_keys()]
+
+
+def monitored_metric(trainer: Any, index: int) -> str | None:
     """A metric of this validation loader that steers the running `fit`, if there is one."""
     if trainer.state.fn != "fit":
         return None

@@ -1,4 +1,4 @@
-"""The callback's options in the form that a run uses."""
+"""Checks the callback's options, and puts them into the form that a run uses."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from lightning_selective.task import NEEDS_GROUPS, Task
 
 
 class Settings(NamedTuple):
+    """One run's view of the options. Only the callback stores them, so an option assigned later takes effect."""
+
     task: Task
     tables: dict[str, list[Table]]
     """``dataset_groups``: for each stage, a table for each loader."""
@@ -37,6 +39,13 @@ def of(callback: Any) -> Settings:
     options.check_int("mc_passes", callback.mc_passes, 2)
     if not callback._scheme.keys and callback.group_fn is not None:
         raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
+    group_fn, predict_fn = callback.group_fn, callback.predict_fn
+    if group_fn is not None and not callable(group_fn):
+        raise TypeError(f"`group_fn` must be a function of the batch, got {group_fn!r}.")
+    is_choice = type(predict_fn) is int and predict_fn >= 0
+    if predict_fn is not None and not is_choice and not callable(predict_fn):
+        raise TypeError(f"`predict_fn` must be a function of (module, batch, outputs), got {predict_fn!r}.")
+    has_threshold = callback.decision_threshold is not None
     repair = check_repair(callback.repair, callback.exact)
     task = Task.checked(
         callback._scheme,
@@ -44,32 +53,20 @@ def of(callback: Any) -> Settings:
         group_weights=callback.group_weights,
         exact=callback.exact,
         labels=callback.labels,
-        decision_threshold=callback.decision_threshold,
+        decision_threshold=callback.decision_threshold if has_threshold else 0.5,
         min_gap=callback.min_gap,
         unlogged=[] if repair is None else [repair.coverage],
     )
     return Settings(
         task=task,
         tables=callback._tables,
-        group_fn=check_function("group_fn", callback.group_fn, "the batch"),
-        predict_fn=check_predict_fn(callback.predict_fn),
+        group_fn=group_fn,
+        predict_fn=predict_fn,
         mc_passes=callback.mc_passes if callback.confidence == "mc_dropout" else None,
         repair=repair,
         in_use=tuple(name for name, remedy in (("repair", repair), ("dro", callback.dro)) if remedy is not None),
-        has_threshold=callback._given_threshold is not None,
+        has_threshold=has_threshold,
     )
-
-
-def check_function(name: str, function: Any, of: str) -> Any:
-    if function is not None and not callable(function):
-        raise TypeError(f"`{name}` must be a function of {of}, got {function!r}.")
-    return function
-
-
-def check_predict_fn(predict_fn: Any) -> PredictFn | int | None:
-    if type(predict_fn) is int and predict_fn >= 0:
-        return predict_fn
-    return check_function("predict_fn", predict_fn, "(module, batch, outputs)")
 
 
 def check_repair(repair: Any, exact: bool) -> BalancedHead | None:

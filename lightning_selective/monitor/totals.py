@@ -1,7 +1,5 @@
 """From all that a monitor has kept to its `Report`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -14,22 +12,10 @@ from lightning_selective.functional.rows import check_own_confidence
 from lightning_selective.functional.scores import SOFT_TARGETS, Survey
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.encoding import ScoreKind
 from lightning_selective.metrics.predictions import UNTRACED
+from lightning_selective.monitor.encoding import ScoreKind
 from lightning_selective.report import Report
 from lightning_selective.task import Task
-
-
-class Totals(NamedTuple):
-    """The rows and counts of every process, on the device."""
-
-    task: Task
-    kind: ScoreKind
-    rankings: list[Ranking]
-    """One for each label."""
-    cell_faults: Tensor
-    outcomes: Tensor
-    """Empty if none were counted."""
 
 
 def raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: list[int]) -> None:
@@ -42,11 +28,21 @@ def raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: 
     inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)
 
 
-def report_of(totals: Totals, survey: Survey, source: str) -> Report:
-    """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad."""
-    task, kind, rankings = totals[:3]
+def report_of(
+    task: Task,
+    kind: ScoreKind,
+    rankings: list[Ranking],
+    cell_faults: Tensor,
+    outcomes: Tensor,
+    survey: Survey,
+    source: str,
+) -> Report:
+    """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad.
+
+    There is one ranking for each label. ``outcomes`` is empty if none were counted.
+    """
     counted = [count(ranking, task.coverages, task.group_weights) for ranking in rankings]
-    cell_faults, outcomes, *fields = to_host([*totals[3:], *(part for each in counted for part in each)])
+    cell_faults, outcomes, *fields = to_host([cell_faults, outcomes, *(part for each in counted for part in each)])
     width = len(Counts._fields)
     counted = [Counts(*fields[start : start + width]) for start in range(0, len(fields), width)]
     raise_on_faults(task, kind, torch.stack([each.slots for each in counted]).sum(0).tolist(), cell_faults.tolist())
@@ -56,7 +52,7 @@ def report_of(totals: Totals, survey: Survey, source: str) -> Report:
         if kind.confidence == "own" and kind.classes == 2 and isinstance(ranking, ExactRows):
             check_own_confidence(ranking.rows, len(task.scheme.names))
 
-    reading = _describe(totals, source, counted, cell_faults.tolist())
+    reading = _describe(task, kind, rankings[0], source, counted, cell_faults.tolist())
     if survey.soft:
         reading = f"{reading} {SOFT_TARGETS}"
     reports = []
@@ -100,8 +96,10 @@ def _classic_rates(
     return rates.rates_from_table(table), predicted, by_class
 
 
-def _describe(totals: Totals, source: str, counted: list[Counts], cell_faults: list[int]) -> str:
-    task, ranking = totals.task, totals.rankings[0]
+def _describe(
+    task: Task, kind: ScoreKind, ranking: Ranking, source: str, counted: list[Counts], cell_faults: list[int]
+) -> str:
+    """Say what was read: `Report.reading`."""
     rows = sum(int(each.total[-1].sum()) for each in counted)
     left_out = sum(int(each.slots[inputs.IGNORED]) for each in counted) if rows else 0
     unit = "rows" if task.labels is None else f"entries of {len(counted)} labels"
@@ -110,15 +108,15 @@ def _describe(totals: Totals, source: str, counted: list[Counts], cell_faults: l
     ]
     parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out", ", ".join(missing)]
     if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
-        name = totals.kind.cluster_name if task.cluster is None else task.cluster
+        name = kind.cluster_name if task.cluster is None else task.cluster
         parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
-    if totals.kind.step_threshold is not None:
-        parts.append(f"decided at the step's own threshold of {totals.kind.step_threshold:.6g}")
+    if kind.step_threshold is not None:
+        parts.append(f"decided at the step's own threshold of {kind.step_threshold:.6g}")
     reading = f"Read {'; '.join(filter(None, parts))}."
     if not task.scheme.are_classes:
         return reading
     instead = "the true classes stand in for them"
-    if totals.kind.is_pooled:
+    if kind.is_pooled:
         instead = f"with over {MAX_CLASS_GROUPS:,} classes all the rows form one"
     return f"{reading} {_NO_GROUPS.format(instead)}"
 

@@ -331,4 +331,6 @@ def test_a_steps_own_threshold_replaces_only_the_default():
     assert_close(report.curves.sensitivity[0], recall_score(Y, LOGITS.sigmoid() > 0.1))
     assert decided_at(0.1, 0.2, own=0.3).rule.decision_threshold == 0.3
     assert decided_at(0.5, None).problem is None
-    assert "decided at 0.2" in decided_at(0.1, 0.2).problem and decided_at(0.1, None).problem
+    for later in (0.2, None):
+        with pytest.raises(ValueError, match="unlike earlier ones"):
+            decided_at(0.1, later)
