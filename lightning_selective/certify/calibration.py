@@ -1,6 +1,7 @@
-"""The held-out rows that a certificate, a triage rule or a search for groups rests on."""
+"""The calibration set: the held-out rows that a certificate, a triage rule or a search for groups rests on."""
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from lightning_selective.functional.rows import NO_CLUSTER, Rows, encode_rows, f
 from lightning_selective.text import listing
 
 
-class Samples(NamedTuple):
-    """The counted rows, as named columns."""
+class CalibrationSet(NamedTuple):
+    """Held-out rows as named columns, with how they were read and what limits the claims that can be made from them."""
 
     confidence: np.ndarray
     is_correct: np.ndarray
@@ -29,79 +30,12 @@ class Samples(NamedTuple):
     """Codes from 0."""
     table_row: np.ndarray
 
-    @classmethod
-    def decode(cls, rows: Rows, num_groups: int, target: Tensor | None) -> "Samples":
-        rows = rows.to(torch.device("cpu"))
-        cell, places = rows.cell.numpy(), np.arange(len(rows.cell))
-        samples = cls(
-            confidence=rows.confidence.numpy(),
-            is_correct=cell % 2 == 1,
-            target=cell // 2 % 2 if target is None else target.cpu().long().numpy(),
-            group=cell // 4,
-            members=None if rows.members is None else rows.members.numpy(),
-            cluster=None if rows.clusters is None else rows.clusters.numpy(),
-            table_row=places if rows.table_rows is None else rows.table_rows.numpy(),
-        ).take(cell < first_slot(num_groups))
-        if samples.cluster is None:
-            return samples
-        ids = np.where(samples.cluster == NO_CLUSTER, NO_CLUSTER + places[: samples.size], samples.cluster)
-        return samples._replace(cluster=np.unique(ids, return_inverse=True)[1])
-
-    @property
-    def size(self) -> int:
-        return len(self.confidence)
-
-    @property
-    def score(self) -> np.ndarray:
-        """With two classes: the confidence, with a minus sign where class 0 is predicted."""
-        return np.where((self.target == 1) == self.is_correct, self.confidence, -self.confidence)
-
-    def take(self, chosen: np.ndarray) -> "Samples":
-        columns: list = [None if column is None else column[chosen] for column in self]
-        return Samples(*columns)
-
-    def by_class(self, classes: int) -> np.ndarray:
-        """``[K, 2]``: the wrong and the correct rows of each class."""
-        return np.bincount(2 * self.target + self.is_correct, minlength=2 * classes).reshape(-1, 2)
-
-    def of_groups(self, num_groups: int) -> list[np.ndarray]:
-        """The places of each group's rows, in order."""
-        if self.members is None:
-            return places_of(self.group, num_groups)
-        is_member = np.unpackbits(self.members, axis=1, bitorder="little")
-        return [np.flatnonzero(is_member[:, group] | (self.group == group)) for group in range(num_groups)]
-
-    def effective_sizes(self, places: np.ndarray) -> np.ndarray:
-        """Kish's effective sample size of the first 0, 1, 2, ... of these rows.
-
-        It assumes the worst, that a cluster's rows are all alike, and so estimates nothing.
-        """
-        rows = np.arange(len(places) + 1, dtype=np.float64)
-        if self.cluster is None:
-            return rows
-        order = np.argsort(self.cluster[places], kind="stable")
-        clusters, growth = self.cluster[places[order]], np.zeros(len(rows))
-        earlier_in_cluster = rows[:-1] - np.searchsorted(clusters, clusters)
-        growth[order + 1] = 2 * earlier_in_cluster + 1  # of the sum of the clusters' squared sizes
-        return rows**2 / np.maximum(growth.cumsum(), 1)
-
-
-def places_of(codes: np.ndarray, size: int) -> list[np.ndarray]:
-    """For each code under ``size``, the places that hold it."""
-    order = np.argsort(codes, kind="stable")
-    return np.split(order, np.searchsorted(codes[order], np.arange(1, size + 1)))[:size]
-
-
-class Evidence(NamedTuple):
-    """Held-out rows, how they were read, and what limits the claims that can be made from them."""
-
-    samples: Samples
     rule: Rule
     group_names: Sequence[str]
     exempt: Sequence[int] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
     example: Any = None
-    """What `SelectiveModel` proves itself on. It is passed on unread."""
+    """The batch for `SelectiveModel`'s parity check. It is passed on unread."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
     label: str | None = None
@@ -112,6 +46,30 @@ class Evidence(NamedTuple):
     """The mix of groups in which a limit on review must hold."""
 
     @classmethod
+    def decode(cls, rows: Rows, rule: Rule, group_names: Sequence[str], **context: Any) -> "CalibrationSet":
+        """Unpack the rows that are counted. ``context`` has the fields from ``exempt`` on."""
+        rows = rows.to(torch.device("cpu"))
+        cell = rows.cell.numpy()
+        places = np.arange(len(cell))
+        counted = cls(
+            confidence=rows.confidence.numpy(),
+            is_correct=cell % 2 == 1,
+            target=cell // 2 % 2 if rows.target is None else rows.target.long().numpy(),
+            group=cell // 4,
+            members=None if rows.members is None else rows.members.numpy(),
+            cluster=None if rows.clusters is None else rows.clusters.numpy(),
+            table_row=places if rows.table_rows is None else rows.table_rows.numpy(),
+            rule=rule,
+            group_names=group_names,
+            **context,
+        ).take(cell < first_slot(len(group_names)))
+        if counted.cluster is None:
+            return counted
+        # A row without a cluster is a cluster of its own.
+        ids = np.where(counted.cluster == NO_CLUSTER, NO_CLUSTER + places[: counted.size], counted.cluster)
+        return counted._replace(cluster=np.unique(ids, return_inverse=True)[1])
+
+    @classmethod
     def from_tensors(
         cls,
         rule: Rule,
@@ -119,55 +77,118 @@ class Evidence(NamedTuple):
         target: Tensor,
         groups: Tensor,
         num_groups: int,
-        *,
         confidence: Tensor | None = None,
         clusters: Tensor | None = None,
         group_names: Sequence[str] | None = None,
         ignore_index: int | None = None,
         refusal: str | None = None,
-    ) -> "Evidence":
+    ) -> "CalibrationSet":
         """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says."""
         encoding = check_encoding(num_groups, rule.input_type, ignore_index, rule.decision_threshold)
         names = options.check_group_names(group_names, encoding.num_groups)
         rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
         is_own = confidence is not None and rule.confidence != "second_opinion"
         rank_rows(rows, encoding, is_own=is_own and rule.classes == 2)  # raises on bad values
-        return cls(Samples.decode(rows, len(names), target), rule, names, refusal=refusal)
+        return cls.decode(rows._replace(target=target), rule, names, refusal=refusal)
+
+    @property
+    def size(self) -> int:
+        return len(self.confidence)
+
+    @property
+    def score(self) -> np.ndarray:
+        """With two classes: the confidence, with a minus sign where class 0 is predicted."""
+        return np.where(self.target == self.is_correct, self.confidence, -self.confidence)
+
+    def take(self, chosen: np.ndarray) -> "CalibrationSet":
+        return self._make(value[chosen] if isinstance(value, np.ndarray) else value for value in self)
+
+    def by_class(self) -> np.ndarray:
+        """``[K, 2]``: the wrong and the correct rows of each class."""
+        return np.bincount(2 * self.target + self.is_correct, minlength=2 * self.rule.classes).reshape(-1, 2)
+
+    def of_groups(self) -> list[np.ndarray]:
+        """The indices of each group's rows, in order."""
+        size = len(self.group_names)
+        if self.members is None:
+            return places_of(self.group, size)
+        is_member = np.unpackbits(self.members, axis=1, bitorder="little")
+        return [np.flatnonzero(is_member[:, group] | (self.group == group)) for group in range(size)]
+
+    def effective_sizes(self, places: np.ndarray) -> np.ndarray:
+        """Kish's effective sample size of the first 0, 1, 2, ... of these rows.
+
+        It assumes the worst, that a cluster's rows are all alike, and so estimates nothing.
+        """
+        rows = np.arange(len(places) + 1.0)
+        if self.cluster is None:
+            return rows
+        order = self.cluster[places].argsort(kind="stable")
+        clusters = self.cluster[places[order]]
+        earlier_in_cluster = rows[:-1] - clusters.searchsorted(clusters)
+        growth = np.zeros_like(rows)  # of the sum of the clusters' squared sizes
+        growth[order + 1] = 2 * earlier_in_cluster + 1
+        return rows**2 / growth.cumsum().clip(1)
 
     def every_group(self) -> str:
-        """Whom a claim is for."""
+        """Say whom a claim is for."""
         if not self.exempt:
             return "every group"
         return f"every group except those under `min_rows` ({listing([self.group_names[at] for at in self.exempt])})"
 
-    def assumptions(self, limits_review: bool) -> list[str]:
-        """What a claim rests on, as sentences."""
-        sentences = [
+    def assumptions(self, limits_review: bool) -> str:
+        """Say what a claim rests on."""
+        text = (
             "It assumes that these rows did not help to train or choose the model, and that each group's new rows are "
             "drawn like them."
-        ]
+        )
         if limits_review:
             mix = "these rows" if self.group_weights is None else "`group_weights`"
-            sentences.append(f"The limit on review also needs the mix of groups to be that of {mix}.")
-        if self.samples.cluster is not None:
-            sizes = np.bincount(self.samples.cluster)
-            sentences.append(
-                f"The claim rests on {len(sizes):,} clusters of at most {sizes.max():,} row(s), and is approximate "
+            text += f" The limit on review also needs the mix of groups to be that of {mix}."
+        if self.cluster is not None:
+            sizes = np.bincount(self.cluster)
+            text += (
+                f" The claim rests on {len(sizes):,} clusters of at most {sizes.max():,} row(s), and is approximate "
                 "where their sizes differ. It can fail if a few rare, large clusters are much worse than the rest."
             )
-        return sentences
+        return text
+
+    def promise(self, loss: str, limit: float, group: int | None = None, true_class: int | None = None) -> dict:
+        """One of `Claim.promises`."""
+        weights = None
+        if loss == "review" and self.group_weights is not None:
+            weights = dict(zip(self.group_names, self.group_weights, strict=True))
+        name = None if group is None else self.group_names[group]
+        return {"loss": loss, "limit": round(limit, 12), "group": name, "true_class": true_class, "weights": weights}
 
 
-class CarriesExample:
-    """For a frozen dataclass with a ``example: InitVar``, which no comparison, ``asdict`` or pickle may include.
+def places_of(codes: np.ndarray, size: int) -> list[np.ndarray]:
+    """For each code under ``size``, the indices that hold it."""
+    order = codes.argsort(kind="stable")
+    return np.split(order, codes[order].searchsorted(np.arange(1, size + 1)))[:size]
 
-    An example may hold users' input rows.
+
+@dataclass(frozen=True)
+class Claim:
+    """What a certificate and a triage rule have in common."""
+
+    _: KW_ONLY
+    promises: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    """Each says that the mean of a 0 or 1 ``loss`` is at most ``limit`` over the rows of a ``group`` and ``true_class``.
+
+    None stands for every group or class. The loss is ``"error"`` among the answered rows, ``"missed"``,
+    ``"false_alarms"``, or ``"review"``, which holds in the mix of groups that ``weights`` gives, if any. There are no
+    promises if nothing is certified, or if version 0.3 or earlier made the claim.
     """
-
-    example: Any = None
+    is_clustered: bool = False
+    """Whether the held-out rows came in clusters."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
+    example: InitVar[Any] = None
+    """It may hold users' input rows, so it is no field, and no comparison, ``asdict`` or pickle includes it."""
 
     def __post_init__(self, example: Any) -> None:
-        object.__setattr__(self, "example", example)
+        vars(self)["example"] = example
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "example"}
+        return vars(self) | {"example": None}

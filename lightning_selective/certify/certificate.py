@@ -1,28 +1,31 @@
-"""One threshold at which every group reaches a target accuracy, with a guarantee."""
+"""One threshold at which every group reaches a target accuracy, with a guarantee, or the reason why there is none."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import stats
 from torch import Tensor
 
-from lightning_selective.certify.calibration import CarriesExample, Evidence
-from lightning_selective.certify.candidates import Candidates, find_candidates
-from lightning_selective.certify.obstacles import diagnose, is_lost, lost_class, useless_model
+from lightning_selective.certify.calibration import CalibrationSet, Claim
 from lightning_selective.certify.rule import Rule
+from lightning_selective.certify.thresholds import Candidates
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.scores import settle
 from lightning_selective.judge.findings import FEW_ROWS
-from lightning_selective.text import listing, percent
+from lightning_selective.judge.sentences import why_useless
+from lightning_selective.text import hundredths, listing, percent
 
-_STEP = 1e-4  # with a budget for review, the promise is rounded down to this
+TELLING_ROWS = 10  # fewer kept rows than this say little about a group or a class
+_STEPS = 10_000  # with a budget for review, the promised accuracy is rounded down to one in this many
+_GOOD_AUC = 0.6
 
 
 @dataclass(frozen=True, repr=False)
-class Certificate(CarriesExample):
+class Certificate(Claim):
     """The outcome of `certify_threshold`. ``str()`` explains it. Per-group fields are None unless ``certified``."""
 
     certified: bool = False
@@ -48,14 +51,11 @@ class Certificate(CarriesExample):
     """How the model's output was read. `SelectiveModel` reads it the same way."""
     sacrificed_class: int | None = None
     """A class that fares badly at the threshold, although every group reaches the target."""
-    cautions: tuple[str, ...] = ()
-    """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
     review: float | None = None
     """The limit on the share of abstentions, if that was given. ``accuracy`` is then the best that can be promised."""
     goal: str = ""
     """All that was asked for, in words."""
     label: str | None = None
-    example: InitVar[Any] = None
 
     def __str__(self) -> str:
         return self.message
@@ -117,30 +117,14 @@ def certify_threshold(
         decision_threshold=options.check_decision_threshold(decision_threshold),
         confidence="softmax_response" if confidence is None else "own",
     )
-    evidence = Evidence.from_tensors(
-        rule,
-        preds,
-        target,
-        groups,
-        num_groups,
-        confidence=confidence,
-        clusters=clusters,
-        group_names=group_names,
-        ignore_index=ignore_index,
+    rows = CalibrationSet.from_tensors(
+        rule, preds, target, groups, num_groups, confidence, clusters, group_names, ignore_index
     )
-    return certify(
-        evidence,
-        accuracy=accuracy,
-        delta=delta,
-        min_group_coverage=min_group_coverage,
-        class_accuracy=class_accuracy,
-        coverages=coverages,
-    )
+    return certify(rows, accuracy, None, delta, min_group_coverage, class_accuracy, coverages)
 
 
 def certify(
-    evidence: Evidence,
-    *,
+    rows: CalibrationSet,
     accuracy: float | None = None,
     review: float | None = None,
     delta: float = 0.05,
@@ -148,104 +132,115 @@ def certify(
     class_accuracy: float | Sequence[float] | None = None,
     coverages: Numbers | None = None,
 ) -> Certificate:
-    """The lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``.
+    """Find the lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``.
 
     Every certificate is made here, so all pass the same guards.
     """
     if (accuracy is None) == (review is None):
         raise ValueError("Give either `accuracy`, the target for every group, or `review`, the most to abstain on.")
-    accuracy = None if accuracy is None else options.check_float("accuracy", accuracy, "(0, 1)")
-    review = None if review is None else options.check_float("review", review, "(0, 1)")
+    if review is None:
+        accuracy = options.check_float("accuracy", accuracy, "(0, 1)")
+    else:
+        review = options.check_float("review", review, "(0, 1)")
     delta = options.check_float("delta", delta, "(0, 1)")
     min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
-    class_targets = check_class_targets(class_accuracy, evidence.rule.classes)
-    if len(evidence.exempt) == len(evidence.group_names) and not (any(class_targets) and review is None):
+    size, classes = len(rows.group_names), rows.rule.classes
+    class_targets = check_class_targets(class_accuracy, classes)
+    if len(rows.exempt) == size and (review or not any(class_targets)):
         raise ValueError("No group has `min_rows` rows, so there is nothing to certify. Lower `min_rows`.")
 
-    size = len(evidence.group_names)
-    blank = Certificate(
-        accuracy=accuracy or 0.0,
-        delta=delta,
-        own_confidence=evidence.rule.confidence == "own",
-        rule=evidence.rule,
-        review=review,
-        goal=_goal(evidence, accuracy, review, class_targets, min_group_coverage),
-        label=evidence.label,
-        example=evidence.example,
-    )
+    goal = f" in {rows.every_group()}"
+    if any(class_targets):
+        goal += ", and " + listing([f"{100 * each:.10g}% in class {k}" for k, each in enumerate(class_targets) if each])
+    if min_group_coverage:
+        goal += f", with at least {100 * min_group_coverage:.10g}% of each one's held-out rows kept"
+    if review:
+        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
+    if rows.cluster is not None:
+        goal += ", with each cluster as one observation"
 
-    def refused(reason: str, row: int = size, could_help: bool = False) -> Certificate:
-        message = f"No threshold can be certified for {blank.goal}. {reason}"
-        return replace(
-            blank, blocking_group=row if row < size else None, more_data_could_help=could_help, message=message
-        )
-
-    candidates = find_candidates(evidence, coverages, review, delta)
-    names = [*evidence.group_names, *(f"class {label}" for label in range(evidence.rule.classes))]
-    targets = np.array([accuracy or 1 / evidence.rule.classes + _STEP] * size + class_targets)
-    targets[list(evidence.exempt)] = 0
+    # The tables of the candidates, and these, have a part for each group and then each class.
+    candidates = Candidates(rows, coverages, review, delta)
+    names = [*rows.group_names, *(f"class {label}" for label in range(classes))]
+    targets = np.array([accuracy or 1 / classes + 1 / _STEPS] * size + class_targets)
+    targets[list(rows.exempt)] = 0
     bound = np.flatnonzero(targets)
-    reason = evidence.refusal or useless_model(evidence)
-    if reason:
-        return refused(reason)
-
-    passes = candidates.passes(targets)
-    shares = candidates.kept / np.maximum(candidates.total, 1)
-    allowed = (shares[bound] >= min_group_coverage * (1 - 1e-12)).all(0)
-    passing = np.flatnonzero(passes.all(0) & allowed)[::-1]
-
+    is_allowed = (candidates.kept >= candidates.total * min_group_coverage * (1 - 1e-12))[bound].all(0)
+    passing = np.flatnonzero(candidates.passes(targets).all(0) & is_allowed)[::-1]
     at = passing[0] if len(passing) else -1
-    if review is not None and len(passing):
+    promised = accuracy
+    if review and len(passing):
         floors = candidates.lower_bounds()[bound[bound < size]].min(0)
         at = passing[floors[passing].argmax()]
-        accuracy = math.floor(floors[at] / _STEP) / round(1 / _STEP)
-    kept, correct = candidates.kept[size:], candidates.correct[size:]
-    # Where nothing passes, a class that every candidate loses is the deeper cause.
-    if class_accuracy is None and evidence.samples.size and (len(passing) or is_lost(kept, correct).any(0).all()):
-        reason = lost_class(evidence, kept[:, at], correct[:, at])
-        if reason:
-            return refused(reason)
-    if not len(passing):
-        return refused(*diagnose(candidates, names, size, targets, allowed))
-    goal = _goal(evidence, accuracy, review, class_targets, min_group_coverage)
-    return _granted(replace(blank, accuracy=accuracy or 0.0, goal=goal), evidence, candidates, at, names, bound)
-
-
-def _granted(
-    blank: Certificate, evidence: Evidence, candidates: Candidates, at: int, names: list[str], bound: np.ndarray
-) -> Certificate:
-    """The certificate of the candidate ``at``. ``bound`` are the rows of its tables that have a target."""
+        promised = math.floor(floors[at] / (1 / _STEPS)) / _STEPS
     total, kept, correct = candidates.total[:, 0], candidates.kept[:, at], candidates.correct[:, at]
-    size, threshold, coverage = len(evidence.group_names), float(candidates.thresholds[at]), candidates.coverage[at]
+
+    reason, blocking, could_help = rows.refusal or useless_model(rows), size, False
+    # Where nothing passes, a class that every candidate loses is the deeper cause.
+    is_always_lost = is_lost(candidates.kept, candidates.correct)[size:].any(0).all()
+    if not reason and class_accuracy is None and rows.size and (len(passing) or is_always_lost):
+        reason = lost_class(rows, kept[size:], correct[size:])
+    if not reason and not len(passing):
+        reason, blocking, could_help = _diagnose(candidates, names, size, targets, is_allowed)
+    shared: dict[str, Any] = {
+        "delta": delta,
+        "own_confidence": rows.rule.confidence == "own",
+        "review": review,
+        "label": rows.label,
+        "is_clustered": rows.cluster is not None,
+        "example": rows.example,
+    }
+    if reason:
+        goal = (f"{100 * accuracy:.10g}% accuracy" if accuracy else "an accuracy better than guessing") + goal
+        return Certificate(
+            blocking_group=blocking if blocking < size else None,
+            more_data_could_help=could_help,
+            accuracy=accuracy or 0.0,
+            message=f"No threshold can be certified for {goal}. {reason}",
+            rule=rows.rule,
+            goal=goal,
+            **shared,
+        )
+
+    assert promised is not None
+    promises = [rows.promise("error", 1 - promised, group) for group in bound[bound < size]]
+    promises += [rows.promise("error", 1 - each, true_class=k) for k, each in enumerate(class_targets) if each]
+    if review:
+        promises.append(rows.promise("review", review))
+    threshold = float(candidates.thresholds[at])
+    coverage = float(np.mean(rows.confidence >= threshold))
     with np.errstate(invalid="ignore"):
         shares, observed = kept / total, correct / kept
-    what = "every row" if coverage == 1 else f"the rows with {evidence.rule.describe(threshold)}"
+    goal = f"{100 * promised:.10g}% accuracy{goal}"
+    what = "every row" if coverage == 1 else f"the rows with {rows.rule.describe(threshold)}"
     least = bound[shares[bound].argmin()]
-    sentences = [
-        f"Certified: with probability {100 * (1 - blank.delta):g}%, keeping {what} gives {blank.goal}. That is "
-        f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept.",
-        *evidence.assumptions(limits_review=blank.review is not None),
-    ]
-    if bound[-1] >= size:
-        sentences.append("A class's target needs the same mix of groups within that class.")
+    message = (
+        f"Certified: with probability {100 * (1 - delta):g}%, keeping {what} gives {goal}. That is "
+        f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept. "
+        f"{rows.assumptions(limits_review=review is not None)}"
+    )
+    if any(class_targets):
+        message += " A class's target needs the same mix of groups within that class."
     sacrificed = _sacrificed(total[size:], kept[size:], correct[size:])
     if sacrificed is not None:
-        row = size + sacrificed
-        sentences.insert(
-            0,
-            f"This threshold sacrifices {names[row]}: of its {total[row]:,} rows it keeps {kept[row]:,} and "
-            f"gets {correct[row]:,} right. Set `class_accuracy` to rule that out.",
+        part = size + sacrificed
+        message = (
+            f"This threshold sacrifices {names[part]}: of its {total[part]:,} rows it keeps {kept[part]:,} and "
+            f"gets {correct[part]:,} right. Set `class_accuracy` to rule that out. {message}"
         )
-    return replace(
-        blank,
+    return Certificate(
         certified=True,
-        rule=replace(evidence.rule, precision=evidence.samples.confidence.dtype.name, threshold=threshold),
         threshold=threshold,
-        coverage=float(coverage),
+        coverage=coverage,
         group_coverage=tuple(shares[:size].tolist()),
         group_accuracy=tuple(observed[:size].tolist()),
-        message=" ".join(sentences),
+        accuracy=promised,
+        message=message,
+        rule=replace(rows.rule, precision=rows.confidence.dtype.name, threshold=threshold),
         sacrificed_class=sacrificed,
+        goal=goal,
+        promises=tuple(promises),
+        **shared,
     )
 
 
@@ -256,22 +251,105 @@ def check_class_targets(given: Any, classes: int) -> list[float]:
     return [options.check_float("class_accuracy", value, "[0, 1)") for value in each]
 
 
-def _goal(
-    evidence: Evidence, accuracy: float | None, review: float | None, class_targets: list[float], least_kept: float
-) -> str:
-    promise = "an accuracy better than guessing" if accuracy is None else f"{100 * accuracy:.10g}% accuracy"
-    goal = f"{promise} in {evidence.every_group()}"
-    if classes := [f"{100 * target:.10g}% in class {label}" for label, target in enumerate(class_targets) if target]:
-        goal += f", and {listing(classes)}"
-    if least_kept:
-        goal += f", with at least {100 * least_kept:.10g}% of each one's held-out rows kept"
-    if review is not None:
-        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
-    return goal if evidence.samples.cluster is None else f"{goal}, with each cluster as one observation"
+# The guards against a model that passes by neglecting a class. Release checks use them too.
 
 
-def _sacrificed(sizes: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
+def useless_model(rows: CalibrationSet) -> str | None:
+    """Why the model is no use at any threshold: it predicts one class, or is no better than chance."""
+    by_class = rows.by_class()
+    predicted = by_class[:, 1] + by_class[::-1, 0] if len(by_class) == 2 else None
+    reason = why_useless(by_class, predicted)
+    return reason and f"{reason} {_remedy(rows)}"
+
+
+def lost_class(rows: CalibrationSet, kept: np.ndarray, correct: np.ndarray) -> str | None:
+    """Why a threshold fails one of two classes, given how many rows of each it keeps and gets right."""
+    lost = np.flatnonzero(is_lost(kept, correct))
+    if len(kept) != 2 or not len(lost):
+        return None
+    label, totals = lost[-1], rows.by_class().sum(1)
+    cases = "positives" if label else "negatives"
+    remedy = _remedy(rows) if totals.all() else "Add rows of the class that has none."
+    return (
+        f"Of {totals[label]:,} {cases}, {kept[label]:,} are answered and {correct[label]:,} are right. {remedy} Set "
+        "`class_accuracy` to require more of each class, or to 0 to accept this."
+    )
+
+
+def is_lost(kept: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """Whether a class has no answered row, or is wrong on most of them."""
+    return (kept == 0) | (2 * correct < kept)
+
+
+def _sacrificed(total: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
     """A class that the threshold gets mostly wrong, or keeps at under half the usual rate."""
-    suffers = is_lost(kept, correct) | (2 * kept * sizes.sum() < kept.sum() * sizes)
-    found = np.flatnonzero(suffers & (sizes >= FEW_ROWS))
-    return int(found[(correct[found] / sizes[found]).argmin()]) if len(found) else None
+    suffers = is_lost(kept, correct) | (2 * kept * total.sum() < kept.sum() * total)
+    found = np.flatnonzero(suffers & (total >= FEW_ROWS)).tolist()
+    return min(found, key=lambda label: correct[label] / total[label], default=None)
+
+
+def _remedy(rows: CalibrationSet) -> str:
+    """Tell a misplaced decision threshold from scores that do not separate the classes."""
+    if rows.rule.classes != 2 or rows.rule.confidence != "softmax_response":
+        return "Improve the model, or with two classes move `decision_threshold`."
+    positives, negatives = rows.score[rows.target == 1], rows.score[rows.target == 0]
+    auc = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic / len(positives) / len(negatives)
+    if auc < _GOOD_AUC:
+        return f"The scores do not rank the classes well (AUC {auc:.2f}). Improve the model."
+    reaching = np.count_nonzero(rows.score > 0)
+    how_many = f"{reaching:,} of {rows.size:,} scores reach" if reaching else "No score reaches"
+    return (
+        f"{how_many} the decision threshold of {rows.rule.decision_threshold:g}, though the ranking is good (AUC "
+        f"{auc:.2f}). Move `decision_threshold`, or use triage."
+    )
+
+
+def _diagnose(
+    candidates: Candidates, names: list[str], num_groups: int, targets: np.ndarray, is_allowed: np.ndarray
+) -> tuple[str, int, bool]:
+    """Why no allowed candidate passes, the group or class that blocks, and whether more data could help."""
+    parts, passes = np.flatnonzero(targets), candidates.passes(targets)
+    part = int(parts[candidates.total[parts].argmin()])
+    if not candidates.total[part]:
+        return f"{names[part]} blocks: it has no rows. Add some, or leave it out.", part, False
+    if passes.all(0).any() or not is_allowed.any():
+        at = max(np.flatnonzero(passes.all(0)), default=-1)
+        shares = candidates.kept[parts, at] / candidates.total[parts, 0]
+        part = int(parts[shares.argmin()])
+        return f"`min_group_coverage` blocks: at best {percent(shares.min())} of {names[part]} is kept.", part, False
+
+    opening = ""
+    suits_groups = passes[:num_groups].all(0) & is_allowed
+    if suits_groups.any():
+        opening = "The groups alone could be certified, but `class_accuracy` is not met. "
+        parts, is_allowed = parts[parts >= num_groups], suits_groups
+    else:
+        parts = parts[parts < num_groups]
+    target, total = targets[parts, None], candidates.total[parts]
+    kept, correct = candidates.kept[parts], candidates.correct[parts]
+    observed = correct / kept.clip(1)
+    is_plausible = stats.binom.cdf(correct, kept, target) > 0.05
+    # A small group leaves the question open unless even its few rows are clearly below the target.
+    is_unknown = (total < FEW_ROWS) & is_plausible[:, -1:]
+    is_hopeful = (((observed > target) & (kept >= TELLING_ROWS)) | is_unknown) & is_allowed
+    could_help = is_hopeful.all(0).any()
+    if could_help:
+        p_values = stats.binom.sf(correct - 1, kept, target)
+        at = np.where(is_hopeful.all(0), p_values.max(0), np.inf).argmin()
+        weakest = p_values[:, at].argmax()
+        reason = (
+            f"at best {correct[weakest, at]:,} of its {kept[weakest, at]:,} kept rows are correct, too few to be sure "
+            f"(even without an error it takes about {math.ceil(math.log(candidates.level, target[weakest, 0])):,} "
+            "independent ones)."
+        )
+    else:
+        best = np.where((kept >= total.clip(max=TELLING_ROWS)) & is_allowed, observed, 0).max(1)
+        weakest = np.lexsort((best, is_hopeful.sum(1)))[0]
+        # Just short of the target is within the noise of the sample.
+        could_help = (is_plausible & (kept >= total.clip(max=FEW_ROWS)) & is_allowed).all(0).any()
+        most = hundredths(best[weakest], target[weakest, 0])
+        reason = f"it reaches at most {most}% accuracy at any allowed threshold that keeps enough of it."
+        if is_hopeful[weakest].any():
+            reason = "it reaches the target only at thresholds where another group does not."
+    advice = "More data could help." if could_help else "Improve the model, or lower the target."
+    return f"{opening}{names[parts[weakest]]} blocks: {reason} {advice}", int(parts[weakest]), bool(could_help)

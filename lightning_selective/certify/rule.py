@@ -89,29 +89,23 @@ class Rule:
                     "kept. Certify and ship logits, or probabilities of one type with at least 32 bits."
                 )
 
-    def as_probability(self, threshold: float) -> str | None:
-        """What a threshold asks of the probabilities, if it is on them."""
-        if self.confidence == "own":
-            return None
-        if self.confidence == "second_opinion":
-            chance = probability(top_probability(threshold / 2, 2))
-            return f"a probability {_above(chance)} from the head for the predicted class"
-        if self.decision_threshold == 0.5:
-            return f"a top probability {_above(probability(top_probability(threshold, self.classes)))}"
-        low, high = map(probability, abstention_band(threshold, self.decision_threshold))
-        below = "equal to 0" if low == "0" else f"below {low}"
-        return f"a probability {below} or {_above(high)}"
-
     def describe(self, threshold: float) -> str:
-        chance = self.as_probability(threshold)
-        if chance is None:
+        """Say what a threshold asks of a row, in probabilities if it is on them."""
+        if self.confidence == "own":
             return f"a confidence of at least {threshold:.9g}"
-        scale = "softmax response" if self.confidence == "softmax_response" else "log-odds"
-        return f"{chance} ({scale} {threshold:.5g})"
+        if self.confidence == "second_opinion":
+            chance = _above(top_probability(threshold / 2, 2))
+            return f"a probability {chance} from the head for the predicted class (log-odds {threshold:.5g})"
+        scale = f"(softmax response {threshold:.5g})"
+        if self.decision_threshold == 0.5:
+            return f"a top probability {_above(top_probability(threshold, self.classes))} {scale}"
+        low, high = abstention_band(threshold, self.decision_threshold)
+        below = "equal to 0" if probability(low) == "0" else f"below {probability(low)}"
+        return f"a probability {below} or {_above(high)} {scale}"
 
 
-def _above(chance: str) -> str:
-    return "equal to 1" if chance == "1" else f"above {chance}"
+def _above(chance: float) -> str:
+    return "equal to 1" if probability(chance) == "1" else f"above {probability(chance)}"
 
 
 def name_of(dtype: torch.dtype) -> str:

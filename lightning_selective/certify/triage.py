@@ -1,18 +1,20 @@
-"""Two thresholds that clear, review or flag each row, within limits that hold for every group."""
+"""Two thresholds that clear, review or flag each row, within limits that hold for every group.
+
+docs/triage.md has the method.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import InitVar, astuple, dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import stats
 from scipy.special import expit, logit, ndtri
 from torch import Tensor
 
-from lightning_selective.certify.calibration import CarriesExample, Evidence
+from lightning_selective.certify.calibration import CalibrationSet, Claim
 from lightning_selective.certify.rule import Rule
-from lightning_selective.certify.thresholds import review_budget
-from lightning_selective.certify.triage_search import Search, side_of
+from lightning_selective.certify.thresholds import cuts_above, review_budget
 from lightning_selective.functional import options
 from lightning_selective.text import align, percent, printable, probability
 
@@ -109,7 +111,7 @@ class Shortage:
 
 
 @dataclass(frozen=True, repr=False)
-class Triage(CarriesExample):
+class Triage(Claim):
     """The outcome of `Report.triage`. ``str()`` explains it, and gives each group's rows.
 
     A row is cleared if its probability of class 1 is below ``low``, flagged if it is above ``high``, and otherwise
@@ -138,9 +140,6 @@ class Triage(CarriesExample):
     shortages: tuple[Shortage, ...] = ()
     exempt: tuple[str, ...] = ()
     """The groups under ``min_rows``, for which nothing is claimed."""
-    cautions: tuple[str, ...] = ()
-    """Reasons why the guarantee may not hold, as stored by versions up to 0.3. Such rows now certify nothing."""
-    example: InitVar[Any] = None
 
     @property
     def reservations(self) -> list[str]:
@@ -148,17 +147,16 @@ class Triage(CarriesExample):
         found = [str(shortage) for shortage in self.shortages if shortage.rows < shortage.least]
         name, group = _free_quantity(self.groups, self.limits)
         if self.certified and getattr(group, name) >= (_NEARLY_ALL if name == "review" else 0.5):
-            found.append(_price(self.groups, self.limits).replace("That", "The rule", 1))
+            found.append(f"The rule {_price(self.groups, self.limits)}")
         return found
 
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
         from lightning_selective.display.triage_figure import triage_figure
 
-        title = "Triage" if self.label is None else f"Triage of {printable(self.label)}"
         fates = {group.name: astuple(group.rows) for group in self.groups}
         curve = dict(zip(self.tradeoff.limits, self.tradeoff.shares, strict=True))
-        return triage_figure(title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
+        return triage_figure(self._title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
 
     def table(self) -> list[list[str]]:
         """Each group's held-out rows as text, under a header. The number per thousand is in brackets."""
@@ -170,66 +168,209 @@ class Triage(CarriesExample):
         prediction, review, _ = replace(self.rule, cuts=self.cuts).apply(preds)  # an older pickle's rule has no cuts
         return prediction, review
 
+    @property
+    def _title(self) -> str:
+        return "Triage" if self.label is None else f"Triage of {printable(self.label)}"
+
     def __str__(self) -> str:
         table = align(self.table())
         return f"{printable(self.message)}\n\nOn the held-out rows, with the number per thousand in brackets:\n{table}"
 
     def __repr__(self) -> str:
-        name = "Triage" if self.label is None else f"Triage of {printable(self.label)}"
         if not self.certified:
-            return f"<{name}: not certified>"
-        return f"<{name}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
+            return f"<{self._title}: not certified>"
+        return f"<{self._title}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
+
+
+class _Side:
+    """The rows as the limit on missed cases sees them, or mirrored for the limit on false alarms.
+
+    A row's score rises with the probability of the class ``label``, whose rows are the cases. A case below the
+    threshold is decided wrongly.
+
+    Attributes:
+        scores: Of all the rows, sorted. ``groups`` has their groups.
+        cases: The sorted scores of each group's cases, and then of all the cases. ``effective`` has their sample sizes.
+        bound: The groups that the limit holds for.
+    """
+
+    def __init__(self, rows: CalibrationSet, label: int, level: float) -> None:
+        scores = rows.score * (2 * label - 1)
+        order = scores.argsort()
+        rows = rows.take(order)
+        self.scores, self.groups, self.level = scores[order], rows.group, level
+        members = rows.of_groups()
+        cases = [places[rows.target[places] == label] for places in (*members, np.arange(rows.size))]
+        self.cases = [self.scores[places] for places in cases]
+        self.sizes = np.array([len(places) for places in cases])
+        self.effective = np.array([rows.effective_sizes(places)[-1] for places in cases])
+
+        has_class = np.array([np.bincount(rows.target[places], minlength=2) > 0 for places in members])
+        can_hold = np.ones(len(members), dtype=bool)
+        if rows.is_crossed:
+            can_hold = 2 * np.arange(len(members)) // len(members) == label
+        elif has_class.any(0).all() and not has_class.all(1).any():
+            # Ids such as 2 * label + attribute cross the groups without saying so. One group without cases does not.
+            can_hold = ~has_class[:, 1 - label]
+        self.bound = np.setdiff1d(np.flatnonzero(can_hold), rows.exempt).tolist()
+
+    def tightest(self, limit: float) -> tuple[float, float, int]:
+        """The score that the threshold must stay under, and the effective size and index of the group that sets it.
+
+        A group allows its ``k``-th lowest case, for the largest ``k`` such that at most ``limit`` of its population
+        lies below that case, except with the chance ``level``.
+        """
+        observations = np.floor(self.effective)
+        ranks = stats.binom.ppf(self.level, observations, limit)
+        ranks += stats.binom.cdf(ranks, observations, limit) <= self.level
+        ranks = (np.nan_to_num(ranks) * self.sizes / self.effective.clip(1)).astype(int)
+        return min(
+            (float(self.cases[at][ranks[at] - 1]) if ranks[at] else -math.inf, self.effective[at], at)
+            for at in self.bound
+        )
+
+    def cut(self, limit: float) -> float:
+        return self.cut_below(self.tightest(limit)[0])
+
+    def cut_below(self, pivot: float) -> float:
+        """A threshold between the rows that tie with ``pivot`` and the next one down, or −inf if there is none."""
+        if not len(self.scores):
+            return -math.inf
+        cut = -cuts_above(-self.scores[::-1].astype(float), np.array([-pivot]))
+        # Rounded as it will be when it is compared with such scores.
+        return np.fmax(cut, -math.inf).astype(self.scores.dtype).item()
+
+    def cut_and_review(self, limit: float, budget: Any) -> tuple[float, float]:
+        """The threshold for ``limit``, and the highest one above it that keeps the rows between within the budget."""
+        start = self.cut(limit)
+        first = self.scores.searchsorted(start)
+        end = first + budget(self.groups[first:])
+        if end == first:
+            return start, start
+        if end == len(self.scores):
+            return start, math.inf
+        return start, max(start, self.cut_below(float(self.scores[end])))
+
+    def shortage(self, limit: float, names: list[str], cases: str) -> Shortage | None:
+        _, effective, at = self.tightest(limit)
+        least = math.ceil(math.log(self.level) / math.log1p(-limit))
+        enough = max(2 * least, 4 * ndtri(self.level) ** 2 * (1 - limit) / limit)  # by the normal approximation
+        if effective >= enough:
+            return None
+        rows = len(self.cases[at])
+        rows_each = rows / effective if rows else 1.0
+        return Shortage(names[at], cases, rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
+
+    def count(self, at: int, low: float, high: float) -> tuple[int, int, int]:
+        """How many of a group's cases lie below ``low``, between the two, and above ``high``."""
+        cases = self.cases[at]
+        below, above = int(np.count_nonzero(cases < low)), int(np.count_nonzero(cases > high))
+        return below, len(cases) - below - above, above
 
 
 def triage(
-    evidence: Evidence,
+    rows: CalibrationSet,
     *,
     missed: float | None = None,
     false_alarms: float | None = None,
     review: float | None = None,
     delta: float = 0.05,
 ) -> Triage:
-    """Find the two thresholds that meet two limits with probability ``1 − delta``, and make the third quantity least.
-
-    Args:
-        evidence: The held-out rows of a binary task.
-        missed: The most that may be cleared of any group's positives, as a share.
-        false_alarms: The most that may be flagged of any group's negatives.
-        review: The most that may go to review of all the rows.
-        delta: The chance allowed that a limit is missed.
-    """
-    limits = _check_limits({"missed": missed, "false_alarms": false_alarms, "review": review})
+    """Find the two thresholds that meet two limits with probability ``1 − delta``. See `Report.triage`."""
+    given = {"missed": missed, "false_alarms": false_alarms, "review": review}
+    limits = {name: options.check_float(name, limit, "(0, 1)") for name, limit in given.items() if limit is not None}
     delta = options.check_float("delta", delta, "(0, 1)")
-    search, names = _checked_search(evidence, limits, delta / 2), ["all rows", *evidence.group_names]
+    if len(limits) != 2:
+        raise ValueError(
+            f"Give exactly two of `missed`, `false_alarms` and `review`, got {list(limits) or 'none'}. Two limits fix "
+            "the two thresholds, and the third quantity is made as small as they allow."
+        )
+    if rows.rule.classes != 2:
+        raise ValueError(
+            f"Triage needs two classes, but these rows have {rows.rule.classes}. For a limit on review with any "
+            "number of classes, use `certify(review=...)`."
+        )
+    if rows.rule.confidence != "softmax_response":
+        raise ValueError(
+            "Triage needs each row's probability, but these rows are ranked by another confidence, such as the second "
+            "opinion or your own. Use the report of the model's own logits or probabilities, or `certify(review=...)`."
+        )
 
-    cuts = search.band(limits)
-    groups = _count(search, names, cuts)
+    # Each of the two limits may fail with the chance delta / 2.
+    positives, negatives = _Side(rows, 1, delta / 2), _Side(rows, 0, delta / 2)
+    budget = review_budget(rows, limits.get("review", 1), delta / 2)
+    names = [*rows.group_names, "all rows"]
+    promises, shortages = [], []
+    for name, side, label in (("missed", positives, 1), ("false_alarms", negatives, 0)):
+        if name in limits:
+            if not side.bound:
+                raise ValueError(f"No group that `{name}` is about has `min_rows` rows. Lower `min_rows`.")
+            promises += [rows.promise(name, limits[name], group, label) for group in side.bound]
+            shortages.append(side.shortage(limits[name], names, "positives" if label else "negatives"))
+    if review:
+        promises.append(rows.promise("review", limits["review"]))
+
+    def find_cuts(limits: dict[str, float]) -> tuple[float, float]:
+        if "false_alarms" not in limits:
+            return positives.cut_and_review(limits["missed"], budget)
+        if "missed" not in limits:
+            high, low = negatives.cut_and_review(limits["false_alarms"], budget)
+            return -low, -high
+        low, high = positives.cut(limits["missed"]), -negatives.cut(limits["false_alarms"])
+        if low > high:  # any threshold between them meets both limits
+            low = high = max(high, positives.cut_below((low + high) / 2))
+        return low, high
+
+    def count(low: float, high: float) -> tuple[TriageGroup, ...]:
+        return tuple(
+            TriageGroup(
+                names[at], Outcomes(*positives.count(at, low, high)), Outcomes(*negatives.count(at, -high, -low)[::-1])
+            )
+            for at in range(-1, len(rows.group_names))
+        )
+
+    varied = next(iter(limits))
+    tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
+    for limit in tried:
+        outcome, group = _free_quantity(count(*find_cuts(limits | {varied: limit})), limits)
+        shares.append(getattr(group, outcome))
+
+    cuts = find_cuts(limits)
+    groups = count(*cuts)
     reviewed = groups[0].review
-    if evidence.group_weights is not None and "review" in limits:
-        reviewed = np.nan_to_num([group.review for group in groups[1:]]) @ evidence.group_weights
+    if review and rows.group_weights is not None:
+        reviewed = np.nan_to_num([group.review for group in groups[1:]]) @ rows.group_weights
     # Scores of exactly 0 or 1 lie on an infinite threshold, where they go to review whatever the limit.
-    certified = bool(reviewed < limits.get("review", 1)) and not evidence.refusal
+    certified = bool(reviewed < limits.get("review", 1)) and not rows.refusal
     if not certified:
-        cuts = (-math.inf, math.inf)
-        groups = _count(search, names, cuts)
-    shift = logit(evidence.rule.decision_threshold)
+        cuts, promises = (-math.inf, math.inf), []
+        groups = count(*cuts)
+    shift = logit(rows.rule.decision_threshold)
     low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
-    found = (_shortage(search, names, name, limits[name]) for name in limits if name != "review")
-    shortages = tuple(filter(None, found))
 
-    promise = _promise(evidence, limits)
-    if certified:
-        sentences = [f"Certified: with probability {100 * (1 - delta):.10g}%, {promise}.", _instruction(low, high)]
-        sentences.append(_price(groups, limits))
+    first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
+    goal = f"{second}, and in {rows.every_group()} {first}" if review else f"in {rows.every_group()} {first} and {second}"
+    found = tuple(filter(None, shortages))
+    obstacles = "".join(f" {shortage}" for shortage in found)
+    if not found and groups[0].review >= _NEARLY_ALL:
+        obstacles = " No group lacks cases: the scores do not separate the classes. Loosen a limit, or retrain."
+    if rows.refusal:
+        message = f"No triage rule can be certified on these rows. {rows.refusal}"
+    elif not certified:
+        message = f"No triage rule can be certified: every row would go to review to be sure that {goal}.{obstacles}"
     else:
-        sentences = [f"No triage rule can be certified: every row would go to review to be sure that {promise}."]
-    sentences += map(str, shortages)
-    if not shortages and groups[0].review >= _NEARLY_ALL:
-        sentences.append("No group lacks cases: the scores do not part the classes. Loosen a limit, or retrain.")
-    if certified:
-        sentences += _scope(evidence, search) + evidence.assumptions(limits_review="review" in limits)
-    if evidence.refusal:
-        sentences = ["No triage rule can be certified on these rows.", evidence.refusal]
+        rest = "none" if low == high else "the rest"
+        message = (
+            f"Certified: with probability {100 * (1 - delta):.10g}%, {goal}. "
+            f"Clear {_rows_beyond('below', low, math.inf)}, flag {_rows_beyond('above', high, -math.inf)}, and review "
+            f"{rest}. That {_price(groups, limits)}{obstacles}"
+        )
+        if positives.bound != negatives.bound:
+            message += " Each group holds one class, so only that class's limit applies to it."
+        ungrouped = rows.size - len(np.unique(np.concatenate(rows.of_groups())))
+        if ungrouped:
+            message += f" No group's limit covers the {ungrouped:,} row(s) that are in no group."
+        message += f" {rows.assumptions(limits_review=review is not None)}"
     return Triage(
         certified=certified,
         low=low,
@@ -237,130 +378,45 @@ def triage(
         review=groups[0].review,
         limits=limits,
         delta=delta,
-        rule=replace(evidence.rule, precision=evidence.samples.confidence.dtype.name, cuts=cuts),
-        label=evidence.label,
-        message=" ".join(sentences),
+        rule=replace(rows.rule, precision=rows.confidence.dtype.name, cuts=cuts),
+        label=rows.label,
+        message=message,
         groups=groups,
-        tradeoff=_tradeoff(search, names, limits),
+        tradeoff=Tradeoff(varied, tuple(tried), outcome, tuple(shares)),
         cuts=cuts,
-        shortages=shortages,
-        exempt=tuple(evidence.group_names[at] for at in evidence.exempt),
-        example=evidence.example,
+        shortages=found,
+        exempt=tuple(names[at] for at in rows.exempt),
+        promises=tuple(promises),
+        is_clustered=rows.cluster is not None,
+        example=rows.example,
     )
-
-
-def _check_limits(given: Mapping[str, float | None]) -> dict[str, float]:
-    limits = {name: options.check_float(name, limit, "(0, 1)") for name, limit in given.items() if limit is not None}
-    if len(limits) != 2:
-        raise ValueError(
-            f"Give exactly two of `missed`, `false_alarms` and `review`, got {list(limits) or 'none'}. Two limits fix "
-            "the two thresholds, and the third quantity is made as small as they allow."
-        )
-    return limits
-
-
-def _checked_search(evidence: Evidence, limits: Mapping[str, float], level: float) -> Search:
-    if evidence.rule.classes != 2:
-        raise ValueError(
-            f"Triage needs two classes, but these rows have {evidence.rule.classes}. For a limit on review with any "
-            "number of classes, use `certify(review=...)`."
-        )
-    if evidence.rule.confidence != "softmax_response":
-        raise ValueError(
-            "Triage needs each row's probability, but these rows are ranked by another confidence, such as the second "
-            "opinion or your own. Use the report of the model's own logits or probabilities, or `certify(review=...)`."
-        )
-    budget = review_budget(evidence, limits.get("review", 1), level)
-    search = Search(side_of(evidence, 1), side_of(evidence, 0), level, budget)
-    for name, side in (("missed", search.positives), ("false_alarms", search.negatives)):
-        if name in limits and not side.bound:
-            raise ValueError(f"No group that `{name}` is about has `min_rows` rows. Lower `min_rows`.")
-    return search
 
 
 def _share(part: int, whole: int) -> float:
     return part / whole if whole else math.nan
 
 
-def _count(search: Search, names: list[str], cuts: tuple[float, float]) -> tuple[TriageGroup, ...]:
-    low, high = cuts
-
-    def outcomes(scores: np.ndarray) -> Outcomes:
-        cleared, flagged = int((scores < low).sum()), int((scores > high).sum())
-        return Outcomes(cleared, len(scores) - cleared - flagged, flagged)
-
-    return tuple(
-        TriageGroup(name, outcomes(positives.scores), outcomes(-negatives.scores))
-        for name, positives, negatives in zip(names, search.positives.cases, search.negatives.cases, strict=True)
-    )
-
-
-def _free_quantity(groups: tuple[TriageGroup, ...], limits: Mapping[str, float]) -> tuple[str, TriageGroup]:
+def _free_quantity(groups: tuple[TriageGroup, ...], limits: dict[str, float]) -> tuple[str, TriageGroup]:
     """The name of the quantity that has no limit, and the rows that it is read from."""
-    (name,) = _PROMISES.keys() - limits.keys()
+    (name,) = QUANTITIES.keys() - limits
     defined = [group for group in groups[1:] if name != "review" and not math.isnan(getattr(group, name))]
     return name, max(defined, key=lambda group: getattr(group, name), default=groups[0])
 
 
-def _tradeoff(search: Search, names: list[str], limits: dict[str, float]) -> Tradeoff:
-    varied = next(iter(limits))
-    tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
-    for limit in tried:
-        outcome, group = _free_quantity(_count(search, names, search.band(limits | {varied: limit})), limits)
-        shares.append(getattr(group, outcome))
-    return Tradeoff(varied, tuple(tried), outcome, tuple(shares))
+def _rows_beyond(side: str, threshold: float, all_at: float) -> str:
+    if math.isfinite(threshold):
+        return f"the rows with a probability {side} {probability(threshold)}"
+    return "every row" if threshold == all_at else "no row"
 
 
-def _shortage(search: Search, names: list[str], name: str, limit: float) -> Shortage | None:
-    side, level = search.positives if name == "missed" else search.negatives, search.level
-    tightest = side.tightest(limit, level)
-    rows, effective = len(side.cases[tightest].scores), side.cases[tightest].effective
-    rows_each = rows / effective if rows else 1.0
-    least = math.ceil(math.log(level) / math.log1p(-limit))
-    enough = max(2 * least, 4 * ndtri(level) ** 2 * (1 - limit) / limit)  # by the normal approximation
-    if effective >= enough:
-        return None
-    cases = "positives" if name == "missed" else "negatives"
-    return Shortage(names[tightest], cases, rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
-
-
-# The text
-
-
-def _promise(evidence: Evidence, limits: Mapping[str, float]) -> str:
-    first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
-    if "review" in limits:
-        return f"{second}, and in {evidence.every_group()} {first}"
-    return f"in {evidence.every_group()} {first} and {second}"
-
-
-def _instruction(low: float, high: float) -> str:
-    def rows(side: str, threshold: float, all_at: float) -> str:
-        if math.isfinite(threshold):
-            return f"the rows with a probability {side} {probability(threshold)}"
-        return "every row" if threshold == all_at else "no row"
-
-    steps = f"Clear {rows('below', low, math.inf)}, flag {rows('above', high, -math.inf)}"
-    return f"{steps}, and review {'none' if low == high else 'the rest'}."
-
-
-def _price(groups: tuple[TriageGroup, ...], limits: Mapping[str, float]) -> str:
+def _price(groups: tuple[TriageGroup, ...], limits: dict[str, float]) -> str:
+    """Say what the rule costs, as a sentence without its subject."""
     name, group = _free_quantity(groups, limits)
-    price = f"That sends {percent(groups[0].review)} of the held-out rows to review"
+    price = f"sends {percent(groups[0].review)} of the held-out rows to review"
     if name == "review":
         return f"{price}."
     fate, cases = ("clears", "positives") if name == "missed" else ("flags", "negatives")
     return f"{price}, and {fate} {percent(getattr(group, name))} of the {cases} of {group.name}, which has no limit."
-
-
-def _scope(evidence: Evidence, search: Search) -> list[str]:
-    sentences, samples = [], evidence.samples
-    if search.positives.bound != search.negatives.bound:
-        sentences.append("Each group holds one class, so only that class's limit applies to it.")
-    ungrouped = samples.size - len(np.unique(np.concatenate(samples.of_groups(len(evidence.group_names)))))
-    if ungrouped:
-        sentences.append(f"No group's limit covers the {ungrouped:,} row(s) that are in no group.")
-    return sentences
 
 
 def _table_row(group: TriageGroup) -> list[str]:
