@@ -7,7 +7,7 @@ import torch
 from fairlearn.metrics import MetricFrame, true_negative_rate, true_positive_rate
 from sklearn.metrics import accuracy_score
 
-from benchmarks.measure import duration, race, report, seconds
+from benchmarks.measure import duration, race, report, report_ratio, seconds
 from lightning_selective import Groups, evaluate
 from lightning_selective.metrics.predictions import Predictions
 
@@ -27,7 +27,16 @@ def random_rows(rows: int, labels: int, groups: int, device: str) -> Predictions
     return Predictions(logits, logits.sigmoid().bernoulli(), columns)
 
 
+def triage_against_certify() -> None:
+    logits = 3 * torch.randn(200_000)
+    held_out = evaluate(logits, logits.sigmoid().bernoulli(), torch.randint(1000, logits.shape))
+    triage = partial(held_out.triage, missed=0.2, false_alarms=0.2)
+    times = race(triage, partial(held_out.certify, accuracy=0.7), rounds=3)
+    report_ratio("Triage of 200,000 rows in 1,000 groups, against certify", *times)
+
+
 def run(device: str) -> None:
+    triage_against_certify()
     sizes = [(ROWS, 14, 16), (ROWS // 2, 14, 16), (ROWS, 7, 16), (ROWS, 14, 8)]
     whole, *halves = race(*(partial(whole_report, random_rows(*size, device)) for size in sizes), rounds=1)
     report("14 labels and 16 overlapping groups with clusters, 200 coverages", duration(whole))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective import migrations
-from lightning_selective.certify.calibration import Evidence, Samples
+from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.release import judge
 from lightning_selective.certify.rule import Rule
@@ -322,19 +322,15 @@ class Report:
             raise ValueError(self.problem or "This needs the rows, which exact=False does not keep. Use exact=True.")
         return self.held_out
 
-    def samples(self) -> Samples:
+    def samples(self) -> CalibrationSet:
         """The counted rows, as named columns."""
-        rows = self._rows()
-        return Samples.decode(rows, len(self.group_names), rows.target)
+        return CalibrationSet.decode(self._rows(), self.rule, self.group_names)
 
-    def evidence(self, label: str | None = None) -> Evidence:
+    def evidence(self, label: str | None = None) -> CalibrationSet:
         """The calibration set of one label. Every claim starts here, so that the same refusals protect them all."""
         report = self._of_label(label)
         column, labels = report.rule.column, self.task.labels
-        return Evidence(
-            samples=report.samples(),
-            rule=report.rule,
-            group_names=self.group_names,
+        return report.samples()._replace(
             exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
             example=self.example,
             refusal=self.refusal or report.refusal or report.search_refusal(),

@@ -181,7 +181,7 @@ class Claim:
 
     _: KW_ONLY
     promises: tuple[dict[str, Any], ...] = field(default=(), hash=False)
-    """Each says that the mean of a 0 or 1 ``loss`` is at most ``limit`` over the rows of a ``group`` and ``true_class``.
+    """Each says that the mean of a 0 or 1 ``loss`` is at most ``limit`` in a ``group`` and ``true_class``.
 
     None stands for every group or class. The loss is ``"error"`` among the answered rows, ``"missed"``,
     ``"false_alarms"``, or ``"review"``, which holds in the mix of groups that ``weights`` gives, if any. There are no

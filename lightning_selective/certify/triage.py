@@ -349,7 +349,9 @@ def triage(
     low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
 
     first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
-    goal = f"{second}, and in {rows.every_group()} {first}" if review else f"in {rows.every_group()} {first} and {second}"
+    goal = (
+        f"{second}, and in {rows.every_group()} {first}" if review else f"in {rows.every_group()} {first} and {second}"
+    )
     found = tuple(filter(None, shortages))
     obstacles = "".join(f" {shortage}" for shortage in found)
     if not found and groups[0].review >= _NEARLY_ALL:
