@@ -1,17 +1,17 @@
-"""Accuracy and coverage curves, on average and per group."""
+"""Accuracy and coverage curves and the areas under them, on average and per group."""
 
-from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_selective import migrations
+from lightning_selective.errors import warn
 from lightning_selective.functional import options
-from lightning_selective.functional.clusters import Moments, accuracy_design_effect, gap_design_effect
+from lightning_selective.functional.clusters import accuracy_design_effect, gap_design_effect
 from lightning_selective.functional.inputs import LEFT_OUT, BadValuesError, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count, warn_if_crowded
+from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count
 from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, encode_rows, in_group
 from lightning_selective.functional.scores import settle
 from lightning_selective.functional.tensors import constant, nan_min, spread, to_device, to_host
@@ -139,14 +139,11 @@ def on_host(curves: SelectiveCurves) -> SelectiveCurves:
     return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
 
 
-INTERVAL_LEVEL = 0.95
-
-
-def wilson_interval(successes: Tensor, trials: Tensor) -> tuple[Tensor, Tensor]:
-    z = NormalDist().inv_cdf((1 + INTERVAL_LEVEL) / 2)
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    half = z * (successes * (trials - successes) / trials + z**2 / 4).sqrt() / (trials + z**2)
-    rate = successes / trials
+def _wilson_interval(rate: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the 95% Wilson interval of a ``rate`` that was measured on ``size`` independent samples."""
+    z = 1.959963984540054
+    centre = (rate * size + z**2 / 2) / (size + z**2)
+    half = z * (size * rate * (1 - rate) + z**2 / 4).sqrt() / (size + z**2)
     return (centre - half).clamp_min(0).minimum(rate), (centre + half).clamp_max(1).maximum(rate)
 
 
@@ -165,90 +162,98 @@ def row_mass(sizes: Tensor, unassigned: Tensor, weights: tuple[float, ...] | Non
     return mass
 
 
-def _sensitivity_interval(counts: Counts, sensitivity: Tensor, mass: Tensor | None) -> tuple[Tensor, Tensor]:
-    """``[G + 1, T]`` each. Clusters and unequal masses leave fewer independent positives (Kish, 1965)."""
-    missed, found = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3)[:, 1].double().unbind(1)
-    size = (missed + found)[:, :-1]
-    if mass is not None:
-        size[-1] = (mass @ size[:-1]) ** 2 / (mass**2 @ size[:-1])
-    if len(counts.positive_moments):
-        size = size / accuracy_design_effect(Moments(*counts.positive_moments.double()), missed, found)
-    return wilson_interval(sensitivity * size, size)
+def _warn_if_crowded(rows_in_bin: Tensor, overshoot: Tensor) -> None:
+    """Warn when a coverage was overshot because of the fixed bins, and not merely because samples are few."""
+    worst = float(overshoot.masked_fill(rows_in_bin <= 10, 0.0).max())
+    if worst > 0.005:
+        warn(
+            f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {worst:.3f} above "
+            "the one requested. The points reported are still true. For closer ones use exact=True, or spread the "
+            "confidences between 0.01 and 100 with an increasing function, such as the logit of a probability."
+        )
 
 
 def curves_from_counts(
     counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool, min_rows: int = 1
 ) -> SelectiveCurves:
-    """The small arithmetic, on counts that are on the CPU."""
-    # From here on the last point is full coverage, and the last group is all the rows, each with its mass.
-    table = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3).double()
-    plain = table.sum(1)
-    mass = row_mass(plain[:-1, :, -1].sum(1), counts.unassigned, weights)
-    if weights is not None:
-        table[-1] = (table[:-1] * mass[:, None, None, None]).sum(0)
-    outcomes, of_class = table.sum(1), table.sum(2)
-    wrong, correct = outcomes.unbind(1)
-    rows = wrong + correct
-    accuracy, coverage, keep_rate = correct / rows, rows / rows[:, -1:], outcomes / outcomes[..., -1:]
-    class_accuracy, class_coverage = table[:, :, 1] / of_class, of_class / of_class[..., -1:]
-    if not binary:
-        class_accuracy = class_coverage = class_accuracy * torch.nan
+    """Turn counts that are on the CPU into rates and intervals."""
+    # The axes are [is positive, is correct, group, point]. The last group is all samples, the last point full coverage.
+    table = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3).double().movedim(0, 2)
+    unweighted = table.sum(0)
+    size, positives = unweighted.sum(0), table[1].sum(0)
+    mass = row_mass(size[:-1, -1], counts.unassigned, weights)
 
-    total, kept = outcomes[:-1, :, -1], outcomes[:-1, :, :-1]
-    robin_hood = robin_hood_accuracy(total, kept, mass, accuracy[-1, :-1]).masked_fill(counts.unassigned > 0, torch.nan)
-    interval_effect, gap_effect = torch.ones_like(robin_hood), robin_hood.new_ones(*robin_hood.shape, 2)
+    # Unequal weights and clusters leave fewer independent samples (Kish, 1965).
+    effective_size, effective_positives = size, positives.clone()
+    gap_effect = size.new_ones(len(mass), len(coverages), 2)
+    if weights is not None:
+        effective_positives[-1] = (mass @ positives[:-1]) ** 2 / (mass**2 @ positives[:-1])
     if len(counts.moments):
-        sums = Moments(*counts.moments.double())
-        interval_effect = accuracy_design_effect(sums, *plain.unbind(1))[:-1]
-        gap_effect = gap_design_effect(sums, *plain.unbind(1))
-    low, high = wilson_interval(correct[:-1, :-1] / interval_effect, rows[:-1, :-1] / interval_effect)
-    found_low, found_high = _sensitivity_interval(counts, class_accuracy[:, 1, :-1], None if weights is None else mass)
-    is_small = (rows[:-1, -1] < min_rows) & (min_rows > 1)
+        moments, positive_moments = counts.moments.double()
+        effective_size = size / accuracy_design_effect(moments, unweighted)
+        effective_positives /= accuracy_design_effect(positive_moments, table[1])
+        gap_effect = gap_design_effect(moments, unweighted)
+
+    if weights is not None:
+        table[:, :, -1] = (table[:, :, :-1] * mass[:, None]).sum(2)
+    by_outcome, by_class = table.sum(0), table.sum(1)
+    kept, correct = by_outcome.sum(0), by_outcome[1]
+    accuracy, coverage, keep_rate = correct / kept, kept / kept[:, -1:], by_outcome / by_outcome[..., -1:]
+    if not binary:
+        by_class = by_class * torch.nan
+    specificity, sensitivity = table[:, 1] / by_class
+    positive_coverage = by_class[1] / by_class[1, :, -1:]
+    accuracy_low, accuracy_high = _wilson_interval(accuracy, effective_size)
+    sensitivity_low, sensitivity_high = _wilson_interval(sensitivity, effective_positives)
+
+    by_group = by_outcome[:, :-1].movedim(0, 1)
+    robin_hood = robin_hood_accuracy(by_group[..., -1], by_group[..., :-1], mass, accuracy[-1, :-1])
+    is_small = (size[:-1, -1] < min_rows) & (min_rows > 1)
     requested = constant(coverages, table.dtype, table.device)
     if not table.is_meta:
-        warn_if_crowded(counts.rows_in_bin, coverage[-1, :-1] - requested)
+        _warn_if_crowded(counts.rows_in_bin, coverage[-1, :-1] - requested)
 
-    def overall(rates: Tensor) -> Tensor:
+    def pooled(rates: Tensor) -> Tensor:
         return rates[-1, :-1].float()
 
-    def by_group(rates: Tensor) -> Tensor:
+    def groups(rates: Tensor) -> Tensor:
         return rates[:-1, :-1].float()
 
     return SelectiveCurves(
         thresholds=counts.thresholds,
-        coverage=overall(coverage),
-        accuracy=overall(accuracy),
-        group_accuracy=by_group(accuracy),
-        group_coverage=by_group(coverage),
-        group_tpr=by_group(keep_rate[:, 1]),
-        group_fpr=by_group(keep_rate[:, 0]),
-        agnostic_accuracy=agnostic_accuracy(total, keep_rate[-1, :, :-1]).float(),
-        robin_hood_accuracy=robin_hood.float(),
+        coverage=pooled(coverage),
+        accuracy=pooled(accuracy),
+        group_accuracy=groups(accuracy),
+        group_coverage=groups(coverage),
+        group_tpr=groups(keep_rate[1]),
+        group_fpr=groups(keep_rate[0]),
+        agnostic_accuracy=agnostic_accuracy(by_group[..., -1], keep_rate[:, -1, :-1]).float(),
+        robin_hood_accuracy=robin_hood.masked_fill(counts.unassigned > 0, torch.nan).float(),
         worst_group=(accuracy[:-1, -1].nan_to_num(2.0) + 2 * is_small).argmin(),
-        group_accuracy_low=low.float(),
-        group_accuracy_high=high.float(),
-        group_kept=rows[:-1, :-1].long(),
+        group_accuracy_low=groups(accuracy_low),
+        group_accuracy_high=groups(accuracy_high),
+        group_kept=size[:-1, :-1].long(),
         group_kept_correct=correct[:-1, :-1].long(),
-        group_count=rows[:-1, -1].long(),
+        group_count=size[:-1, -1].long(),
         group_count_correct=correct[:-1, -1].long(),
         requested_coverage=requested.float(),
         margin_edges=counts.margin_edges,
         margin_counts=counts.margin_counts,
-        sensitivity=overall(class_accuracy[:, 1]),
-        specificity=overall(class_accuracy[:, 0]),
-        positive_coverage=overall(class_coverage[:, 1]),
-        group_sensitivity=by_group(class_accuracy[:, 1]),
-        group_specificity=by_group(class_accuracy[:, 0]),
-        group_positive_coverage=by_group(class_coverage[:, 1]),
+        sensitivity=pooled(sensitivity),
+        specificity=pooled(specificity),
+        positive_coverage=pooled(positive_coverage),
+        group_sensitivity=groups(sensitivity),
+        group_specificity=groups(specificity),
+        group_positive_coverage=groups(positive_coverage),
         outcome_kept=counts.kept[-1].clone(),
         outcome_count=counts.total[-1].clone(),
         group_design_effect=gap_effect.float(),
         group_is_small=is_small,
-        group_positives_kept=counts.kept[:-1, 1].sum(1),
-        sensitivity_low=found_low[-1].float(),
-        sensitivity_high=found_high[-1].float(),
-        group_sensitivity_low=found_low[:-1].float(),
-        group_sensitivity_high=found_high[:-1].float(),
+        group_positives_kept=positives[:-1, :-1].long(),
+        sensitivity_low=pooled(sensitivity_low),
+        sensitivity_high=pooled(sensitivity_high),
+        group_sensitivity_low=groups(sensitivity_low),
+        group_sensitivity_high=groups(sensitivity_high),
     )
 
 
@@ -362,8 +367,8 @@ def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, wrong: Tensor, curve
 def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
     # The long running sums need float64, which MPS lacks, and on CUDA they are not deterministic.
     rows, sizes = ranking.occupied()
-    confidence, cell, sizes = (values.flip(0).cpu() for values in (rows.confidence, rows.cell.long(), sizes.long()))
-    group, wrong, sizes = cell >> 2, 1 - (cell & 1), sizes.double()
+    rows, sizes = rows.map(lambda column: column.flip(0).cpu()), sizes.flip(0).cpu().double()
+    confidence, group, wrong = rows.confidence, rows.cell.long() >> 2, 1 - (rows.cell & 1)
     group_sizes = ranking.total[:-1].sum((1, 2)).cpu().double()
     num_groups = len(group_sizes)
     mass = sizes * row_mass(group_sizes, ranking.unassigned, weights)[group.clamp_max(num_groups - 1)]
@@ -373,8 +378,7 @@ def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> R
     if rows.members is None:
         curve, order = group.sort(stable=True)
     else:
-        members = rows.members.flip(0).cpu()
-        membership = torch.stack([in_group(members, index) | (group == index) for index in range(num_groups)])
+        membership = torch.stack([in_group(rows, index) for index in range(num_groups)])
         curve, order = membership.nonzero().T.contiguous()
     per_group = _areas(curve, confidence[order], sizes[order], (sizes * wrong)[order], num_groups)
     return RiskCoverageAreas(*(area.to(ranking.total.device) for area in (aurc[0], augrc[0], *per_group)))

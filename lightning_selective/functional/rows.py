@@ -5,7 +5,7 @@ row's groups are in `Rows.members`. After those cells come the slots of `inputs`
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,9 +36,12 @@ class Rows(NamedTuple):
     table_rows: Tensor | None = None
     """``[N]``, int64: each row's place in the user's table."""
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        """Apply ``change`` to every column that is present."""
+        return Rows._make(None if column is None else change(column) for column in self)
+
     def to(self, device: torch.device) -> "Rows":
-        columns: list = [None if column is None else column.to(device) for column in self]
-        return Rows(*columns)
+        return self.map(lambda column: column.to(device))
 
 
 class Encoding(NamedTuple):
@@ -117,9 +120,15 @@ def _pack(membership: Tensor) -> Tensor:
     return (bits.unflatten(1, (-1, 8)) << places).sum(2, dtype=torch.uint8)
 
 
-def in_group(members: Tensor, group: int) -> Tensor:
-    """``[N]``, bool: one group's column of `Rows.members`."""
+def is_member(members: Tensor, group: int) -> Tensor:
+    """Return one group's column of `Rows.members`, as ``[N]`` booleans."""
     return (members[:, group // 8] & (1 << group % 8)).bool()
+
+
+def in_group(rows: Rows, group: int) -> Tensor:
+    """Return which samples are in ``group``, alone or with other groups. ``rows`` must have members."""
+    assert rows.members is not None
+    return is_member(rows.members, group) | (rows.cell >> 2 == group)
 
 
 def with_ungrouped(members: Tensor) -> Tensor:

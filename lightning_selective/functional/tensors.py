@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +49,11 @@ def tally(index: Tensor, size: int) -> Tensor:
     if index.device.type == "cpu":
         return torch.bincount(index, minlength=size)
     return add_counts(torch.zeros(size, dtype=torch.int64, device=index.device), index)
+
+
+def where(mask: Tensor) -> Tensor:
+    """Return the places where a flat ``mask`` is true, which NumPy finds faster. This waits for the device."""
+    return torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.nonzero()[:, 0]
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
