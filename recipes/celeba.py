@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightning_selective.tables import DataError, Table
-from lightning_selective.tables.files import TextFile
-from lightning_selective.tables.formats import fold
+from lightning_selective.tables.formats import decode, fold
 from recipes.common.locate import find, levels, places_in
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Recipe
@@ -24,10 +23,10 @@ def read_columns(path: Path, allowed: dict[str, list[int]]) -> tuple[list[str], 
         table = Table(path, ["image_id", *allowed])
         rows = table.read(["image_id", *allowed])
         values = np.stack([rows.choices(name, choices) for name, choices in allowed.items()], 1)
-        return rows.text("image_id").to_pylist(), values, places_in(table)
+        return rows.text("image_id").tolist(), values, places_in(table)
     names: list[str] = []
     header, cells, lines = ["image id", "partition"], [], []  # the partition file has no header
-    with TextFile(path).open() as file:
+    with path.open("rb") as binary, decode(path, binary)[0] as file:
         for number, fields in enumerate(map(str.split, file), 1):
             if not names and set(map(fold, allowed)) <= set(map(fold, fields)):
                 header = ["image id", *(name for name in map(fold, fields) if name != "image id")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_selective.tables import Chunk, DataError, Table
+from lightning_selective.tables import DataError, Table
 from recipes.common.locate import find, levels, places_in
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
@@ -17,9 +17,9 @@ from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
 FINDINGS = ["Pleural Effusion", "Support Devices"]
 
 
-def image_names(rows: Chunk) -> list[str]:
+def image_names(rows: Table) -> list[str]:
     """``patientN/studyM/view.jpg``, since what comes before it differs between releases."""
-    paths = [path.replace("\\", "/") for path in rows.text("Path").to_pylist()]
+    paths = [path.replace("\\", "/") for path in rows.text("Path").tolist()]
     matches = [re.search(r"patient\d+/study\d+/[^/]+$", path) for path in paths]
     rows.require(np.array(list(map(bool, matches))), "Path", "does not end in patientN/studyM/<image>")
     return [match[0] for match in matches if match]

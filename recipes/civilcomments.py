@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from lightning_selective.tables import Table
 from recipes.common.locate import find, remark
@@ -45,9 +44,9 @@ def read(root: Path, config: Any) -> Examples:
         annotated &= rows.numbers("identity_annotator_count", blank=0) > 0
     if not annotated.all():
         remark(f"{(~annotated).sum():,} of {len(annotated):,} comments have no identity annotation and are left out.")
-    texts = rows.text(text, allow_blank=True).filter(pa.array(annotated)).to_pylist()
+    texts = rows.text(text, allow_blank=True)[annotated].tolist()
 
-    units = np.array(rows.text("article_id").to_pylist()) if "article_id" in optional else np.arange(len(annotated))
+    units = np.array(rows.text("article_id").tolist()) if "article_id" in optional else np.arange(len(annotated))
     units = units[annotated]
     if "split" in optional:
         split = np.array(list(SPLITS.values()))[rows.categories("split", list(SPLITS))][annotated]

@@ -27,11 +27,11 @@ def read(root: Path) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The decile, the outcome and the group of the two races that the debate compared."""
     rows = Table(find(root, "compas-scores-two-years.csv", "*.csv", columns=["decile_score"]), COLUMNS).read(COLUMNS)
     decile, outcome = rows.choices("decile_score", range(1, 11)), rows.choices("two_year_recid", [0, 1])
-    race = np.char.lower(np.array(rows.text("race").to_pylist()))
+    race = np.char.lower(np.array(rows.text("race").tolist()))
     if len(race) != 7214:
         remark(f"the table has {len(race):,} rows, and the published figures use 7,214.")
     if absent := [name for name in RACES if name.lower() not in race]:
-        raise DataError(f"{rows.table.path} has no row whose race is {absent[0]}.")
+        raise DataError(f"{rows.path} has no row whose race is {absent[0]}.")
     compared = np.isin(race, [name.lower() for name in RACES])
     return (
         torch.tensor(decile[compared]),

@@ -33,7 +33,7 @@ def read(root: Path) -> tuple[torch.Tensor, ...]:
     totals = Table(find(root, "totals.csv"), list(RACES)).read(list(RACES))
     scores, listed = cdf.numbers("Score"), defaults.numbers("Score")
     cdf.require(np.diff(scores, prepend=-np.inf) > 0, "Score", "is not above the score before it")
-    cdf.require(np.isin(scores, listed), "Score", f"is not in {defaults.table.path}")
+    cdf.require(np.isin(scores, listed), "Score", f"is not in {defaults.path}")
     position = [listed.tolist().index(score) for score in scores]
     parts = []
     for group, race in enumerate(RACES):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from lightning_selective.tables import DataError, Table
 from recipes.common.locate import NoDataError, find_all, has_any, remark
@@ -37,9 +36,7 @@ def read_pairs(path: Path) -> tuple[list[tuple[str, str]], np.ndarray]:
         rows.categories(name, [*LABELS, "-"]) if name == "gold_label" else HUB_LABELS[rows.choices(name, [-1, 0, 1, 2])]
     )
     agreed = label < len(LABELS)
-    premises, hypotheses = (
-        rows.text(column, allow_blank=True).filter(pa.array(agreed)).to_pylist() for column in columns
-    )
+    premises, hypotheses = (rows.text(column, allow_blank=True)[agreed].tolist() for column in columns)
     return list(zip(premises, hypotheses, strict=True)), label[agreed]
 
 

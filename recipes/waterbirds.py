@@ -18,7 +18,7 @@ URL = "https://nlp.stanford.edu/data/dro/waterbird_complete95_forest2water2.tar.
 def read(root: Path, config: Any) -> Examples:
     table = Table(find(root, "metadata.csv", columns=["img_filename"]), COLUMNS)
     rows = table.read(COLUMNS)
-    names = rows.text("img_filename").to_pylist()
+    names = rows.text("img_filename").tolist()
     return Examples(
         inputs=names,
         label=rows.choices("y", [0, 1]),

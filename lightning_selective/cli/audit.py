@@ -1,6 +1,5 @@
 """``lightning-selective audit``: the table, the verdict and release checks for saved predictions."""
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -20,7 +19,6 @@ from lightning_selective.display.tables import text_table
 from lightning_selective.files import write_file
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.report import Report
-from lightning_selective.tables.files import as_file
 from lightning_selective.text import listing, percent, printable
 
 JSON_VERSION = 1
@@ -51,12 +49,8 @@ def audit_file(arguments: Namespace) -> bool:
 
 
 def _evaluate(arguments: Namespace) -> Report:
-    with contextlib.ExitStack() as stack:
-        readable = Namespace(**vars(arguments))
-        readable.file = stack.enter_context(as_file(arguments.file))
-        readable.truth = arguments.truth and stack.enter_context(as_file(arguments.truth))
-        rows = Rows(readable)
-        report = evaluate_rows(rows, arguments)
+    rows = Rows(arguments)
+    report = evaluate_rows(rows, arguments)
     for reason, count in rows.skipped.items():
         note(f"{count:,} row(s) with {reason} are left out.")
     for label, each in (report.labels or {"": report}).items():

@@ -1,6 +1,6 @@
-"""Reading tables as people save them. The audit command and the recipes share it."""
+"""Reads tables as people save them, for the audit command and the recipes."""
 
-from lightning_selective.tables.files import DataError
-from lightning_selective.tables.table import Chunk, Table
+from lightning_selective.tables.formats import DataError, fold
+from lightning_selective.tables.table import Table
 
-__all__ = ["Chunk", "DataError", "Table"]
+__all__ = ["DataError", "Table", "fold"]

@@ -1,234 +1,269 @@
-"""One reader for each format. Each gives a header, chunks of columns, and each row's place in the file."""
+"""One reader for each file format. Each returns the header, and a function that yields blocks of rows."""
 
-import contextlib
+import codecs
 import csv
+import gzip
+import io
 import json
 import re
-import zipfile
-from collections.abc import Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from lightning_selective.tables.files import MAX_LINE, DataError, TextFile, check_size, open_bytes
-
-MAX_ARRAY_BYTES = 2**30  # those of an .npz are read whole
+MAX_ROWS = 25_000_000
+MAX_LINE = 2**26
+MAX_BYTES = 2**33
+MAX_ARRAY_BYTES = 2**30  # the arrays of an .npz are read whole
+_BLOCK_ROWS = 20_000
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _PLAIN_QUOTES = "If quotes are ordinary text in this file, pass --no-quotes"
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d*)?(e[+-]?\d+)?\s*")
 
+Blocks = Iterator[tuple[list[int], list[pa.Array]]]
+"""For each block of rows: their line numbers (none if the format has no lines), and the columns asked for."""
+Source = tuple[list[str], Callable[[list[int]], Blocks]]
+"""The header, and a function from positions in the header to the blocks of those columns."""
+
+
+class DataError(ValueError):
+    """A file cannot be read. The message is for the user, and says where and why."""
+
 
 def fold(name: str) -> str:
-    """A header as it is compared: without regard to case, stray spaces, or spaces written as underscores."""
+    """Spell a column's name without regard to case, stray spaces, or spaces written as underscores."""
     return re.sub(r"[\s_\ufeff\u200b]+", " ", name).strip().casefold()
 
 
-class Text:
-    """A format whose `records` are (line number, something that `keys` index)."""
-
-    file: TextFile
-    header: list[str]
-
-    def records(self) -> Iterator[tuple[int, Any]]:
-        raise NotImplementedError
-
-    def column(self, rows: Sequence[Any], position: int) -> pa.Array:
-        raise NotImplementedError
-
-    def places(self) -> Iterator[str]:
-        return (f"line {line}" for line, _ in self.records())
-
-    def chunks(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
-        records, size = self.records(), min(20_000, 1 + MAX_LINE // self.file.longest_line)
-        while rows := [row for _, row in islice(records, size)]:
-            yield [self.column(rows, position) for position in positions]
+def check_limit(path: Path, amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise DataError(f"{path} has more than the limit of {limit:,} {unit}. Use fewer rows or columns.")
 
 
-class Delimited(Text):
-    def __init__(self, file: TextFile, expected: Sequence[str], quoting: bool | None) -> None:
-        self.file, self._quoting, wanted = file, quoting, set(map(fold, expected))
-        csv.field_size_limit(MAX_LINE)
-        with file.open() as text:
-            lines = text.readlines(2**20)[:100]
-        # The header is the first line that names the most of the expected columns, under whichever delimiter.
-        candidates = [
-            (len(wanted & set(map(fold, cells))), len(cells) > 1, -number, mark != " ", len(cells), mark, cells)
-            for number, line in enumerate(lines)
-            for mark in ",;\t| "
-            for cells in self._reader([line.removeprefix("# ").replace("\0", "")], mark)  # `savetxt` writes the "#"
-            if any(map(str.strip, cells))
-        ]
-        if not candidates:
-            raise DataError(f"{file.path} is empty.")
-        _, _, number, _, _, self._mark, self.header = max(candidates)
-        self._skip = 1 - number
-        first = next((line for line in lines[self._skip :] if line.strip(f"{self._mark} \r\n")), "")
-        cells: list[str] = next(self._reader([first], self._mark), [])
-        if len(cells) == len(self.header) + 1 and cells[-1].strip() and (first[0] == '"' or self._mark != ","):
-            self.header.insert(0, "")  # R gives its row names no heading
-        self._width = max(position for position, name in enumerate(self.header, 1) if name.strip())
+def open_source(path: Path, file: Any, expected: Sequence[str], quoting: bool | None, encoding: str | None) -> Source:
+    """Choose the reader by the file's content, as extensions often lie. ``path`` only names the file in messages."""
+    magic = file.read(4)
+    file.seek(0)
+    if magic == b"PAR1":
+        return _read_parquet(path, file)
+    if magic == b"PK\x03\x04":
+        return _read_npz(path, file)
+    if re.match(b"\xd0\xcf\x11\xe0|\x93NUM|\x80[\x02-\x05]", magic):
+        raise DataError(f"{path} is a spreadsheet, bare array or pickle. Save it as CSV, TSV, JSON, Parquet or .npz.")
 
-    def _reader(self, lines: Any, mark: str) -> Any:
-        quoting: Any = csv.QUOTE_NONE if self._quoting is False else csv.QUOTE_MINIMAL
-        return csv.reader(lines, delimiter=mark, quoting=quoting, skipinitialspace=mark != "\t")
+    if magic.startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file, mode="rb")
+    text, size, longest_line = decode(path, file, encoding)
+    block_rows = min(_BLOCK_ROWS, 1 + MAX_LINE // longest_line)
+    opening = text.read(4096)
+    if re.match(r'\s*\[\s*\{\s*"', opening):
+        check_limit(path, size, MAX_LINE, "bytes in a JSON array (JSON Lines may be longer)")
+        return _read_json(path, text, block_rows, is_array=True)
+    if re.match(r'\s*\{\s*"', opening) or path.suffix.lower() in (".jsonl", ".ndjson"):
+        return _read_json(path, text, block_rows, is_array=False)
+    return _read_delimited(path, text, block_rows, expected, quoting)
 
-    def records(self) -> Iterator[tuple[int, tuple[str, ...]]]:
-        def lines() -> Iterator[str]:
-            with self.file.open() as text:
-                yield from islice(text, self._skip, None)
-            if reader.line_num + self._skip >= line:  # the reader wants more, in the middle of a row
-                raise DataError(f"{self.file.path}, line {line}: a quote is opened and never closed. {_PLAIN_QUOTES}.")
 
-        reader, line, usual = self._reader(lines(), self._mark), self._skip + 1, 0
+def decode(path: Path, file: Any, encoding: str | None = None) -> tuple[io.TextIOWrapper, int, int]:
+    """Check a binary file against the limits. Return it as text, with the bytes in all and in its longest line."""
+    sample = b""
+    rows = size = line_start = 0
+    longest_line = 1
+    while block := file.read(2**22) + file.readline(2**16):
+        line_end = 10 if b"\n" in block else 13
+        ends = size + np.flatnonzero(np.frombuffer(block, np.uint8) == line_end)
+        rows += len(ends)
+        size += len(block)
+        longest_line = max(longest_line, np.diff(ends, prepend=line_start, append=size).max())
+        line_start = ends.max(initial=line_start)
+        check_limit(path, rows - 1, MAX_ROWS, "rows")
+        check_limit(path, longest_line, MAX_LINE, "bytes in a line")
+        check_limit(path, size, MAX_BYTES, "bytes")
+        if sample.isascii() and b"\0" not in sample:  # plain ASCII says nothing about the encoding
+            sample = block
+    encoding = encoding or chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=2**23)["encoding"]
+    if codecs.lookup(encoding or "utf-8").name == "utf-8":
+        encoding = "utf-8-sig"
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, newline=""), size, longest_line
+
+
+def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[str], quoting: bool | None) -> Source:
+    """Read CSV and its kin. Every row must be as wide as the header."""
+    csv.field_size_limit(MAX_LINE)
+    quotes: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+
+    def split(lines: Any, delimiter: str) -> Any:
+        return csv.reader(lines, delimiter=delimiter, quoting=quotes, skipinitialspace=delimiter != "\t")
+
+    # The header is the first line that names the most of the expected columns, under whichever delimiter.
+    text.seek(0)
+    first_lines = text.readlines(2**20)[:100]
+    wanted = set(map(fold, expected))
+    candidates = [
+        (len(wanted & set(map(fold, cells))), len(cells) > 1, -number, mark != " ", len(cells), mark, number, cells)
+        for number, line in enumerate(first_lines, 1)
+        for mark in ",;\t| "
+        for cells in split([line.removeprefix("# ").replace("\0", "")], mark)  # `np.savetxt` writes the "#"
+        if "".join(cells).strip()
+    ]
+    if not candidates:
+        raise DataError(f"{path} is empty.")
+    *_, delimiter, header_line, header = max(candidates)
+    first = next((line for line in first_lines[header_line:] if line.strip(f"{delimiter} \r\n")), "")
+    first_row: list[str] = next(split([first], delimiter), [])
+    if len(first_row) == len(header) + 1 and first_row[-1].strip() and (first[0] == '"' or delimiter != ","):
+        header.insert(0, "")  # R gives its row names no heading
+    width = max(position for position, name in enumerate(header, 1) if name.strip())
+
+    def rows(lines: list[int]) -> Iterator[tuple[str, ...]]:
+        """Yield each row that has content, and add its line number to ``lines``."""
+
+        def body() -> Iterator[str]:
+            text.seek(0)
+            yield from islice(text, header_line, None)
+            if header_line + reader.line_num >= line:  # the reader wants more, in the middle of a row
+                raise DataError(f"{path}, line {line}: a quote is opened and never closed. {_PLAIN_QUOTES}.")
+
+        reader = split(body(), delimiter)
+        line = header_line + 1
+        usual = 0
         for cells in reader:
-            if self._quoting is None and self._skip + reader.line_num > line and self._swallows_a_row(cells):
+            last_line = header_line + reader.line_num
+            if last_line > line and quoting is None and _swallows_a_row(cells, delimiter, width):
                 raise DataError(
-                    f"{self.file.path}, line {line}: a quote opens a cell that holds what look like further rows. "
+                    f"{path}, line {line}: a quote opens a cell that holds what look like further rows. "
                     f"{_PLAIN_QUOTES}. If the cell does span lines, pass --quotes."
                 )
             if "".join(cells).strip():
-                usual = usual or len(cells)
+                count = len(cells)
+                usual = usual or count
                 # Blank cells past the header are fine if the first row has them too. Otherwise a cell was split.
-                if len(cells) != self._width and (
-                    len(cells) < self._width or len(cells) != usual or "".join(cells[len(self.header) :]).strip()
-                ):
+                if count != width and (count < width or count != usual or "".join(cells[len(header) :]).strip()):
                     raise DataError(
-                        f"{self.file.path}, line {line}: the row has {len(cells)} cell(s) but the header has "
-                        f"{self._width} columns, the last of them {self.header[self._width - 1]!r}. Remove notes below "
-                        f"the table, and quote cells that hold a {self._mark!r}."
+                        f"{path}, line {line}: the row has {count} cell(s) but the header has {width} columns, the "
+                        f"last of them {header[width - 1]!r}. Remove notes below the table, and quote cells that hold "
+                        f"a {delimiter!r}."
                     )
-                yield line, tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
-            line = self._skip + reader.line_num + 1
+                lines.append(line)
+                yield tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
+            line = last_line + 1
 
-    def _swallows_a_row(self, cells: list[str]) -> bool:
-        """Whether a later line of this record is as wide as the table, and has numbers where the record has them."""
-        numbers = [position for position, cell in enumerate(cells[: self._width]) if _NUMBER.fullmatch(cell)]
-        later = (line.split(self._mark) for line in self._mark.join(cells).splitlines()[1:])
-        return bool(numbers) and any(
-            len(row) >= self._width and all(_NUMBER.fullmatch(row[position]) for position in numbers) for row in later
-        )
+    def column(block: list[Any], position: int) -> pa.Array:
+        return pa.array([row[position] for row in block], pa.large_string())
 
-    def column(self, rows: Sequence[Any], position: int) -> pa.Array:
-        return pa.array([row[position] for row in rows], pa.large_string())
+    return header, _in_blocks(rows, column, block_rows)
 
 
-class Json(Text):
-    """One object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
+def _swallows_a_row(cells: list[str], delimiter: str, width: int) -> bool:
+    """Return whether a later line of this row is as wide as the table, and has numbers where the row has them."""
+    numbers = [position for position, cell in enumerate(cells[:width]) if _NUMBER.fullmatch(cell)]
+    for line in delimiter.join(cells).splitlines()[1:]:
+        row = line.split(delimiter)
+        if numbers and len(row) >= width and all(_NUMBER.fullmatch(row[position]) for position in numbers):
+            return True
+    return False
 
-    def __init__(self, file: TextFile, is_array: bool) -> None:
-        self.file, self._is_array = file, is_array
-        if is_array and file.size > MAX_LINE:
-            raise DataError(f"{file.path} is a JSON array over the limit of {MAX_LINE:,} bytes. Save it as JSON Lines.")
-        first_records = [record for _, record in islice(self.records(), 100)]
-        self._paths = list(dict.fromkeys(path for record in first_records for path in _paths_in(record)))
-        self.header = [".".join(path) for path in self._paths]
-        if not self.header:
-            raise DataError(f"{file.path} is empty.")
 
-    def records(self) -> Iterator[tuple[int, Any]]:
-        with self.file.open() as text:
-            for number, item in enumerate(json.load(text) if self._is_array else text, 1):
+def _read_json(path: Path, text: Any, block_rows: int, is_array: bool) -> Source:
+    """Read one object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
+
+    def rows(lines: list[int]) -> Iterator[dict[str, Any]]:
+        text.seek(0)
+        for number, record in enumerate(json.load(text) if is_array else text, 1):
+            if not is_array:
+                if record.isspace():
+                    continue
+                lines.append(number)
                 try:
-                    record = item if self._is_array else None if item.isspace() else json.loads(item)
+                    record = json.loads(record)
                 except ValueError:
-                    record = item
-                if isinstance(record, dict):
-                    yield number, record
-                elif record is not None:
-                    raise DataError(
-                        f"{self.file.path}, {'row' if self._is_array else 'line'} {number}: not a JSON object."
-                    )
+                    record = None
+            if not isinstance(record, dict):
+                raise DataError(f"{path}, {'row' if is_array else 'line'} {number}: not a JSON object.")
+            yield record
 
-    def places(self) -> Iterator[str]:
-        return (f"row {row}" for row in count(1)) if self._is_array else super().places()
-
-    def column(self, rows: Sequence[Any], position: int) -> pa.Array:
-        values = rows
-        for key in self._paths[position]:
+    def column(values: list[Any], position: int) -> pa.Array:
+        for key in key_paths[position]:
             values = [each.get(key) if isinstance(each, dict) else None for each in values]
         if set(map(type, values)) == {float}:
             return pa.array(values)
-        return pa.array(
-            [each if each is None or isinstance(each, str) else str(each) for each in values], pa.large_string()
-        )
+        return pa.array(["" if each is None else str(each) for each in values], pa.large_string())
+
+    key_paths = list(dict.fromkeys(keys for record in islice(rows([]), 100) for keys in _key_paths(record)))
+    if not key_paths:
+        raise DataError(f"{path} is empty.")
+    return list(map(".".join, key_paths)), _in_blocks(rows, column, block_rows)
 
 
-def _paths_in(record: dict[str, Any]) -> Iterator[tuple[str, ...]]:
-    """The keys that lead to each value, through nested objects."""
+def _key_paths(record: dict[str, Any], *outer: str) -> Iterator[tuple[str, ...]]:
+    """Yield the keys that lead to each value, through nested objects."""
     for key, value in record.items():
-        yield (key,)
+        yield *outer, key
         if isinstance(value, dict):
-            yield from ((key, *path) for path in _paths_in(value))
+            yield from _key_paths(value, *outer, key)
 
 
-def _flattened(table: pa.Table) -> pa.Table:
-    """Nested fields as columns with dotted names."""
+def _in_blocks(read_rows: Callable, column: Callable, block_rows: int) -> Callable:
+    def blocks(positions: list[int]) -> Blocks:
+        lines: list[int] = []
+        rows = read_rows(lines)
+        while block := list(islice(rows, block_rows)):
+            yield lines.copy(), [column(block, position) for position in positions]
+            lines.clear()
+
+    return blocks
+
+
+def _read_parquet(path: Path, file: Any) -> Source:
+    parquet = pyarrow.parquet.ParquetFile(file)
+    check_limit(path, parquet.metadata.num_rows, MAX_ROWS, "rows")
+    header = _flatten(parquet.schema_arrow.empty_table()).column_names
+
+    def blocks(positions: list[int]) -> Blocks:
+        names = [header[position] for position in positions]
+        for batch in parquet.iter_batches(_BLOCK_ROWS, columns=set(names)):
+            table = _flatten(pa.table(batch))
+            yield [], [table[name].combine_chunks() for name in names]
+
+    return header, blocks
+
+
+def _flatten(table: pa.Table) -> pa.Table:
+    """Turn nested fields into columns with dotted names."""
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     return table
 
 
-class Parquet:
-    def __init__(self, path: Path) -> None:
-        self._file = pyarrow.parquet.ParquetFile(path)
-        self.header = _flattened(self._file.schema_arrow.empty_table()).column_names
-        check_size(path, self._file.metadata.num_rows)
+def _read_npz(path: Path, file: Any) -> Source:
+    archive = np.load(file, allow_pickle=False)
+    entries = [entry for entry in archive.zip.infolist() if entry.filename.endswith(".npy")]
+    if not entries:
+        raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz.")
 
-    def places(self) -> Iterator[str]:
-        return (f"row {row}" for row in count(1))
+    def blocks(positions: list[int]) -> Blocks:
+        size = sum(entries[position].file_size for position in positions)
+        check_limit(path, size, MAX_ARRAY_BYTES, "bytes of arrays")
+        arrays = [np.atleast_1d(archive[entries[position].filename]) for position in positions]
+        rows = len(arrays[0])
+        if any(len(array) != rows or array.ndim > 2 for array in arrays):
+            raise DataError(f"{path}: the arrays must be [N] or [N, K], but are {[each.shape for each in arrays]}.")
+        check_limit(path, rows, MAX_ROWS, "rows")
+        for start in range(0, rows, _BLOCK_ROWS):
+            yield [], [to_arrow(array[start : start + _BLOCK_ROWS]) for array in arrays]
 
-    def chunks(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
-        names = [self.header[position] for position in positions]
-        for batch in self._file.iter_batches(20_000, columns=list(dict.fromkeys(names))):
-            table = _flattened(pa.Table.from_batches([batch]))
-            yield [table[name].combine_chunks() for name in names]
-
-
-class Npz(Parquet):
-    def __init__(self, path: Path) -> None:
-        sizes: dict[str, int] = {}
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            sizes = {
-                entry.filename[:-4]: entry.file_size for entry in archive.infolist() if entry.filename.endswith(".npy")
-            }
-        if not sizes:
-            raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz.")
-        self._path, self._sizes, self.header = path, sizes, list(sizes)
-
-    def chunks(self, positions: Sequence[int]) -> Iterator[list[pa.Array]]:
-        names = [self.header[position] for position in positions]
-        if sum(self._sizes[name] for name in names) > MAX_ARRAY_BYTES:
-            raise DataError(
-                f"{self._path} has more than the limit of {MAX_ARRAY_BYTES:,} bytes of arrays. Use Parquet."
-            )
-        with np.load(self._path, allow_pickle=False) as archive:
-            arrays = [np.atleast_1d(archive[name]) for name in names]
-        if len({len(array) for array in arrays}) > 1 or max(array.ndim for array in arrays) > 2:
-            raise DataError(f"{self._path}: {names} must be [N] or [N, K], but are {[each.shape for each in arrays]}.")
-        check_size(self._path, len(arrays[0]))
-        for start in range(0, len(arrays[0]), 20_000):
-            yield [_from_numpy(array[start : start + 20_000]) for array in arrays]
+    return [entry.filename.removesuffix(".npy") for entry in entries], blocks
 
 
-def _from_numpy(array: np.ndarray) -> pa.Array:
-    flat = pa.array(array.astype(np.float64).ravel() if array.dtype.kind == "f" else array.ravel())
+def to_arrow(array: np.ndarray) -> pa.Array:
+    """Turn ``[N]`` into a column of values, and ``[N, K]`` into a column of lists."""
+    if array.dtype.kind == "f":
+        array = array.astype(float)
+    flat = pa.array(array.ravel())
     return flat if len(flat) == len(array) else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
-
-
-def open_format(path: Path, expected: Sequence[str], quoting: bool | None, encoding: str | None) -> Text | Parquet:
-    """The format is told from the content, as extensions often lie."""
-    with open_bytes(path) as file:
-        magic = file.read(4)
-    if magic in (b"PAR1", b"PK\x03\x04"):
-        return Parquet(path) if magic == b"PAR1" else Npz(path)
-    if magic in (b"\xd0\xcf\x11\xe0", b"\x93NUM") or re.match(b"\x80[\x02-\x05]", magic):
-        raise DataError(f"{path} is a spreadsheet, bare array or pickle. Save it as CSV, TSV, JSON, Parquet or .npz.")
-    text_file = TextFile(path, encoding)
-    with text_file.open() as text:
-        opening = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
-    if opening or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return Json(text_file, is_array=bool(opening and opening[1]))
-    return Delimited(text_file, expected, quoting)

@@ -1,41 +1,38 @@
-"""Columns by name, and cells as text or numbers. Whatever is bad or ambiguous raises with its column and line."""
+"""`Table`: a file's columns by name, as text or numbers. A bad or ambiguous cell raises with its column and line."""
 
 import contextlib
 import csv
 import re
+import tempfile
+import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_selective.tables.files import DataError
-from lightning_selective.tables.formats import fold, open_format
+from lightning_selective.tables.formats import MAX_BYTES, DataError, check_limit, fold, open_source, to_arrow
 
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+MAX_KEPT_BYTES = 2**30
 PRINTED = r",\s*(device|dtype|grad_fn|requires_grad|shape)=(\(\S*\)|[^,)]*)|\b(tensor|array|(np|numpy|tf)\.\w+)\(|[()]"
 """What printing a tensor, an array or a NumPy scalar puts around its numbers."""
 _PAIR = r"""(?i)[\[(]+['"]?([^\s,'"]+)['"]?,\s*['"]?(true|false)['"]?[\])]+"""
 """A choice's log-likelihood, and whether it is the greedy one, as lm-evaluation-harness logs them."""
-_NO_VALUE = ["", "nan", "NaN", "NA"]
-_LIBRARY_ERRORS = (zlib.error, csv.Error, zipfile.BadZipFile, pa.ArrowException)
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
-
-
-def _mask(flags: pa.Array) -> np.ndarray:
-    return flags.to_numpy(zero_copy_only=False)
+_LIBRARY_ERRORS = (OSError, EOFError, ValueError, LookupError, RecursionError, zlib.error, csv.Error, pa.ArrowException)
 
 
 class Table:
-    """A file of rows.
+    """A file of rows. Opening it finds the header, and `read` loads the columns that the other methods return.
 
     Args:
-        path: The file.
+        path: The file or pipe. "-" is the standard input.
         expected: Column names that help to find the header below a title.
         quoting: False if quotes are ordinary characters, and True if they enclose cells. By default they enclose
             cells, and it is an error if one seems to swallow rows.
@@ -52,21 +49,39 @@ class Table:
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> None:
-        self.path, self.decimal = path, decimal
-        self.marks: dict[str, str] = {}
+        self.path = path
+        self._decimal = decimal
+        self._decimal_marks: dict[str, str] = {}
         with self._reading():
-            self._source = open_format(path, expected, quoting, encoding)
-        self.header = [name.strip() for name in self._source.header]
+            header, self._blocks = open_source(path, self._open(), expected, quoting, encoding)
+        self.header = [name.strip() for name in header]
+
+    def _open(self) -> Any:
+        """Open the file for as long as this table lives. A pipe is copied, as it can be read only once."""
+        is_stdin = str(self.path) == "-"
+        file: Any = open(0 if is_stdin else self.path, "rb")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        if file.seekable() and not is_stdin:
+            return file
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        while copy.write(file.read(2**22)):
+            check_limit(self.path, copy.tell(), MAX_BYTES, "bytes")
+        copy.seek(0)
+        return copy
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turn each library's error into a `DataError` of one line."""
         try:
             yield
         except DataError:
             raise
         except UnicodeError as error:
             raise DataError(f"{self.path} cannot be read: {error}. Name its encoding with --encoding.") from None
-        except (OSError, EOFError, ValueError, LookupError, RecursionError, *_LIBRARY_ERRORS) as error:
+        except zipfile.BadZipFile:
+            raise DataError(f"{self.path} is a damaged .npz, spreadsheet or archive. Save it again.") from None
+        except _LIBRARY_ERRORS as error:
             reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
             raise DataError(f"{self.path} cannot be read: {reason}.") from None
 
@@ -78,158 +93,170 @@ class Table:
         return bool(self._positions(name))
 
     def other_columns(self, names: Sequence[str]) -> list[str]:
-        """The columns that have a name of their own, apart from these."""
+        """Return the columns that have a name of their own, apart from these."""
         named = {position for name in names for position in self._positions(name)}
         others = [name for position, name in enumerate(self.header) if position not in named]
         return [name for name in others if name and others.count(name) == 1]
 
     def first_of(self, *names: str) -> str:
-        """The first of these alternative names that the table has."""
+        """Return the first of these alternative names that the table has."""
         for name in names:
             if self.has(name):
                 return name
         listed = ", ".join(repr(name[:40]) for name in self.header[:50])
         raise DataError(f"{self.path} has no column {' or '.join(map(repr, names))}. Its columns are {listed}.")
 
-    def chunks(self, names: Sequence[str]) -> Iterator["Chunk"]:
-        columns = [
-            (name, position) for name in dict.fromkeys(names) for position in self._positions(self.first_of(name))
-        ]
-        start = 0
+    def read(self, names: Sequence[str], numeric: Collection[str] = (), optional: Collection[str] = ()) -> "Table":
+        """Load these columns, and return the table.
+
+        Args:
+            names: All the columns to load.
+            numeric: Those to parse block by block, so that a number takes 8 bytes and not its length as text.
+            optional: Those to leave blank if they hold no single values, such as embeddings or images.
+        """
+        parts: dict[str, list[pa.Array]] = {self.first_of(name): [] for name in names}
+        named = [(name, position) for name in parts for position in self._positions(name)]
+        places = []
+        rows = size = 0
         with self._reading():
-            for arrays in self._source.chunks([position for _, position in columns]):
-                cells: dict[str, pa.Array] = {}
-                for (name, _), array in zip(columns, arrays, strict=True):
-                    if not cells.setdefault(name, array).equals(array) and cells[name] is not array:
+            for lines, arrays in self._blocks([position for _, position in named]):
+                self._unit = "line" if lines else "row"
+                self._places = np.array(lines) if lines else rows + 1 + np.arange(len(arrays[0]))
+                self._cells: dict[str, pa.Array] = {}
+                for (name, _), array in zip(named, arrays, strict=True):
+                    if self._cells.setdefault(name, array) is not array and not array.equals(self._cells[name]):
                         raise DataError(f"{self.path} has two different columns called {name!r}. Rename one.")
-                if len(arrays[0]):
-                    yield Chunk(self, start, cells)
-                start += len(arrays[0])
-        if not start:
+                for name, part in parts.items():
+                    part.append(to_arrow(self.numbers(name)) if name in numeric else self._as_text(name, optional))
+                    self.require(part[-1].type == part[0].type, name, "is not as long as in earlier rows")
+                    size += part[-1].nbytes
+                check_limit(self.path, size, MAX_KEPT_BYTES, "bytes in the columns that are read")
+                places.append(self._places)
+                rows += len(self)
+        if not rows:
             raise DataError(f"{self.path} has a header but no rows.")
+        self._places = np.concatenate(places)
+        self._cells = {name: pa.concat_arrays(parts.pop(name)) for name in list(parts)}
+        return self
 
-    def read(self, names: Sequence[str]) -> "Chunk":
-        """All rows at once."""
-        parts = [{name: chunk.raw_text(name) for name in names} for chunk in self.chunks(names)]
-        return Chunk(self, 0, {name: pa.concat_arrays([part[name] for part in parts]) for name in names})
-
-    def places(self, rows: Sequence[int]) -> list[str]:
-        """Where these rows, counted from 0 and ascending, stand in the file."""
-        wanted = set(rows)
-        return [place for row, place in enumerate(islice(self._source.places(), max(rows) + 1)) if row in wanted]
-
-
-class Chunk:
-    """Consecutive rows of a `Table`."""
-
-    def __init__(self, table: Table, start: int, cells: dict[str, pa.Array]) -> None:
-        self.table, self.start, self._cells = table, start, cells
-
-    def __len__(self) -> int:
-        return len(next(iter(self._cells.values())))
-
-    def fail(self, bad: np.ndarray, name: str, problem: str) -> NoReturn:
-        rows = np.flatnonzero(bad)[:6].tolist()
-        first, *others = self.table.places([self.start + row for row in rows])
-        value = self._cells[name][rows[0]].as_py()
-        shown = "an empty cell" if value is None or not str(value).strip() else repr(str(value).strip()[:60])
-        also = f" Likewise {', '.join(others[:4])}{' and more' if len(others) > 4 else ''}." if others else ""
-        raise DataError(f"{self.table.path}, {first}, column {name!r}: {shown} {problem}.{also}")
-
-    def require(self, good: np.ndarray, name: str, problem: str) -> None:
-        if not good.all():
-            self.fail(~good, name, problem)
-
-    def raw_text(self, name: str) -> pa.Array:
+    def _as_text(self, name: str, optional: Collection[str] = ()) -> pa.Array:
+        """Return the cells as trimmed text, which is empty for a missing value. Lists stay as they are."""
         cells = self._cells[name]
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
         try:
-            return pc.fill_null(cells.cast(pa.large_string()), "")
+            return pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
         except pa.ArrowException:
-            self.fail(np.ones(1, bool), name, "is not a single value")
+            return pa.repeat("", len(cells)) if name in optional else cells
 
-    def text(self, name: str, *, allow_blank: bool = False) -> pa.Array:
-        """Cells without the spaces around them. "NA" and "None" are text like any other."""
-        cells = pc.utf8_trim_whitespace(self.raw_text(name))
-        if not allow_blank:
-            self.require(_mask(pc.not_equal(cells, "")), name, "is a missing value. Fill it in or remove the row")
-        return cells
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Keep only the rows at these positions, in this order. They remember their places in the file."""
+        self._places = self._places[rows]
+        self._cells = {name: cells.take(rows) for name, cells in self._cells.items()}
+
+    def places(self, rows: Any) -> list[str]:
+        """Say where the rows at these positions stand in the file, as in "line 7"."""
+        return [f"{self._unit} {place}" for place in self._places[rows]]
+
+    def require(self, is_good: Any, name: str, problem: str) -> None:
+        """Raise unless every row is good. The message shows the first bad cell of the column ``name``."""
+        rows = np.flatnonzero(np.logical_not(is_good))
+        if not len(rows):
+            return
+        first, *others = self.places(rows[:5])
+        value = self._cells[name][rows[0]].as_py()
+        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
+        also = f" The next are {', '.join(others)}." if others else ""
+        raise DataError(f"{self.path}, {first}, column {name!r}: {shown} {problem}.{also}")
+
+    def text(self, name: str, *, allow_blank: bool = False) -> pd.Series:
+        """Return the cells without the spaces around them. "NA" and "None" are text like any other."""
+        cells = self._as_text(name)
+        self.require(cells.type in (pa.string(), pa.large_string()), name, "is not a single value")
+        text = cells.to_pandas()
+        self.require(allow_blank or text != "", name, "is a missing value. Fill it in or remove the row")
+        return text
 
     def holds_lists(self, name: str) -> bool:
-        return pa.types.is_nested(self._unprinted(self._cells[name][:1]).type)
+        return pa.types.is_nested(_unprint(self._cells[name][:1]).type)
 
-    def blanked(self, name: str, marks: Sequence[str]) -> "Chunk":
-        """That column alone, with the cells that hold one of these marks emptied."""
-        cells = self.text(name, allow_blank=True)
-        is_mark = pc.is_in(pc.utf8_lower(cells), pa.array([mark.lower() for mark in marks], pa.large_string()))
-        return Chunk(self.table, self.start, {name: pc.if_else(is_mark, "", cells)})
+    def numbers(self, name: str, *, blank: float | None = None, marks: Sequence[str] = ()) -> np.ndarray:
+        """Return ``[N]`` floats, or ``[N, K]`` for a column of lists.
 
-    def numbers(self, name: str, *, blank: float | None = None) -> np.ndarray:
-        """``[N]`` in float64, or ``[N, K]`` for a column of lists. Empty cells become ``blank``, if that is given."""
-        cells = self._unprinted(self._cells[name])
-        if hasattr(cells, "flatten") and pa.types.is_nested(cells.type) and not pa.types.is_struct(cells.type):
-            lengths = _mask(pc.fill_null(pc.list_value_length(cells), 0))
-            self.require((lengths == lengths[0]) & (lengths > 0), name, "is not a list as long as the others")
-            items = cells.flatten()
-            if pa.types.is_large_string(items.type):
-                items = pc.if_else(pc.match_substring_regex(items, _NUMBER), items, None)
-            values = _mask(items.cast(pa.float64())).reshape(len(cells), -1)
-            self.require(~np.isnan(values).any(1), name, "holds something that is not a number")
-            return values[:, 0] if values.shape[1] == 1 else values
+        If ``blank`` is given, it stands in for each cell that is empty, NaN, NA or one of the lower-case ``marks``.
+        """
+        cells = _unprint(self._cells[name])
+        if pa.types.is_nested(cells.type):
+            return self._parse_lists(name, cells)
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
-            values = _mask(cells.cast(pa.float64(), safe=False))
-            empty = np.isnan(values)
+            values = np.asarray(cells, float)
         else:
-            text = pc.utf8_trim_whitespace(pc.fill_null(cells.cast(pa.large_string()), ""))
-            empty = _mask(pc.is_in(text, pa.array([""] if blank is None else _NO_VALUE, pa.large_string())))
-            values = self._parse(name, pc.if_else(pa.array(empty), "0", text))
+            text = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+            if blank is not None:
+                text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(["", "nan", "na", *marks])), None, text)
+            values = self._parse(name, text)
         if blank is None:
-            self.require(~empty, name, "is not a number")
-        return np.where(empty, blank or 0.0, values)
+            self.require(~np.isnan(values), name, "is not a number")
+            return values
+        return np.where(np.isnan(values), blank, values)
 
-    @staticmethod
-    def _unprinted(cells: pa.Array) -> pa.Array:
-        """``tensor(2.5)`` as ``2.5``, and ``[1, 2]`` or ``[1. 2.]`` as a list."""
-        first = cells[0].as_py()
-        if not (isinstance(first, str) and re.match(r"\s*(\[|[\w.]+\(|\(.*,.*\))", first)):
-            return cells
-        if len(re.findall(_PAIR, first)) > 1:
-            cells = pc.replace_substring_regex(cells, _PAIR, r"\1")
-        cells = pc.replace_substring_regex(cells.cast(pa.large_string()), PRINTED, "")
-        is_list = "[" in first or first.lstrip()[0] == "("
-        return pc.split_pattern_regex(pc.utf8_trim(cells, "[], \t\r\n"), r"[\s,]+") if is_list else cells
+    def _parse_lists(self, name: str, cells: pa.Array) -> np.ndarray:
+        lengths = np.asarray(pc.list_value_length(cells))
+        self.require((lengths == lengths[0]) & (lengths > 0), name, "is not a list as long as the others")
+        items = cells.flatten()
+        if items.type == pa.large_string():
+            items = pc.if_else(_matches(items, _NUMBER), items, None)
+        values = np.asarray(items.cast(pa.float64())).reshape(len(cells), -1)
+        self.require(~np.isnan(values).any(1), name, "holds something that is not a number")
+        return values[:, 0] if values.shape[1] == 1 else values
 
     def _parse(self, name: str, text: pa.Array) -> np.ndarray:
-        commas, points = (_mask(pc.match_substring(text, mark)) for mark in ",.")
-        mark = self.table.decimal or self.table.marks.get(name)
+        """Read texts as numbers, with one decimal mark for the whole column. A null becomes NaN."""
+        commas, points = (np.asarray(pc.match_substring(text, mark).fill_null(False)) for mark in ",.")
+        mark = self._decimal or self._decimal_marks.get(name)
         if mark is None and (commas.any() or points.any()):
-            mark = self.table.marks[name] = "," if commas.sum() > points.sum() else "."
-            if mark == "," and _mask(pc.match_substring_regex(text, _THOUSANDS))[commas].all():
-                self.fail(
-                    commas, name, "could hold a decimal comma or a thousands separator. Pass --decimal , if decimal"
-                )
+            mark = self._decimal_marks[name] = "," if commas.sum() > points.sum() else "."
+            if mark == "," and _matches(text, _THOUSANDS)[commas].all():
+                problem = "could hold a decimal comma or a thousands separator. Pass --decimal , if decimal"
+                self.require(~commas, name, problem)
         self.require(~(points if mark == "," else commas), name, f"is not a number with the decimal mark {mark!r}")
         if mark == ",":
             text = pc.replace_substring(text, ",", ".")
         with contextlib.suppress(pa.ArrowInvalid):
-            if not np.isnan(values := _mask(text.cast(pa.float64()))).any():
-                return values
+            return np.asarray(text.cast(pa.float64()))
         text = pc.replace_substring(text, "\u2212", "-")
-        self.require(_mask(pc.match_substring_regex(text, _NUMBER)), name, "is not a number")
-        return _mask(text.cast(pa.float64()))
+        self.require(_matches(text, _NUMBER), name, "is not a number")
+        return np.asarray(text.cast(pa.float64()))
 
     def choices(self, name: str, allowed: Sequence[int], *, blank: int | None = None) -> np.ndarray:
+        """Return a column of whole numbers, each of which must be ``allowed``."""
         values = self.numbers(name, blank=blank)
         self.require(np.isin(values, allowed), name, f"is not one of {', '.join(map(str, allowed))}")
         return values.astype(np.int64)
 
     def categories(self, name: str, allowed: Sequence[str]) -> np.ndarray:
-        """Each cell's position among the lower-case words ``allowed``."""
-        codes = _mask(
-            pc.fill_null(
-                pc.index_in(pc.utf8_lower(self.text(name, allow_blank=True)), pa.array(allowed, pa.large_string())), -1
-            )
-        )
+        """Return each cell's position among the lower-case words ``allowed``."""
+        codes = pd.Index(allowed).get_indexer(self.text(name, allow_blank=True).str.lower())
         self.require(codes >= 0, name, f"is not one of {', '.join(allowed)}")
-        return codes.astype(np.int64)
+        return codes
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    """Return whether each text matches. A null does."""
+    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(True))
+
+
+def _unprint(cells: pa.Array) -> pa.Array:
+    """Turn ``tensor(2.5)`` into ``2.5``, and ``[1, 2]`` or ``[1. 2.]`` into a list."""
+    first = cells[0].as_py()
+    if not (isinstance(first, str) and re.match(r"\s*(\[|[\w.]+\(|\(.*,.*\))", first)):
+        return cells
+    if len(re.findall(_PAIR, first)) > 1:
+        cells = pc.replace_substring_regex(cells, _PAIR, r"\1")
+    cells = pc.replace_substring_regex(cells.cast(pa.large_string()), PRINTED, "")
+    if "[" in first or first.lstrip().startswith("("):
+        return pc.split_pattern_regex(pc.utf8_trim(cells, "[], \t\r\n"), r"[\s,]+")
+    return cells

@@ -11,7 +11,7 @@ from certify.test_triage import clinic
 
 from lightning_selective import evaluate
 from lightning_selective.cli import main
-from lightning_selective.tables import files, formats
+from lightning_selective.tables import formats
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_each_limit_quotes_itself(audit, monkeypatch, capsys):
     assert "limit of 100 bytes of arrays" in capsys.readouterr().err
     many = "p,y,g\n" + "".join(f"2,1,{number}\n" for number in range(10_001))
     assert "the limit is 2,000" in audit(many, "--logits p --target y --attribute g", 2)
-    monkeypatch.setattr(files, "MAX_ROWS", 3)
+    monkeypatch.setattr(formats, "MAX_ROWS", 3)
     assert "limit of 3 rows" in audit(LONE, "--logits p_0 --target y", 2)
 
 
