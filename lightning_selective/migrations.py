@@ -44,18 +44,12 @@ MOVED = {
     "callback.switch": "monitor.dro",
     "callback.transfer": "monitor.transfer",
     "decisions.advice": "judge.advice",
-    "decisions.band": "certify.triage_search",
-    "decisions.candidates": "certify.candidates",
     "decisions.certify": "certify.certificate",
-    "decisions.cuts": "certify.thresholds",
     "decisions.derived": "repair.derived",
-    "decisions.evidence": "certify.calibration",
     "decisions.findings": "judge.findings",
     "decisions.head": "repair.head",
     "decisions.model": "ship.model",
-    "decisions.obstacles": "certify.obstacles",
     "decisions.rule": "certify.rule",
-    "decisions.running": "ship.running",
     "decisions.triage": "certify.triage",
     "decisions.verdicts": "judge.verdicts",
     "functional.areas": "functional.curves",
@@ -377,6 +371,20 @@ def head_signatures(saved: Any) -> Any:
 
 
 # Shipped models
+
+
+def pickled_claim(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes of a certificate or a triage rule. Up to version 0.3, its rule lacked the thresholds."""
+    from dataclasses import replace
+
+    from lightning_selective.certify.rule import Rule
+
+    if "promises" in state:
+        return state
+    rule = state.get("rule") or Rule(classes=0)  # version 0.1 had none
+    if state.get("own_confidence"):
+        rule = replace(rule, confidence="own")
+    return state | {"rule": replace(rule, threshold=state.get("threshold") or 0.0, cuts=state.get("cuts"))}
 
 
 def selective_model_state(version: int, values: list[float]) -> dict[str, Any]:

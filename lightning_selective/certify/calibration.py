@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_selective import migrations
 from lightning_selective.certify.rule import Rule
 from lightning_selective.functional import options
 from lightning_selective.functional.curves import check_encoding, rank_rows
@@ -199,3 +200,6 @@ class Claim:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"example": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.pickled_claim(state))

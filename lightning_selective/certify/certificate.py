@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -172,7 +173,7 @@ def certify(
     if review and len(passing):
         floors = candidates.lower_bounds()[bound[bound < size]].min(0)
         at = passing[floors[passing].argmax()]
-        promised = math.floor(floors[at] / (1 / _STEPS)) / _STEPS
+        promised = math.floor(floors[at] * _STEPS) / _STEPS
     total, kept, correct = candidates.total[:, 0], candidates.kept[:, at], candidates.correct[:, at]
 
     reason, blocking, could_help = rows.refusal or useless_model(rows), size, False
@@ -182,24 +183,24 @@ def certify(
         reason = lost_class(rows, kept[size:], correct[size:])
     if not reason and not len(passing):
         reason, blocking, could_help = _diagnose(candidates, names, size, targets, is_allowed)
-    shared: dict[str, Any] = {
-        "delta": delta,
-        "own_confidence": rows.rule.confidence == "own",
-        "review": review,
-        "label": rows.label,
-        "is_clustered": rows.cluster is not None,
-        "example": rows.example,
-    }
+    certificate = partial(
+        Certificate,
+        delta=delta,
+        own_confidence=rows.rule.confidence == "own",
+        review=review,
+        label=rows.label,
+        is_clustered=rows.cluster is not None,
+        example=rows.example,
+    )
     if reason:
         goal = (f"{100 * accuracy:.10g}% accuracy" if accuracy else "an accuracy better than guessing") + goal
-        return Certificate(
+        return certificate(
             blocking_group=blocking if blocking < size else None,
             more_data_could_help=could_help,
             accuracy=accuracy or 0.0,
             message=f"No threshold can be certified for {goal}. {reason}",
             rule=rows.rule,
             goal=goal,
-            **shared,
         )
 
     assert promised is not None
@@ -228,7 +229,7 @@ def certify(
             f"This threshold sacrifices {names[part]}: of its {total[part]:,} rows it keeps {kept[part]:,} and "
             f"gets {correct[part]:,} right. Set `class_accuracy` to rule that out. {message}"
         )
-    return Certificate(
+    return certificate(
         certified=True,
         threshold=threshold,
         coverage=coverage,
@@ -240,7 +241,6 @@ def certify(
         sacrificed_class=sacrificed,
         goal=goal,
         promises=tuple(promises),
-        **shared,
     )
 
 

@@ -101,13 +101,12 @@ class Shortage:
 
     def __str__(self) -> str:
         verb = "cleared" if self.cases == "positives" else "flagged"
-        has = f"{self.group} has only {self.rows:,} {self.cases}" if self.rows else f"{self.group} has no {self.cases}"
-        if self.rows < self.least:
-            return (
-                f"Nothing is {verb}, because {has}: it takes about {self.least:,} before any row can be, and about "
-                f"{self.enough:,} to use half of the limit."
-            )
-        return f"Fewer rows are {verb} because {has}: it takes about {self.enough:,} to use half of the limit."
+        amount = "Nothing is" if self.rows < self.least else "Fewer rows are"
+        has = f"only {self.rows:,}" if self.rows else "no"
+        return (
+            f"{amount} {verb}, because {self.group} has {has} {self.cases}: it takes about {self.least:,} "
+            f"before any row can be, and about {self.enough:,} to use half of the limit."
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -165,8 +164,7 @@ class Triage(Claim):
 
     def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's class, and whether it goes to review, from scores like those that were certified."""
-        prediction, review, _ = replace(self.rule, cuts=self.cuts).apply(preds)  # an older pickle's rule has no cuts
-        return prediction, review
+        return self.rule.apply(preds)[:2]
 
     @property
     def _title(self) -> str:
@@ -196,13 +194,14 @@ class _Side:
 
     def __init__(self, rows: CalibrationSet, label: int, level: float) -> None:
         scores = rows.score * (2 * label - 1)
-        order = scores.argsort()
+        order = np.lexsort([rows.group, scores])  # so that the order of arrival does not matter
         rows = rows.take(order)
-        self.scores, self.groups, self.level = scores[order], rows.group, level
+        self.scores = scores[order]
+        self.groups = rows.group
+        self.level = level
         members = rows.of_groups()
         cases = [places[rows.target[places] == label] for places in (*members, np.arange(rows.size))]
         self.cases = [self.scores[places] for places in cases]
-        self.sizes = np.array([len(places) for places in cases])
         self.effective = np.array([rows.effective_sizes(places)[-1] for places in cases])
 
         has_class = np.array([np.bincount(rows.target[places], minlength=2) > 0 for places in members])
@@ -223,11 +222,8 @@ class _Side:
         observations = np.floor(self.effective)
         ranks = stats.binom.ppf(self.level, observations, limit)
         ranks += stats.binom.cdf(ranks, observations, limit) <= self.level
-        ranks = (np.nan_to_num(ranks) * self.sizes / self.effective.clip(1)).astype(int)
-        return min(
-            (float(self.cases[at][ranks[at] - 1]) if ranks[at] else -math.inf, self.effective[at], at)
-            for at in self.bound
-        )
+        ranks = (np.nan_to_num(ranks) * list(map(len, self.cases)) / self.effective.clip(1)).astype(int)
+        return min((self.cases[at][: ranks[at]].max(initial=-np.inf), self.effective[at], at) for at in self.bound)
 
     def cut(self, limit: float) -> float:
         return self.cut_below(self.tightest(limit)[0])
@@ -236,7 +232,7 @@ class _Side:
         """A threshold between the rows that tie with ``pivot`` and the next one down, or −inf if there is none."""
         if not len(self.scores):
             return -math.inf
-        cut = -cuts_above(-self.scores[::-1].astype(float), np.array([-pivot]))
+        cut = -cuts_above(-self.scores[::-1].astype(float), np.array([-pivot], dtype=float))
         # Rounded as it will be when it is compared with such scores.
         return np.fmax(cut, -math.inf).astype(self.scores.dtype).item()
 
@@ -249,7 +245,7 @@ class _Side:
             return start, start
         if end == len(self.scores):
             return start, math.inf
-        return start, max(start, self.cut_below(float(self.scores[end])))
+        return start, max(start, self.cut_below(self.scores[end]))
 
     def shortage(self, limit: float, names: list[str], cases: str) -> Shortage | None:
         _, effective, at = self.tightest(limit)

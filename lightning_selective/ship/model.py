@@ -5,28 +5,31 @@ import inspect
 import itertools
 import json
 import math
+import posixpath
+import tempfile
+import uuid
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_selective import migrations
-from lightning_selective.certify.certificate import Certificate
+from lightning_selective.certify.calibration import Claim
 from lightning_selective.certify.rule import Rule, name_of
-from lightning_selective.certify.triage import Triage
 from lightning_selective.errors import warn
-from lightning_selective.files import FilePath
+from lightning_selective.files import FilePath, url_of, write_file
 from lightning_selective.functional import options
 from lightning_selective.functional.confidence import look_like_probabilities
 from lightning_selective.functional.inputs import check_preds
 from lightning_selective.functional.options import InputType
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of, without_rows
-from lightning_selective.ship import export, parity, running
+from lightning_selective.ship import parity, running
 
 STATE_VERSION = 4
 _ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
@@ -80,7 +83,7 @@ class SelectiveModel(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        threshold: float | Certificate | Triage | Mapping[str, Certificate | Triage],
+        threshold: float | Claim | Mapping[str, Claim],
         *,
         input_type: InputType | None = None,
         head: BalancedHead | LabelHeads | None = None,
@@ -90,7 +93,7 @@ class SelectiveModel(nn.Module):
         if not given:
             raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
         if head is None:
-            brought = [getattr(getattr(each, "rule", None), "module", None) for each in given.values()]
+            brought = [getattr(each.rule, "module", None) for each in given.values() if hasattr(each, "rule")]
             head = next((each for each in brought if each is not None), None)
         self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
         self.labels = tuple(map(str, given)) if isinstance(threshold, Mapping) else None
@@ -100,9 +103,13 @@ class SelectiveModel(nn.Module):
         self._is_type_stated = input_type is not None
         self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
         if head is not None and any(rule.head is not None for rule in self._rules):
-            self._take_head(head, input_type)
-        may_change_type = input_type is None and not self._has_head
-        self._claims = [self._verify(at, each, may_change_type) for at, each in enumerate(given.values())]
+            first = heads_of(head)[0]
+            if input_type not in (None, first.input_type):
+                raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
+            input_type = self.input_type = first.input_type
+            self._layers = running.find_layers(model, head)
+            self.head = without_rows(head).to(self._device())
+        self._claims = [self._verify(at, each, input_type is None) for at, each in enumerate(given.values())]
         self._claimed_for = self._fingerprint()
         self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
 
@@ -129,12 +136,11 @@ class SelectiveModel(nn.Module):
         names = [f"{label}: " for label in self.labels] if self.labels else [""]
         return "\n".join(name + claim for name, claim in zip(names, self._claims, strict=True) if claim)
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The predicted classes ``[N]``, and whether to abstain on each. With several labels, ``[N, L]``."""
-        prediction, abstain, _ = self.with_confidence(*args, **kwargs)
-        return prediction, abstain
+        return self.with_confidence(*args, **kwargs)[:2]
 
-    def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The same, and the confidence: the softmax response, or the head's second opinion."""
         run = self._run_and_check_type if self._scores_to_check > 0 else self._run
         preds, features = run(args, kwargs)
@@ -144,8 +150,7 @@ class SelectiveModel(nn.Module):
             decided.append(self._apply_rule(rule, self.input_type, preds, features))
         if self.labels is None:
             return decided[0]
-        prediction, abstain, confidence = (torch.stack(columns, 1) for columns in zip(*decided, strict=True))
-        return prediction, abstain, confidence
+        return tuple(torch.stack(columns, 1) for columns in zip(*decided, strict=True))
 
     def to_onnx(self, path: FilePath, *example: Tensor, confidence: bool = False) -> None:
         """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
@@ -158,7 +163,28 @@ class SelectiveModel(nn.Module):
         with torch.no_grad():
             self(*example)  # the exporter would hide a refusal inside an error of its own
         names = ["prediction", "abstain", "confidence"] if confidence else ["prediction", "abstain"]
-        export.write_onnx(self, path, example, names)
+        exported = nn.Module()
+        exported.source = self
+        exported.forward = lambda *inputs: self.with_confidence(*inputs)[: len(names)]
+        shapes = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+        with running.evaluation_mode(exported):
+            program: Any = torch.onnx.export(
+                exported, example, output_names=names, dynamic_shapes=(shapes,), dynamo=True, verbose=False
+            )
+        for graph in (program.model.graph, *program.model.functions.values()):
+            for node in graph.all_nodes():  # the exporter notes each node's stack trace, with this machine's paths
+                node.metadata_props.clear()
+                node.doc_string = None
+        program.model.metadata_props.update(claim=self.claim, labels=json.dumps(self.labels))
+
+        # Weights over 2 GB go to a second file. Its name is new, so the old model keeps its own until it is replaced.
+        destination = url_of(path) or Path(path).as_posix()
+        with tempfile.TemporaryDirectory() as folder:
+            model = Path(folder, f"{Path(destination).stem}.{uuid.uuid4().hex[:8]}.onnx")
+            program.save(str(model))
+            for weights in set(Path(folder).iterdir()) - {model}:
+                write_file(posixpath.join(posixpath.dirname(destination), weights.name), weights.read_bytes())
+            write_file(destination, model.read_bytes())
 
     # Running the model
 
@@ -168,16 +194,6 @@ class SelectiveModel(nn.Module):
 
     def _device(self) -> torch.device | None:
         return next((each.device for each in self.parameters()), None)
-
-    def _take_head(self, head: BalancedHead | LabelHeads, input_type: InputType | None) -> None:
-        first = heads_of(head)[0]
-        if input_type not in (None, first.input_type):
-            raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
-        outputs = {len(head)} if isinstance(head, LabelHeads) else {len(first.bias)}
-        if outputs == {2} and isinstance(head, BalancedHead):
-            outputs.add(1)
-        self._layers, self.input_type = running.find_layers(self.model, first, outputs), first.input_type
-        self.head = without_rows(head).to(self._device())
 
     def _run(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """The model's scores, and the features if a head needs them."""
@@ -204,11 +220,10 @@ class SelectiveModel(nn.Module):
 
     def _verify(self, at: int, certificate: Any, may_change_type: bool) -> str:
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
-        if not isinstance(certificate, Certificate | Triage):
+        if not hasattr(certificate, "rule"):  # a number
             return ""
-        batch, rule, outputs = certificate.example, self._rules[at], []
-        if batch is not None:
-            outputs = batch.outputs(self.model, self._run)
+        batch, rule = certificate.example, self._rules[at]
+        outputs = batch and batch.outputs(self.model, self._run)
         if not outputs:
             return f"{_NOT_SHOWN} {certificate.message}"
 
@@ -239,11 +254,12 @@ class SelectiveModel(nn.Module):
 
     def _run_and_check_type(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """`_run`, for as long as nothing has shown that the scores are of the rule's type."""
-        activation, is_logits = running.FinalActivation(), self.input_type == "logits"
+        ending = running.LastOperations([])
+        is_logits = self.input_type == "logits"
         if torch.compiler.is_compiling():  # there are no values to look at
-            with activation:
+            with ending:
                 preds, features = self._run(args, kwargs)
-            if is_logits and activation.is_seen:
+            if is_logits and ending.has_activation:
                 raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
             return preds, features
 
@@ -258,9 +274,9 @@ class SelectiveModel(nn.Module):
                 raise ValueError(_WRONG_TYPE.format(self.input_type, "logits"))
             left = 0
         elif is_logits:
-            with torch.no_grad(), activation:  # a second pass, as any mode turns off a Transformer's fast path
+            with torch.no_grad(), ending:  # a second pass, as any mode turns off a Transformer's fast path
                 self._run(args, kwargs)
-            if activation.is_seen or left <= 0:
+            if ending.has_activation or left <= 0:
                 raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
         self._scores_to_check = left
         return preds, features
@@ -293,7 +309,7 @@ class SelectiveModel(nn.Module):
         required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
         if self._has_head or self.labels is not None or len(required) > 1:
             raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
-        scriptable = export.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
+        scriptable = running.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
         if self._scores_to_check > 0 and self.input_type == "logits":
             graph = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
             if "aten::sigmoid" in graph or "aten::softmax" in graph:
@@ -347,20 +363,19 @@ class SelectiveModel(nn.Module):
 
 def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:
     """The rule of a certificate or a number. ``label`` is the key under which it was given, if it came in a dict."""
-    is_certificate = isinstance(given, Certificate | Triage)
-    rule = (given.rule if is_certificate else None) or Rule(classes=0)
+    rule: Rule = getattr(given, "rule", Rule(classes=0))
     if label is not None and (rule.column is None or given.label not in (None, label)):
         raise ValueError(f"The rule under {label!r} must come from a report with `labels`, and from label={label!r}.")
     if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
         raise ValueError("With several labels, pass their certificates as `threshold`, and `callback.head` as `head`.")
     head = None if heads is None else heads_of(heads)[rule.column or 0]
-    if not is_certificate:
+    if not isinstance(given, Claim):
         rule = rule if head is None else head.rule(refit=False)
         return replace(rule, module=None, threshold=options.check_float("threshold", given, "[-inf, inf]"))
 
     if not given.certified:
         raise ValueError(f"`threshold` is a certificate that failed. {given.message}")
-    if getattr(given, "own_confidence", False):
+    if rule.confidence == "own":
         raise ValueError(
             "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
             "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
@@ -369,6 +384,4 @@ def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | N
         raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
     if rule.head is None and head is not None and head.helps and label is None:
         raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
-    # The rule of an older pickle lacks its thresholds.
-    thresholds = {"cuts": given.cuts} if isinstance(given, Triage) else {"threshold": given.threshold}
-    return replace(rule, module=None, **thresholds)
+    return replace(rule, module=None)

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -37,14 +38,7 @@ class ExampleBatch(NamedTuple):
 
     def on_host(self) -> "ExampleBatch":
         """A copy that holds no device memory. Calls that shared a tensor still do."""
-        moved: dict[int, Tensor] = {}
-
-        def move(values: Tensor) -> Tensor:
-            if id(values) not in moved:
-                moved[id(values)] = values.cpu()
-            return moved[id(values)]
-
-        return apply_to_collection(self, Tensor, move, allow_frozen=True)  # type: ignore[no-any-return]
+        return apply_to_collection(self, Tensor, cache(Tensor.cpu), allow_frozen=True)  # type: ignore[no-any-return]
 
     def outputs(self, model: Any, run: Callable[..., Any]) -> list[Any]:
         """What ``run`` gives for each call that ``model`` can take. It warns if there is none."""
@@ -74,7 +68,6 @@ class ExampleBatch(NamedTuple):
         if "probabilities" in (input_type, rule.input_type):
             ceiling = _SATURATED + math.log(rule.classes - 1) / 2
         wanted, found = (each.cpu().double().clamp(-1e6, ceiling) for each in (wanted, found))
-        found_class = found_class.cpu()
         rows = wanted.isfinite().nonzero()[:_COMPARED_ROWS, 0]
         if not len(rows) or not len(found):
             return math.inf
@@ -83,7 +76,7 @@ class ExampleBatch(NamedTuple):
             farthest = float((found.sort().values - wanted.sort().values).abs().nan_to_num(0.0).max())
         for label, confidence in zip(wanted_class.cpu()[rows].tolist(), wanted[rows].tolist(), strict=True):
             # A confidence passes through 0 on the way to another class.
-            gaps = torch.where(found_class == label, (found - confidence).abs(), found.abs() + abs(confidence))
+            gaps = torch.where(found_class.cpu() == label, (found - confidence).abs(), found.abs() + abs(confidence))
             farthest = max(farthest, float(gaps.nan_to_num(torch.inf).min()))
         sizes = wanted[rows].abs()
         return farthest / max([1.0, *sizes[sizes < 1e6].tolist()])

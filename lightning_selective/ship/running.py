@@ -1,6 +1,7 @@
-"""Running a user's model as it was certified: in evaluation mode, and with the features of its last layer."""
+"""Running a user's model as it was certified: in evaluation mode, with its last layer's features, or scripted."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from lightning_selective.certify.rule import Rule, decide
+from lightning_selective.functional.confidence import predict
 from lightning_selective.repair import fingerprints
-from lightning_selective.repair.head import BalancedHead
+from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of
 
 _PRODUCTS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 _LAYERS = (*_PRODUCTS, F.conv1d, F.conv2d, F.conv3d, torch.einsum, Tensor.mul, torch.log, Tensor.log, torch.logit)
@@ -45,22 +48,26 @@ def in_training_mode(model: Any) -> list[nn.Module]:
     return [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
 
 
-def find_layers(model: nn.Module, head: BalancedHead, outputs: set[int]) -> list[str]:
+def find_layers(model: nn.Module, heads: BalancedHead | LabelHeads) -> list[str]:
     """The modules that may be the head's layer, of which a forward pass must call one. Empty if it is a function."""
+    head = heads_of(heads)[0]
     if len(head.model_weights) and not torch.isin(fingerprints.weights_of(model).cpu(), head.model_weights.cpu()).all():
         raise ValueError(
             "The model's weights are not those that the head was fitted on. Load those weights, or fit the head again "
             "with `trainer.validate`."
         )
-    weights = {
+    outputs = [len(heads) if isinstance(heads, LabelHeads) else len(head.bias)]
+    if outputs == [2] and heads is head:  # two classes may have one logit
+        outputs.append(1)
+    fitting = {
         name: layer.weight
         for name, layer in model.named_modules()
         if isinstance(getattr(layer, "weight", None), Tensor)
         and not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
         and all(child == "parametrizations" for child, _ in layer.named_children())
+        and layer.weight.ndim > 1
+        and layer.weight.numel() / head.weight.shape[1] in outputs
     }
-    sizes = {head.weight.shape[1] * each for each in outputs}
-    fitting = {name: weight for name, weight in weights.items() if weight.ndim > 1 and weight.numel() in sizes}
     marked = [
         name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights.tolist()
     ]
@@ -80,7 +87,7 @@ def run_with_features(
 
     hooks = [model.get_submodule(name).register_forward_hook(look) for name in layers]
     try:
-        with contextlib.nullcontext() if layers else _LastProduct(seen, width):
+        with contextlib.nullcontext() if layers else LastOperations(seen, width):
             scores = run()
     finally:
         for hook in hooks:
@@ -98,30 +105,42 @@ def run_with_features(
     return scores, given.gather(1, token[:, None, None].expand(-1, 1, width)).squeeze(1)
 
 
-class _LastProduct(TorchFunctionMode):
-    """For a last layer that is no module, such as ``F.linear(x, embedding.weight)``."""
+class LastOperations(TorchFunctionMode):
+    """Follows how a forward pass ends. It needs no values, so it works during an export too.
 
-    def __init__(self, seen: list[tuple[Tensor, Tensor]], width: int) -> None:
+    Attributes:
+        product: The input and output of the last matrix product of ``width`` features. That finds a last layer which
+            is no module, such as ``F.linear(x, embedding.weight)``.
+        has_activation: Whether a sigmoid or a softmax came after the last layer.
+    """
+
+    def __init__(self, product: list[tuple[Tensor, Tensor]], width: int = 0) -> None:
         super().__init__()
-        self.seen, self.width = seen, width
+        self.product = product
+        self.width = width
+        self.has_activation = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _PRODUCTS and args and args[0].shape[-1] == self.width:
-            self.seen[:] = [(args[0], result)]
+        if func in _ACTIVATIONS or func in _LAYERS:
+            self.has_activation = func in _ACTIVATIONS
+        if self.width and func in _PRODUCTS and args and args[0].shape[-1] == self.width:
+            self.product[:] = [(args[0], result)]
         return result
 
 
-class FinalActivation(TorchFunctionMode):
-    """Sees whether a sigmoid or a softmax comes after a model's last layer. It needs no values, so it can export."""
+class Scriptable(nn.Module):
+    """A model and one rule for `torch.jit.script`, which can take neither ``*args`` nor a `Rule`."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module, rule: Rule) -> None:
         super().__init__()
-        self.is_seen = False
+        self.model = copy.deepcopy(model).eval() if in_training_mode(model) else model
+        self.input_type, self.decision_threshold = rule.input_type, rule.decision_threshold
+        self.threshold, self.cuts = rule.threshold, rule.cuts
+        self.column = -1 if rule.column is None else rule.column
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ACTIVATIONS:
-            self.is_seen = True
-        elif func in _LAYERS:
-            self.is_seen = False
-        return func(*args, **(kwargs or {}))
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        preds = self.model(inputs)
+        preds = preds if self.column < 0 else preds[:, self.column]
+        prediction, confidence = predict(preds, self.input_type, self.decision_threshold)
+        return decide(prediction, confidence, self.threshold, self.cuts)

@@ -213,3 +213,30 @@ def test_advice_fits_what_is_set_already():
         plain, moved = (str(evaluate(z - 1.5, y, table.sex, decision_threshold=each)) for each in (0.5, 0.49))
     assert "set decision_threshold" in plain and "set decision_threshold" not in moved
     assert all("triage" in text and "repair=True" not in text for text in (plain, moved))
+
+
+def test_the_promises_are_plain_data():
+    z, y, table = clinic()
+    sex = np.where(np.arange(3000) < 5, "rare", table.sex)
+    groups = Groups({"sex": ["F", "M", "rare"]}, min_rows=10)
+    report = evaluate(z, y, groups, table={"sex": sex}, clusters=np.arange(3000) // 2)
+    certificate, rule = report.certify(accuracy=0.8, class_accuracy=[0, 0.7]), report.triage(missed=0.2, review=0.3)
+    first, second, _ = report.group_names
+    for claim, expected in [
+        (certificate, [("error", 0.2, first, None), ("error", 0.2, second, None), ("error", 0.3, None, 1)]),
+        (rule, [("missed", 0.2, first, 1), ("missed", 0.2, second, 1), ("review", 0.3, None, None)]),
+    ]:
+        promises = json.loads(json.dumps(claim.promises))
+        assert [(each["loss"], each["limit"], each["group"], each["true_class"]) for each in promises] == expected
+        assert claim.is_clustered
+    weighted = evaluate(z, y, table.sex, group_weights=[1, 1]).certify(review=0.2)
+    assert list(weighted.promises[-1]["weights"]) == ["F", "M"] and not weighted.is_clustered
+    assert weighted.promises[0]["limit"] == pytest.approx(1 - weighted.accuracy)
+    assert report.certify(accuracy=0.9999).promises == report.triage(missed=1e-4, false_alarms=1e-4).promises == ()
+
+
+def test_the_order_of_tied_rows_does_not_move_a_weighted_rule():
+    z, y, table = clinic(decimals=1)
+    orders = [np.random.default_rng(seed).permutation(3000) for seed in range(4)]
+    reports = [evaluate(z[at], y[at], table.old[at], group_weights=[1, 1]) for at in orders]
+    assert len({report.triage(missed=0.15, review=0.3).tradeoff for report in reports}) == 1

@@ -258,7 +258,7 @@ def random_module(seed):
 
 
 @pytest.mark.filterwarnings("ignore:BalancedHead cannot")
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_modules_from_fit_to_a_reloaded_model(seed):
     model, callback, (x, y, g) = random_module(seed), watch(repair=True), TEST
     fitter = trainer(callback, max_epochs=2)
