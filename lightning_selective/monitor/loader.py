@@ -19,9 +19,8 @@ from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.monitor.repair import FitHead, Head, Variants, fit_head
 from lightning_selective.monitor.selection import input_keys, monitored_metric, refusal_if_seen, remember
 from lightning_selective.monitor.shards import Shard
-from lightning_selective.monitor.tracing.calls import recorded_calls
 from lightning_selective.monitor.tracing.errors import NoGroupsError, WiringError, no_logits
-from lightning_selective.monitor.tracing.features import FeatureFinder
+from lightning_selective.monitor.tracing.networks import recorded_calls
 from lightning_selective.monitor.tracing.reader import NO_PREDICTION, StepReader
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import untraced
@@ -65,7 +64,8 @@ class Evaluation:
             labels=settings.num_labels,
             has_threshold=settings.has_threshold,
             mc_passes=settings.mc_passes,
-            features=FeatureFinder(module, repair.layer) if repair is not None and wants_features else None,
+            keeps_features=repair is not None and wants_features,
+            repair_layer=None if repair is None else repair.layer,
             is_compiled=internals.is_compiled(module),
             context=partial(internals.step_context, trainer, self._stage),
         )
@@ -130,13 +130,12 @@ class Evaluation:
                     self._inputs.append(input_keys(args[0]))
                 if self._wants_example and self._example is None:
                     calls = recording.enter_context(recorded_calls(module, args[0], internals.is_compiled(module)))
-                started = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
-                self._lost_table = self._lost_table or started.lost_table
-                padding = None if self._shard is None else self._shard.add(args[0], started.note)
+                step = self._run.follower.start_step(self._stage, self._loaders, self._index, args[0])
+                self._lost_table = self._lost_table or step.lost_table
+                padding = None if self._shard is None else self._shard.add(args[0], step.note)
                 is_ready = True
             if not is_ready:
                 return run(*args)
-            step = started.step
             outputs = self._reader.run(step, run, *args)
         with self._guarded():
             seed = hash((torch.initial_seed(), self._trainer.global_rank, self._index, number)) % 2**63

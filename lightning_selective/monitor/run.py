@@ -14,12 +14,11 @@ from lightning_selective.display.scalars import scalars_of, with_prefix
 from lightning_selective.errors import warn
 from lightning_selective.metrics.processes import SharedError, never_fatal
 from lightning_selective.monitor import internals
-from lightning_selective.monitor.dro import DroSwitch
+from lightning_selective.monitor.dro import DroTraining, SkipGuard
 from lightning_selective.monitor.loader import Evaluation, blank_report
 from lightning_selective.monitor.loggers import Publisher
 from lightning_selective.monitor.repair import FitHead, Head, belongs_to
 from lightning_selective.monitor.settings import Settings
-from lightning_selective.monitor.skips import SkipGuard
 from lightning_selective.monitor.tracing import isolation, loaders
 from lightning_selective.monitor.tracing.errors import WiringError
 from lightning_selective.monitor.tracing.patches import Patches
@@ -45,7 +44,7 @@ class Run:
         self.follower = BatchFollower(trainer, settings, stages, is_shared=self.processes.size > 1)
         self.switch = None
         if trains and callback.dro is not None:
-            self.switch = DroSwitch(trainer, settings, callback.dro, self.follower, self.processes)
+            self.switch = DroTraining(trainer, settings, callback.dro, self.follower, self.processes)
         self._shows_rows = False
         """Whether `SelectiveCallback.on_predictions` is to be called."""
         self._own_dro: list[SkipGuard] = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_selective.functional import seen
 from lightning_selective.monitor import internals
-from lightning_selective.monitor.tracing.batch import tensors_in
+from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.report import Report
 
 _MOST_FINGERPRINTS = 1000

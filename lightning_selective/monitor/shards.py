@@ -8,7 +8,6 @@ from torch.utils.data import DistributedSampler
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.selection import input_keys
 from lightning_selective.monitor.tracing import loaders
-from lightning_selective.monitor.tracing.rows import Padding
 
 _REPEATED = (
     "Several processes evaluated the same rows, or their loader cannot show that they did not. Give each process "
@@ -22,7 +21,7 @@ _HIDDEN_PADDING = (
 
 
 def _own_items(sampler: Any) -> int | None:
-    """How many items this process gets before any padding. None unless a DistributedSampler deals them out."""
+    """Return how many items this process gets before any padding, or None unless torch's sampler deals them out."""
     is_lightnings = type(sampler).__name__ == "DistributedSamplerWrapper"  # around a custom sampler
     if is_lightnings or getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
         return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
@@ -30,7 +29,7 @@ def _own_items(sampler: Any) -> int | None:
 
 
 def padded_batch_size(loader: Any) -> int | None:
-    """The size of the batch that ends in padding: 0 if there is none, and None if it could be any."""
+    """Return the size of the batch that ends in padding: 0 if there is none, and None if it could be any."""
     sampler = loaders.sampler_of(loader)
     own = _own_items(sampler)
     if own is None or own >= len(sampler):
@@ -58,25 +57,25 @@ class Shard:
             if delivered < self._own:
                 self._problem = _DROPPED
 
-    def add(self, batch: Any, note: loaders.Note | None) -> Padding | None:
-        """Record a batch's rows, and return its padding if it has any."""
+    def add(self, batch: Any, note: loaders.Note | None) -> tuple[int, int] | None:
+        """Record a batch's rows, and return its size and the place of its padding if it has any."""
         if note is None:
             return self._add_unindexed(batch)
-        rows, padding = note.rows, None
-        self._items += len(rows)
-        if self._is_padded and self._items == len(self._sampler):
-            # If this is the wrong item, then the padding stays among the rows, and `problems` finds it.
-            rows, padding = rows[:-1], Padding(len(rows), note.order.last_item)
-            if padding.place is None and padding.items > 1:
-                self._problem = _HIDDEN_PADDING
-                padding = None
-        self._rows.append(rows)
-        return padding
+        self._items += len(note.rows)
+        if not self._is_padded or self._items != len(self._sampler):
+            self._rows.append(note.rows)
+            return None
+        # If the last is the wrong item, then the padding stays among the rows, and `problems` finds it.
+        self._rows.append(note.rows[:-1])
+        if note.last_item is None and len(note.rows) > 1:
+            self._problem = _HIDDEN_PADDING
+            return None
+        return len(note.rows), note.last_item or 1
 
-    def _add_unindexed(self, batch: Any) -> Padding | None:
+    def _add_unindexed(self, batch: Any) -> tuple[int, int] | None:
         if self._own is not None and not self._is_batched:  # With batch_size=None, each item is a batch.
             self._items += 1
-            return Padding(1, 1) if self._items > self._own else None
+            return (1, 1) if self._items > self._own else None
         if self._is_padded:
             self._problem = _HIDDEN_PADDING
         elif type(self._sampler) is not DistributedSampler:
@@ -87,7 +86,7 @@ class Shard:
         return None
 
     def problems(self) -> list[str]:
-        """Why the processes' rows give no number. Every process calls it, and all get the same answer."""
+        """Return why the processes' rows give no number. Every process calls it, and all get the same answer."""
         rows = np.unique(np.concatenate(self._rows, axis=None))
         shared = self._processes.exchange((self._problem, rows))
         problems = sorted({problem for problem, _ in shared if problem})

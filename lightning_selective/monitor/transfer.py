@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import Subset
@@ -13,14 +13,10 @@ from lightning_selective.metrics.predictions import TABLE_ROW
 from lightning_selective.monitor import internals, shards
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing import loaders
-from lightning_selective.monitor.tracing.batch import Batch
 from lightning_selective.monitor.tracing.errors import WiringError
 from lightning_selective.monitor.tracing.patches import Patches
-from lightning_selective.monitor.tracing.step import Step
+from lightning_selective.monitor.tracing.step import Batch, Step
 from lightning_selective.monitor.tracing.tracer import Tracer
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
 
 _UNKNOWN_BATCH = (
     "it is not certain which rows this batch holds, as the loader changes its batches after collating them, or the "
@@ -33,28 +29,23 @@ _PUT_IN_BATCH = """Put the groups in the batch, and leave out `dataset_groups`:
     SelectiveCallback(..., group_key=2)"""
 
 
-class StartedStep(NamedTuple):
-    """The record of a step that is about to run, and the loader's note on its batch."""
-
-    step: Step
-    note: loaders.Note | None
-    lost_table: str | None = None
-    """Why the batch's rows cannot be found in a table that holds only metadata for the search."""
-
-
 class BatchFollower:
-    """Lightning passes nothing but the batch from hook to hook, so its record waits here until the step takes it."""
+    """Makes the `Step` of each batch.
 
-    def __init__(self, trainer: "Trainer", settings: Settings, stages: Collection[str], is_shared: bool) -> None:
+    Lightning passes nothing but the batch from hook to hook, so what is known of it waits here until the step starts.
+    """
+
+    def __init__(self, trainer: Any, settings: Settings, stages: Collection[str], is_shared: bool) -> None:
         self._trainer, self._settings, self._is_shared = trainer, settings, is_shared
         rounds = trainer.precision in ("bf16-true", "16-true")
         self._followed = {
             stage for stage in stages if rounds or stage in settings.tables or (is_shared and stage != "train")
         }
-        self._tracked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trackers: weakref.WeakKeyDictionary[Any, loaders.Tracker] = weakref.WeakKeyDictionary()
         self._hooks = Patches()
-        """Only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
-        self._waiting: tuple[Tracer, Batch | None, dict[int, loaders.Note | None]] | None = None
+        """These are wrapped only while a batch is on its way, as a module with a wrapped method cannot be pickled."""
+        self._waiting: Any = None
+        """The batch's tracer, its tensors as they were loaded, and the note that each loader has on it."""
 
     def attach(self, patches: Patches) -> None:
         if self._followed:
@@ -73,27 +64,26 @@ class BatchFollower:
 
     def close(self) -> None:
         self._hooks.undo()
-        for loader in self._tracked:
+        for loader in self._trackers:
             loaders.untrack(loader)
 
     def _track(self, original: Callable[[Any], Any], loader: Any) -> Any:
         loader, stage = original(loader), internals.stage_of(self._trainer)
+        if loaders.why_untrackable(loader):
+            return loader
         if stage in self._followed and stage in self._settings.tables:
-            loaders.track(loader)
+            self._trackers[loader] = loaders.track(loader, None)
         elif self._is_shared and stage != "train":
-            loaders.track(loader, shards.padded_batch_size(loader))
-        if loaders.tracker_of(loader):
-            self._tracked.add(loader)
+            self._trackers[loader] = loaders.track(loader, shards.padded_batch_size(loader))
         return loader
 
     def _arrive(self, convert: Callable[[Any], Any], batch: Any) -> Any:
         self._waiting = None
         self._hooks.undo()
         if internals.stage_of(self._trainer) in self._followed:
-            trackers = {id(loader): loaders.tracker_of(loader) for loader in self._tracked}
-            notes = {key: tracker.note_for(batch) for key, tracker in trackers.items() if tracker}
+            notes = {id(loader): tracker.note_for(batch) for loader, tracker in self._trackers.items()}
             tracer = self._new_tracer()
-            self._waiting = tracer, Batch(tracer.memory, batch), notes
+            self._waiting = tracer, Batch(tracer, batch), notes
             _, before, transfer = internals.transfer_hooks(self._trainer)
             self._hooks.wrap(*before, self._follow)
             self._hooks.wrap(*transfer, self._follow_last)
@@ -113,8 +103,8 @@ class BatchFollower:
         self._hooks.undo()
         return self._follow(hook, *args, **kwargs)
 
-    def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> StartedStep:
-        """The record of the step that is about to run on ``batch``."""
+    def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Step:
+        """Return the record of the step that is about to run on ``batch``."""
         tracer, loaded, notes = self._waiting or (self._new_tracer(), None, {})
         columns = {}
         if stage != "train":  # LBFGS runs its step again on the same batch
@@ -122,7 +112,7 @@ class BatchFollower:
         note, reason = notes.get(id(stage_loaders[index])), None
         if stage in self._settings.tables:
             table = self.table(stage, stage_loaders, index)
-            if note is not None and note.order.is_kept:
+            if note is not None and note.is_in_order:
                 rows = torch.as_tensor(note.rows)
                 columns = {key: column[rows] for key, column in table.items()}
                 if table.metadata is not None and stage != "train":
@@ -133,16 +123,19 @@ class BatchFollower:
                 if table:
                     raise _cannot_follow(stage, reason)
         step = Step(batch, self._settings.task.scheme, self._settings.group_fn, tracer, loaded, columns)
-        return StartedStep(step, note, reason)
+        step.note, step.lost_table = note, reason
+        return step
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
+        """Return the loader's table of ``dataset_groups``, checked against its dataset."""
         tables, loader, name = self._settings.tables[stage], stage_loaders[index], f'dataset_groups["{stage}"]'
         if len(tables) != len(stage_loaders):
             raise WiringError(
                 f"{name} has {len(tables)} column(s) for {len(stage_loaders)} loader(s). Give a list with one column "
                 "per evaluation loader. With combined loaders, put the groups in the batch."
             )
-        if reason := loaders.why_untrackable(loader):
+        reason = loaders.why_untrackable(loader)
+        if reason:
             if tables[index]:
                 raise _cannot_follow(stage, reason)
             return tables[index]

@@ -17,6 +17,7 @@ from lightning_selective.repair.dro import GroupDRO
 
 @contextlib.contextmanager
 def forked_randomness(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Restore the random generators of Python, NumPy and torch afterwards. ``seed`` seeds those of torch."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     on_cpu = device.type == "cpu"
     try:
@@ -42,7 +43,7 @@ def _learns_in_training_mode(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def dropout_on(root: nn.Module) -> Iterator[None]:
-    """Training mode on all but normalisation layers, since much dropout is a function call and not an `nn.Dropout`."""
+    """Turn training mode on in all but normalisation layers, since much dropout is a plain function call."""
     modes = [(module, module.training) for module in root.modules()]
     try:
         for module, _ in modes:
@@ -58,7 +59,7 @@ _SMALL_ARRAY, _SMALL_CONTAINER = 2**20, 64  # anything larger is data or history
 
 
 def _disposable(value: Any, modules: list[nn.Module], depth: int = 3) -> Any:
-    """A stand-in for an attribute that a step might add to in place. Modules found inside go to ``modules``."""
+    """Return a stand-in for an attribute that a step might change in place. Modules inside go to ``modules``."""
     if isinstance(value, nn.Module):
         modules += value.modules()
     elif isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.numel() <= _SMALL_ARRAY:

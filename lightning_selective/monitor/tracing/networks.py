@@ -1,24 +1,31 @@
-"""What a tracer need not see, or must not: the inside of networks, of torch's attention, of metrics and of logging.
+"""Wrapping the calls of a step's modules: to skip what need not be traced, and to record example inputs.
 
 The first batch is traced whole, and shows which modules only turn inputs into scores. From then on the tracer steps
-aside while those run, unless one is given something new from the batch.
+aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
 """
 
-from collections.abc import Callable, Iterator
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
 
 from lightning_selective.monitor.tracing import private
-from lightning_selective.monitor.tracing.batch import tensors_in
 from lightning_selective.monitor.tracing.choosing import is_internal
 from lightning_selective.monitor.tracing.facts import UNKNOWN, Facts, Layer
-from lightning_selective.monitor.tracing.patches import CALL, Patches, is_running_step
-from lightning_selective.monitor.tracing.tracer import Tracer
+from lightning_selective.monitor.tracing.patches import CALL, Patches
+from lightning_selective.monitor.tracing.step import parts_of, tensors_in
+from lightning_selective.monitor.tracing.tracer import Tracer, untraced
 from lightning_selective.monitor.tracing.trails import Trail
+from lightning_selective.ship.parity import Call
 
+MAX_BYTES = 2**28
+"""The most memory that recorded example inputs may take."""
+_MOST_CALLS = 4
 _METRIC_PACKAGES = ("torchmetrics.classification", "torchmetrics.segmentation", "lightning_selective.metrics")
 # These compute differently under any torch function mode.
 _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
@@ -26,75 +33,62 @@ _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward
 Method = tuple[nn.Module, str]
 
 
-class _Call(NamedTuple):
+class _ModuleCall(NamedTuple):
     """One call of a module in the first batch."""
 
     method: Method
     depth: int
     inputs: list[Facts]
     outputs: list[Facts]
-    pairings: range
-    """The places of those that it made."""
-
-
-def _is_opaque(module: nn.Module) -> bool:
-    is_scripted = isinstance(module, torch.jit.ScriptModule | nn.DataParallel)
-    return is_scripted or private.is_compiled(module) or type(module).forward in _FAST_PATHS
-
-
-def _is_metric(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(_METRIC_PACKAGES) and hasattr(module, "update")
-
-
-def _modules(module: nn.Module) -> Iterator[nn.Module]:
-    yield module
-    for child in () if _is_opaque(module) or _is_metric(module) else module.children():
-        yield from _modules(child)
+    pairings: list[Any]
+    """Those that were recorded during the call."""
 
 
 class Networks:
-    """Runs the steps of one module under a tracer."""
+    """Runs the steps of one module under a tracer. ``named`` is the layer that the user named for the repair."""
 
-    def __init__(self, root: nn.Module, is_compiled: bool) -> None:
+    def __init__(self, root: nn.Module, is_compiled: bool, named: nn.Module | None = None) -> None:
         modules = [] if is_compiled else list(dict.fromkeys(_modules(root)))
-        self._root = None if is_compiled else root
-        self._metrics = list(filter(_is_metric, modules))
-        self._methods = [
-            (each, CALL) for each in modules if not hasattr(each, "update") or not hasattr(each, "compute")
-        ]
+        self._methods = [(each, CALL) for each in modules if not (hasattr(each, "update") and hasattr(each, "compute"))]
         self._methods += [(each, "generate") for each in modules if hasattr(type(each), "generate")]
-        self._calls: list[_Call] = []
-        self._skipped: dict[Method, _Call] | None = None
+        self._metrics = list(filter(_is_metric, modules))
+        self._loggers = [each for each in modules[:1] if hasattr(each, "log")]
+        self._calls: list[_ModuleCall] = []
+        self._skipped: dict[Method, _ModuleCall] = {}
+        self._named, self._has_learned = named, False
+        self.named_layers: list[Any] = []
+        """The layers that the named module ran in this step. Its weight may be computed anew at each call."""
         self.has_compiled_part = is_compiled or any(map(private.is_compiled, modules))
 
     def run(self, tracer: Tracer, step: Callable[..., Any], *args: Any) -> Any:
+        """Return ``step(*args)``, traced."""
         self._calls.clear()
         with Patches() as patches:
-            for module, name in self._methods:
-                patches.wrap(module, name, partial(self._call, tracer, (module, name)))
+            for method in self._methods:
+                patches.wrap(*method, partial(self._call, tracer, method))
             for metric in self._metrics:
                 for name in ("forward", "update"):
                     patches.wrap(metric, name, partial(_metric, tracer, metric))
-            if hasattr(self._root, "log"):  # its bookkeeping would outnumber a small model's operations
-                patches.wrap(self._root, "log", partial(_log, tracer))
+            for module in self._loggers:  # The bookkeeping of `log` would outnumber a small model's operations.
+                patches.wrap(module, "log", partial(_log, tracer))
             with tracer:
                 outputs = step(*args)
         tracer.note_returned(outputs)
         return outputs
 
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or private.current_mode() is not tracer or is_running_step(method[0]):
-            return run(*args, **kwargs)
         module, inputs = method[0], []
+        if not _is_tracing(tracer) or _is_running_step(module):
+            return run(*args, **kwargs)
         with tracer.bookkeeping():
             inputs = [tracer.memory.facts_of(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
-        known = (self._skipped or {}).get(method)
-        known_outputs = known.outputs if known is not None and _given(inputs) <= _given(known.inputs) else []
-        if known_outputs or _is_opaque(module):
-            sees_losses = not known_outputs and private.is_compiled(module)
-            result = run(*args, **kwargs) if sees_losses else _untraced(tracer, run, *args, **kwargs)
+        known = self._skipped.get(method)
+        outputs = known.outputs if known and _columns_of(inputs) <= _columns_of(known.inputs) else []
+        if outputs or _is_opaque(module):
+            shows_losses = not outputs and private.is_compiled(module)
+            result = run(*args, **kwargs) if shows_losses else _untraced(tracer, run, *args, **kwargs)
             with tracer.bookkeeping():
-                self._skip(tracer, inputs, known_outputs, result)
+                self._skip(tracer, inputs, outputs, result)
             return result
 
         start = len(tracer.pairings.found)
@@ -104,22 +98,25 @@ class Networks:
         finally:
             tracer.depth -= 1
         with tracer.bookkeeping():
-            self._note_call(tracer, method, inputs, result, range(start, len(tracer.pairings.found)))
+            self._note_call(tracer, method, inputs, result, tracer.pairings.found[start:])
         return result
 
-    def _note_call(self, tracer: Tracer, method: Method, inputs: list[Facts], result: Any, made: range) -> None:
+    def _note_call(self, tracer: Tracer, method: Method, inputs: list[Facts], result: Any, made: list[Any]) -> None:
         # What a module adds to its own output before it returns, such as a bias, is part of the model.
         adjusted = max((facts.adjusted for facts in inputs), default=0)
         outputs = []
         for tensor, _ in tensors_in(result):
-            outputs.append(tracer.memory.facts_of(tensor))
-            if outputs[-1].adjusted > adjusted:
-                outputs[-1] = tracer.memory.revise(tensor, outputs[-1]._replace(adjusted=adjusted))
-            if outputs[-1].source is not None:
-                source = outputs[-1].source
+            facts = tracer.memory.facts_of(tensor)
+            if facts.adjusted > adjusted:
+                facts = tracer.memory.revise(tensor, facts._replace(adjusted=adjusted))
+            if facts.source is not None:
+                source = facts.source
                 source.facts = source.facts._replace(adjusted=min(adjusted, source.facts.adjusted))
-        if self._skipped is None:
-            self._calls.append(_Call(method, tracer.depth, list(map(_bare, inputs)), list(map(_bare, outputs)), made))
+            outputs.append(facts)
+        if method[0] is self._named:
+            self.named_layers.append(tracer.last_layer)
+        if not self._has_learned:
+            self._calls.append(_ModuleCall(method, tracer.depth, _lasting(inputs), _lasting(outputs), made))
 
     def _skip(self, tracer: Tracer, inputs: list[Facts], known: list[Facts], result: Any) -> None:
         """Give the outputs the facts that they had in the first batch, or else those of an unknown network."""
@@ -131,45 +128,75 @@ class Networks:
             if tracer.memory.facts_of(tensor) is UNKNOWN:
                 tracer.memory.remember(tensor, facts._replace(trail=Trail(tensor)))
 
-    def learn(self, tracer: Tracer, traced_layers: frozenset[Layer] = frozenset()) -> None:
-        """Call it once a batch has been read. ``traced_layers`` must be seen in every batch."""
-        if self._skipped is not None:
+    def learn(self, traced_layers: Iterable[Layer] = ()) -> None:
+        """Decide what to skip, once a batch has been read. ``traced_layers`` must be seen in every batch."""
+        if self._has_learned:
             return
 
-        def only_makes_scores(call: _Call) -> bool:
-            given = frozenset().union(*(facts.layers for facts in call.inputs)) | traced_layers
-            are_new = [facts.layers and not facts.layers & given and facts.is_linear for facts in call.outputs]
-            is_alone = all(is_internal(tracer.pairings.found[place]) for place in call.pairings)
-            return bool(are_new) and all(are_new) and is_alone and all(facts.is_linear for facts in call.inputs)
+        def only_makes_scores(call: _ModuleCall) -> bool:
+            given = set(traced_layers).union(*(facts.layers for facts in call.inputs))
+            are_new = [facts.layers and not facts.layers & given for facts in call.outputs]
+            are_plain = [facts.is_linear for facts in call.inputs + call.outputs]
+            return bool(are_new) and all(are_new) and all(are_plain) and all(map(is_internal, call.pairings))
 
         traced = {call.method for call in self._calls if not only_makes_scores(call)}
-        self._skipped, watched, inside = {}, set(), None
-        for call in reversed(self._calls):  # a call then comes before those that it made
-            if inside is None or call.depth <= inside:
-                inside = None if call.method in traced else call.depth
-                watched.add(call.method)
-                if inside is not None:
-                    self._skipped[call.method] = call
-        self._methods = [each for each in self._methods if each in watched or _is_opaque(each[0])]
+        wrapped, skipped_depth = set(), torch.inf
+        for call in reversed(self._calls):  # In this order, a call comes before those that it made.
+            if call.depth > skipped_depth:
+                continue
+            wrapped.add(call.method)
+            skipped_depth = torch.inf if call.method in traced else call.depth
+            if call.method not in traced:
+                self._skipped[call.method] = call._replace(pairings=[])
         for call in self._skipped.values():
-            for layer in (layer for facts in (*call.inputs, *call.outputs) for layer in facts.layers):
-                layer.inputs = layer.weight = None
-        self._calls = []
+            for facts in call.inputs + call.outputs:
+                for layer in facts.layers:
+                    layer.inputs = layer.weight = None
+        self._methods = [each for each in self._methods if each in wrapped or _is_opaque(each[0])]
+        self._calls, self._has_learned = [], True
 
 
-def _bare(facts: Facts) -> Facts:
-    """What holds for any batch. ``is_linear`` is false if the tensor is more than scores, and so must be traced."""
-    is_plain = facts.source is None and all(map(is_internal, facts.pairings))
-    kept = {name: getattr(facts, name) for name in ("columns", "layers", "scale", "adjusted", "width")}
-    return Facts(**kept, is_linear=is_plain)
+def _is_opaque(module: nn.Module) -> bool:
+    is_scripted = isinstance(module, torch.jit.ScriptModule | nn.DataParallel)
+    return is_scripted or private.is_compiled(module) or type(module).forward in _FAST_PATHS
 
 
-def _given(inputs: list[Facts]) -> frozenset[int]:
-    return frozenset().union(*(facts.columns for facts in inputs))
+def _is_metric(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_METRIC_PACKAGES) and hasattr(module, "update")
+
+
+def _is_tracing(tracer: Tracer) -> bool:
+    return not torch.compiler.is_compiling() and private.current_mode() is tracer
+
+
+def _is_running_step(module: nn.Module) -> bool:
+    """DDP calls the module itself to run a step, with another function in the place of its ``forward``."""
+    return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
+
+
+def _modules(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    if not _is_opaque(module) and not _is_metric(module):
+        for child in module.children():
+            yield from _modules(child)
+
+
+def _lasting(tensors: list[Facts]) -> list[Facts]:
+    """Keep the facts that hold in any batch. ``is_linear`` becomes false for a tensor that is more than scores."""
+    lasting = []
+    for facts in tensors:
+        is_plain = facts.source is None and all(map(is_internal, facts.pairings))
+        kept = {name: getattr(facts, name) for name in ("columns", "layers", "scale", "adjusted", "width")}
+        lasting.append(Facts(**kept, is_linear=is_plain))
+    return lasting
+
+
+def _columns_of(inputs: list[Facts]) -> set[int]:
+    return {column for facts in inputs for column in facts.columns}
 
 
 def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or private.current_mode() is not tracer:
+    if not _is_tracing(tracer):
         return run(*args, **kwargs)
     private.pop_mode()
     try:
@@ -185,10 +212,52 @@ def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *arg
 
 def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Record the comparison that a metric stands for, in place of all that it does."""
-    given = {**dict(zip(("preds", "target"), args, strict=False)), **kwargs}
+    given = dict(zip(("preds", "target"), args, strict=False), **kwargs)
     preds, target = given.get("preds"), given.get("target")
-    is_traced = not torch.compiler.is_compiling() and private.current_mode() is tracer
-    if is_traced and torch.is_tensor(preds) and torch.is_tensor(target):
+    if _is_tracing(tracer) and torch.is_tensor(preds) and torch.is_tensor(target):
         with tracer.bookkeeping():
             tracer.pairings.of_metric(metric, preds, target)
     return _untraced(tracer, run, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator[list[Call]]:
+    """Record example inputs, on which a shipped model can be checked.
+
+    The list gets copies of the first calls of ``module`` and its children, and then the usual ways to pass ``batch``.
+    A call that cannot be copied within `MAX_BYTES` is left out.
+    """
+    calls: list[Call] = []
+    guesses: list[Call] = []
+    copies: dict[int, Any] = {}
+    size = 0
+
+    def copy(tensor: Tensor) -> Tensor:
+        nonlocal size
+        if id(tensor) not in copies or copies[id(tensor)][0]() is not tensor:
+            if size + tensor.nbytes > MAX_BYTES:
+                raise MemoryError
+            size += tensor.nbytes
+            copies[id(tensor)] = weakref.ref(tensor), tensor.detach().clone()
+        return copies[id(tensor)][1]
+
+    def add(recorded: list[Call], args: Any, kwargs: Any, owner: Any = None) -> None:
+        with contextlib.suppress(Exception), untraced():
+            args, kwargs = apply_to_collection((args, kwargs), Tensor, copy, allow_frozen=True)
+            recorded.append(Call(args, kwargs, owner))
+
+    def record(owner: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and len(calls) < _MOST_CALLS and not _is_running_step(owner):
+            add(calls, args, kwargs, weakref.ref(owner))
+        return run(*args, **kwargs)
+
+    for whole in (*parts_of(batch)[:1], batch):
+        add(guesses, (whole,), {})
+    if isinstance(batch, Mapping):
+        add(guesses, (), dict(batch))
+    with Patches() as patches:
+        for each in (module, *module.children()):
+            if not is_compiled and not isinstance(each, torch.jit.ScriptModule):
+                patches.wrap(each, CALL, partial(record, each))
+        yield calls
+    calls += guesses

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 CALL = "_compiled_call_impl"
 """If a module has this attribute, calling the module calls it. So wrapping it wraps the call, hooks included."""
 
@@ -58,8 +56,3 @@ class Patches:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
-
-
-def is_running_step(module: nn.Module) -> bool:
-    """DDP calls the module itself to run a step, with another function in the place of its ``forward``."""
-    return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"

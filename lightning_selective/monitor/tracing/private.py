@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 
 def _need(name: str) -> Any:
@@ -39,15 +38,15 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def indices_being_fetched() -> Any:
-    """Call it from a ``collate_fn``, whose caller is torch's fetcher."""
+    """Return the dataset indices of the batch. Call it from a ``collate_fn``, whose caller is torch's fetcher."""
     try:
         return sys._getframe(2).f_locals["possibly_batched_index"]
     except KeyError:
         raise _gone("possibly_batched_index in the loader's fetcher") from None
 
 
-def make_iterator(loader: DataLoader[Any], on_batch: Callable[[Any, Any], Any]) -> Any:
-    """The loader's own iterator, which yields ``on_batch(iterator, batch)`` for each batch."""
+def make_iterator(loader: Any, on_batch: Callable[[Any, Any], Any]) -> Any:
+    """Return the loader's own iterator, changed to yield ``on_batch(iterator, batch)`` for each batch."""
     iterator = getattr(type(loader), ITERATOR_FACTORY)(loader)
     if not hasattr(iterator, "_next_data"):
         raise _gone("_next_data of the loader's iterator")
@@ -56,9 +55,10 @@ def make_iterator(loader: DataLoader[Any], on_batch: Callable[[Any, Any], Any]) 
     return iterator
 
 
-def persistent_iterator(loader: DataLoader[Any]) -> Any:
-    return loader._iterator
-
-
-def forget_iterator(loader: DataLoader[Any]) -> None:
-    loader._iterator = None
+def keep_workers_if_tracked(loader: Any, tracker: Any) -> None:
+    """Keep a loader's persistent workers only if they already send the notes that ``tracker`` needs."""
+    earlier = getattr(loader._iterator, "tracker", None)
+    if earlier and earlier.checked_size == tracker.checked_size:
+        loader._iterator.tracker = tracker
+    else:
+        loader._iterator = None

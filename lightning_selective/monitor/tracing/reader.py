@@ -1,4 +1,4 @@
-"""`StepReader`: from an evaluation step to `Predictions`."""
+"""`StepReader` runs an evaluation step under a tracer, and returns its `Predictions`."""
 
 import contextlib
 import copy
@@ -15,10 +15,9 @@ from lightning_selective.monitor.tracing import isolation
 from lightning_selective.monitor.tracing.agreement import read_choice
 from lightning_selective.monitor.tracing.choosing import Choice, choose
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
-from lightning_selective.monitor.tracing.features import FeatureFinder
 from lightning_selective.monitor.tracing.networks import Networks
 from lightning_selective.monitor.tracing.reading import Reading
-from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Padding, Rows
+from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Rows
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer
 
@@ -35,13 +34,14 @@ class StepReader:
     """Reads the steps of one loader. After the first batch that it reads, it never waits for the device.
 
     Args:
-        step_name: Of the module's method.
+        step_name: The name of the module's method.
         predict_fn: The user's function, or their pick among the step's candidates.
         labels: How many labels a multi-label task has.
         has_threshold: Whether the user gave a decision threshold, which then replaces any of the step's own.
         mc_passes: How often to repeat each step with dropout on, if that is the confidence.
-        features: Only for the repair.
-        context: In which to call the step again, or ``predict_fn``.
+        keeps_features: Whether `features` will be called, as it is for the repair.
+        repair_layer: The name of the layer whose inputs are the features, if the user gave one.
+        context: The context in which to call the step again, or ``predict_fn``.
     """
 
     def __init__(
@@ -53,20 +53,36 @@ class StepReader:
         labels: int | None = None,
         has_threshold: bool = False,
         mc_passes: int | None = None,
-        features: FeatureFinder | None = None,
+        keeps_features: bool = False,
+        repair_layer: str | None = None,
         is_compiled: bool = False,
-        context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        context: Callable[[], Any] = contextlib.nullcontext,
     ) -> None:
         self._module, self._step_name, self._context = module, step_name, context
         self._predict_fn, self._labels, self._has_threshold = predict_fn, labels, has_threshold
-        self._mc_passes, self._features = mc_passes, features
-        self._networks, self._layout = Networks(module, is_compiled), Layout()
+        self._mc_passes, self._keeps_features = mc_passes or 0, keeps_features
+        self._layers = {
+            name: each
+            for name, each in module.named_modules()
+            if hasattr(each, "weight") and not isinstance(each, nn.Embedding | nn.LayerNorm)
+        }
+        self._named = None
+        if keeps_features and repair_layer is not None:
+            self._named = self._layers.get(repair_layer)
+            if self._named is None:
+                raise WiringError(
+                    f"`repair` names {repair_layer!r}, which is no linear or convolutional layer of the module. Its "
+                    f"last ones are {list(self._layers)[-8:]}."
+                )
+        self._networks, self._layout = Networks(module, is_compiled, self._named), Layout()
         self._compiled_loss: tuple[int, int, int] | None = None
         """Which of how many losses in compiled code is the prediction, and the column of its target."""
         self._faults: dict[str, Tensor] = {}
-        self._latest: tuple[Reading, Rows, Tensor | None] | None = None
+        self._latest: Any = None
+        """This batch's reading, its rows, and which of them are no padding."""
         self._spare: tuple[Any, ...] = ()
-        self._columns: tuple[int, frozenset[int]] | None = None
+        self._target_columns: dict[int, frozenset[int]] = {}
+        """Which tensors held the target in the first batch, by the number of tensors in the batch."""
         self.route = ""
         """Where the scores came from, in words. It is empty until a batch has been read."""
 
@@ -76,11 +92,15 @@ class StepReader:
         if self._mc_passes or (self._networks.has_compiled_part and not self.route):
             with contextlib.suppress(Exception):  # the step may change its batch, and may have to be repeated
                 self._spare = copy.deepcopy(args[0]), *args[1:]
-        with contextlib.nullcontext() if self._features is None else self._features.following(step.tracer):
-            return self._networks.run(step.tracer, function, *args)
+        return self._networks.run(step.tracer, function, *args)
 
-    def read(self, step: Step, outputs: Any, stage: str, padding: Padding | None, seed: int) -> Predictions | None:
-        """None if the step skipped this batch. ``seed`` is that of MC dropout."""
+    def read(
+        self, step: Step, outputs: Any, stage: str, padding: tuple[int, int] | None, seed: int
+    ) -> Predictions | None:
+        """Return the step's predictions, or None if it skipped this batch.
+
+        ``padding`` holds the arguments of `Rows.real_rows`, if the batch has padding. ``seed`` is that of MC dropout.
+        """
         try:
             found = self._find(step, outputs)
             if found is None:
@@ -91,40 +111,54 @@ class StepReader:
             if self._mc_passes:
                 confidence = self._dropout_confidence(step, reading, seed)
             predictions = rows.predictions()
-            is_real = None if padding is None else rows.real_rows(padding)
+            is_real = None if padding is None else rows.real_rows(*padding)
         except UnreadableError as error:
             raise WiringError(no_logits(self._step_name, str(error))) from None
         self._note_faults(reading.faults)
         self._latest, self.route = (reading, rows, is_real), self.route or reading.pairing.name
 
         if confidence is not None:
-            is_of_scores = confidence.numel() == len(reading)
-            confidence = rows.by_label(confidence.flatten()) if is_of_scores else confidence
+            if confidence.numel() == len(reading):
+                confidence = rows.by_label(confidence.flatten())
             predictions = predictions._replace(confidence=confidence.detach().clone())
-        is_kept = self._features is not None or predictions.preds.numel() <= LARGE_BATCH
-        preds = predictions.preds.clone() if is_kept else predictions.preds
+        preds = predictions.preds
+        if self._keeps_features or preds.numel() <= LARGE_BATCH:  # Larger ones are reduced at once, and not kept.
+            preds = preds.clone()
         predictions = predictions._replace(preds=preds, target=predictions.target.clone())
         return predictions if is_real is None else predictions.take(is_real)
 
     def features(self, step: Step) -> tuple[Tensor, Tensor]:
-        """What entered the last layer for each of the latest predictions, and that layer's weight."""
-        assert self._features is not None and self._latest is not None
+        """Return what entered the last layer for each of the latest predictions, and that layer's weight."""
         reading, rows, is_real = self._latest
-        features, weight = self._features.find(step.tracer, reading, rows)
+        last = [layer for layer in reading.pairing.layers if layer.inputs is not None]
+        if self._named is not None:
+            called = self._networks.named_layers
+            last = [layer for layer in last if layer in called] or called
+        features, weight = step.tracer.compiled_layer or (None, None)
+        is_named = self._named is None or weight is self._named.weight
+        if not last and features is not None and is_named and features.shape[:-1].numel() == rows.size:
+            features = features.detach().reshape(rows.size, -1).clone()
+        elif len(last) == 1:
+            features, weight = rows.features(last[0]), last[0].weight
+        else:
+            names = [name for name, each in self._layers.items() if any(each.weight is layer.weight for layer in last)]
+            raise ValueError(
+                "`repair` needs one call of one layer that makes the logits. The candidates are "
+                f"{names or list(self._layers)[-8:]}. Name the one whose inputs are the features, as in "
+                'repair="net.fc".'
+            )
         return features if is_real is None else features[is_real], weight
 
     def end_batch(self, step: Step) -> None:
         """Let go of the step's tensors."""
+        networks = self._networks
         if self._latest is not None:
-            layers = (
-                frozenset() if self._features is None else {*self._features.layers, *self._latest[0].pairing.layers}
-            )
-            self._networks.learn(step.tracer, frozenset(layers))
-        self._latest, self._spare = None, ()
+            networks.learn({*networks.named_layers, *self._latest[0].pairing.layers} if self._keeps_features else ())
+        self._latest, self._spare, networks.named_layers = None, (), []
         step.tracer.close()
 
     def end_epoch(self, loader: Any) -> str | None:
-        """Why the epoch has no numbers, if the values or the loader's layout show a fault. It waits for the device."""
+        """Return why the epoch has no numbers, if its values or layout show a fault. This waits for the device."""
         reasons = [reason for reason, applies in self._faults.items() if applies]
         if self._layout.is_unsure(loader):
             reasons.append(SQUARE)
@@ -141,27 +175,14 @@ class StepReader:
     # Finding the scores
 
     def _find(self, step: Step, outputs: Any) -> tuple[Reading, Tensor | None] | None:
-        """The step's predictions, and any confidence that the user gave."""
-        given, route = outputs, f"the dict of `{self._step_name}`"
+        """Return the step's predictions, and any confidence that the user gave."""
         if callable(self._predict_fn):
-            step.take_returned(outputs, prefer=True)
-            with self._context():
-                given = self._networks.run(step.tracer, self._predict_fn, self._module, step.given, outputs)
-            route = "`predict_fn`"
-            if isinstance(given, tuple | list) and len(given) in (2, 3):
-                given = dict(zip(("scores", "target", "confidence"), given, strict=False))
-        names = ("logits", "probabilities", "scores") if route == "`predict_fn`" else ("logits", "probabilities")
-        is_given = isinstance(given, Mapping) and "target" in given
-        name = next((name for name in names if name in given), None) if is_given else None
+            return self._call_predict_fn(step, self._predict_fn, outputs)
         step.tracer.raise_failure()
-        step.take_returned(given, prefer=name is not None)
-        if name is not None:
-            return self._read_given(step, given, name, route), given.get("confidence")
-        if callable(self._predict_fn):
-            raise WiringError(
-                "`predict_fn` must return (logits, target), (logits, target, confidence), or a dict with "
-                f'"logits" or "probabilities" and "target", but it returned a {type(given).__name__}.'
-            )
+        if isinstance(outputs, Mapping):
+            given = self._read_dict(step, outputs, f"the dict of `{self._step_name}`", "logits", "probabilities")
+            if given:
+                return given
         choice = self._choose(step)
         if choice is not None:
             return read_choice(choice, step.tracer, step.batch, self._has_threshold), None
@@ -170,36 +191,52 @@ class StepReader:
             raise UnreadableError(NO_PREDICTION)
         return None
 
-    def _read_given(self, step: Step, given: Mapping[str, Any], name: str, route: str) -> Reading:
-        for key in {name, "target", "confidence"} & {key for key, value in given.items() if value is not None}:
-            inputs.check_tensor(key, given[key])
+    def _call_predict_fn(self, step: Step, predict_fn: PredictFn, outputs: Any) -> tuple[Reading, Tensor | None]:
+        if isinstance(outputs, Mapping):
+            step.take_returned(outputs, prefer=True)
+        with self._context():
+            result = self._networks.run(step.tracer, predict_fn, self._module, step.given, outputs)
+        step.tracer.raise_failure()
+        if isinstance(result, tuple | list) and len(result) in (2, 3):
+            result = dict(zip(("scores", "target", "confidence"), result, strict=False))
+        if isinstance(result, Mapping):
+            given = self._read_dict(step, result, "`predict_fn`", "logits", "probabilities", "scores")
+            if given:
+                return given
+        raise WiringError(
+            "`predict_fn` must return (logits, target), (logits, target, confidence), or a dict with "
+            f'"logits" or "probabilities" and "target", but it returned a {type(result).__name__}.'
+        )
+
+    def _read_dict(self, step: Step, given: Any, route: str, *names: str) -> tuple[Reading, Tensor | None] | None:
+        """Read the groups of a dict, and its scores if it has a target and one of ``names``."""
+        name = next((name for name in names if name in given and "target" in given), None)
+        step.take_returned(given, prefer=name is not None)
+        if name is None:
+            return None
+        for key in (name, "target", "confidence"):
+            if given.get(key) is not None:
+                inputs.check_tensor(key, given[key])
         pairing = step.tracer.pairings.of_given(route, given[name], given["target"], name)
         reading = Reading(pairing, keeps_probabilities=name == "probabilities")
         if self._has_threshold:
             reading.threshold = None
         inputs.check_preds(reading.scores)
         inputs.check_column("target", reading.target.to(reading.scores.device), reading.scores)
-        return reading
+        return reading, given.get("confidence")
 
     def _choose(self, step: Step) -> Choice | None:
-        tracer, wanted = step.tracer, None if callable(self._predict_fn) else self._predict_fn
-        if tracer.compiled_losses:
+        if step.tracer.compiled_losses:
             return self._choose_compiled(step)
-        choice = choose(tracer, wanted, self._has_threshold)
+        choice = choose(step.tracer, None if callable(self._predict_fn) else self._predict_fn, self._has_threshold)
         if choice is None:
             return None
         lead = choice.lead
         if not self.route and (lead.is_weak or not lead.label.origins):
             _check_target(step, choice)
-        columns = len(step.batch.columns), lead.label.origins
-        if (
-            self._columns is not None
-            and columns[0] == self._columns[0]
-            and not columns[1] & self._columns[1]
-            and columns[1]
-        ):
+        count, origins = len(step.batch.columns), lead.label.origins
+        if origins and origins.isdisjoint(self._target_columns.setdefault(count, origins)):
             raise UnreadableError("its target is another tensor of the batch than before")
-        self._columns = self._columns or columns
         return choice
 
     def _choose_compiled(self, step: Step) -> Choice:
@@ -224,13 +261,9 @@ class StepReader:
                     "its loss is in compiled code, and is not on the batch's own targets in their order. Compile only "
                     "the network:\n\n    self.net = torch.compile(self.net)\n"
                 )
-            column = rehearsal.batch.by_trail[choice.lead.label.trail]
-            place = [each is column for each in rehearsal.batch.columns].index(True)
-            self._compiled_loss = (
-                losses.index(choice.lead) - len(tracer.pairings.found),
-                len(tracer.compiled_losses),
-                place,
-            )
+            place = list(rehearsal.batch.by_trail).index(choice.lead.label.trail)
+            number = losses.index(choice.lead) - len(tracer.pairings.found)
+            self._compiled_loss = number, len(tracer.compiled_losses), place
         number, count, place = self._compiled_loss
         if len(tracer.compiled_losses) != count or not 0 <= number < count:
             raise UnreadableError("its compiled code calls other losses than in the first batch")
@@ -248,14 +281,14 @@ class StepReader:
             return again, networks.run(tracer, getattr(self._module, self._step_name), again.given, *others)
 
     def _dropout_confidence(self, step: Step, reading: Reading, seed: int) -> Tensor:
-        """From the spread of the step's predictions under dropout."""
+        """Return a confidence from the spread of the step's predictions under dropout."""
         module, samples = self._module, []
         with (
             isolation.forked_randomness(_device_of(step), seed),
             isolation.scratch_state(module),
             isolation.dropout_on(module),
         ):
-            for _ in range(self._mc_passes or 0):
+            for _ in range(self._mc_passes):
                 found = self._find(*self._repeat(step, self._networks))
                 if found is None or found[0].scores.shape != reading.scores.shape:
                     raise UnreadableError("in training mode it scored other rows, so MC dropout has no samples")
@@ -277,7 +310,7 @@ def _device_of(step: Step) -> torch.device:
 
 
 def _check_target(step: Step, choice: Choice) -> None:
-    """On the first batch: a product with a target looks like one with a mask, and a target must be the batch's."""
+    """Raise unless the target is the batch's, and cannot be a mask. A product with either looks the same."""
     lead, target = choice.lead, choice.lead.target.tensor
     alike = {place: each.tensor for place, each in enumerate(step.batch.columns) if each.trail.size == target.numel()}
     if not lead.label.origins:

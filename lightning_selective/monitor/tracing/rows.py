@@ -1,8 +1,8 @@
-"""Giving each prediction the groups of the row that it came from."""
+"""Giving each prediction the groups and the features of the row that it came from."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from torch.utils.data import default_collate
 
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import Predictions
-from lightning_selective.monitor.tracing.batch import Batch, is_one_row
 from lightning_selective.monitor.tracing.errors import SAY_THE_GROUPS, UnreadableError
 from lightning_selective.monitor.tracing.reading import Reading
-from lightning_selective.monitor.tracing.step import GroupColumn, Step
+from lightning_selective.monitor.tracing.step import RETURNED, TABLE, Batch, Column, GroupColumn, Step
 from lightning_selective.monitor.tracing.trails import NOWHERE, Trail, agreed, follow
 
 LOST = f"its target cannot be followed back to the rows of the batch. {SAY_THE_GROUPS}"
@@ -27,14 +26,6 @@ _SEVERAL_LABELS = (
 )
 
 
-class Padding(NamedTuple):
-    """The item of a batch that repeats an item of another process."""
-
-    items: int
-    place: int | None
-    """Counted from 1. None if the loader's ``collate_fn`` has moved it to an unknown place."""
-
-
 @dataclass
 class Layout:
     """Whether a loader puts time first, which a batch with as many rows as steps does not show."""
@@ -44,7 +35,7 @@ class Layout:
     """Whether a batch of this epoch was read with its rows first before any had shown that."""
 
     def is_unsure(self, loader: Any, may_learn: bool = False) -> bool:
-        """Whether a batch may have been misread. With ``may_learn``, a later batch may still show that none was."""
+        """Return whether a batch may have been misread. With ``may_learn``, a later one may still clear it."""
         stacks_rows = getattr(loader, "collate_fn", None) is default_collate
         is_unknown = self.time_major is None and not stacks_rows and not may_learn
         return self.was_assumed and (bool(self.time_major) or is_unknown)
@@ -59,14 +50,18 @@ class Rows:
         self._trail = label.trail if label.origins else None
         self._origin = step.batch.columns[min(label.origins)] if label.origins else None
         self._cells: Tensor | None = None
+        """The place of each score in the table of labels, if the step flattened or masked that table."""
         self._known: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._untraced: Tensor | None = None
+        """Which predictions could not be followed back to exactly one row."""
         self._unit: tuple[int, ...] | None = None
+        self._shape = reading.pairing.scores.held.tensor.shape
         if labels is None:
             self._check_one_label()
+            self.size = len(reading)
         else:
             self._find_labels(labels)
-        self.size = len(reading) if labels is None else math.prod(self._shape) // labels
+            self.size = self._shape.numel() // labels
 
     # Several labels
 
@@ -74,17 +69,14 @@ class Rows:
         scores = self._reading.pairing.scores
         if scores.class_dim is not None:
             return
-        shape = scores.held.tensor.shape
-        width = scores.facts.width
+        shape, width = self._shape, scores.facts.width
         if not any(layer.trail for layer in scores.facts.layers):  # nothing is known of the network's last layer
-            width = shape[1 if len(shape) != 3 else 2] if len(shape) > 1 else 1
+            width = shape[2] if len(shape) == 3 else shape[1:2].numel()
         if width > 1 and all(self._step.scheme.row_shape(each.values) != shape for each in self._step.columns.values()):
             raise UnreadableError(_SEVERAL_LABELS)
 
     def _find_labels(self, labels: int) -> None:
-        scores = self._reading.pairing.scores
-        self._shape = scores.held.tensor.shape
-        if scores.class_dim is not None:
+        if self._reading.pairing.scores.class_dim is not None:
             raise UnreadableError("`labels` needs a score for each label, but it chooses one class. Leave `labels` out")
         if len(self._shape) > 1 and labels in (self._shape[-1], self._shape[1]):
             return
@@ -94,7 +86,7 @@ class Rows:
         self._cells = self._reading.place(follow(self._trail, {start: start.numbers})).clamp_min(NOWHERE).long()
 
     def by_label(self, values: Tensor) -> Tensor:
-        """``[N, L]`` from a value for each score, with 0 for a label that the step left out."""
+        """Return ``[N, L]`` from a value for each score, with 0 for a label that the step left out."""
         if self._labels is None:
             return values
         if self._cells is not None:
@@ -103,14 +95,16 @@ class Rows:
         dim = -1 if self._shape[-1] == self._labels else 1
         return values.reshape(self._shape).movedim(dim, -1).reshape(-1, self._labels)
 
-    def per_prediction(self, numbers: Tensor) -> Tensor:
-        """From the number of each score's row."""
+    def _per_prediction(self, numbers: Tensor) -> Tensor:
+        """Return the row of each prediction, given the row of each score."""
         return numbers if self._labels is None else agreed(self.by_label(numbers))
 
     # Groups
 
-    def _find_by_value(self) -> None:
-        """A target that equals a tensor of the batch, in a step that reorders nothing, has its rows in order."""
+    def _target_trail(self) -> Trail:
+        """Return the target's trail. If that is lost, a step that reorders nothing may use an equal column's."""
+        if self._trail is not None:
+            return self._trail
         target = self._reading.pairing.target.tensor
         twins = [column for column in self._step.batch.columns if column.trail.size == target.numel()]
         if not twins or self._step.tracer.moves_rows:
@@ -118,25 +112,23 @@ class Rows:
         matches = [(each.tensor.to(target.device).reshape(-1) == target.reshape(-1)).all() for each in twins]
         self._reading.faults[LOST] = ~torch.stack(matches).any()
         self._origin, self._trail = twins[0], twins[0].trail
+        return self._trail
 
     def _numbers(self, batch: Batch, unit: tuple[int, ...]) -> Tensor:
-        """Each prediction's row, counted from 1, among the rows or tokens of that shape."""
+        """Return each prediction's row, counted from 1, among the rows or tokens of the shape ``unit``."""
         if (id(batch), unit) not in self._known:
-            if self._trail is None:
-                self._find_by_value()
-            assert self._trail is not None
-            numbers = follow(self._trail, batch.rows(unit, bool(self._layout.time_major)))
-            self._known[id(batch), unit] = self.per_prediction(self._reading.place(numbers))
+            numbers = follow(self._target_trail(), batch.rows(unit, bool(self._layout.time_major)))
+            self._known[id(batch), unit] = self._per_prediction(self._reading.place(numbers))
         return self._known[id(batch), unit]
 
     def _repeats(self, batch: Batch, unit: tuple[int, ...]) -> int:
-        """How many predictions each row has, if all are still in the batch's order. Otherwise 0."""
+        """Return how many predictions each row has, if all are still in the batch's order. Otherwise 0."""
         column = self._step.batch.by_trail.get(self._trail)
         if column is not None and batch is not self._step.batch:
             column = batch.by_trail.get(column.before.trail)
         if column is None or column.shape[: len(unit)] != unit or self._layout.time_major or self._cells is not None:
             return 0
-        is_whole = self._reading.pairing.trail is None and not is_one_row(column, unit)
+        is_whole = self._reading.pairing.trail is None and not column.is_one_row(unit)
         return self.size // max(1, math.prod(unit)) if is_whole else 0
 
     def _note_layout(self, unit: tuple[int, ...]) -> None:
@@ -150,9 +142,8 @@ class Rows:
             self._layout.was_assumed = True
 
     def _of_rows(self, values: Tensor, batch: Batch, unit: tuple[int, ...]) -> Tensor:
-        """One of ``values`` for each prediction, from one for each row or token of the batch."""
-        if self._trail is None:
-            self._find_by_value()
+        """Return a value for each prediction, given one for each row or token of the batch."""
+        self._target_trail()
         self._note_layout(unit)
         repeats = self._repeats(batch, unit)
         if repeats:
@@ -165,21 +156,22 @@ class Rows:
         return values[(numbers - 1).clamp_min(0)]
 
     def _line_up(self, column: GroupColumn) -> Tensor:
+        """Return the column with a value for each prediction."""
         step, unit = self._step, self._step.scheme.row_shape(column.values)
-        values = to_device(column.values, self._reading.target.device)
-        values = values if len(unit) == 1 else values.flatten(0, len(unit) - 1)
+        values = to_device(column.values, self._reading.target.device).flatten(0, len(unit) - 1)
         trail = column.facts.trail if column.facts.origins else None
-        if column.source == "dataset_groups":
+        if column.source == TABLE:
             return self._of_rows(values, step.loaded, unit)
         is_lined_up = len(values) == self.size and self._reading.pairing.trail is None
-        if column.source == "the step's dict" and is_lined_up and (trail is None or self._trail is None):
+        if column.source == RETURNED and is_lined_up and (trail is None or self._trail is None):
             return values
         if trail in step.batch.by_trail:
             shape = step.batch.by_trail[trail].shape
-            unit = tuple(shape) if shape.numel() == len(values) and 1 not in shape[1:] else unit
+            if shape.numel() == len(values) and 1 not in shape[1:]:
+                unit = tuple(shape)
         elif trail is not None and self._origin is not None:
-            return self._match(values, trail)
-        if self._origin is not None and not self._has_rows(unit):
+            return self._match(values, trail, self._origin.shape)
+        if self._origin is not None and not _has_rows(self._origin, unit):
             if is_lined_up:
                 return values
             raise UnreadableError(
@@ -188,21 +180,19 @@ class Rows:
             )
         return self._of_rows(values, step.batch, unit)
 
-    def _has_rows(self, unit: tuple[int, ...]) -> bool:
-        assert self._origin is not None
-        shape = self._origin.shape
-        return unit in (shape[: len(unit)], shape[1:2], (1,)) or is_one_row(self._origin, unit)
+    def _match(self, values: Tensor, trail: Trail, shape: torch.Size) -> Tensor:
+        """Line up groups that the user's code picked or moved, in the step's order or in one of their own."""
+        time_major = bool(self._layout.time_major)
 
-    def _match(self, values: Tensor, trail: Trail) -> Tensor:
-        """For groups that the user's code picked or moved. They may be in the step's order, or in one of their own."""
-        assert self._origin is not None
-        shape, time_major = self._origin.shape, bool(self._layout.time_major)
+        def rows_of_values(unit: tuple[int, ...]) -> Tensor:
+            return agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
+
         is_of_tokens = len(shape) > 1 and len(values) > max(shape[:2]) and self._labels is None
-        unit = tuple(shape[:2]) if is_of_tokens else (shape[1 if time_major else 0],)
-        own = agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
+        unit = tuple(shape[:2]) if is_of_tokens else (shape[time_major],)
+        own = rows_of_values(unit)
         if is_of_tokens and self._step.batch.columns[0].shape[:2] != unit and not bool(own.is_cpu and own.all()):
             unit = unit[:1]
-            own = agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
+            own = rows_of_values(unit)
         self._note_layout(unit)
         wanted = self._numbers(self._step.batch, unit).to(values.device)
         own, places = own.to(values.device), torch.arange(1, len(values) + 1, device=values.device)
@@ -213,22 +203,23 @@ class Rows:
         return self._pick(values, found)
 
     def _clusters(self) -> Tensor | None:
-        """Each prediction's row, unless each is known to have a row of its own."""
+        """Return each prediction's row, unless each is known to have a row of its own."""
         if self._origin is None:
             return None
-        is_ragged = len(self._reading.pairing.label.origins) > 1 and self._origin.siblings is not None
-        unit = self._unit or ((len(self._origin.siblings or ()),) if is_ragged else tuple(self._origin.shape[:1]))
+        siblings, unit = self._origin.siblings, tuple(self._origin.shape[:1])
+        if siblings and len(self._reading.pairing.label.origins) > 1:  # The target is a tensor for each row.
+            unit = (len(siblings),)
+        unit = self._unit or unit
         repeats = self._repeats(self._step.batch, unit)
         if repeats == 1 or not unit:
             return None
         if repeats:
-            return torch.arange(unit[0], device=self._reading.target.device).repeat_interleave(
-                repeats, output_size=self.size
-            )
+            rows = torch.arange(unit[0], device=self._reading.target.device)
+            return rows.repeat_interleave(repeats, output_size=self.size)
         return self._numbers(self._step.batch, unit).long()
 
     def predictions(self) -> Predictions:
-        """They may share memory with the step's own tensors."""
+        """Return the predictions with their groups. They may share memory with the step's own tensors."""
         reading = self._reading
         if self._cells is not None:
             reading.keep(self._cells != NOWHERE)
@@ -245,15 +236,42 @@ class Rows:
             decision_threshold=None if reading.threshold is None else round(reading.threshold, 12),
         )
 
-    def real_rows(self, padding: Padding) -> Tensor:
-        """Which predictions are not of the item that pads this process."""
-        if padding.items == 1:
-            return torch.zeros(self.size, dtype=torch.bool, device=self._reading.target.device)
-        if padding.place is None:
-            raise UnreadableError("the item that pads this process cannot be told from the others in its batch")
-        numbers = self._numbers(self._step.loaded, (padding.items,))
-        is_counted = True if self._reading.counted is None or self._labels else self._reading.counted
-        self._reading.faults[f"the item that pads this process cannot be found, as {LOST}"] = (
-            (numbers <= 0) & is_counted
-        ).any()
-        return numbers != padding.place
+    def real_rows(self, items: int, place: int) -> Tensor:
+        """Return which predictions are not of the padding, which is row ``place`` of ``items``, counted from 1."""
+        reading = self._reading
+        if items == 1:
+            return reading.target.new_zeros(self.size, dtype=torch.bool)
+        numbers = self._numbers(self._step.loaded, (items,))
+        is_lost = numbers <= 0
+        if reading.counted is not None and not self._labels:
+            is_lost = is_lost & reading.counted
+        reading.faults[f"the item that pads this process cannot be found, as {LOST}"] = is_lost.any()
+        return numbers != place
+
+    def features(self, layer: Any) -> Tensor:
+        """Return the ``[N, D]`` inputs of a traced layer. A prediction of several rows gets NaN, which no fit takes."""
+        inputs, weight, trail = layer.inputs.tensor.detach(), layer.weight, layer.trail
+        inputs = inputs.flatten(1) if weight.ndim > 2 else inputs.reshape(-1, inputs.shape[-1])
+        if weight.ndim > 2 and inputs.shape[1] != weight.shape[1:].numel():
+            raise ValueError("`repair` needs a last layer that sees each row once, but this one slides over an image.")
+        scores = self._reading.pairing.scores
+        scores_trail: Any = scores.facts.trail
+        is_moved = scores_trail not in (None, trail) and scores_trail.parents
+        if len(inputs) == self.size and not is_moved:
+            return inputs.clone()
+        width = trail.size // max(1, len(inputs))
+        if not is_moved or len(inputs) < self.size or (scores.class_dim is not None and width < scores.classes):
+            raise ValueError(
+                f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for "
+                f"{self.size}."
+            )
+        numbers = follow(scores_trail, {trail: lambda: (trail.numbers() - 1) // width + 1})
+        if scores.class_dim is not None:
+            by_class = numbers.view(scores.held.tensor.shape).movedim(scores.class_dim, -1)
+            numbers = agreed(by_class.reshape(-1, scores.classes))
+        numbers = self._per_prediction(numbers).to(inputs.device)
+        return inputs[(numbers - 1).clamp_min(0)].masked_fill(numbers[:, None] < 0, torch.nan)
+
+
+def _has_rows(column: Column, unit: tuple[int, ...]) -> bool:
+    return unit in (column.shape[: len(unit)], column.shape[1:2], (1,)) or column.is_one_row(unit)

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Groups
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
+from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.tracing.choosing import is_internal
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_takeover
 from lightning_selective.monitor.tracing.facts import Pairing
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import Layout, Rows
-from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import reduction_of
 from lightning_selective.repair.dro import GroupDRO, weigh
 
@@ -30,54 +30,49 @@ _UNTRACED = (
 )
 
 
-class Training(NamedTuple):
-    """What stays the same from step to step."""
+class LossReplacement:
+    """Replaces the result of each step's one loss call, or of the sum that the step makes of an unreduced one."""
 
-    dro: GroupDRO
-    labels: int | None
-    process_group: Any
-    faults: Tensor
-    """``[2 + keys]``, added to on the device: untraced rows, losses with no gradient, and each key's bad values."""
-    gradients: list[Tensor]
-    """Those that reached the DRO loss in this batch."""
-    layout: Layout
+    def __init__(self, dro: GroupDRO, scheme: Groups, labels: int | None, processes: Processes) -> None:
+        self.dro, self._scheme, self._labels, self._process_group = dro, scheme, labels, processes.group
+        self.layout = Layout()
+        self.faults = torch.zeros(2 + len(scheme.keys), dtype=torch.int64, device=processes.device)
+        """Counts kept on the device: untraced rows, losses with no gradient, and the bad values of each key."""
+        self.gradients: list[Tensor] = []
+        """The gradients that reached the DRO loss in this batch."""
+        self.set_step(None)
 
-    def note_gradient(self, gradient: Tensor | None) -> None:
+    def set_step(self, step: Any, update: bool = False) -> None:
+        """Start a `Step`, or let go of the last one with None. ``update`` says whether DRO moves its weights."""
+        self._step, self._update = step, update
+        self.scores: list[Tensor] = []
+        """The scores of each loss call that is trained on."""
+        self.pairing: Pairing | None = None
+        """The record of the replaced call. It is None in compiled code."""
+        self._arguments: dict[str, Any] = {}
+        self._unreduced: Tensor | None = None
+
+    def _note_gradient(self, gradient: Tensor | None) -> None:
         if gradient is not None:
             self.gradients.append(gradient)
 
-
-class Takeover:
-    """Replaces the result of the step's one loss call, or of the sum that the step makes of an unreduced one."""
-
-    def __init__(self, step: Step, training: Training, update: bool) -> None:
-        self._step, self._training, self._update = step, training, update
-        self.scores: list[Tensor] = []
-        """Of each loss call that is trained on."""
-        self.pairing: Pairing | None = None
-        """None in compiled code."""
-        self._arguments: dict[str, Any] = {}
-        self._unreduced: Tensor | None = None
-        self._problem: str | None = None
-
     def on_loss(self, func: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
+        """Return the result of a call of one of torch's losses."""
         scores, name, reduction = arguments["input"], func.__name__, reduction_of(arguments)
         if not (torch.is_grad_enabled() and scores.requires_grad):
             return func(**arguments)  # computed only to be logged
         self.scores.append(scores)
         if len(self.scores) > 1:
             return func(**arguments)
-        self._arguments, self._is_binary = arguments, name.startswith("binary")
+        self._arguments, self._name, self._is_binary = arguments, name, name.startswith("binary")
         elements = func(**{**arguments, "reduction": "none", "reduce": None, "size_average": None})
         copy = elements.clone() if reduction == "none" else None
         if not torch.compiler.is_compiling():
-            if any(
-                frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None)
-            ):
+            callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)]
+            if "torch.utils.checkpoint" in callers:
                 raise no_takeover("its loss call is inside torch.utils.checkpoint, which would repeat it untraced")
             self.pairing = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
-            self._problem = f"its call of {name} is not the final loss, as in a focal loss, or is in compiled code"
             self._unreduced = elements
             return copy
         if reduction == "sum":
@@ -85,15 +80,16 @@ class Takeover:
         return self._replace_loss(elements, None, elements.numel() if self._is_binary else None)
 
     def on_sum(self, terms: Tensor, result: Tensor) -> Tensor:
-        """An unreduced loss is replaced where the step sums it up, if only masks and weights came in between."""
+        """Replace an unreduced loss where the step sums it up, if only masks and weights came in between."""
         facts, elements = self._step.tracer.memory.facts_of(terms), self._unreduced
         if elements is None or self.pairing not in facts.pairings or not facts.is_linear or not result.requires_grad:
             return result
-        self._unreduced = self._problem = None
+        self._unreduced = None
         (factors,) = torch.autograd.grad(result, elements, retain_graph=True)
-        is_by_row = (
-            terms.numel() < elements.numel() and not facts.selectors[-1:]
-        ) or terms.ndim < elements.ndim - bool(facts.selectors)
+        if facts.selectors:  # A mask flattens the terms, which takes one dimension.
+            is_by_row = terms.ndim < elements.ndim - 1
+        else:
+            is_by_row = terms.numel() < elements.numel() or terms.ndim < elements.ndim
         return self._replace_loss(elements.masked_fill(factors == 0, 0.0) * factors, factors != 0, 1, is_by_row)
 
     def _replace_loss(
@@ -105,7 +101,9 @@ class Takeover:
         except UnreadableError as error:
             raise no_takeover(str(error).rstrip()) from None
         label = rows.labels()
-        known = label != LEFT_OUT if counted is None else (label != LEFT_OUT) & by_label(counted.flatten())
+        known = label != LEFT_OUT
+        if counted is not None:
+            known = known & by_label(counted.flatten())
         elements = by_label(elements.flatten())
         scale: Any = 1
         if known.ndim == 2:
@@ -118,18 +116,18 @@ class Takeover:
         weight = self._arguments.get("weight")
         has_class_weights = divisor is None and not self._arguments["target"].is_floating_point()
         weighed = weigh(
-            self._training.dro,
+            self.dro,
             elements,
             groups,
             update=self._update,
             together=True,
             counted=known,
             class_weights=weight[label.clamp_min(0)] if has_class_weights and weight is not None else None,
-            process_group=self._training.process_group,
+            process_group=self._process_group,
         )
         loss = weighed.loss if divisor is None else weighed.loss * (weighed.rows * scale / max(divisor, 1))
         if self.pairing is not None:
-            loss.register_hook(self._training.note_gradient)
+            loss.register_hook(self._note_gradient)
         return loss
 
     def _traced_rows(self, pairing: Pairing) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
@@ -142,70 +140,72 @@ class Takeover:
         reading = Reading(pairing)
         if pairing.ignore_index not in (None, LEFT_OUT):
             reading.keep(reading.target != pairing.ignore_index)
-        rows = Rows(self._step, reading, self._training.labels, self._training.layout)
+        rows = Rows(self._step, reading, self._labels, self.layout)
         predictions = rows.predictions()
         for applies in reading.faults.values():
-            self._training.faults[0] += applies
+            self.faults[0] += applies
         return predictions, rows.by_label
 
     def _compiled_rows(self) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
         """Compiled code leaves no trail. A target that equals a tensor of the batch has its rows in order."""
-        scores, target, labels = self._arguments["input"].detach(), self._arguments["target"], self._training.labels
+        scores, target, labels = self._arguments["input"].detach(), self._arguments["target"], self._labels
         is_moved = torch.ones((), dtype=torch.bool, device=target.device)
         for column in self._step.batch.columns:
             if column.tensor.numel() == target.numel():
                 given = column.tensor.to(target.device).reshape(target.shape)
                 is_moved = is_moved & ((given != target) & (given == given)).any()
-        self._training.faults[0] += is_moved
+        self.faults[0] += is_moved
 
         def by_label(values: Tensor) -> Tensor:
             return values.reshape(-1) if labels is None else values.reshape(-1, labels)
 
         size, groups = target.numel() // (labels or 1), {}
         for key, group in self._step.columns.items():
-            values = to_device(group.values, target.device).flatten(
-                0, len(self._step.scheme.row_shape(group.values)) - 1
-            )
+            row_dims = len(self._scheme.row_shape(group.values))
+            values = to_device(group.values, target.device).flatten(0, row_dims - 1)
             groups[key] = values.repeat_interleave(size // len(values), 0)
         preds = by_label(scores) if self._is_binary else scores.movedim(1, -1).reshape(size, -1)
         ignore_index = self._arguments.get("ignore_index", LEFT_OUT)
         return Predictions(preds, by_label(target), groups, ignore_index=ignore_index), by_label
 
     def _groups(self, rows: Predictions, label: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-        """The groups that DRO weighs, and the rows that count."""
-        faults = self._training.faults
-        assigned = self._step.scheme.assign(rows.groups, label, rows.num_classes)
+        """Return the groups that DRO weighs, and the rows that count."""
+        assigned = self._scheme.assign(rows.groups, label, rows.num_classes)
         if assigned.unlisted is not None:
-            faults[2:] += (assigned.unlisted & known[:, None]).sum(0)
+            self.faults[2:] += (assigned.unlisted & known[:, None]).sum(0)
         if rows.untraced is not None:
-            faults[0] += (rows.untraced & known).sum()
+            self.faults[0] += (rows.untraced & known).sum()
             known = known & ~rows.untraced
         return assigned.groups if assigned.groups.ndim == 1 else with_ungrouped(assigned.groups), known
 
-    def check(self) -> None:
+    def check_step(self) -> None:
         """Raise unless the step's one loss call was replaced, and is the only head that it trains."""
         if len(self.scores) > 1:
             raise no_takeover(f"it made {len(self.scores)} loss calls, as mixup and extra heads do")
-        if self._problem or not self.scores:
-            raise no_takeover(self._problem or _NO_LOSS)
+        if not self.scores:
+            raise no_takeover(_NO_LOSS)
+        if self._unreduced is not None:
+            raise no_takeover(
+                f"its call of {self._name} is not the final loss, as in a focal loss, or is in compiled code"
+            )
         own = self.pairing
-        for other in () if own is None else self._step.tracer.pairings.found:
-            assert own is not None
+        if own is None:
+            return
+        for other in self._step.tracer.pairings.found:
             is_trained = other.kind == "by hand" and other.scores.held.tensor.requires_grad and not is_internal(other)
             is_other = other.scores.facts is not own.scores.facts and other.scores.held.tensor is not self.scores[0]
             if is_trained and is_other and other.label.origins & own.label.origins and not other.is_weak:
                 raise no_takeover(f"besides {own.name}, it has {other.name} on other scores, as an auxiliary head has")
 
-
-def raise_on_faults(training: Training, scheme: Groups) -> None:
-    """This waits for the device."""
-    untraced, unused, *unlisted = training.faults.tolist()
-    training.faults.zero_()
-    if untraced:
-        raise no_takeover(_UNTRACED)
-    if unused:
-        raise no_takeover("its loss call is not part of the loss that it trains on")
-    for key, count in zip(scheme.keys, unlisted, strict=True):
-        if count:
-            raise WiringError(f"In training, {scheme.unlisted_message(key, count)}")
-    training.dro.check()
+    def check_values(self) -> None:
+        """Raise on the faults that only values show. This waits for the device."""
+        untraced, unused, *unlisted = self.faults.tolist()
+        self.faults.zero_()
+        if untraced:
+            raise no_takeover(_UNTRACED)
+        if unused:
+            raise no_takeover("its loss call is not part of the loss that it trains on")
+        for key, count in zip(self._scheme.keys, unlisted, strict=True):
+            if count:
+                raise WiringError(f"In training, {self._scheme.unlisted_message(key, count)}")
+        self.dro.check()
