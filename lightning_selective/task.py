@@ -1,4 +1,4 @@
-"""What is to be measured."""
+"""What is to be measured: the groups, the coverages and the labels, checked once and shared by every interface."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from lightning_selective.functional import options
 from lightning_selective.functional.ranking import check_binned_groups
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.named import ALL_ROWS
-from lightning_selective.judge.verdicts import MIN_GAP
 
+MIN_GAP = 0.02
+"""A significant gap under this size is called small."""
 NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 
 

@@ -3,10 +3,11 @@
 import math
 import sys
 from collections.abc import Sequence
+from typing import SupportsFloat
 
 
-def percent(value: float | None, digits: int = 1) -> str:
-    return "–" if value is None or math.isnan(value) else f"{100 * value:.{digits}f}%"
+def percent(value: SupportsFloat | None, digits: int = 1) -> str:
+    return "–" if value is None or math.isnan(value) else f"{100 * float(value):.{digits}f}%"
 
 
 def hundredths(value: float, limit: float) -> str:
@@ -30,6 +31,11 @@ def probability(value: float) -> str:
 def listing(names: Sequence[str], most: int = 8) -> str:
     extra = len(names) - most
     return ", ".join(names[:most]) + (f" and {extra:,} more" if extra > 0 else "")
+
+
+def group_name(name: str) -> str:
+    """A group's name for a sentence, where a bare number would not read as a name."""
+    return f"group {name}" if name.isdecimal() else name
 
 
 def printable(text: str) -> str:

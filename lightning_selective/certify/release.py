@@ -7,24 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from lightning_selective.certify.calibration import Samples
 from lightning_selective.certify.certificate import Certificate, check_class_targets
 from lightning_selective.certify.obstacles import TELLING_ROWS, is_lost, lost_class, useless_model
 from lightning_selective.certify.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.text import hundredths, listing, percent
+from lightning_selective.text import group_name, hundredths, listing, percent
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
 
-Outcome = Literal["passed", "passed with reservations", "failed", "not checked"]
 
 _MOST_OVERSHOOT = 0.05  # of the coverage, which tied confidences can push above the request
+_TOO_FEW_ROWS = "No group has enough rows, so the limit could not be checked"
 
 
 class Limits(NamedTuple):
@@ -56,7 +55,8 @@ class Judgement(NamedTuple):
     """Whether a reservation fails."""
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> str:
+        """One of "passed", "passed with reservations", "failed" and "not checked"."""
         if not all(check.passed for check in self.checks) or (self.strict and self.reservations):
             return "failed"
         if not self.checks:
@@ -65,226 +65,205 @@ class Judgement(NamedTuple):
 
 
 def judge(
-    result: Report,
-    limits: Limits | None = None,
+    report: Report,
+    limits: Limits = Limits(),  # noqa: B008  (a tuple)
     *,
     rules: Sequence[Triage] = (),
     found: Sequence[str] = (),
     strict: bool = False,
 ) -> Judgement:
-    """Hold ``result`` to ``limits``, to the certificates that it carries, and to triage ``rules`` made from it.
+    """Hold ``report`` to ``limits``, to the certificates that it carries, and to triage ``rules`` made from it.
 
     ``found`` names the failing groups that a search of these rows found.
     """
-    if result.problem is not None:
-        return Judgement((Check("that there are results", result.problem, False),), (), strict)
-    if strays := [rule for rule in rules if not _was_made_from(rule, result)]:
-        raise ValueError(f"{strays[0]!r} was not made from this report. Pass it to the report whose `triage` gave it.")
-    limits = limits or Limits()
-    checks: list[Check] = []
-    reservations: list[str] = []
-    unchecked = []
-    for label, each in (result.labels or {"": result}).items():
-        prefix = f"{label}: " if label else ""
-        own_rules = [rule for rule in rules if rule.rule.reads_like(each.rule)]
-        own = _checks(each, limits) + list(map(_check_triage, own_rules))
-        checks += [check._replace(found=prefix + check.found) for check in own]
-        if own or not result.labels:
-            reservations += [prefix + text for text in _reservations(each, limits, own_rules, bool(own))]
-        else:
-            unchecked.append(label)
-    if checks and unchecked:
-        reservations.append(
-            f"{len(unchecked)} of the {len(result.labels)} labels were not checked: {listing(unchecked, 20)}."
+    if report.problem is not None:
+        return Judgement((Check("that there are results", report.problem, False),), (), strict)
+    reports = report.labels or {"": report}
+    for rule in rules:
+        if not any(_was_made_from(rule, each) for each in reports.values()):
+            raise ValueError(f"{rule!r} was not made from this report. Pass it to the report whose `triage` gave it.")
+
+    checks, reservations, unchecked = [], [], []
+    for label, each in reports.items():
+        own_checks, own_reservations = _judge_label(
+            each, limits, [rule for rule in rules if _was_made_from(rule, each)]
         )
-    if result.labels and not checks and result.verdict.serious:
-        reservations.append(result.verdict.lines[0])
+        if label and not own_checks:
+            unchecked.append(label)
+            continue
+        prefix = label and f"{label}: "
+        checks += [check._replace(found=prefix + check.found) for check in own_checks]
+        reservations += [prefix + text for text in own_reservations]
+    if unchecked and checks:
+        reservations.append(
+            f"{len(unchecked)} of the {len(reports)} labels were not checked: {listing(unchecked, 20)}."
+        )
+    elif unchecked and report.verdict.serious:
+        reservations.append(report.verdict.lines[0])
     if found:
-        reservations.append(f"The search found failing groups, which no limit covers: {listing(list(found), 10)}.")
+        reservations.append(f"The search found failing groups, which no limit covers: {listing(found, 10)}.")
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
 
 
-def _was_made_from(rule: Triage, result: Report) -> bool:
+def _was_made_from(rule: Triage, report: Report) -> bool:
     sizes = [group.rows.total for group in rule.groups[1:]]
-    candidates = result.labels.values() or [result]
-    return any(rule.rule.reads_like(each.rule) and sizes == each.curves.group_count.tolist() for each in candidates)
+    return rule.rule.reads_like(report.rule) and sizes == report.curves.group_count.tolist()
 
 
-def certified_coverage(result: Report) -> float | None:
+def certified_coverage(report: Report) -> float | None:
     """The coverage that curves must ask for to keep the very rows that the certificate keeps."""
-    certificate, weights = result.certificate, result.task.group_weights
+    certificate, weights = report.certificate, report.task.group_weights
     if certificate is None or certificate.group_coverage is None:
         return None
     coverage = certificate.coverage
-    if weights is not None:
-        present = [pair for pair in zip(weights, certificate.group_coverage, strict=True) if not math.isnan(pair[1])]
-        coverage = sum(weight * share for weight, share in present) / sum(weight for weight, _ in present)
+    if weights is not None:  # a group without rows has the coverage NaN
+        coverage = float(np.ma.average(np.ma.masked_invalid(certificate.group_coverage), weights=weights))
     return 1.0 if certificate.coverage == 1 else max(1e-9, coverage - 1e-10)
 
 
-class _Point(NamedTuple):
-    """One threshold of a result's curves."""
-
-    result: Report
-    curves: SelectiveCurves
-    at: int
-
-    @classmethod
-    def of(cls, result: Report, coverage: float) -> _Point:
-        if coverage in result.task.coverages:
-            return cls(result, result.curves, result.task.coverages.index(coverage))
-        return cls(result, result.curves_at((coverage,)), 0)
-
-    @property
-    def where(self) -> str:
-        return f"when {percent(float(self.curves.coverage[self.at]))} of the rows are answered"
-
-    def class_counts(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
-        """How many rows of each class are answered, and how many of those are right."""
-        answered = samples.take(samples.confidence >= float(self.curves.thresholds[self.at]))
-        wrong, correct = answered.by_class(self.result.rule.classes).T
-        return wrong + correct, correct
+# Below, ``point`` is a report's curves at just one coverage.
 
 
-def _checks(result: Report, limits: Limits) -> list[Check]:
+def _judge_label(report: Report, limits: Limits, rules: Sequence[Triage]) -> tuple[list[Check], list[str]]:
+    """The checks and the reservations of a report with one label."""
+    certificate, coverage = report.certificate, certified_coverage(report)
+    certified = None if coverage is None else report.curves_at((coverage,))
+    asked = None
     checks = []
-    if _any_is_set(limits):
-        point = _Point.of(result, limits.coverage)
-        checks += _check_limits(point, limits)
-        if result.certificate is None:  # which has passed the same guards at the threshold that ships
-            checks += _check_classes(point, limits)
-    if result.certificate is not None:
-        checks.append(_check_certificate(result.certificate))
-    return checks
+    reservations = [text for rule in rules for text in rule.reservations]
+    if limits.min_worst_accuracy is not None or limits.max_gap is not None:
+        asked = report.curves_at((limits.coverage,))
+        checks += _check_groups(report, asked, limits)
+        if certificate is None:  # a certificate has passed the same guards at the threshold that ships
+            checks += _check_classes(report, asked, limits)
+    if certificate is not None:
+        goal = certificate.goal or f"{100 * certificate.accuracy:g}% accuracy in every group"
+        success = f"A threshold that answers {percent(certificate.coverage)} of the rows is certified"
+        checks.append(_check_claim(certificate, f"a certificate for {goal}", success))
+        if certificate.certified and certificate.accuracy <= 1 / report.rule.classes:
+            accuracy = percent(certificate.accuracy)
+            reservations.append(f"The certificate promises only {accuracy} accuracy, which guessing gives too.")
+    # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
+    if report.verdict.serious and (checks or not rules):
+        reservations.append(report.verdict.lines[0])
+    for rule in rules:
+        shares = " and ".join(f"{100 * share:.10g}% {QUANTITIES[name]}" for name, share in rule.limits.items())
+        success = f"A rule that sends {percent(rule.review)} of the rows to a person is certified"
+        checks.append(_check_claim(rule, f"at most {shares}", success))
+    if checks:
+        reservations += _reservations(report, limits, asked, certified)
+    return checks, reservations
 
 
-def _check_classes(point: _Point, limits: Limits) -> Iterator[Check]:
-    """The checks that fail where every group passes only because the model neglects a class."""
-    evidence = point.result.evidence()
-    reason = useless_model(evidence)
-    if reason:
-        yield Check("a model that is better than guessing", reason, False)
-        return
-    kept, correct = point.class_counts(evidence.samples)
-    reason = lost_class(evidence, kept, correct)
-    if reason and limits.class_accuracy is None:
-        yield Check(f"that each class is answered and mostly right {point.where}", reason, False)
-    for label, target in enumerate(check_class_targets(limits.class_accuracy, len(kept))):
-        if target:
-            found = f"Class {label} has {correct[label]:,} of {kept[label]:,} right {point.where}"
-            passed = bool(correct[label] / max(1, kept[label]) >= target)
-            yield Check(f"at least {100 * target:.12g}% accuracy in class {label}", found, passed)
+def _check_claim(claim: Certificate | Triage, limit: str, success: str) -> Check:
+    return Check(limit, success if claim.certified else claim.message, claim.certified)
 
 
-def _any_is_set(limits: Limits) -> bool:
-    return limits.min_worst_accuracy is not None or limits.max_gap is not None
-
-
-def _check_limits(point: _Point, limits: Limits) -> list[Check]:
-    checks = []
+def _check_groups(report: Report, point: SelectiveCurves, limits: Limits) -> Iterator[Check]:
     if limits.min_worst_accuracy is not None:
-        checks.append(_check_accuracy(point, limits.min_worst_accuracy))
+        unit = "class" if report.classes_are_groups else "group"
+        if point.group_is_small.any():
+            unit += f" of {report.task.scheme.min_rows:,} rows or more"
+        limit = f"at least {100 * limits.min_worst_accuracy:.12g}% accuracy in every {unit}"
+        yield Check(limit, *_lowest_accuracy(report, point, limits.min_worst_accuracy))
     if limits.max_gap is not None:
-        checks.append(_check_gap(point, limits.max_gap))
-    return checks
+        limit = f"a gap of at most {100 * limits.max_gap:.12g} points for the worst group"
+        yield Check(limit, *_worst_gap(report, point, limits.max_gap))
 
 
-def _check_accuracy(point: _Point, floor: float) -> Check:
-    """That every group, apart from those under ``min_rows``, reaches ``floor``."""
-    result, curves, at = point
-    limit = f"at least {100 * floor:.12g}% accuracy in every {'class' if result.classes_are_groups else 'group'}"
-    if curves.group_is_small.any():
-        limit += f" of {result.task.scheme.min_rows:,} rows or more"
-    exempt = curves.group_is_small | (curves.group_count == 0)
-    if exempt.all():
-        return Check(limit, "No group has enough rows, so the limit could not be checked", False)
-    kept, correct = curves.group_kept[:, at], curves.group_kept_correct[:, at]
-    accuracies = (correct.double() / kept).nan_to_num(-1).masked_fill(exempt, 2)
-    lowest = int(accuracies.argmin())
-    name, accuracy = _name(result, lowest), float(accuracies[lowest])
+def _lowest_accuracy(report: Report, point: SelectiveCurves, floor: float) -> tuple[str, bool]:
+    """Describe the lowest group that has enough rows, and say whether it reaches ``floor``."""
+    if _is_exempt(point).all():
+        return _TOO_FEW_ROWS, False
+    kept, correct = point.group_kept[:, 0], point.group_kept_correct[:, 0]
+    accuracies = (correct.double() / kept).nan_to_num(-1).masked_fill(_is_exempt(point), 2)
+    lowest = accuracies.argmin()
+    name, accuracy = group_name(report.group_names[lowest]), float(accuracies[lowest])
     if accuracy < 0:
-        return Check(limit, f"{name} has no row kept {point.where}", False)
+        return f"{name} has no row kept {_when(point)}", False
     counts = f"{int(correct[lowest]):,} of {int(kept[lowest]):,}"
-    found = f"The lowest is {name}, with accuracy {hundredths(accuracy, floor)}% ({counts}) {point.where}"
-    return Check(limit, found, accuracy >= floor)
+    found = f"The lowest is {name}, with accuracy {hundredths(accuracy, floor)}% ({counts}) {_when(point)}"
+    return found, accuracy >= floor
 
 
-def _check_gap(point: _Point, most: float) -> Check:
-    """That the worst group is at most ``most`` below its group-agnostic reference."""
-    result, curves, at = point
-    limit = f"a gap of at most {100 * most:.12g} points for the worst group"
-    reached, requested = float(curves.coverage[at]), float(curves.requested_coverage[at])
-    if requested < 1 and (reached == 1 or reached > requested + _MOST_OVERSHOOT + 1 / int(curves.outcome_count.sum())):
+def _worst_gap(report: Report, point: SelectiveCurves, most: float) -> tuple[str, bool]:
+    """Describe the worst group, and say whether it is at most ``most`` below its group-agnostic reference."""
+    reached, requested = float(point.coverage), float(point.requested_coverage)
+    if requested < 1 and (reached == 1 or reached > requested + _MOST_OVERSHOOT + 1 / point.outcome_count.sum()):
         ties = f"The confidences are tied, so {percent(reached)} of the rows stay where {percent(requested)} should"
-        return Check(limit, f"{ties}, and the limit could not be checked", False)
-    worst = int(curves.worst_group)
-    if curves.group_is_small[worst] or not curves.group_count[worst]:
-        return Check(limit, "No group has enough rows, so the limit could not be checked", False)
-    name, gap = _name(result, worst), -float(curves.agnostic_gap[worst, at])
+        return f"{ties}, and the limit could not be checked", False
+    worst = point.worst_group
+    if _is_exempt(point)[worst]:
+        return _TOO_FEW_ROWS, False
+    name, gap = group_name(report.group_names[worst]), -float(point.agnostic_gap[worst])
     if math.isnan(gap):
-        return Check(limit, f"{name} has no row kept {point.where}", False)
+        return f"{name} has no row kept {_when(point)}", False
     passed = gap <= most + 1e-6  # the rates are float32
     size = f"{100 * abs(gap):.1f}" if passed else hundredths(gap, most)
     side = "below" if gap > 0 else "above"
     reference = "the accuracy that it would have if abstention treated all groups alike"
-    return Check(limit, f"The worst group, {name}, is {size} points {side} {reference}, {point.where}", passed)
+    return f"The worst group, {name}, is {size} points {side} {reference}, {_when(point)}", passed
 
 
-def _check_certificate(certificate: Certificate) -> Check:
-    limit = f"a certificate for {certificate.goal or f'{100 * certificate.accuracy:g}% accuracy in every group'}"
-    if not certificate.certified:
-        return Check(limit, certificate.message, False)
-    return Check(limit, f"A threshold that answers {percent(certificate.coverage)} of the rows is certified", True)
-
-
-def _check_triage(rule: Triage) -> Check:
-    limit = "at most " + " and ".join(f"{100 * share:.10g}% {QUANTITIES[name]}" for name, share in rule.limits.items())
-    if not rule.certified:
-        return Check(limit, rule.message, False)
-    return Check(limit, f"A rule that sends {percent(rule.review)} of the rows to a person is certified", True)
-
-
-def _reservations(result: Report, limits: Limits, rules: Sequence[Triage], is_checked: bool) -> Iterator[str]:
-    """Those that concern one label."""
-    for rule in rules:
-        yield from rule.reservations
-    certificate = result.certificate
-    if certificate is not None and certificate.certified and certificate.accuracy <= 1 / result.rule.classes:
-        yield f"The certificate promises only {percent(certificate.accuracy)} accuracy, which guessing gives too."
-    # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
-    only_triage = bool(rules) and result.certificate is None and not _any_is_set(limits)
-    if result.verdict.serious and not only_triage:
-        yield result.verdict.lines[0]
-    if not is_checked:
+def _check_classes(report: Report, point: SelectiveCurves, limits: Limits) -> Iterator[Check]:
+    """The checks that fail where every group passes only because the model neglects a class."""
+    evidence = report.evidence()
+    reason = useless_model(evidence)
+    if reason:
+        yield Check("a model that is better than guessing", reason, False)
         return
-    shipped = certified_coverage(result)
-    asked = _Point.of(result, limits.coverage) if _any_is_set(limits) else None
-    certified = None if shipped is None else _Point.of(result, shipped)
+    kept, correct = _class_counts(report, point)
+    reason = lost_class(evidence, kept, correct)
+    if reason and limits.class_accuracy is None:
+        yield Check(f"that each class is answered and mostly right {_when(point)}", reason, False)
+    for label, target in enumerate(check_class_targets(limits.class_accuracy, len(kept))):
+        if target:
+            found = f"Class {label} has {correct[label]:,} of {kept[label]:,} right {_when(point)}"
+            passed = bool(correct[label] / max(1, kept[label]) >= target)
+            yield Check(f"at least {100 * target:.12g}% accuracy in class {label}", found, passed)
+
+
+def _reservations(
+    report: Report, limits: Limits, asked: SelectiveCurves | None, certified: SelectiveCurves | None
+) -> Iterator[str]:
+    """What the checks do not cover, at the coverage that the limits ask for and at the certified one."""
     point = certified or asked
-    if point and result.held_out is not None:
-        lost = np.flatnonzero(is_lost(*point.class_counts(result.samples())))
+    if point:
+        lost = np.flatnonzero(is_lost(*_class_counts(report, point)))
         if len(lost):
-            yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {point.where}."
+            yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {_when(point)}."
     if asked and certified:
-        for before, after in zip(_check_limits(asked, limits), _check_limits(certified, limits), strict=True):
+        pairs = zip(_check_groups(report, asked, limits), _check_groups(report, certified, limits), strict=True)
+        for before, after in pairs:
             if before.passed and not after.passed:
                 yield f"A limit is missed at the certified threshold, which is the one to ship. {after}"
 
-    curves = result.curves
-    exempt = curves.group_is_small | (curves.group_count == 0)
-    if names := _with_rows(result, exempt, curves.group_count):
+    is_exempt = _is_exempt(report.curves)
+    if is_exempt.any():
+        names = _with_rows(report, is_exempt, report.curves.group_count)
         yield f"These groups have too few rows, and no limit was applied to them: {names}."
     if asked:
-        kept = asked.curves.group_kept[:, asked.at]
-        if names := _with_rows(result, ~exempt & (kept > 0) & (kept < TELLING_ROWS), kept):
+        kept = asked.group_kept[:, 0]
+        names = _with_rows(report, ~is_exempt & (kept > 0) & (kept < TELLING_ROWS), kept)
+        if names:
             yield f"So few rows of these groups are answered that their accuracy says little: {names}."
 
 
-def _with_rows(result: Report, chosen: Tensor, rows: Tensor) -> str:
-    groups = chosen.nonzero()[:, 0].tolist()
-    return listing([f"{_name(result, group)} ({int(rows[group]):,} rows)" for group in groups], 20)
+def _class_counts(report: Report, point: SelectiveCurves) -> tuple[np.ndarray, np.ndarray]:
+    """How many rows of each class are answered, and how many of those are right."""
+    samples = report.samples()
+    wrong, correct = samples.take(samples.confidence >= float(point.thresholds)).by_class(report.rule.classes).T
+    return wrong + correct, correct
 
 
-def _name(result: Report, group: int) -> str:
-    name = result.group_names[group]
-    return f"group {name}" if name.isdecimal() else name
+def _is_exempt(curves: SelectiveCurves) -> Tensor:
+    return curves.group_is_small | (curves.group_count == 0)
+
+
+def _when(point: SelectiveCurves) -> str:
+    return f"when {percent(point.coverage)} of the rows are answered"
+
+
+def _with_rows(report: Report, chosen: Tensor, rows: Tensor) -> str:
+    names = [f"{group_name(report.group_names[at])} ({int(rows[at]):,} rows)" for at in np.flatnonzero(chosen)]
+    return listing(names, 20)

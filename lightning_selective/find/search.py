@@ -1,21 +1,21 @@
-"""From a result and its table to the groups that fail, with a bound on the chance that any is false."""
+"""The search itself: one half of the rows proposes groups, and the other half tests them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import linalg, special, stats
 
 from lightning_selective.certify.calibration import Samples
-from lightning_selective.find import halves, roles
-from lightning_selective.find.columns import MANY_VALUES, Column, read_column
-from lightning_selective.find.found import FoundGroup, FoundGroups
-from lightning_selective.find.halves import Proposal
-from lightning_selective.functional import options
+from lightning_selective.find import columns as roles
+from lightning_selective.find.columns import Column
+from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprint
+from lightning_selective.functional.options import check_float, check_int
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
 from lightning_selective.text import listing, percent
@@ -24,51 +24,87 @@ if TYPE_CHECKING:
     from lightning_selective.report import Report
 
 MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # The work for each row grows with the square of the conditions.
-_NO_TABLE = (
-    "There is no table to search. Pass table=<DataFrame> to `evaluate`, or a DataFrame in the callback's "
-    "`dataset_groups` for this stage."
-)
-_HOW_TO_READ = (
-    "Each accuracy is of the half of the rows that did not suggest the group. A real risk factor shows up too, so a "
-    "finding need not be a flaw of the model. Groups that overlap these were skipped, and may fail as well."
-)
+_MOST_PROPOSALS = 10
+_SHORTLIST = 200  # For each class.
+_FEWEST_ERRORS = 3
+_CHUNK = 2**14
 
 
-def find_groups(result: Report, coverage: float, delta: float, seed: int, keys: Sequence[Key] | None) -> FoundGroups:
-    """Search the table of ``result``. `Report.find_groups` describes the arguments."""
-    coverage = options.check_float("coverage", coverage, "(0, 1]")
-    delta, seed = options.check_float("delta", delta, "(0, 1)"), options.check_int("seed", seed, 0)
-    rows, has_clusters = _read_rows(result)
-    if result.table is None:
-        raise ValueError(_NO_TABLE)
+@dataclass(eq=False)
+class Proposal:
+    """A class and one or two conditions, which may describe a failing group."""
+
+    score: float
+    label: int
+    conditions: list[tuple[Column, Any]]
+
+    def members(self, rows: Samples) -> np.ndarray:
+        """Which rows are of the class and meet the conditions."""
+        inside = rows.target == self.label
+        for column, condition in self.conditions:
+            inside &= column.conditions[condition][column.bins[rows.table_row]]
+        return inside
+
+    def rule(self) -> dict[Key, Any]:
+        """The conditions, as a rule of `Groups`."""
+        rule: dict[Key, Any] = {}
+        for column, condition in self.conditions:
+            # An upper end, then a lower one. Any other pair on a column repeats one condition, and is not chosen.
+            if isinstance(rule.get(column.key), tuple) and condition:
+                condition = (condition[0], rule[column.key][1])
+            rule[column.key] = condition
+        return rule
+
+
+def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: Sequence[Key] | None) -> FoundGroups:
+    """Search the table of ``report``. `Report.find_groups` describes the arguments."""
+    coverage = check_float("coverage", coverage, "(0, 1]")
+    delta, seed = check_float("delta", delta, "(0, 1)"), check_int("seed", seed, 0)
+    rows = report.samples()
+    if report.table is None:
+        raise ValueError(
+            "There is no table to search. Pass table=<DataFrame> to `evaluate`, or a DataFrame in the callback's "
+            "`dataset_groups` for this stage."
+        )
     keys = [keys] if isinstance(keys, str) else keys
-    wanted = list(columns_of(result.table, keys))
+    wanted = columns_of(report.table, keys)
     if len(wanted) > MAX_COLUMNS:
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
+    rows = rows.take(np.argsort(rows.table_row, kind="stable"))
     sample = rows.take(np.arange(0, rows.size, 1 + rows.size // 5000))
-    table, reasons, candidates = _read_table(result.table, sample, [*(keys or ()), *result.task.scheme.keys])
+    table, reasons, possible_ids = _read_table(report.table, sample, [*(keys or ()), *report.task.scheme.keys])
 
-    notes, cluster = [], None
-    if has_clusters:
-        cluster = _key_of_clusters(result, list(table.values()), rows)
+    notes, cluster = [], report.task.cluster
+    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
+    if rows.cluster is not None and (cluster is not None or getattr(report.held_out, "table_rows", None) is None):
+        units = pd.factorize(rows.cluster)[0]
+        if cluster is None:  # If no column holds them, the key "clusters" makes a later evaluation ask for them.
+            whole = filter(roles.is_whole, table)
+            cluster = next((each.key for each in whole if (roles.units_of(each, rows) == units).all()), "clusters")
     else:
-        ids = roles.repeating_ids(candidates, list(table.values()), rows)
+        units = pd.factorize(rows.table_row)[0]
+        ids = roles.repeating_ids(possible_ids, table, rows)
         reasons |= {column.key: roles.AN_ID for column in ids if column.kind == "category"}
         if ids:
-            cluster = ids[0].key
-            rows = rows._replace(cluster=roles.units_of(ids[0], rows))
+            cluster, units = ids[0].key, roles.units_of(ids[0], rows)
             notes.append(f"The values of {cluster!r} repeat as ids do, so rows that share one count as a cluster.")
+    rows = rows._replace(cluster=units)
     reasons[cluster] = "it names the clusters"
     left_out = {key: reasons[key] for key in wanted if reasons[key]}
-    columns = [table[key] for key in wanted if key not in left_out]
-    _check_columns(columns, left_out)
+    columns = [column for key in wanted for column in table if column.key == key and not reasons[key]]
+    if not columns:
+        why = listing([f"{key!r} ({reason})" for key, reason in left_out.items()])
+        raise ValueError(f"The table has no column that could describe a group. Left out: {why}.")
+    size = sum(len(column.conditions) for column in columns)
+    if size > MAX_CONDITIONS:
+        raise ValueError(f"These columns make {size:,} conditions, and the limit is {MAX_CONDITIONS:,}. Use `columns`.")
 
     # A column that settles the errors would cover every other finding, so such columns are searched on their own.
     families: dict[bool, list[Column]] = {}
     for column in columns:
         families.setdefault(roles.settles_errors(column, sample), []).append(column)
-    is_kept = rows.confidence >= float(result.curves_at((coverage,)).thresholds[0])
-    is_first = np.random.default_rng(seed).random(rows.size)[rows.cluster] < 0.5  # A coin for each cluster.
+    is_kept = rows.confidence >= float(report.curves_at((coverage,)).thresholds)
+    is_first = np.random.default_rng(seed).random(rows.size)[units] < 0.5  # A coin for each cluster.
     findings = []
     for family in families.values():
         findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
@@ -77,153 +113,186 @@ def find_groups(result: Report, coverage: float, delta: float, seed: int, keys: 
     if findings:
         summary = f"Found {len(findings)} failing group(s) {where}."
         summary += f" The chance that any is false is at most {100 * delta:g}%."
-        notes.append(_HOW_TO_READ)
+        notes.append(
+            "Each accuracy is of the half of the rows that did not suggest the group. A real risk factor shows up too, "
+            "so a finding need not be a flaw of the model. Groups that overlap these were skipped, and may fail too."
+        )
+        if True in families:
+            names = listing([repr(column.key) for column in families[True]])
+            notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
+        groups: Groups | None = Groups(
+            rules={finding.name: finding.conditions for finding in findings},
+            by_label=[f"class {label}" for label in range(report.rule.classes)],
+            cluster=cluster,
+            searched=fingerprint(rows, report.table),
+        )
     else:
         summary = f"No failing group was found {where}."
-        notes += _could_have_missed(rows.take(is_kept), columns)
-    if findings and True in families:
-        names = listing([repr(column.key) for column in families[True]])
-        notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
-    if result.task.labels is not None and result.rule.column is not None:
-        summary = f"{result.task.labels[result.rule.column]}: {summary}"
-    return FoundGroups(tuple(findings), _as_groups(result, findings, cluster), left_out, summary, tuple(notes))
+        notes += _could_have_missed(rows.take(is_kept), size)
+        groups = None if cluster is None else Groups(cluster=cluster)
+    if report.task.labels:
+        summary = f"{report.task.labels[report.rule.column or 0]}: {summary}"
+    return FoundGroups(tuple(findings), groups, left_out, summary, tuple(notes))
 
 
-def _read_rows(result: Report) -> tuple[Samples, bool]:
-    """The rows in the table's order, each with a cluster, and whether those clusters are the user's."""
-    rows = result.samples()
-    rows = rows.take(np.argsort(rows.table_row, kind="stable"))
-    # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
-    assert result.held_out is not None
-    has_clusters = rows.cluster is not None and (result.held_out.table_rows is None or result.task.cluster is not None)
-    clusters = rows.cluster if has_clusters else rows.table_row
-    return rows._replace(cluster=pd.factorize(clusters)[0]), has_clusters
-
-
-def _key_of_clusters(result: Report, columns: Sequence[Column], rows: Samples) -> Key:
-    """The column that holds the user's clusters. If none does, "clusters" makes a later evaluation ask for them."""
-    if result.task.cluster is not None:
-        return result.task.cluster
-    for column in columns:
-        if roles.is_whole(column) and (roles.units_of(column, rows) == rows.cluster).all():
-            return column.key
-    return "clusters"
-
-
-def _read_table(
-    table: Any, sample: Samples, named: Sequence[Key]
-) -> tuple[dict[Key, Column], dict[Any, Any], list[Column]]:
+def _read_table(table: Any, sample: Samples, named: Sequence[Key]) -> tuple[list[Column], dict, list[Column]]:
     """Read every column, as an id counts also where it is not searched.
 
     Return the columns, any reason not to search each, and those that might be ids. A column that the user ``named``
     describes groups, unless it has as many values as only an id has.
     """
-    columns, candidates = {}, []
-    reasons: dict[Any, Any] = {}
+    columns, possible_ids = [], []
+    reasons: dict = {}
     for key in column_names(table):
         try:
-            column = columns[key] = read_column(key, table[key])
+            column = roles.read_column(key, table[key])
         except TypeError:
             reasons[key] = "it does not hold single values"
             continue
-        is_trusted = key in named and column.num_values <= MANY_VALUES
+        columns.append(column)
+        is_trusted = key in named and column.num_values <= roles.MANY_VALUES
         reason = None if is_trusted else roles.why_not_searched(column, sample)
         if not is_trusted and reason in (None, roles.AN_ID):
-            candidates.append(column)
+            possible_ids.append(column)
         if key in named and column.kind != "category":
             reason = None  # Its bands name no one.
-        if not reason and (not column.conditions or np.ptp(column.bins) == 0):
+        if not reason and not (column.conditions and np.ptp(column.bins)):
             reason = "it has one value, or only rare ones"
         reasons[key] = reason
-    return columns, reasons, candidates
-
-
-def _check_columns(columns: Sequence[Column], left_out: dict[Key, str]) -> None:
-    if not columns:
-        why = listing([f"{key!r} ({reason})" for key, reason in left_out.items()])
-        raise ValueError(f"The table has no column that could describe a group. Left out: {why}.")
-    size = sum(len(column.conditions) for column in columns)
-    if size > MAX_CONDITIONS:
-        raise ValueError(f"These columns make {size:,} conditions, and the limit is {MAX_CONDITIONS:,}. Use `columns`.")
+    return columns, reasons, possible_ids
 
 
 def _search(
     columns: Sequence[Column], rows: Samples, is_kept: np.ndarray, is_first: np.ndarray, delta: float, budget: float
 ) -> list[FoundGroup]:
     """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all."""
-    confirmed: dict[Proposal, FoundGroup] = {}
-    for is_proposing in (is_first, ~is_first):
-        proposals = halves.propose(columns, rows.take(is_proposing & is_kept))
+    confirmed = {}
+    for is_testing in (~is_first, is_first):
+        proposals = _propose(columns, rows.take(~is_testing & is_kept))
         weights = 1 / np.arange(1, len(proposals) + 1) ** 2
         for proposal, share in zip(proposals, budget / 2 * weights / weights.sum(), strict=True):
-            tested = rows.take(~is_proposing & is_kept & (rows.target == proposal.label))
-            inside = proposal.members(columns, tested)
-            p_value, effect = halves.fisher_test(inside, tested)
+            members = proposal.members(rows)
+            is_tested = is_testing & is_kept & (rows.target == proposal.label)
+            inside, is_correct = members[is_tested], rows.is_correct[is_tested]
+            if is_correct[inside].all():
+                continue
+            # Fisher's exact test, on counts that are divided by the design effect.
+            effect = _design_effect(rows.take(is_tested), (inside - inside.mean()) * (is_correct - is_correct.mean()))
+            counts = np.bincount(2 * inside + ~is_correct, minlength=4).reshape(2, 2) / effect
+            p_value = stats.fisher_exact(np.rint(counts), "greater").pvalue
             if p_value > delta * share:
                 continue
-            members = proposal.members(columns, rows)
-            finding = FoundGroup(
+            # Of two findings that are alike, the one with more evidence in both halves is shown.
+            proposal.score -= 2 * math.log(max(p_value, 1e-300))
+            confirmed[proposal] = FoundGroup(
                 label=proposal.label,
-                conditions=_conditions(proposal, columns),
-                rows=int((members & ~is_proposing).sum()),
+                conditions=proposal.rule(),
+                rows=int((members & is_testing).sum()),
                 kept=int(inside.sum()),
-                accuracy=float(tested.is_correct[inside].mean()),
-                interval=_interval(tested.is_correct[inside], effect, delta * share),
-                rest_accuracy=float(tested.is_correct[~inside].mean()),
-                full_accuracy=float(rows.is_correct[members & ~is_proposing].mean()),
+                accuracy=float(is_correct[inside].mean()),
+                interval=_interval(*counts[1], delta * share),
+                rest_accuracy=float(is_correct[~inside].mean()),
+                full_accuracy=float(rows.is_correct[members & is_testing].mean()),
                 p_value=float(p_value / share),
                 total_rows=int(members.sum()),
             )
-            # Of two findings that are alike, the one with more evidence in both halves is shown.
-            score = proposal.score - 2 * math.log(max(p_value, 1e-300))
-            confirmed[proposal._replace(score=score)] = finding
     errors = rows.take(is_kept & ~rows.is_correct)
-    return [confirmed[proposal] for proposal in halves.without_repeats(confirmed, columns, errors, len(confirmed))]
+    return [confirmed[proposal] for proposal in _without_repeats(confirmed, errors, len(confirmed))]
 
 
-def _interval(is_correct: np.ndarray, effect: float, alpha: float) -> tuple[float, float]:
-    """Clopper and Pearson's interval for the accuracy, on counts that are divided by the design effect."""
-    correct, errors = is_correct.sum() / effect, (~is_correct).sum() / effect
-    low = special.betaincinv(correct, errors + 1, alpha / 2) if correct else 0.0
-    return float(low), float(special.betaincinv(correct + 1, errors, 1 - alpha / 2))
+def _propose(columns: Sequence[Column], rows: Samples) -> list[Proposal]:
+    """The best conditions and pairs of them, among kept ``rows``, leaving out those that repeat a better one."""
+    conditions = [(column, condition) for column in columns for condition in column.conditions]
+    first, second = np.triu_indices(len(conditions))  # a condition paired with itself stands alone
+    found = []
+    for label in np.flatnonzero(np.bincount(rows.target[~rows.is_correct]) >= _FEWEST_ERRORS).tolist():
+        errors = rows.table_row[(rows.target == label) & ~rows.is_correct]
+        successes = rows.table_row[(rows.target == label) & rows.is_correct]
+        wrong, right = (_count_pairs(columns, part)[first, second] for part in (errors, successes))
+        scores = _g_statistic(wrong, right, len(errors), len(successes))
+        scores -= _pair_penalty(len(conditions)) * (first != second)
+        best = np.argpartition(-scores, min(_SHORTLIST, len(scores) - 1))[:_SHORTLIST]
+        for at in np.union1d(best, np.flatnonzero((first == second) & (scores > 4)))[::-1]:
+            if scores[at] > 0:
+                pair = [conditions[each] for each in sorted({first[at], second[at]})]
+                found.append(Proposal(scores[at], label, pair))
+    return _without_repeats(found, rows.take(~rows.is_correct), _MOST_PROPOSALS)
 
 
-def _conditions(proposal: Proposal, columns: Sequence[Column]) -> dict[Key, Any]:
-    conditions: dict[Key, Any] = {}
-    for at, place in proposal.places:
-        key, condition = columns[at].key, columns[at].conditions[place]
-        if key in conditions:  # An upper end, then a lower one. Any other pair on one column repeats one condition.
-            condition = (condition[0], conditions[key][1])
-        conditions[key] = condition
-    return conditions
+def _count_pairs(columns: Sequence[Column], table_rows: np.ndarray) -> np.ndarray:
+    """How many of these rows meet each two conditions. It counts pairs of bins, of which there are fewer."""
+    meets = linalg.block_diag(*(list(column.conditions.values()) for column in columns)).astype(float)
+    starts = np.cumsum([0, *(column.num_bins for column in columns)])
+    counts = np.zeros((starts[-1], starts[-1]))
+    for begin in range(0, len(table_rows), _CHUNK):
+        bins = np.stack([column.bins[table_rows[begin : begin + _CHUNK]] for column in columns], 1)
+        one_hot = np.zeros((len(bins), starts[-1]), dtype=np.float32)
+        np.put_along_axis(one_hot, bins + starts[:-1], 1, 1)
+        counts += one_hot.T @ one_hot
+    return meets @ counts @ meets.T
 
 
-def _as_groups(result: Report, found: Sequence[FoundGroup], cluster: Key | None) -> Groups | None:
-    if not found:
-        return None if cluster is None else Groups(cluster=cluster)
-    return Groups(
-        rules={finding.name: finding.conditions for finding in found},
-        by_label=[f"class {label}" for label in range(result.rule.classes)],
-        cluster=cluster,
-        searched=result.fingerprint(),
-    )
+def _pair_penalty(num_conditions: int) -> float:
+    """What the best second condition adds to the G statistic by chance alone."""
+    return 2 * math.log(num_conditions)
 
 
-def _could_have_missed(kept: Samples, columns: Sequence[Column]) -> list[str]:
+def _g_statistic(wrong: np.ndarray, right: np.ndarray, all_wrong: int, all_right: int) -> np.ndarray:
+    """The G statistic of a group's errors against the rest's, and 0 where it has no more than its share."""
+
+    def likelihood(wrong: Any, right: Any) -> np.ndarray:
+        return special.entr(wrong + right) - special.entr(wrong) - special.entr(right)
+
+    scores = np.zeros(len(wrong))
+    is_worse = wrong * all_right > right * all_wrong
+    wrong, right = wrong[is_worse], right[is_worse]
+    split = likelihood(wrong, right) + likelihood(all_wrong - wrong, all_right - right)
+    scores[is_worse] = 2 * (split - likelihood(all_wrong, all_right))
+    return scores
+
+
+def _without_repeats(proposals: Iterable[Proposal], errors: Samples, most: int) -> list[Proposal]:
+    """The best proposals whose ``errors`` are not mostly covered by earlier ones, and which do not just widen one."""
+    chosen: dict[Proposal, np.ndarray] = {}
+    covered = np.zeros(errors.size, dtype=bool)
+    for proposal in sorted(proposals, key=lambda each: -each.score):
+        inside = proposal.members(errors)
+        related = (own for better, own in chosen.items() if better.rule().keys() & proposal.rule().keys())
+        widens = any(2 * (own & inside).sum() > own.sum() for own in related)
+        if 2 * (inside & covered).sum() < inside.sum() and not widens:
+            chosen[proposal] = inside
+            covered |= inside
+        if len(chosen) == most:
+            break
+    return list(chosen)
+
+
+def _design_effect(rows: Samples, terms: np.ndarray) -> float:
+    """How many times larger the variance of a sum of centred ``terms`` is, because rows of one cluster are alike."""
+    assert rows.cluster is not None
+    clustered = np.square(np.bincount(rows.cluster, terms)).sum()
+    return max(1.0, clustered / max(terms @ terms, 1e-12))
+
+
+def _interval(correct: float, wrong: float, alpha: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval for the accuracy, from counts that need not be whole."""
+    low = special.betaincinv(correct, wrong + 1, alpha / 2) if correct else 0.0
+    return float(low), float(special.betaincinv(correct + 1, wrong, 1 - alpha / 2))
+
+
+def _could_have_missed(kept: Samples, num_conditions: int) -> Iterable[str]:
     """For the largest classes, the accuracy at which a tenth of the class would be found about four times in five."""
-    needed = math.sqrt(halves.pair_penalty(columns)) + 1.5
-    sentences = []
+    needed = math.sqrt(_pair_penalty(num_conditions)) + 1.5
     for label in sorted(pd.Series(kept.target).value_counts().index[:3]):
         own = kept.take(kept.target == label)
-        accuracy = float(own.is_correct.mean())
-        tested = own.size / 2 / halves.design_effect(own, own.is_correct - accuracy)
+        accuracy = own.is_correct.mean()
+        tested = own.size / 2 / _design_effect(own, own.is_correct - accuracy)
         # On the arcsine scale, a tenth of n rows differs from the rest with variance 1 / (4 * 0.1 * 0.9 * n).
         angle = math.acos(math.sqrt(accuracy)) + needed / math.sqrt(0.36 * tested)
         size = "however bad it is"
         if angle < math.pi / 2:
             size = f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
-        sentences.append(
+        yield (
             f"Class {label} has accuracy {percent(accuracy)} on {own.size:,} answered rows. A failing group "
             f"of a tenth of them could have been missed {size}, and a smaller one more easily."
         )
-    return sentences

@@ -9,11 +9,11 @@ from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.functional.curves import on_host
 from lightning_selective.functional.theory import histogram_moments
 from lightning_selective.judge import sentences
-from lightning_selective.judge.advice import Advice, advise
 from lightning_selective.judge.findings import find
+from lightning_selective.task import MIN_GAP
 from lightning_selective.text import listing, printable
 
-ALPHA, MIN_GAP = 0.05, 0.02
+ALPHA = 0.05
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def verdict(
         [(False, 'rises'), (True, 'falls')]
     """
     alpha, min_gap = options.check_float("alpha", alpha, "(0, 1)"), options.check_float("min_gap", min_gap, "[0, 1]")
-    return judge_curves(on_host(curves), group_names, alpha, min_gap, advise())
+    return judge_curves(on_host(curves), group_names, alpha, min_gap, sentences.advise())
 
 
 def judge_curves(
@@ -104,7 +104,7 @@ def judge_curves(
     group_names: Sequence[str] | None,
     alpha: float,
     min_gap: float,
-    advice: Advice,
+    advice: sentences.Advice,
     by_class: torch.Tensor | None = None,
     predicted: torch.Tensor | None = None,
 ) -> Verdict:
@@ -114,67 +114,51 @@ def judge_curves(
         predicted = by_class[:, 1] + by_class[:, 0].flip(0)
     names = options.check_group_names(group_names, len(curves.group_count))
     found = find(curves, alpha, min_gap)
-    moments = torch.stack(histogram_moments(curves.margin_edges, curves.margin_counts), 1).tolist()
-    columns = (curves.group_count.tolist(), found.p_values.tolist(), found.trends, moments, found.is_large.tolist())
-    groups = tuple(
-        GroupVerdict(
-            name=name,
-            rows=rows,
-            below_reference=p_value <= alpha,
-            p_value=p_value,
-            trend=trend,
-            margin_mean=mean,
-            margin_std=std,
-            margin_skew=skew,
-            serious=is_large,
-        )
-        for name, rows, p_value, trend, (mean, std, skew), is_large in zip(names, *columns, strict=True)
+    means, stds, skews = (moment.tolist() for moment in histogram_moments(curves.margin_edges, curves.margin_counts))
+    rows, p_values = curves.group_count.tolist(), found.p_values.tolist()
+    is_below, is_large = (found.p_values <= alpha).tolist(), found.is_large.tolist()
+    groups = map(
+        GroupVerdict, names, rows, is_below, p_values, found.trends, means, stds, skews, found.is_large.tolist()
     )
-    p_values = [group.p_value for group in groups if group.serious]
-    if found.sacrifice:
-        p_values.append(found.sacrifice.p_value)
     lines = sentences.tell(curves, names, found, alpha, min_gap, advice)
-    if found.reversal:
-        p_values.append(found.reversal.p_value)
-        lines.insert(0, sentences.why_backwards(curves, found.reversal.point))
-    if useless := sentences.why_useless(by_class.numpy(), predicted.numpy()):
+    if found.backwards_at is not None:
+        lines.insert(0, sentences.why_backwards(curves, found.backwards_at))
+    useless = sentences.why_useless(by_class.numpy(), predicted.numpy())
+    if useless:
         lines.insert(0, f"{useless} What to do: {advice.model}.")
     return Verdict(
-        groups=groups,
+        groups=tuple(groups),
         lines=tuple(lines),
-        sacrificed_class=found.sacrifice.label if found.sacrifice else None,
-        p_value=0.0 if useless else min(p_values, default=1.0),
-        useless=useless is not None,
+        sacrificed_class=found.sacrificed_class,
+        p_value=0.0 if useless else found.p_value,
+        useless=bool(useless),
         referred=tuple(names[group] for group in found.referred),
-        backwards=found.reversal is not None,
+        backwards=found.backwards_at is not None,
     )
 
 
 def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     """One verdict for several labels: those for which the model is useless, then the lines of the ``leading`` one."""
-    first, *rest = verdicts[leading].lines
-    serious = [name for name, each in verdicts.items() if each.serious]
+    serious, backwards, useless = (
+        [label for label, each in verdicts.items() if getattr(each, finding)]
+        for finding in ("serious", "backwards", "useless")
+    )
+    lines = []
+    if useless and useless != [leading]:
+        which = f"{len(useless)} of the {len(verdicts)} labels"
+        lines.append(f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}.")
+    if backwards and backwards != [leading]:
+        lines.append(f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate.")
     tally = f"None of the {len(verdicts)} labels has a serious finding."
     if serious:
         tally = f"{len(serious)} of the {len(verdicts)} labels have a serious finding: {listing(serious, 20)}."
-    lines = [f"{leading}: {first}", *rest[:2], tally, *rest[2:]]
-    backwards = [name for name, each in verdicts.items() if each.backwards]
-    if backwards and backwards != [leading]:
-        lines.insert(
-            0, f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate."
-        )
-    useless = [name for name, each in verdicts.items() if each.useless]
-    if useless and useless != [leading]:
-        which = f"{len(useless)} of the {len(verdicts)} labels"
-        lines.insert(
-            0, f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}."
-        )
+    first, *rest = verdicts[leading].lines
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
-    sacrificed = [each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None]
+    sacrificed = (each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None)
     return Verdict(
         groups=tuple(groups),
-        lines=tuple(lines),
-        sacrificed_class=sacrificed[0] if sacrificed else None,
+        lines=(*lines, f"{leading}: {first}", *rest[:2], tally, *rest[2:]),
+        sacrificed_class=next(sacrificed, None),
         p_value=min(each.p_value for each in verdicts.values()),
         useless=bool(useless),
         referred=tuple(f"{name}: {group}" for name, each in verdicts.items() for group in each.referred),
@@ -183,7 +167,7 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
 
 
 def is_firm(result: Verdict, look: int, labels: int = 1) -> bool:
-    """Whether a serious finding holds although this is the ``look``-th validation of a run, counted from 1.
+    """Whether a serious finding is significant after alpha spending, at the ``look``-th validation, counted from 1.
 
     Look ``k`` may spend ``1 / (k·(k + 1))`` of the 5%. These shares sum to 1 however long the run is, and need no
     independence between the looks, which rescore the same rows.
