@@ -10,10 +10,13 @@ from lightning_selective.version import __version__ as __version__
 if TYPE_CHECKING:
     from lightning_selective import functional
     from lightning_selective.certify.certificate import Certificate, certify_threshold
+    from lightning_selective.certify.triage import Triage
     from lightning_selective.display.verdicts import fairness_report
+    from lightning_selective.errors import SelectiveWarning
+    from lightning_selective.find.found import FoundGroups
     from lightning_selective.functional import GroupRates, SelectiveCurves
     from lightning_selective.groups import Groups
-    from lightning_selective.judge.verdicts import verdict
+    from lightning_selective.judge.verdicts import Verdict, verdict
     from lightning_selective.metrics import (
         GroupFairness,
         GroupSelectiveAccuracy,
@@ -37,6 +40,7 @@ __all__ = [
     "BalancedHead",
     "Certificate",
     "DerivedClassifier",
+    "FoundGroups",
     "GroupBalancedSampler",
     "GroupDRO",
     "GroupFairness",
@@ -52,6 +56,9 @@ __all__ = [
     "SelectiveEqualizedOdds",
     "SelectiveModel",
     "SelectiveMonitor",
+    "SelectiveWarning",
+    "Triage",
+    "Verdict",
     "WorstGroupAccuracy",
     "certify_threshold",
     "evaluate",
@@ -63,9 +70,12 @@ __all__ = [
 _MODULES = {
     "certify.certificate": ["Certificate", "certify_threshold"],
     "display.verdicts": ["fairness_report"],
+    "certify.triage": ["Triage"],
+    "errors": ["SelectiveWarning"],
+    "find.found": ["FoundGroups"],
     "functional": ["GroupRates", "SelectiveCurves"],
     "groups": ["Groups"],
-    "judge.verdicts": ["verdict"],
+    "judge.verdicts": ["Verdict", "verdict"],
     "metrics": [
         "GroupFairness",
         "GroupSelectiveAccuracy",

@@ -33,7 +33,7 @@ from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
-from lightning_selective.judge.advice import Setting, advise
+from lightning_selective.judge.sentences import Setting, advise
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -363,10 +363,6 @@ class Report:
         if first.held_out is None:
             return torch.empty(0, dtype=torch.int64)
         return searched_rows.score_keys(first.samples())
-
-    def fingerprint(self) -> str:
-        """What `search_refusal` knows these rows by: their scores, or with another model their whole table."""
-        return searched_rows.fingerprint(self.samples(), self.table)
 
     def search_refusal(self) -> str | None:
         """Why nothing may be certified, if the groups were found on these rows."""

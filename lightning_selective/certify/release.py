@@ -12,8 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_selective.certify.certificate import Certificate, check_class_targets
-from lightning_selective.certify.obstacles import TELLING_ROWS, is_lost, lost_class, useless_model
+from lightning_selective.certify.certificate import (
+    TELLING_ROWS,
+    Certificate,
+    check_class_targets,
+    is_lost,
+    lost_class,
+    useless_model,
+)
 from lightning_selective.certify.triage import QUANTITIES, Triage
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.text import group_name, hundredths, listing, percent
@@ -252,7 +258,7 @@ def _reservations(
 def _class_counts(report: Report, point: SelectiveCurves) -> tuple[np.ndarray, np.ndarray]:
     """How many rows of each class are answered, and how many of those are right."""
     samples = report.samples()
-    wrong, correct = samples.take(samples.confidence >= float(point.thresholds)).by_class(report.rule.classes).T
+    wrong, correct = samples.take(samples.confidence >= float(point.thresholds)).by_class().T
     return wrong + correct, correct
 
 

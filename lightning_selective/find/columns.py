@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_selective.certify.calibration import Samples
+from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.groups.cells import Key, as_number, as_seconds, distinct, storable
 
 FEW_VALUES = 8  # More different numbers than this are cut into bands.
@@ -150,7 +150,7 @@ def _determines(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(pd.Series(second).groupby(first).nunique(dropna=False).max() == 1)
 
 
-def why_not_searched(column: Column, sample: Samples) -> str | None:
+def why_not_searched(column: Column, sample: CalibrationSet) -> str | None:
     """The reason, if the column is plainly an id or a copy. ``sample`` is a few thousand of the rows."""
     values = column.values[sample.table_row]
     if _is_called(column, _OUTPUT_NAME):
@@ -178,7 +178,7 @@ def _is_plainly_an_id(column: Column) -> bool:
     return bool(counts_rows and is_whole(column))
 
 
-def settles_errors(column: Column, sample: Samples) -> bool:
+def settles_errors(column: Column, sample: CalibrationSet) -> bool:
     """Whether the column and the class tell which rows are wrong, and the class alone does not."""
     cells = column.bins[sample.table_row] + 256 * sample.target
     return _determines(cells, sample.is_correct) and not _determines(sample.target, sample.is_correct)
@@ -189,7 +189,7 @@ def _codes_of(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True, equal_nan=False)[1]
 
 
-def units_of(column: Column, rows: Samples) -> np.ndarray:
+def units_of(column: Column, rows: CalibrationSet) -> np.ndarray:
     """Each row's cluster according to this column, numbered in the order of first appearance."""
     return pd.factorize(_codes_of(column.values)[rows.table_row])[0]
 
@@ -199,7 +199,7 @@ def is_whole(column: Column) -> bool:
     return not (np.modf(column.values)[0] > 0).any()
 
 
-def repeating_ids(candidates: Sequence[Column], columns: Sequence[Column], rows: Samples) -> list[Column]:
+def repeating_ids(candidates: Sequence[Column], columns: Sequence[Column], rows: CalibrationSet) -> list[Column]:
     """The ``candidates`` that act as ids which several rows share. The first is the one to use as the clusters."""
     correct = pd.Series(rows.is_correct, index=rows.table_row, dtype=float)
     residuals = (correct - correct.groupby(rows.target).transform("mean")).groupby(level=0).mean()

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_selective.certify.calibration import Samples
+from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.functional.seen import Fingerprint, have_returned, keys_of
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import columns_of
@@ -111,24 +111,24 @@ def _in_words(key: Key, condition: Any) -> str:
     return f"{key} from {low}" if high is None else f"{key} from {low} and {below} {high}"
 
 
-def fingerprint(rows: Samples, table: Any) -> str:
+def fingerprint(rows: CalibrationSet, table: Any) -> str:
     """Describe the rows twice: by their scores, and by their cells in the table, which another model leaves alike."""
     return f"{Fingerprint.of(score_keys(rows), 32)}/{Fingerprint.of(_table_keys(rows, table), 0)}"
 
 
-def matches(searched: str, rows: Samples, table: Any) -> bool:
+def matches(searched: str, rows: CalibrationSet, table: Any) -> bool:
     """Whether these rows, or some of them, are those of the `fingerprint`."""
     by_scores, by_table = map(Fingerprint.parse, searched.split("/"))
     return have_returned(score_keys(rows), [by_scores]) or have_returned(_table_keys(rows, table), [by_table])
 
 
-def score_keys(rows: Samples) -> Tensor:
+def score_keys(rows: CalibrationSet) -> Tensor:
     """Hash each row's class and confidence. The confidence is rounded, to allow for another batch size."""
     bits = rows.confidence.astype(np.float32).view(np.int32)
     return _with_class((bits + 64) >> 7, rows)
 
 
-def _table_keys(rows: Samples, table: Any) -> Tensor:
+def _table_keys(rows: CalibrationSet, table: Any) -> Tensor:
     if table is None or not columns_of(table):
         return torch.empty(0, dtype=torch.int64)
     hashes = np.sum([_hash_cells(column) for column in columns_of(table).values()], 0)
@@ -144,5 +144,5 @@ def _hash_cells(column: Any) -> np.ndarray:
     return pd.util.hash_pandas_object(cells, index=False).to_numpy()
 
 
-def _with_class(values: np.ndarray, rows: Samples) -> Tensor:
+def _with_class(values: np.ndarray, rows: CalibrationSet) -> Tensor:
     return keys_of([torch.from_numpy(np.stack([values, rows.target], 1))])

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, special, stats
 
-from lightning_selective.certify.calibration import Samples
+from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.find import columns as roles
 from lightning_selective.find.columns import Column
 from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprint
@@ -38,7 +38,7 @@ class Proposal:
     label: int
     conditions: list[tuple[Column, Any]]
 
-    def members(self, rows: Samples) -> np.ndarray:
+    def members(self, rows: CalibrationSet) -> np.ndarray:
         """Which rows are of the class and meet the conditions."""
         inside = rows.target == self.label
         for column, condition in self.conditions:
@@ -135,7 +135,7 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     return FoundGroups(tuple(findings), groups, left_out, summary, tuple(notes))
 
 
-def _read_table(table: Any, sample: Samples, named: Sequence[Key]) -> tuple[list[Column], dict, list[Column]]:
+def _read_table(table: Any, sample: CalibrationSet, named: Sequence[Key]) -> tuple[list[Column], dict, list[Column]]:
     """Read every column, as an id counts also where it is not searched.
 
     Return the columns, any reason not to search each, and those that might be ids. A column that the user ``named``
@@ -163,7 +163,12 @@ def _read_table(table: Any, sample: Samples, named: Sequence[Key]) -> tuple[list
 
 
 def _search(
-    columns: Sequence[Column], rows: Samples, is_kept: np.ndarray, is_first: np.ndarray, delta: float, budget: float
+    columns: Sequence[Column],
+    rows: CalibrationSet,
+    is_kept: np.ndarray,
+    is_first: np.ndarray,
+    delta: float,
+    budget: float,
 ) -> list[FoundGroup]:
     """Let each half propose groups for the other to test, spending the share ``budget`` of ``delta`` in all."""
     confirmed = {}
@@ -200,7 +205,7 @@ def _search(
     return [confirmed[proposal] for proposal in _without_repeats(confirmed, errors, len(confirmed))]
 
 
-def _propose(columns: Sequence[Column], rows: Samples) -> list[Proposal]:
+def _propose(columns: Sequence[Column], rows: CalibrationSet) -> list[Proposal]:
     """The best conditions and pairs of them, among kept ``rows``, leaving out those that repeat a better one."""
     conditions = [(column, condition) for column in columns for condition in column.conditions]
     first, second = np.triu_indices(len(conditions))  # a condition paired with itself stands alone
@@ -251,7 +256,7 @@ def _g_statistic(wrong: np.ndarray, right: np.ndarray, all_wrong: int, all_right
     return scores
 
 
-def _without_repeats(proposals: Iterable[Proposal], errors: Samples, most: int) -> list[Proposal]:
+def _without_repeats(proposals: Iterable[Proposal], errors: CalibrationSet, most: int) -> list[Proposal]:
     """The best proposals whose ``errors`` are not mostly covered by earlier ones, and which do not just widen one."""
     chosen: dict[Proposal, np.ndarray] = {}
     covered = np.zeros(errors.size, dtype=bool)
@@ -267,7 +272,7 @@ def _without_repeats(proposals: Iterable[Proposal], errors: Samples, most: int) 
     return list(chosen)
 
 
-def _design_effect(rows: Samples, terms: np.ndarray) -> float:
+def _design_effect(rows: CalibrationSet, terms: np.ndarray) -> float:
     """How many times larger the variance of a sum of centred ``terms`` is, because rows of one cluster are alike."""
     assert rows.cluster is not None
     clustered = np.square(np.bincount(rows.cluster, terms)).sum()
@@ -280,7 +285,7 @@ def _interval(correct: float, wrong: float, alpha: float) -> tuple[float, float]
     return float(low), float(special.betaincinv(correct + 1, wrong, 1 - alpha / 2))
 
 
-def _could_have_missed(kept: Samples, num_conditions: int) -> Iterable[str]:
+def _could_have_missed(kept: CalibrationSet, num_conditions: int) -> Iterable[str]:
     """For the largest classes, the accuracy at which a tenth of the class would be found about four times in five."""
     needed = math.sqrt(_pair_penalty(num_conditions)) + 1.5
     for label in sorted(pd.Series(kept.target).value_counts().index[:3]):

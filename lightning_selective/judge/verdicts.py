@@ -117,9 +117,7 @@ def judge_curves(
     means, stds, skews = (moment.tolist() for moment in histogram_moments(curves.margin_edges, curves.margin_counts))
     rows, p_values = curves.group_count.tolist(), found.p_values.tolist()
     is_below, is_large = (found.p_values <= alpha).tolist(), found.is_large.tolist()
-    groups = map(
-        GroupVerdict, names, rows, is_below, p_values, found.trends, means, stds, skews, found.is_large.tolist()
-    )
+    groups = map(GroupVerdict, names, rows, is_below, p_values, found.trends, means, stds, skews, is_large)
     lines = sentences.tell(curves, names, found, alpha, min_gap, advice)
     if found.backwards_at is not None:
         lines.insert(0, sentences.why_backwards(curves, found.backwards_at))
