@@ -43,7 +43,6 @@ MOVED = {
     "callback.settings": "monitor.settings",
     "callback.switch": "monitor.dro",
     "callback.transfer": "monitor.transfer",
-    "decisions.advice": "judge.advice",
     "decisions.certify": "certify.certificate",
     "decisions.derived": "repair.derived",
     "decisions.findings": "judge.findings",
