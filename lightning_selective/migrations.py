@@ -209,8 +209,8 @@ def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
     gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
     kept = {key: value for key, value in state.items() if key not in gone}
     kept["_monitored"] = {}
-    if set(old.task.decision_thresholds) == {0.5}:
-        kept["decision_threshold"] = None
+    threshold = kept.pop("decision_threshold")
+    kept["_given_threshold"] = None if set(old.task.decision_thresholds) == {0.5} else threshold
     return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}
 
 

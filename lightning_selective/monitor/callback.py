@@ -147,6 +147,15 @@ class SelectiveCallback(internals.Callback):
         return self._scheme if self._scheme.is_described else None
 
     @property
+    def decision_threshold(self) -> Any:
+        """The one that you gave, or else 0.5. The one that was used is in ``report.rule``."""
+        return 0.5 if self._given_threshold is None else self._given_threshold
+
+    @decision_threshold.setter
+    def decision_threshold(self, given: float | Sequence[float] | None) -> None:
+        self._given_threshold = given
+
+    @property
     def dataset_groups(self) -> Mapping[str, Any] | None:
         return self._given_tables
 

@@ -45,7 +45,6 @@ def of(callback: Any) -> Settings:
     is_choice = type(predict_fn) is int and predict_fn >= 0
     if predict_fn is not None and not is_choice and not callable(predict_fn):
         raise TypeError(f"`predict_fn` must be a function of (module, batch, outputs), got {predict_fn!r}.")
-    has_threshold = callback.decision_threshold is not None
     repair = check_repair(callback.repair, callback.exact)
     task = Task.checked(
         callback._scheme,
@@ -53,7 +52,7 @@ def of(callback: Any) -> Settings:
         group_weights=callback.group_weights,
         exact=callback.exact,
         labels=callback.labels,
-        decision_threshold=callback.decision_threshold if has_threshold else 0.5,
+        decision_threshold=callback.decision_threshold,
         min_gap=callback.min_gap,
         unlogged=[] if repair is None else [repair.coverage],
     )
@@ -65,7 +64,7 @@ def of(callback: Any) -> Settings:
         mc_passes=callback.mc_passes if callback.confidence == "mc_dropout" else None,
         repair=repair,
         in_use=tuple(name for name, remedy in (("repair", repair), ("dro", callback.dro)) if remedy is not None),
-        has_threshold=has_threshold,
+        has_threshold=callback._given_threshold is not None,
     )
 
 
