@@ -1,4 +1,4 @@
-"""Writing a result to TensorBoard's event files: its summary for the tab, its tables and its figure."""
+"""Writes a report to TensorBoard's event files: its summary for the tab, its tables and its figure."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import text
 
-from lightning_selective.display import painter, tables
+from lightning_selective.display import tables, worker
+from lightning_selective.display.scalars import with_prefix
 from lightning_selective.display.summarize import summarize_repair, summarize_report
 from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
 from lightning_selective.files import url_of
@@ -67,45 +68,22 @@ def has_figure(tag: str, summary: Summary) -> bool:
     return summary["problem"] is None and not tag.endswith("/refit")
 
 
-def write_result(
-    destination: Any,
-    result: Report,
-    step: int,
-    *,
-    scalars: Mapping[str, float],
-    tag: str = "val_selective",
-    coverages: Sequence[float] = (0.9, 0.8, 0.5),
-    figure: bool = True,
-) -> None:
-    """Write all that the callback writes for one evaluation, and return when it is on disk.
-
-    Args:
-        destination: A ``SummaryWriter``, which is left open, or a folder.
-        result: The evaluation.
-        step: Its place in the run. Give each call a higher one, such as the epoch or the optimizer's step.
-        scalars: The numbers to log, under their whole keys.
-        tag: The start of the other tags. The tab lists each as a stage.
-        coverages: Where the tables are taken.
-        figure: Draw the figure, which takes most of the time.
-    """
-    step = options.check_int("step", step, 0)
-    summaries = {tag: summarize_report(result, coverages=coverages)}
-    summaries |= {f"{tag}/{use}": each for use, each in summarize_repair(result, coverages=coverages).items()}
-    with _opened(destination) as writer:
-        write_scalars(writer, scalars, step)
-        for name, summary in summaries.items():
-            write(writer, summary_values(name, summary, coverages), step)
-            if figure and has_figure(name, summary):
-                write_png(writer, f"{name}/curves", painter.draw(encode(summary)), step)
-        writer.flush()
-
-
-def _opened(destination: Any) -> contextlib.AbstractContextManager[Any]:
+def write_report(destination: Any, report: Report, step: int, prefix: str, figure: bool) -> None:
+    """Write all that the callback writes for one evaluation to a writer or a folder. Return when it is on disk."""
     if isinstance(destination, str | PathLike):
-        return SummaryWriter(url_of(destination) or fspath(destination))
+        with SummaryWriter(url_of(destination) or fspath(destination)) as writer:
+            return write_report(writer, report, step, prefix, figure)
     if not is_writer(destination):
         raise TypeError(
             f"The destination must be a SummaryWriter or a folder, got {type(destination).__name__}. A Lightning "
             "logger has its writer in `logger.experiment`."
         )
-    return contextlib.nullcontext(destination)
+    step, coverages = options.check_int("step", step, 0), report.task.logged
+    summaries = {prefix: summarize_report(report, coverages=coverages)}
+    summaries |= {f"{prefix}/{use}": each for use, each in summarize_repair(report, coverages=coverages).items()}
+    write_scalars(destination, with_prefix(prefix, report.scalars()), step)
+    for tag, summary in summaries.items():
+        write(destination, summary_values(tag, summary, coverages), step)
+        if figure and has_figure(tag, summary):
+            write_png(destination, f"{tag}/curves", worker.draw(summary), step)
+    destination.flush()

@@ -1,36 +1,74 @@
-"""Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot."""
+"""Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot.
+
+Each entry of `PANELS` draws one panel on the axes that it is given. Users' names stay plain text in all of them.
+"""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from PIL import Image
 
-from lightning_selective.display.style import COLOURS, PLAIN_TEXT, add_legend, label, new_figure, style_axes
 from lightning_selective.display.summary import GroupSummary, Summary, by_label, nearest_point
 from lightning_selective.text import printable
 
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness. Its yellow is too faint.
+COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
+PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MUTED = "#C4C4C4"
-_TICKS = (0, 0.25, 0.5, 0.75, 1)
+_AVERAGE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 1.2, "zorder": 4}
+_TICKS = (0, 0.25, 0.5, 0.75, 1), ("0%", "25%", "50%", "75%", "100%")
+
+Legend = list[tuple[str, dict[str, Any]]]
+"""Each entry's text, and the style of its line."""
 
 
-def _rate_axes(axes: Axes, title: str, y_label: str) -> None:
+# The look of every figure
+
+
+def new_figure(width: float, height: float, **options: Any) -> Figure:
+    figure = Figure(figsize=(width, height), dpi=100, facecolor="white", **options)
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def label(name: str, limit: int = 32) -> str:
+    """Make a name printable, and shorten it in the middle."""
+    name = printable(name)
+    return name if len(name) <= limit else f"{name[: limit // 2]}…{name[-limit // 2 + 1 :]}"
+
+
+def add_legend(where: Axes | Figure, entries: Legend, **options: Any) -> None:
+    """Add a legend whose labels stay text: matplotlib would drop ``_name`` and typeset ``$name$``."""
+    handles = [Line2D([], [], **style) for _, style in entries]
+    legend = where.legend(handles, ["-"] * len(entries), **{"frameon": False, "fontsize": 9, **options})
+    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=name, **PLAIN_TEXT)
+
+
+def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11, y=1.0, **PLAIN_TEXT)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#EBEBEB")
+    axes.set_axisbelow(True)
+
+
+def _style_rate_axes(axes: Axes, title: str, y_label: str) -> None:
     style_axes(axes, title, "average coverage", y_label)
     axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
-    for set_ticks in (axes.set_xticks, axes.set_yticks):
-        set_ticks(_TICKS, [f"{tick:.0%}" for tick in _TICKS])
-
-
-def _array(series: Any) -> np.ndarray:
-    return np.array(series, dtype=float)
+    axes.set_xticks(*_TICKS)
+    axes.set_yticks(*_TICKS)
 
 
 def _colours(summary: Summary) -> dict[int, str]:
-    """The groups that get a colour and a name: all of a few, or the worst served of many."""
+    """Choose the groups that get a colour and a name: all of a few, or the worst served of many."""
     groups = summary["groups"]
     if len(groups) <= len(COLOURS):
         return dict(enumerate(COLOURS[: len(groups)]))
@@ -39,90 +77,93 @@ def _colours(summary: Summary) -> dict[int, str]:
 
 
 def _line(axes: Axes, summary: Summary, series: Any, **style: Any) -> None:
-    axes.plot(
-        _array(summary["coverage"]), _array(series), marker="o" if len(series) <= 12 else "", markersize=3, **style
-    )
+    marker = "o" if len(series) <= 12 else ""
+    axes.plot(*np.array([summary["coverage"], series], float), marker=marker, markersize=3, **style)
 
 
 def _band(axes: Axes, summary: Summary, group: GroupSummary, colour: str) -> None:
-    x = _array(summary["coverage"])
-    axes.fill_between(x, _array(group["low"]), _array(group["high"]), color=colour, alpha=0.14, linewidth=0)
+    edges = np.array([summary["coverage"], group["low"], group["high"]], float)
+    axes.fill_between(*edges, color=colour, alpha=0.14, linewidth=0)
 
 
-def _group_lines(axes: Axes, summary: Summary, key: str) -> None:
-    colours = _colours(summary)
-    for index, group in enumerate(summary["groups"]):
-        width = 2.4 if index == summary["worst"] else 1.5 if index in colours else 0.7
-        _line(
-            axes,
-            summary,
-            {**group, **group["rates"]}[key],
-            color=colours.get(index, _MUTED),
-            linewidth=width,
-            zorder=1 + width,
-        )
-
-
-def _legend_entries(summary: Summary) -> list[tuple[str, dict[str, Any]]]:
+def _group_legend(summary: Summary) -> Legend:
     colours, groups = _colours(summary), summary["groups"]
-    entries: list[tuple[str, dict[str, Any]]] = [
+    entries: Legend = [
         (f"{label(groups[index]['name'])} (n={groups[index]['count']:,})", {"color": colour, "linewidth": 2.4})
         for index, colour in colours.items()
     ]
-    if others := summary["num_groups"] - len(colours):
-        drawn = len(groups) - len(colours)
+    others, drawn = summary["num_groups"] - len(colours), len(groups) - len(colours)
+    if others:
         amount = drawn if drawn == others else f"{drawn} of {others:,}"
-        entries.append((f"{amount} other group{'s' * (others > 1)}", {"color": _MUTED}))
-    return [*entries, ("average", {"color": "black", "linestyle": "-."})]
+        entries.append((f"{amount} other group{'s' if others > 1 else ''}", {"color": _MUTED}))
+    return [*entries, ("average", _AVERAGE)]
 
 
-def draw_accuracy(axes: Axes, summary: Summary, title: str = "Accuracy by group, with 95% intervals") -> None:
+# The panels
+
+
+def _draw_rate(key: str, title: str, y_label: str, axes: Axes, summary: Summary) -> None:
+    """Draw a line for each group, and one for all rows if the summary has that."""
     colours = _colours(summary)
-    for index in colours if len(summary["groups"]) <= len(COLOURS) else [summary["worst"]]:
-        _band(axes, summary, summary["groups"][index], colours[index])
-    _group_lines(axes, summary, "accuracy")
-    _line(axes, summary, summary["accuracy"], color="black", linestyle="-.", linewidth=1.2, zorder=4)
-    _rate_axes(axes, title, "accuracy of kept rows")
+    for index, group in enumerate(summary["groups"]):
+        width = 1.5 if index in colours else 0.7
+        if index == summary["worst"]:
+            width = 2.4
+        series = {**group, **group["rates"]}[key]
+        _line(axes, summary, series, color=colours.get(index, _MUTED), linewidth=width, zorder=1 + width)
+    average = {**summary, **summary["rates"]}.get(key)
+    if average:
+        _line(axes, summary, average, **_AVERAGE)
+    _style_rate_axes(axes, title, y_label)
 
 
-def draw_worst_group(axes: Axes, summary: Summary, title: str = "Worst group") -> None:
-    group, colour = summary["groups"][summary["worst"]], _colours(summary)[summary["worst"]]
-    lines: list[tuple[str, Any, dict[str, Any]]] = [
-        ("real", group["accuracy"], {"color": colour, "linewidth": 2.4}),
-        ("group-agnostic", group["agnostic"], {"color": "black", "linestyle": "--", "linewidth": 1.3}),
-        ("Robin Hood", group["robin_hood"], {"color": "#555555", "linestyle": ":", "linewidth": 1.6}),
+def _draw_accuracy(axes: Axes, summary: Summary, title: str = "Accuracy, with 95% intervals") -> None:
+    for index, colour in _colours(summary).items():
+        if len(summary["groups"]) <= len(COLOURS) or index == summary["worst"]:
+            _band(axes, summary, summary["groups"][index], colour)
+    _draw_rate("accuracy", title, "accuracy of kept rows", axes, summary)
+
+
+def _draw_worst_group(axes: Axes, summary: Summary) -> None:
+    group: Any = summary["groups"][summary["worst"]]
+    colour = _colours(summary)[summary["worst"]]
+    entries: Legend = [
+        ("real", {"color": colour, "linewidth": 2.4}),
+        ("group-agnostic", {"color": "black", "linestyle": "--", "linewidth": 1.3}),
     ]
-    lines = lines if group["robin_hood"][0] is not None else lines[:2]  # overlapping groups have no Robin Hood
+    if group["robin_hood"][0] is not None:  # overlapping groups have none
+        entries.append(("Robin Hood", {"color": "#555555", "linestyle": ":", "linewidth": 1.6}))
     _band(axes, summary, group, colour)
-    for _, series, style in lines:
-        _line(axes, summary, series, **style)
-    _rate_axes(axes, f"{title}: {label(group['name'], 20)}", "accuracy of kept rows")
-    add_legend(axes, [(name, style) for name, _, style in lines], loc="best")
+    for key, (_, style) in zip(("accuracy", "agnostic", "robin_hood"), entries, strict=False):
+        _line(axes, summary, group[key], **style)
+    _style_rate_axes(axes, f"Worst group: {label(group['name'], 20)}", "accuracy of kept rows")
+    add_legend(axes, entries, loc="best")
 
 
-def draw_margins(axes: Axes, summary: Summary, title: str = "Margins") -> None:
-    # Pairs of stored bins, as small groups look ragged at the full resolution.
-    edges, colours = _array(summary["margin_edges"])[::2], _colours(summary)
-    for index, colour in colours.items():
+def _draw_coverage(axes: Axes, summary: Summary) -> None:
+    _draw_rate("coverage", "Coverage by group", "share of rows kept", axes, summary)
+    if summary["rates"]:
+        style: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.8}
+        _line(axes, summary, summary["rates"]["positive_coverage"], **style)
+        add_legend(axes, [("positives", style)], loc="upper left")
+
+
+def _draw_margins(axes: Axes, summary: Summary) -> None:
+    # Pairs of stored bins are joined, as small groups look ragged at the full resolution.
+    edges = np.array(summary["margin_edges"][::2], float)
+    for index, colour in _colours(summary).items():
         group = summary["groups"][index]
         if group["count"]:
-            share = _array(group["margins"]).reshape(-1, 2).sum(1) / group["count"]
+            share = np.array(group["margins"], float).reshape(-1, 2).sum(1) / group["count"]
             axes.stairs(share, edges, color=colour, linewidth=2.2 if index == summary["worst"] else 1.3)
     axes.axvline(0, color="black", linewidth=0.8)
-    style_axes(axes, title, "← sure and wrong    sure and right →", "share of the group")
+    style_axes(axes, "Margins", "← sure and wrong    sure and right →", "share of the group")
 
 
-def draw_rate(axes: Axes, summary: Summary, key: str, title: str, y_label: str) -> None:
-    _group_lines(axes, summary, key)
-    if average := {"coverage": summary["coverage"], **summary["rates"]}.get(key):
-        _line(axes, summary, average, color="black", linestyle="-.", linewidth=1.2, zorder=4)
-    _rate_axes(axes, title, y_label)
-
-
-def draw_labels(axes: Axes, summary: Summary) -> None:
-    """What abstaining on a fifth does to the sensitivity of each label, or of the 20 that lose most."""
+def _draw_labels(axes: Axes, summary: Summary) -> None:
+    """Draw what abstaining on a fifth does to the sensitivity of each label, or of the 20 that lose most."""
     pairs = {
-        name: _array(each["rates"]["sensitivity"])[[0, nearest_point(each, 0.8)]]
+        name: np.array(each["rates"]["sensitivity"], float)[[0, nearest_point(each, 0.8)]]
         for name, each in by_label(summary).items()
         if each["rates"]
     }
@@ -132,49 +173,63 @@ def draw_labels(axes: Axes, summary: Summary) -> None:
         axes.plot(pairs[name][1], row, color="black", marker="o", markersize=4)
     style_axes(axes, "Sensitivity by label", "coverage 100% (grey) and 80% (black)", "")
     axes.set(xlim=(-0.04, 1.04))
-    axes.set_xticks(_TICKS, [f"{tick:.0%}" for tick in _TICKS])
+    axes.set_xticks(*_TICKS)
     axes.set_yticks(range(len(names)), [label(name, 12) for name in names], fontsize=7.5, **PLAIN_TEXT)
     axes.tick_params(axis="y", length=0, pad=1)
 
 
+PANELS: dict[str, Callable[[Axes, Summary], None]] = {
+    "accuracy": _draw_accuracy,
+    "worst_group": _draw_worst_group,
+    "sensitivity": partial(_draw_rate, "sensitivity", "Sensitivity", "share of kept positives found"),
+    "specificity": partial(_draw_rate, "specificity", "Specificity", "share of kept negatives cleared"),
+    "labels": _draw_labels,
+    "margins": _draw_margins,
+    "coverage": _draw_coverage,
+    "right_kept": partial(_draw_rate, "tpr", "Right predictions kept", "share of right predictions"),
+    "wrong_kept": partial(_draw_rate, "fpr", "Wrong predictions kept", "share of wrong predictions"),
+}
+
+
+def panels_of(summary: Summary) -> list[str]:
+    """Name the panels of a summary's overview: six, and two more with two classes."""
+    left_out = ["margins" if summary["labels"] else "labels"]
+    if not summary["rates"]:
+        left_out += ["sensitivity", "specificity"]
+    return [name for name in PANELS if name not in left_out]
+
+
+# Whole figures
+
+
 def plot_accuracy(summary: Summary, axes: Axes | None = None) -> tuple[Any, Axes]:
+    """Draw the accuracy panel alone, with its legend."""
     axes = axes or new_figure(6.4, 4.8, layout="constrained").subplots()
-    draw_accuracy(axes, summary)
-    add_legend(axes, _legend_entries(summary), loc="best")
+    _draw_accuracy(axes, summary, "Accuracy by group, with 95% intervals")
+    add_legend(axes, _group_legend(summary), loc="best")
     return axes.figure, axes
 
 
 def overview(summary: Summary) -> Figure:
-    """The panels that the callback logs: six, and two more with two classes."""
-    figure = new_figure(13.5, 8.6)
-    # A fixed layout, as a computed one would double the time to draw.
-    spacing = {"left": 0.06, "right": 0.98, "top": 0.91, "bottom": 0.135, "wspace": 0.36, "hspace": 0.32}
-    panels = iter(figure.subplots(2, 4 if summary["rates"] else 3, gridspec_kw=spacing).flat)
-    draw_accuracy(next(panels), summary, "Accuracy, with 95% intervals")
-    draw_worst_group(next(panels), summary)
-    if summary["rates"]:
-        draw_rate(next(panels), summary, "sensitivity", "Sensitivity", "share of kept positives found")
-        draw_rate(next(panels), summary, "specificity", "Specificity", "share of kept negatives cleared")
-    (draw_labels if summary["labels"] else draw_margins)(next(panels), summary)
-    draw_rate(coverage := next(panels), summary, "coverage", "Coverage by group", "share of rows kept")
-    if summary["rates"]:
-        style: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.8}
-        _line(coverage, summary, summary["rates"]["positive_coverage"], **style)
-        add_legend(coverage, [("positives", style)], loc="upper left")
-    draw_rate(next(panels), summary, "tpr", "Right predictions kept", "share of right predictions")
-    draw_rate(next(panels), summary, "fpr", "Wrong predictions kept", "share of wrong predictions")
-    about = "" if summary["label"] is None else f": {label(summary['label'], 60)}"
-    epoch = "" if summary["epoch"] is None else f", epoch {summary['epoch']}"
-    figure.suptitle(
-        f"What abstention does to each group{about}{epoch}", x=0.06, y=0.985, ha="left", fontsize=14, **PLAIN_TEXT
-    )
-    entries = _legend_entries(summary)
+    """Draw the figure that the callback logs."""
+    figure, names = new_figure(13.5, 8.6), panels_of(summary)
+    # The layout is fixed, as a computed one would double the time to draw.
+    figure.subplots_adjust(left=0.06, right=0.98, top=0.91, bottom=0.135, wspace=0.36, hspace=0.32)
+    for name, axes in zip(names, figure.subplots(2, len(names) // 2).flat, strict=True):
+        PANELS[name](axes, summary)
+    title = "What abstention does to each group"
+    if summary["label"] is not None:
+        title += f": {label(summary['label'], 60)}"
+    if summary["epoch"] is not None:
+        title += f", epoch {summary['epoch']}"
+    figure.suptitle(title, x=0.06, y=0.985, ha="left", fontsize=14, **PLAIN_TEXT)
+    entries = _group_legend(summary)
     add_legend(figure, entries, loc="lower center", ncols=4 if len(entries) > 5 else 5, fontsize=10)
     return figure
 
 
 def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
-    """Runs next to each other. Each mapping of title to summary is a block of two rows that shares one legend."""
+    """Draw runs next to each other. Each mapping of title to summary is a block of two rows that shares one legend."""
     columns = max(map(len, rows))
     figure = new_figure(max(4.6 * columns, 7), 7.6 * len(rows), layout="constrained")
     for block, runs in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
@@ -184,18 +239,18 @@ def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
                 top.set_visible(False)
                 bottom.set_visible(False)
                 continue
-            draw_accuracy(top, summary, "\n".join(map(printable, title.split("\n"))))
-            draw_worst_group(bottom, summary)
+            _draw_accuracy(top, summary, "\n".join(map(printable, title.split("\n"))))
+            _draw_worst_group(bottom, summary)
             if len(summary["groups"]) > len(COLOURS):  # each run then highlights groups of its own
-                add_legend(top, _legend_entries(summary), loc="best", fontsize=7)
+                add_legend(top, _group_legend(summary), loc="best", fontsize=7)
         first = next(summary for summary in runs.values() if summary is not None)
         if len(first["groups"]) <= len(COLOURS):
-            add_legend(block, _legend_entries(first), loc="outside lower center", ncols=3 if columns > 1 else 2)
+            add_legend(block, _group_legend(first), loc="outside lower center", ncols=3 if columns > 1 else 2)
     return figure
 
 
 def to_png(figure: Figure) -> bytes:
-    """With a palette, for a third of the size: TensorBoard checksums every byte in Python, which holds up training."""
+    """Encode with a palette, for a third of the size. TensorBoard checksums every byte in Python, which is slow."""
     canvas, buffer = FigureCanvasAgg(figure), io.BytesIO()
     canvas.draw()
     picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -8,20 +8,32 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from lightning_selective.certify.release import Judgement, certified_coverage
 from lightning_selective.certify.triage import Triage
 from lightning_selective.display.comparison import compare
-from lightning_selective.display.criteria import criteria_rows
-from lightning_selective.display.labels import label_costs
 from lightning_selective.display.page import standalone_page
 from lightning_selective.display.summarize import summarize_report
-from lightning_selective.display.summary import Summary, by_label, nearest_point
+from lightning_selective.display.summary import by_label, label_costs, nearest_point
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.text import listing, percent
 from lightning_selective.version import __version__
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
+
+# Each criterion's meaning, and the rates that it may be about.
+_CRITERIA = {
+    "demographic_parity_difference": ("how often a class is predicted", ["selection_rate"]),
+    "demographic_parity_ratio": ("the lowest of those rates over the highest; 1 is parity", []),
+    "accuracy_difference": ("accuracy", ["accuracy"]),
+    "equal_opportunity_difference": ("the share of positives found", ["tpr"]),
+    "false_positive_difference": ("the share of negatives wrongly flagged", ["fpr"]),
+    "equalized_odds_difference": ("the larger of the two above", ["tpr", "fpr"]),
+    "ppv_difference": ("how often a positive prediction is right", ["ppv"]),
+    "npv_difference": ("how often a negative prediction is right", ["npv"]),
+}
 
 
 def review_page(
@@ -32,6 +44,7 @@ def review_page(
     searches: Sequence[FoundGroups] = (),
     coverage: float = 0.8,
 ) -> str:
+    """Return the page as HTML. It opens at ``coverage``, or where a threshold was certified."""
     reports = report.labels or {"": report}
     certified = {label: certified_coverage(each) for label, each in reports.items()}
     points = [point for point in certified.values() if point is not None]
@@ -39,8 +52,15 @@ def review_page(
     whole = replace(report, labels=shown) if report.labels else shown[""]
     summary = summarize_report(whole, coverages=[coverage, *points])
     summaries = {} if report.problem else by_label(summary) or {"": summary}
+    details = {}
     for label, each in summaries.items():
-        each["repair"] = compare(reports[label])
+        own, point = reports[label], certified[label]
+        each["repair"] = compare(own)
+        details[label] = {
+            "certificate": own.certificate and own.certificate.message,
+            "certified": point and each["requested"][nearest_point(each, point)],
+            "criteria": _criteria_table(own),
+        }
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
@@ -55,13 +75,14 @@ def review_page(
         "searches": [found.lines for found in searches],
         "weights": listing([f"{name} {percent(share)}" for name, share in shares], 100),
         "costs": label_costs(summary),
-        "details": {label: _details(reports[label], each, certified[label]) for label, each in summaries.items()},
+        "details": details,
         "summary": summary,
     }
     return standalone_page(title, content)
 
 
 def _with_point(report: Report, coverage: float | None) -> Report:
+    """Add the certified coverage to the curves, so that the page can open on it."""
     if coverage is None or report.certificate is None:
         return report
     grid = tuple(
@@ -72,14 +93,6 @@ def _with_point(report: Report, coverage: float | None) -> Report:
     changed = replace(report, curves=curves)
     changed.verdict = report.verdict  # which must not depend on a point that the data chose
     return changed
-
-
-def _details(report: Report, summary: Summary, certified: float | None) -> dict[str, Any]:
-    return {
-        "certificate": report.certificate and report.certificate.message,
-        "certified": None if certified is None else summary["requested"][nearest_point(summary, certified)],
-        "criteria": criteria_rows(report),
-    }
 
 
 def _triage(rule: Triage) -> dict[str, Any]:
@@ -94,3 +107,32 @@ def _triage(rule: Triage) -> dict[str, Any]:
         "shares": [None if math.isnan(share) else share for share in tradeoff.shares],
         "axes": tradeoff.axis_labels,
     }
+
+
+def _criteria_table(report: Report) -> list[list[str]]:
+    """List each classic criterion that applies, with the two groups that its gap lies between."""
+    rows = []
+    for name, (meaning, rates) in _CRITERIA.items():
+        value = float(report.criteria[name])
+        if not math.isnan(value):
+            rows.append([name.replace("_", " "), meaning, f"{value:.3f}", *_extremes(report, rates)])
+    return [["criterion", "what it compares", "value", "lowest", "highest"], *rows] if rows else []
+
+
+def _extremes(report: Report, rates: list[str]) -> list[str]:
+    if report.rates is None or not rates:
+        return ["", ""]
+    size = len(report.rates.count)
+    table = torch.cat([getattr(report.rates, rate).reshape(size, -1) for rate in rates], 1)
+    low, high = table.nan_to_num(math.inf).min(0), table.nan_to_num(-math.inf).max(0)
+    widest, classes = int((high.values - low.values).argmax()), table.shape[1] // len(rates)
+    about = f" for class {widest % classes}" if classes > 1 else ""
+    ends = [(_attribute(report, int(end.indices[widest]), size), float(end.values[widest])) for end in (low, high)]
+    return [f"{name} ({percent(rate)}{about})" for name, rate in ends]
+
+
+def _attribute(report: Report, index: int, size: int) -> str:
+    """Groups that are crossed with the class are compared by what they share, such as "F" of "ill/F" and "well/F"."""
+    names = report.group_names[index::size]
+    endings = {name.partition("/")[2] for name in names}
+    return endings.pop() if len(names) > 1 and len(endings) == 1 and "" not in endings else " with ".join(names)

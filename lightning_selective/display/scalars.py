@@ -1,4 +1,4 @@
-"""The keys that the callback logs. docs/keys.md lists them."""
+"""A report as named numbers: the keys that the callback logs (see docs/keys.md), and the columns of `to_frame`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import math
 import re
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Any
+
+from lightning_selective.functional import options
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
@@ -16,6 +19,24 @@ MAX_GROUP_SCALARS = 100  # with more groups or labels, their own charts would be
 _PLAIN_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*", re.ASCII)
 _BINARY_RATES = ("sensitivity", "specificity", "positive_coverage")
 _FILE_NAME = re.compile(r"(?!\.+$)[^\\\0]{1,100}")
+# Each column's field in `SelectiveCurves`.
+_AT_COVERAGE = {
+    "kept": "group_kept",
+    "coverage": "group_coverage",
+    "accuracy": "group_accuracy",
+    "accuracy_low": "group_accuracy_low",
+    "accuracy_high": "group_accuracy_high",
+    "agnostic_accuracy": "agnostic_accuracy",
+    "agnostic_gap": "agnostic_gap",
+    "robin_hood_accuracy": "robin_hood_accuracy",
+    "robin_hood_gap": "robin_hood_gap",
+    "right_kept": "group_tpr",
+    "wrong_kept": "group_fpr",
+    "sensitivity": "group_sensitivity",
+    "specificity": "group_specificity",
+    "positive_coverage": "group_positive_coverage",
+}
+_AT_FULL_COVERAGE = ("accuracy", "sensitivity", "specificity")
 _keys_as_files: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
@@ -99,12 +120,14 @@ def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
 def _by_group(report: Report, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
     if len(names) > MAX_GROUP_SCALARS:
         return {}
-    fields = ["accuracy", "sensitivity"] if brief else ["accuracy", "coverage", "tpr", "fpr"]
-    fields += _BINARY_RATES if report.rule.classes == 2 and not brief else ()
+    fields = ["accuracy", "coverage", "tpr", "fpr"]
+    if report.rule.classes == 2:
+        fields += _BINARY_RATES
+    if brief:
+        fields = ["accuracy", "sensitivity"]
     columns = {"group_accuracy": report.curves.group_accuracy[:, 0].tolist()}
-    for field in fields:
-        table = getattr(report.curves, f"group_{field}")[:, list(points.values())].T.tolist()
-        columns |= {f"group_{field}{suffix}": column for suffix, column in zip(points, table, strict=True)}
+    for field, (suffix, at) in product(fields, points.items()):
+        columns[f"group_{field}{suffix}"] = getattr(report.curves, f"group_{field}").numpy()[:, at].tolist()
     return {f"{key}/{name}": value for key, each in columns.items() for name, value in zip(names, each, strict=True)}
 
 
@@ -128,3 +151,28 @@ def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequ
 def _worst(key: str, values: Iterable[float]) -> float:
     lower_is_better = "/" not in key and ("difference" in key or "equalized_odds" in key)
     return (max if lower_is_better else min)((value for value in values if not math.isnan(value)), default=math.nan)
+
+
+def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
+    """Each column of the table at exactly ``coverage``, with a value for each of ``report.group_names``.
+
+    The columns are always the same. One that does not apply, such as the sensitivity of three classes, is NaN.
+    """
+    coverage = options.check_float("coverage", coverage, "(0, 1]")
+    if report.problem is not None:
+        raise ValueError(f"There are no results. {report.problem}")
+    if coverage in report.task.coverages:
+        curves, at = report.curves, report.task.coverages.index(coverage)
+    elif report.held_out is not None:
+        curves, at = report.curves_at((1.0, coverage)), 1
+    else:
+        raise ValueError(
+            f"`coverage` {coverage} was not computed, and the rows are not kept. Give a multiple of 0.005, or list it "
+            "in `coverages`."
+        )
+    series = {column: getattr(curves, field) for column, field in _AT_COVERAGE.items()}
+    return {
+        "rows": curves.group_count.tolist(),
+        **{column: values[:, at].tolist() for column, values in series.items()},
+        **{f"full_{column}": series[column][:, 0].tolist() for column in _AT_FULL_COVERAGE},
+    }

@@ -1,27 +1,17 @@
-"""From a result to its summary."""
+"""Turns curves or a report into a summary."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.display.comparison import compare
-from lightning_selective.display.summary import (
-    BINARY_RATES,
-    MAX_GROUPS,
-    VERSION,
-    GroupSummary,
-    Lowest,
-    Series,
-    Summary,
-    by_label,
-    by_urgency,
-)
+from lightning_selective.display.summary import BINARY_RATES, GROUP_SERIES, MAX_GROUPS, VERSION, Summary, by_label, by_urgency
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.curves import on_host
 from lightning_selective.judge import verdicts
@@ -48,14 +38,6 @@ class RunPosition(NamedTuple):
         return self.parent if self.epoch is None else self.run
 
 
-def _series(values: Tensor, points: np.ndarray) -> Series:
-    rounded = values.numpy()[points].astype(np.float64).round(6)
-    series: Series = rounded.tolist()
-    for missing in np.flatnonzero(~np.isfinite(rounded)).tolist():
-        series[missing] = None
-    return series
-
-
 def summarize(
     curves: SelectiveCurves,
     group_names: Sequence[str] | None = None,
@@ -64,138 +46,132 @@ def summarize(
     rule: Rule | None = None,
     only: Sequence[float] | None = None,
 ) -> Summary:
-    """``only`` picks some of the coverages."""
+    """Summarize curves that belong to no run. ``only`` picks some of the coverages."""
     curves = on_host(curves)
     verdict = verdict or verdicts.verdict(curves, group_names)
-    requested = curves.requested_coverage.double().round(decimals=6).numpy()
+    requested = curves.requested_coverage.double().numpy().round(6)
     points = np.argsort(-requested, kind="stable")
     if only is not None:
         points = points[np.isin(requested[points], np.round(only, 6))]
+
+    def counts(values: Tensor) -> Any:
+        return values.numpy()[points].tolist()
+
+    def series(values: Tensor) -> Any:
+        return _finite(values.double().numpy()[points].round(6))
+
     sizes, correct = curves.group_count.tolist(), curves.group_count_correct.tolist()
     accuracy = [right / size if size else None for right, size in zip(correct, sizes, strict=True)]
     severity = [group.below_reference + group.serious for group in verdict.groups]
     urgency = by_urgency(int(curves.worst_group), accuracy, severity)[:MAX_GROUPS]
-    rates: tuple[str, ...] = BINARY_RATES if not (curves.sensitivity.isnan() & curves.specificity.isnan()).all() else ()
-    rates = tuple(rate for rate in rates if getattr(curves, rate).numel())  # curves of version 0.2 have no intervals
-    has_counts = "sensitivity_low" in rates
-
-    def group(index: int) -> GroupSummary:
-        return GroupSummary(
-            name=verdict.groups[index].name,
-            count=sizes[index],
-            count_correct=correct[index],
-            kept=curves.group_kept[index].numpy()[points].tolist(),
-            accuracy=_series(curves.group_accuracy[index], points),
-            low=_series(curves.group_accuracy_low[index], points),
-            high=_series(curves.group_accuracy_high[index], points),
-            coverage=_series(curves.group_coverage[index], points),
-            tpr=_series(curves.group_tpr[index], points),
-            fpr=_series(curves.group_fpr[index], points),
-            agnostic=_series(curves.agnostic_accuracy[index], points),
-            robin_hood=_series(curves.robin_hood_accuracy[index], points),
-            margins=curves.margin_counts[index].tolist(),
-            below_reference=verdict.groups[index].below_reference,
-            trend=verdict.groups[index].trend,
-            serious=verdict.groups[index].serious,
-            small=bool(curves.group_is_small[index]),
-            urgency=urgency.index(index),
-            rates={rate: _series(getattr(curves, f"group_{rate}")[index], points) for rate in rates},
-            positives=curves.group_positives_kept[index].numpy()[points].tolist() if has_counts else None,
-        )
-
+    is_binary = not (curves.sensitivity.isnan() & curves.specificity.isnan()).all()
+    rates = [rate for rate in BINARY_RATES if is_binary and getattr(curves, rate).numel()]
+    groups: Any = [
+        {
+            **{key: getattr(verdict.groups[index], key) for key in ("name", "below_reference", "trend", "serious")},
+            **{key: series(getattr(curves, field)[index]) for key, field in GROUP_SERIES.items()},
+            "count": sizes[index],
+            "count_correct": correct[index],
+            "kept": counts(curves.group_kept[index]),
+            "margins": curves.margin_counts[index].tolist(),
+            "small": bool(curves.group_is_small[index]),
+            "urgency": urgency.index(index),
+            "rates": {rate: series(getattr(curves, f"group_{rate}")[index]) for rate in rates},
+            "positives": counts(curves.group_positives_kept[index]) if "sensitivity_low" in rates else None,
+        }
+        for index in sorted(urgency)
+    ]
     thresholds = curves.thresholds.numpy()[points]
-    return Summary(
+    rules = None
+    if rule is not None and not np.isnan(thresholds).any():
+        rules = [rule.describe(threshold) for threshold in thresholds.tolist()]
+    summary: Any = dict.fromkeys(Summary.__annotations__)  # what only a report or a run knows stays None
+    summary.update(
+        _verdict_fields(verdict),
         version=VERSION,
-        epoch=None,
         num_groups=len(sizes),
+        groups=groups,
         worst=sorted(urgency).index(urgency[0]),
         requested=requested[points].tolist(),
         # As text, because JSON has no infinity; with every digit, because users copy thresholds.
-        thresholds=[str(value) for value in thresholds],
-        coverage=_series(curves.coverage, points),
-        accuracy=_series(curves.accuracy, points),
-        margin_edges=[edge if math.isfinite(edge) else None for edge in curves.margin_edges.double().tolist()],
-        groups=[group(index) for index in sorted(urgency)],
-        verdict=list(verdict.lines),
-        rates={rate: _series(getattr(curves, rate), points) for rate in rates},
-        rules=None
-        if rule is None or np.isnan(thresholds).any()
-        else [rule.describe(each) for each in thresholds.tolist()],
-        serious=verdict.serious,
-        firm=None,
+        thresholds=list(map(str, thresholds)),
+        rules=rules,
+        coverage=series(curves.coverage),
+        accuracy=series(curves.accuracy),
+        rates={rate: series(getattr(curves, rate)) for rate in rates},
+        positives=counts(curves.outcome_kept[1].sum(0)) if rates else None,
+        lowest=_lowest(curves, [group.name for group in verdict.groups], points),
+        margin_edges=_finite(curves.margin_edges.numpy()),
         weighted=False,
         notes=[],
-        problem=None,
-        label=None,
         labels={},
-        look=None,
-        run=None,
-        parent=None,
-        positives=curves.outcome_kept[1].sum(0).numpy()[points].tolist() if rates else None,
-        lowest=_lowest(curves, [each.name for each in verdict.groups], points),
-        repair=None,
         remedies=[],
     )
+    return summary
 
 
-def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -> list[Lowest]:
-    kept, accuracy = curves.group_kept.numpy()[:, points], curves.group_accuracy.numpy()[:, points]
+def _finite(values: np.ndarray) -> Any:
+    """Make a list for JSON, with None in place of NaN and infinities."""
+    return np.where(np.isfinite(values), values, np.array(None)).tolist()
+
+
+def _verdict_fields(verdict: verdicts.Verdict) -> dict[str, Any]:
+    """Give all that a summary stores of the verdict on the whole."""
+    return {"verdict": list(verdict.lines), "serious": verdict.serious}
+
+
+def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -> list[dict[str, Any]]:
+    kept, accuracy = curves.group_kept.numpy(), curves.group_accuracy.numpy()
     is_judged = ((curves.group_count > 0) & ~curves.group_is_small).numpy()[:, None]
     is_answered = is_judged & (kept > 0)
-    groups, unanswered = np.where(is_answered, accuracy, 2).argmin(0), (is_judged & ~is_answered).sum(0).tolist()
-    return [
-        Lowest(
-            name=names[group],
-            accuracy=round(float(accuracy[group, at]), 6),
-            kept=int(kept[group, at]),
-            unanswered=unanswered[at],
-        )
-        if is_answered[group, at]
-        else Lowest(name=None, accuracy=None, kept=None, unanswered=unanswered[at])
-        for at, group in enumerate(groups.tolist())
-    ]
+    groups = np.where(is_answered, accuracy, 2).argmin(0)
+    unanswered = (is_judged & ~is_answered).sum(0).tolist()
+    lowest = []
+    for at, group in zip(points, groups[points], strict=True):
+        found = {"name": names[group], "accuracy": round(float(accuracy[group, at]), 6), "kept": int(kept[group, at])}
+        if not is_answered[group, at]:
+            found = dict.fromkeys(found)
+        lowest.append(found | {"unanswered": unanswered[at]})
+    return lowest
 
 
-def summarize_report(result: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
-    """With several labels, each is stored at every second percent and at ``coverages``, to keep the size down."""
+def summarize_report(report: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
+    """Summarize a report. Several labels are each stored at every second percent and at ``coverages``, to save room."""
     position = position or RunPosition()
-    if result.problem is not None:
-        summary = summarize(result.curves, result.group_names, only=[1.0])
-        summary.update({"problem": result.problem, "verdict": list(result.verdict.lines)})
-        return _dated(summary, result, position)
-    if not result.labels:
-        return _dated(summarize(result.curves, verdict=result.verdict, rule=result.rule), result, position)
+    is_in_fit = position.epoch is not None
+
+    def of_label(each: Report, only: list[float] | None) -> Any:
+        if each.problem is None:
+            summary: Any = summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only)
+            if is_in_fit:
+                summary["firm"] = verdicts.is_firm(each.verdict, position.look, len(each.task.labels or [0]))
+        else:
+            summary = summarize(each.curves, each.group_names, only=[1.0])
+        summary.update(
+            position._asdict() | _verdict_fields(each.verdict),
+            look=position.look if is_in_fit else None,
+            problem=each.problem,
+            remedies=[remedy for remedy in each.in_use if remedy in ("repair", "dro")],
+            weighted=each.task.group_weights is not None,
+            notes=[each.reading],
+        )
+        return summary
+
+    if report.problem is not None or not report.labels:
+        return of_label(report, None)
     only = [*(step / 50 for step in range(1, 51)), *coverages]
-    labels: dict[str, Summary] = {}
-    for label, each in result.labels.items():
-        labels[label] = _dated(summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only), each, position)
-        labels[label]["label"] = label
-    leading = result.leading_label
-    summary = labels[leading]
-    summary["verdict"] = list(result.verdict.lines)
-    summary["labels"] = {label: None if label == leading else each for label, each in labels.items()}
-    return summary
-
-
-def _dated(summary: Summary, result: Report, position: RunPosition) -> Summary:
-    is_live = position.epoch is not None and result.problem is None
-    labels = len(result.task.labels or [0])
-    summary["epoch"], summary["run"], summary["parent"] = position.epoch, position.run, position.parent
-    summary["look"] = None if position.epoch is None else position.look
-    summary["firm"] = verdicts.is_firm(result.verdict, position.look, labels) if is_live else None
-    summary["remedies"] = [remedy for remedy in result.in_use if remedy in ("repair", "dro")]
-    summary["weighted"] = result.task.group_weights is not None
-    summary["notes"] = [result.reading]
-    return summary
+    labels = {label: of_label(each, only) | {"label": label} for label, each in report.labels.items()}
+    leading = report.leading_label
+    return labels[leading] | {"verdict": list(report.verdict.lines), "labels": labels | {leading: None}}
 
 
 def summarize_repair(
-    result: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()
+    report: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()
 ) -> dict[str, Summary]:
-    """A summary for each use of the result's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
-    uses = {"second_opinion": result.second_opinion, "refit": result.refit}
+    """A summary for each use of the report's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
+    uses = {"second_opinion": report.second_opinion, "refit": report.refit}
     summaries = {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
     for use, summary in summaries.items():
         for label, each in (by_label(summary) or {"": summary}).items():
-            each["repair"] = compare(result.labels.get(label, result), [use])
+            each["repair"] = compare(report.labels.get(label, result), [use])
     return summaries

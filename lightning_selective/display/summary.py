@@ -1,8 +1,10 @@
-"""The stored form of a result: plain, versioned JSON that every report is drawn from. See docs/formats.md."""
+"""The summary: a report as plain, versioned JSON. Every figure, table and page is drawn from it. See docs/formats.md."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, TypedDict
 
 from lightning_selective import migrations
@@ -11,6 +13,16 @@ VERSION = 3
 PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
 BINARY_RATES = ("sensitivity", "specificity", "positive_coverage", "sensitivity_low", "sensitivity_high")
+GROUP_SERIES = {  # each key of a group, and its field in `SelectiveCurves`
+    "accuracy": "group_accuracy",
+    "low": "group_accuracy_low",
+    "high": "group_accuracy_high",
+    "coverage": "group_coverage",
+    "tpr": "group_tpr",
+    "fpr": "group_fpr",
+    "agnostic": "agnostic_accuracy",
+    "robin_hood": "robin_hood_accuracy",
+}
 _MAX_BYTES = 256 * 2**20
 
 Series = list[float | None]
@@ -18,6 +30,8 @@ Series = list[float | None]
 
 
 class GroupSummary(TypedDict):
+    """One group's curves, and the verdict on it."""
+
     name: str
     count: int
     count_correct: int
@@ -43,16 +57,6 @@ class GroupSummary(TypedDict):
     """How many are kept."""
 
 
-class Lowest(TypedDict):
-    """The group with the lowest accuracy at one coverage, of those that are judged and have a row kept."""
-
-    name: str | None
-    accuracy: float | None
-    kept: int | None
-    unanswered: int
-    """How many groups that are judged have no row kept."""
-
-
 class Comparison(TypedDict):
     """A repair's gain and cost, as text."""
 
@@ -64,6 +68,8 @@ class Comparison(TypedDict):
 
 
 class Summary(TypedDict):
+    """One evaluation of one label. To add a key, raise `VERSION` and fill it in `migrations.upgrade_summary`."""
+
     version: int
     epoch: int | None
     num_groups: int
@@ -83,7 +89,7 @@ class Summary(TypedDict):
     """During training: whether a serious finding holds at a level that covers the whole run."""
     weighted: bool
     notes: list[str]
-    """What was read, then any doubts."""
+    """What was read."""
     problem: str | None
     label: str | None
     labels: dict[str, "Summary | None"]
@@ -94,14 +100,15 @@ class Summary(TypedDict):
     parent: str | None
     """The run whose checkpoint this one resumed."""
     positives: list[int] | None
-    lowest: list[Lowest]
-    """Of all the groups, also those that are not stored."""
+    lowest: list[dict[str, Any]]
+    """At each coverage: the ``name``, ``accuracy`` and ``kept`` rows of the lowest group that is judged, and how many
+    such groups are ``unanswered``. It covers the groups that are not stored too."""
     repair: Comparison | None
     remedies: list[str]
     """Which of ``"repair"`` and ``"dro"`` the callback had on."""
 
 
-class SummaryError(ValueError):
+class SummaryError(Exception):
     """A stored summary cannot be read."""
 
 
@@ -117,58 +124,48 @@ def encode(summary: Summary) -> bytes:
 
 
 def decode(blob: bytes) -> Summary:
+    """Read an encoded summary of any version."""
     try:
-        stored = json.loads(zlib.decompressobj().decompress(blob, _MAX_BYTES), parse_constant=_refuse_constant)
+        stored = json.loads(zlib.decompressobj().decompress(blob, _MAX_BYTES))
     except (zlib.error, ValueError, RecursionError):
         stored = None
     return upgraded(stored)
 
 
 def upgraded(stored: Any) -> Summary:
-    """A stored summary of any version in today's form."""
-    try:
-        version = stored["version"]
-        if version in (1, 2, VERSION):
-            summary = migrations.summary_from_version_1(stored) if version == 1 else stored
-            for each in (summary, *filter(None, summary["labels"].values())):
-                if version < 3:
-                    migrations.add_version_3_to_summary(each)
-                _check_shape(each)
+    """Bring a stored summary of any version into today's form, and check it."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        if stored["version"] > VERSION:
+            raise SummaryError(
+                f"This summary has format version {stored['version']}, and this lightning-selective reads up to "
+                f"{VERSION}. Upgrade the package that TensorBoard runs with."
+            )
+        summary = migrations.upgrade_summary(stored)
+        json.dumps(summary, allow_nan=False)  # a browser cannot parse NaN
+        if all(map(_is_whole, [summary, *by_label(summary).values()])):
             return summary
-        is_newer = version > VERSION
-    except (ValueError, TypeError, KeyError, AttributeError):
-        is_newer = False
-    if is_newer:
-        raise SummaryError(
-            f"This summary has format version {version}, and this lightning-selective reads up to {VERSION}. "
-            "Upgrade the package that TensorBoard runs with."
-        )
     raise SummaryError("This summary is damaged and cannot be shown.")
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(name)
+def _is_whole(summary: Any) -> bool:
+    """Whether it has every key, and a number or None at every point of every series."""
 
-
-def _check_shape(summary: Any) -> None:
-    def numbers(values: Any, length: int) -> bool:
-        return len(values) == length and all(value is None or type(value) in (int, float) for value in values)
+    def has_numbers(series: list[Any], length: int) -> bool:
+        return all(len(values) == length and {*map(type, values)} <= {int, float, NoneType} for values in series)
 
     points, groups = len(summary["requested"]), summary["groups"]
-    series = ("kept", "accuracy", "low", "high", "coverage", "tpr", "fpr", "agnostic", "robin_hood")
-    bins = len(summary["margin_edges"]) - 1
-    if not (
-        summary.keys() >= Summary.__annotations__.keys()
+    series = [summary[key] for key in ("requested", "coverage", "accuracy")]
+    series += [group[key] for group in groups for key in ("kept", *GROUP_SERIES)]
+    series += [values for each in (summary, *groups) for values in each["rates"].values()]
+    return (
+        summary.keys() >= Summary.__required_keys__
+        and all(group.keys() >= GroupSummary.__required_keys__ for group in groups)
         and points == len(summary["thresholds"]) == len(summary["lowest"]) > 0
         and summary["worst"] in range(len(groups))
         and isinstance(summary["verdict"], list)
-        and all(numbers(summary[key], points) for key in ("requested", "coverage", "accuracy"))
-        and all(group.keys() >= GroupSummary.__annotations__.keys() for group in map(dict, groups))
-        and all(numbers(group[key], points) for group in groups for key in series)
-        and all(numbers(values, points) for each in (summary, *groups) for values in each["rates"].values())
-        and all(numbers(group["margins"], bins) for group in groups)
-    ):
-        raise ValueError("unexpected shape")
+        and has_numbers(series, points)
+        and has_numbers([group["margins"] for group in groups], len(summary["margin_edges"]) - 1)
+    )
 
 
 def nearest_point(summary: Summary, coverage: float) -> int:
@@ -180,4 +177,46 @@ def full_accuracy(group: GroupSummary) -> float | None:
 
 
 def by_label(summary: Summary) -> dict[str, Summary]:
+    """Return the summary of each of several labels. With one label it is empty."""
     return {label: each or summary for label, each in summary["labels"].items()}
+
+
+# What abstention costs in sensitivity. The page, the tab and the text tables all show these numbers.
+
+
+def sensitivity_of(rows: Summary | GroupSummary, at: int) -> dict[str, Any]:
+    """Compare the sensitivity of all rows, or of a group, at the point ``at`` with that at full coverage."""
+    unknown = [None] * len(rows["accuracy"])
+    rate, low, high = (rows["rates"].get(f"sensitivity{end}", unknown) for end in ("", "_low", "_high"))
+    positives = rows["positives"] or unknown
+    before = rate[0]
+    return {
+        "before": before,
+        "after": rate[at],
+        "low": low[at],
+        "high": high[at],
+        "kept": positives[at],
+        "positives": positives[0],
+        "loss": None if before is None else before - (rate[at] or 0.0),  # with no positive kept, all of it is lost
+    }
+
+
+def cost_at(summary: Summary, at: int) -> dict[str, Any]:
+    """Give the sensitivity of all rows, and the name and sensitivity of the group that loses most, if any loses."""
+    groups = {group["name"]: sensitivity_of(group, at) for group in summary["groups"] if not group["small"]}
+    losers = [name for name in groups if (groups[name]["loss"] or 0) > 0]
+    name: Any = max(losers, key=lambda name: groups[name]["loss"], default=None)
+    return {"overall": sensitivity_of(summary, at), "group": name, "of_group": groups.get(name)}
+
+
+def label_costs(summary: Summary) -> list[dict[str, Any]]:
+    """Give `cost_at` for each label and each coverage."""
+    return [
+        {
+            "label": label,
+            "serious": each["serious"],
+            "requested": each["requested"],
+            "points": [cost_at(each, at) for at in range(len(each["requested"]))],
+        }
+        for label, each in by_label(summary).items()
+    ]

@@ -1,10 +1,13 @@
-"""Per-group tables, for terminals and for Markdown."""
+"""Tables as text, for terminals and for Markdown."""
 
 import string
 from collections.abc import Sequence
+from typing import Any
 
-from lightning_selective.display.labels import Sensitivity, cost_at, sensitivity_of
-from lightning_selective.display.summary import GroupSummary, Summary, by_label, full_accuracy, nearest_point
+from lightning_selective.display.summary import Summary, by_label, cost_at, full_accuracy, nearest_point, sensitivity_of
+from lightning_selective.functional import GroupRates, options
+from lightning_selective.functional.rates import fairness_gaps, groups_fix_the_label
+from lightning_selective.functional.tensors import nan_max, spread
 from lightning_selective.text import align, percent, printable
 
 Table = list[list[str]]
@@ -33,45 +36,33 @@ def _caption(summary: Summary, at: int) -> str:
     return caption if summary["label"] is None else f"{summary['label']}: {caption}"
 
 
-def _name(summary: Summary, index: int) -> str:
-    group = summary["groups"][index]
-    return group["name"] + (
-        " (few rows)" if group["small"] else " (worst)" if index == summary["worst"] and group["count"] else ""
-    )
+def _interval(low: float | None, high: float | None) -> str:
+    return "–" if low is None else f"{percent(low)[:-1]}–{percent(high)}"
 
 
 def group_table(summary: Summary, at: int) -> Table:
-    rows = [
-        [
-            "group",
-            "rows",
-            "at 100%",
-            "kept",
-            "accuracy",
-            "95% interval",
-            "vs agnostic",
-            "vs Robin Hood",
-            "right kept",
-            "wrong kept",
-        ]
-    ]
+    rows = []
     for index, group in enumerate(summary["groups"]):
-        accuracy = group["accuracy"][at]
+        name, accuracy = group["name"], group["accuracy"][at]
+        if group["small"]:
+            name += " (few rows)"
+        elif index == summary["worst"] and group["count"]:
+            name += " (worst)"
         rows.append(
-            [
-                _name(summary, index),
-                f"{group['count']:,}",
-                percent(full_accuracy(group)),
-                f"{group['kept'][at]:,}",
-                percent(accuracy),
-                "–" if accuracy is None else f"{percent(group['low'][at])[:-1]}–{percent(group['high'][at])}",
-                points(accuracy, group["agnostic"][at]),
-                points(accuracy, group["robin_hood"][at]),
-                percent(group["tpr"][at]),
-                percent(group["fpr"][at]),
-            ]
+            {
+                "group": name,
+                "rows": f"{group['count']:,}",
+                "at 100%": percent(full_accuracy(group)),
+                "kept": f"{group['kept'][at]:,}",
+                "accuracy": percent(accuracy),
+                "95% interval": "–" if accuracy is None else _interval(group["low"][at], group["high"][at]),
+                "vs agnostic": points(accuracy, group["agnostic"][at]),
+                "vs Robin Hood": points(accuracy, group["robin_hood"][at]),
+                "right kept": percent(group["tpr"][at]),
+                "wrong kept": percent(group["fpr"][at]),
+            }
         )
-    return rows
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 
 def class_table(summary: Summary, at: int) -> Table:
@@ -79,15 +70,15 @@ def class_table(summary: Summary, at: int) -> Table:
     if not summary["rates"]:
         return []
     rows = [["group", *_SENSITIVITY_HEADER, "specificity at 100%", "specificity"]]
-    named: list[tuple[str, Summary | GroupSummary]] = [(group["name"], group) for group in summary["groups"]]
-    for name, each in [("all rows", summary), *named]:
+    all_rows: Any = {**summary, "name": "all rows"}
+    for each in [all_rows, *summary["groups"]]:
         specificity = each["rates"]["specificity"]
-        rows.append([name, *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])])
+        rows.append([each["name"], *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])])
     return rows
 
 
-def _cells(found: Sensitivity) -> list[str]:
-    interval = "–" if found["low"] is None else f"{percent(found['low'])[:-1]}–{percent(found['high'])}"
+def _cells(found: dict[str, Any]) -> list[str]:
+    interval = _interval(found["low"], found["high"])
     kept = "–" if found["kept"] is None else f"{found['kept']:,} of {found['positives']:,}"
     return [percent(found["before"]), percent(found["after"]), points(found["after"], found["before"]), interval, kept]
 
@@ -131,9 +122,47 @@ def markdown_tables(summary: Summary, coverages: Sequence[float]) -> str:
 
 
 def markdown_verdict(summary: Summary) -> str:
-    early = [NOT_FIRM] if summary["serious"] and summary["firm"] is False else []
-    blocks = [escape_markdown(line) for line in [*early, *summary["verdict"], *summary["notes"]]]
-    if repair := summary["repair"]:
-        losses, notes = ([escape_markdown(line) for line in lines] for lines in (repair["losses"], repair["notes"]))
-        blocks = [*losses, *blocks, escape_markdown(repair["title"]), _markdown(repair["table"]), *notes]
-    return "\n\n".join(blocks)
+    lines = summary["verdict"] + summary["notes"]
+    if summary["serious"] and summary["firm"] is False:
+        lines.insert(0, NOT_FIRM)
+    repair = summary["repair"]
+    if repair is None:
+        return _paragraphs(lines)
+    before = _paragraphs([*repair["losses"], *lines, repair["title"]])
+    return f"{before}\n\n{_markdown(repair['table'])}\n\n{_paragraphs(repair['notes'])}".rstrip()
+
+
+def _paragraphs(lines: list[str]) -> str:
+    return "\n\n".join(map(escape_markdown, lines))
+
+
+def fairness_report(rates: GroupRates, group_names: Sequence[str] | None = None) -> str:
+    """Describe the rates and gaps of a binary decision, and say when two of the criteria cannot both hold.
+
+    Examples:
+        >>> import torch
+        >>> from lightning_selective.functional import group_rates
+        >>> target, groups = torch.tensor([1, 1, 0, 1, 0, 0]), torch.tensor([0, 0, 0, 1, 1, 1])
+        >>> "cannot both hold" in fairness_report(group_rates(torch.ones(6), target, groups, 2))
+        True
+    """
+    if rates.tpr.ndim != 1:
+        raise ValueError("`rates` must come from a binary task. For more classes, use GroupFairness.")
+    names = options.check_group_names(group_names, len(rates.count))
+    columns = ("base_rate", "selection_rate", "accuracy", "tpr", "fpr", "ppv", "npv")
+    rows = [["group", "rows", "base rate", "selected", "accuracy", "TPR", "FPR", "PPV", "NPV"]]
+    for index, name in enumerate(names):
+        cells = [percent(float(getattr(rates, column)[index])) for column in columns]
+        rows.append([name, f"{int(rates.count[index]):,}", *cells])
+    gaps = [[key, "–" if value.isnan() else f"{float(value):.3f}"] for key, value in fairness_gaps(rates).items()]
+    parts = [align(rows), align(gaps)]
+    unequal = float(spread(rates.base_rate))
+    if groups_fix_the_label(rates):
+        parts.append("Each group holds one label, so demographic and predictive value parity do not apply.")
+    elif unequal > 0 and nan_max(1 - rates.accuracy) > 0:
+        parts.append(
+            f"Base rates differ by {100 * unequal:.3g} points and the classifier is imperfect, so equalized odds and "
+            "predictive value parity cannot both hold."
+        )
+    parts.append("These criteria are observational: they do not by themselves show that a system is fair.")
+    return "\n\n".join(parts)

@@ -10,19 +10,19 @@ from typing import Any
 
 from joblib.externals.loky import ProcessPoolExecutor
 
-from lightning_selective.display.summary import Summary, decode, encode
+from lightning_selective.display.summary import Summary
 
 SECONDS_BETWEEN_FIGURES = 30  # a figure takes about half a second
 
 
-def draw(encoded: bytes) -> bytes:
-    """Draw an encoded summary's overview as a PNG."""
+def draw(summary: Summary) -> bytes:
+    """Draw a summary's overview as a PNG."""
     from lightning_selective.display.figure import overview, to_png
 
-    return to_png(overview(decode(encoded)))
+    return to_png(overview(summary))
 
 
-class Painter:
+class FigureWorker:
     """Draws the newest summary of each tag, and passes it to ``write(tag, png, step)`` on the caller's thread."""
 
     def __init__(self, write: Callable[[str, bytes, int], None]) -> None:
@@ -30,7 +30,7 @@ class Painter:
         self.waiting: dict[str, tuple[Callable[[], Summary], int]] = {}
         """For each tag, a function that gives its newest summary, and that summary's step."""
         self._last_start = time.monotonic()
-        self._worker: Any = None
+        self._executor: Any = None
         self._job: Any = None
 
     def advance(self) -> None:
@@ -40,7 +40,7 @@ class Painter:
             if not future.done():
                 return
             if future.exception() is not None:
-                self._stop_worker()
+                self._stop()
                 return
             self._job = None
             self._write(tag, future.result(), request[1])
@@ -48,21 +48,21 @@ class Painter:
             self._last_start = time.monotonic()
             tag = next(iter(self.waiting))
             summarize, _ = self.waiting[tag]
-            self._worker = self._worker or ProcessPoolExecutor(1, env={"OPENBLAS_NUM_THREADS": "1"})
-            future = self._worker.submit(draw, encode(summarize()))
+            self._executor = self._executor or ProcessPoolExecutor(1, env={"OPENBLAS_NUM_THREADS": "1"})
+            future = self._executor.submit(draw, summarize())
             self._job = tag, self.waiting.pop(tag), future
 
     def finish(self) -> None:
         """Draw the last figure of each tag in this process, so that none depends on the worker."""
-        self._stop_worker()
+        self._stop()
         while self.waiting:
             tag, (summarize, step) = self.waiting.popitem()
-            self._write(tag, draw(encode(summarize())), step)
+            self._write(tag, draw(summarize()), step)
 
-    def _stop_worker(self) -> None:
+    def _stop(self) -> None:
         if self._job is not None:
             tag, request, _ = self._job
             self.waiting.setdefault(tag, request)
-        if self._worker is not None:
-            self._worker.shutdown(kill_workers=True)
-        self._worker = self._job = None
+        if self._executor is not None:
+            self._executor.shutdown(kill_workers=True)
+        self._executor = self._job = None
