@@ -13,6 +13,7 @@ from benchmarks.measure import NoDataError
 NAMES = [
     "curves",
     "overhead",
+    "figures",
     "watching",
     "labels",
     "memory",

@@ -48,4 +48,6 @@ def run(device: str) -> None:
     pairs = [(train_in_new_process(False), train_in_new_process(True)) for _ in range(PAIRS)]
     added = statistics.median(drawn / plain - 1 for plain, drawn in pairs)
     whole = duration(statistics.median(plain for plain, _ in pairs))
-    report(f"figures over {EPOCHS} short epochs, against the training", f"{added:.2f} ×  (at most 0.1; {whole} without)")
+    report(
+        f"figures over {EPOCHS} short epochs, against the training", f"{added:.2f} ×  (at most 0.1; {whole} without)"
+    )

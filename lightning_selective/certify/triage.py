@@ -151,7 +151,7 @@ class Triage(Claim):
 
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
-        from lightning_selective.display.triage_figure import triage_figure
+        from lightning_selective.display.rule_figures import triage_figure
 
         fates = {group.name: astuple(group.rows) for group in self.groups}
         curve = dict(zip(self.tradeoff.limits, self.tradeoff.shares, strict=True))

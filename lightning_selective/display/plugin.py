@@ -87,13 +87,9 @@ class SelectivePlugin(base_plugin.TBPlugin):
     def _read(self, request: Request) -> dict[str, History]:
         """Every run's history at the stage that the request names."""
         stage, scope = request.args.get("tag", ""), self._scope(request)
-        tags = {
-            tag for tags in self._data.list_tensors(**scope).values() for tag in tags if _split(tag)[0] == stage
-        }
+        tags = {tag for tags in self._data.list_tensors(**scope).values() for tag in tags if _split(tag)[0] == stage}
         only = provider.RunTagFilter(tags=sorted(tags))
-        return _by_run(
-            self._data.read_tensors(**scope, downsample=_MAX_STEPS, run_tag_filter=only) if tags else {}
-        )
+        return _by_run(self._data.read_tensors(**scope, downsample=_MAX_STEPS, run_tag_filter=only) if tags else {})
 
     def _entries(self, request: Request) -> list[Entry]:
         return self._read(request).get(request.args.get("run", ""), History([])).entries
@@ -174,7 +170,13 @@ def _continued(parent_name: str, parent: History, name: str, own: History) -> Hi
 
 
 def _describe(entry: Entry, label: str | None) -> dict[str, Any]:
-    return {"key": entry.key, "step": entry.step, "time": entry.time, "source": entry.source, **_digest(entry.blob, label)}
+    return {
+        "key": entry.key,
+        "step": entry.step,
+        "time": entry.time,
+        "source": entry.source,
+        **_digest(entry.blob, label),
+    }
 
 
 @lru_cache(maxsize=4096)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +10,15 @@ from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.display.comparison import compare
-from lightning_selective.display.summary import BINARY_RATES, GROUP_SERIES, MAX_GROUPS, VERSION, Summary, by_label, by_urgency
+from lightning_selective.display.summary import (
+    BINARY_RATES,
+    GROUP_SERIES,
+    MAX_GROUPS,
+    VERSION,
+    Summary,
+    by_label,
+    by_urgency,
+)
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.curves import on_host
 from lightning_selective.judge import verdicts
@@ -173,5 +180,5 @@ def summarize_repair(
     summaries = {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
     for use, summary in summaries.items():
         for label, each in (by_label(summary) or {"": summary}).items():
-            each["repair"] = compare(report.labels.get(label, result), [use])
+            each["repair"] = compare(report.labels.get(label, report), [use])
     return summaries

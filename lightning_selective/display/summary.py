@@ -1,4 +1,7 @@
-"""The summary: a report as plain, versioned JSON. Every figure, table and page is drawn from it. See docs/formats.md."""
+"""The summary: a report as plain, versioned JSON. Every figure, table and page is drawn from it.
+
+docs/formats.md describes it.
+"""
 
 import contextlib
 import json

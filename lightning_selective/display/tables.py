@@ -73,7 +73,9 @@ def class_table(summary: Summary, at: int) -> Table:
     all_rows: Any = {**summary, "name": "all rows"}
     for each in [all_rows, *summary["groups"]]:
         specificity = each["rates"]["specificity"]
-        rows.append([each["name"], *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])])
+        rows.append(
+            [each["name"], *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])]
+        )
     return rows
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from PIL import Image
 
 from lightning_selective.display import events
-from lightning_selective.display.painter import Painter
 from lightning_selective.display.scalars import is_logger, keys_for
 from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.display.summary import Summary
+from lightning_selective.display.worker import FigureWorker
 from lightning_selective.files import write_file
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
@@ -69,7 +69,7 @@ class Publisher:
         self._trainer, self._coverages = trainer, coverages
         self._own_key = re.compile(rf"(train|val|test)_{re.escape(name)}(_\w[\w.]*)?/")
         self._draws = figure and not trainer.fast_dev_run
-        self._painter = Painter(self._write_figure)
+        self._figures = FigureWorker(self._write_figure)
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
         self._patches = Patches()
@@ -101,7 +101,7 @@ class Publisher:
             values = self._thread.submit(lambda: events.summary_values(tag, summarize(), self._coverages))
             self._summaries.append((values, step))
         if has_figure and self._draws:
-            self._painter.waiting[f"{tag}/curves"] = summarize, step
+            self._figures.waiting[f"{tag}/curves"] = summarize, step
         if self._trainer.state.fn != "fit":  # nothing trains, and the user's `on_test_end` comes next
             self._write_everything()
 
@@ -114,7 +114,7 @@ class Publisher:
     def _write_everything(self) -> None:
         self._write_summaries(leave=0)
         with never_fatal("write its figure"):
-            self._painter.finish()
+            self._figures.finish()
         for writer in self._writers:
             _attempt(writer.flush)
 
@@ -136,7 +136,7 @@ class Publisher:
     def _log_metrics(self, original: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
         self._write_summaries(leave=_MAX_PENDING)
         with never_fatal("write its figure"):
-            self._painter.advance()
+            self._figures.advance()
         own = set(filter(self._own_key.match, metrics))
         if not own:
             return original(metrics, step)

@@ -14,7 +14,7 @@ import pytorch_lightning as pl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Model, assert_close, data, loader, quiet, trainer, watch
 
-from lightning_selective.display import painter
+from lightning_selective.display import worker
 from lightning_selective.functional import selective_curves
 
 ROWS = loader(*data(200), batch_size=50)
@@ -40,7 +40,7 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.fixture
 def always_due(monkeypatch):
-    monkeypatch.setattr(painter, "SECONDS_BETWEEN_FIGURES", 0)
+    monkeypatch.setattr(worker, "SECONDS_BETWEEN_FIGURES", 0)
 
 
 class Records(pl.loggers.Logger):
@@ -73,9 +73,9 @@ class SlowEpochs(pl.Callback):
         self.callback, self.kills = callback, kills
 
     def on_train_epoch_start(self, trainer, module):
-        drawing = self.callback._run.publisher._painter
+        drawing = self.callback._run.publisher._figures
         if drawing._job is not None:
-            for process in list(drawing._worker._processes.values()) if self.kills else ():
+            for process in list(drawing._executor._processes.values()) if self.kills else ():
                 os.kill(process.pid, 9)
             drawing._job[2].exception(timeout=120)
 
@@ -302,7 +302,7 @@ def test_the_worker_does_not_run_the_users_script_again():
         "import multiprocessing\n"
         "from test_callback_logging import *\n"
         "open('runs', 'a').write('ran')\n"
-        "painter.SECONDS_BETWEEN_FIGURES, callback, logger = 0, watch(figure=True), Records()\n"
+        "worker.SECONDS_BETWEEN_FIGURES, callback, logger = 0, watch(figure=True), Records()\n"
         "trainer(callback, SlowEpochs(callback), logger=logger, max_epochs=2).fit(Model(), ROWS, ROWS)\n"
         "assert [step for _, step in logger.figures] == [3, 7] and logger.threads == {threading.main_thread()}\n"
         "assert not multiprocessing.active_children()\n"
