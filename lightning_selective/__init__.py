@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_selective import functional
     from lightning_selective.certify.certificate import Certificate, certify_threshold
     from lightning_selective.certify.triage import Triage
-    from lightning_selective.display.verdicts import fairness_report
+    from lightning_selective.display.tables import fairness_report
     from lightning_selective.errors import SelectiveWarning
     from lightning_selective.find.found import FoundGroups
     from lightning_selective.functional import GroupRates, SelectiveCurves
@@ -69,7 +69,7 @@ __all__ = [
 
 _MODULES = {
     "certify.certificate": ["Certificate", "certify_threshold"],
-    "display.verdicts": ["fairness_report"],
+    "display.tables": ["fairness_report"],
     "certify.triage": ["Triage"],
     "errors": ["SelectiveWarning"],
     "find.found": ["FoundGroups"],

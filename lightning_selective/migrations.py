@@ -60,13 +60,10 @@ MOVED = {
     "predictions": "metrics.predictions",
     "processes": "metrics.processes",
     "release": "certify.release",
-    "reporting.history": "display.history",
-    "reporting.labels": "display.labels",
-    "reporting.painter": "display.painter",
     "reporting.plugin": "display.plugin",
     "reporting.summarize": "display.summarize",
     "reporting.summary": "display.summary",
-    "reporting.verdicts": "display.verdicts",
+    "reporting.verdicts": "display.tables",
     "search.columns": "find.columns",
     "search.found": "find.found",
     "search.halves": "find.halves",
@@ -233,6 +230,18 @@ def has_searched_counts(searched: Sequence[int], curves: Any) -> bool:
 
 
 # Summaries
+
+
+def upgrade_summary(stored: Any) -> Any:
+    """Today's summary, from one of any earlier version."""
+    version = stored["version"]
+    if version not in (1, 2, 3):
+        raise ValueError(f"There has been no version {version}.")
+    summary = summary_from_version_1(stored) if version == 1 else stored
+    if version < 3:
+        for each in (summary, *filter(None, summary["labels"].values())):
+            add_version_3_to_summary(each)
+    return summary
 
 
 def summary_from_version_1(old: Any) -> Any:

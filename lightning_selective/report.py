@@ -17,8 +17,7 @@ from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.release import judge
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
-from lightning_selective.display.columns import group_columns
-from lightning_selective.display.scalars import scalars_of, with_prefix
+from lightning_selective.display.scalars import group_columns, scalars_of
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.files import FilePath, write_file
 from lightning_selective.find import found as searched_rows
@@ -214,10 +213,9 @@ class Report:
             prefix: Of the tags. Use ``"test_selective"`` for a test.
             figure: Draw the figure, which takes most of the time.
         """
-        from lightning_selective.display.events import write_result
+        from lightning_selective.display.events import write_report
 
-        scalars = with_prefix(prefix, self.scalars())
-        write_result(writer, self, step, scalars=scalars, tag=prefix, coverages=self.task.logged, figure=figure)
+        write_report(writer, self, step, prefix, figure)
 
     def to_html(
         self,
