@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError
 from lightning_selective.functional.options import to_numpy
 
 Key = str | int
@@ -33,7 +34,7 @@ def column_names(table: Any) -> list[Key]:
 
 
 def columns_of(table: Any, keys: Sequence[Key] | None = None) -> dict[Key, Any]:
-    """The columns of a DataFrame, an Arrow table or a dict: all, or those in ``keys``. They have one length."""
+    """Return the columns of a DataFrame, an Arrow table or a dict: all, or those in ``keys``. They have one length."""
     present = column_names(table)
     keys = present if keys is None else keys
     for key in keys:
@@ -59,11 +60,11 @@ class Coded(NamedTuple):
     codes: np.ndarray
 
     def spread(self, per_value: Any) -> Tensor:
-        """One entry for each row, from one for each value."""
+        """Return one entry for each row, from one for each value."""
         return torch.as_tensor(per_value)[torch.from_numpy(self.codes)]
 
     def count(self, is_counted: Sequence[bool]) -> int:
-        """The number of rows whose value is marked."""
+        """Count the rows whose value is marked."""
         return int(np.asarray(is_counted)[self.codes].sum())
 
 
@@ -92,7 +93,7 @@ def _for_pandas(column: Any) -> Any:
 
 
 def plain(cell: Any) -> Any:
-    """A cell as a bool, a number, a text or a `datetime` in UTC, and None for every kind of missing value."""
+    """Return a cell as a bool, a number, a text or a `datetime` in UTC, and None for any kind of missing value."""
     if isinstance(cell, str):
         return str(cell) if cell.strip() else None
     if pd.isna(cell) is True:
@@ -108,14 +109,14 @@ def plain(cell: Any) -> Any:
 
 
 def storable(value: Any) -> Any:
-    """A plain value as JSON and YAML can hold it: a date becomes ISO text."""
+    """Return a plain value as JSON and YAML can hold it: a date becomes ISO text."""
     if isinstance(value, datetime):
         return value.date().isoformat() if value.time() == time() else value.isoformat()
     return value
 
 
 def as_number(value: Any) -> float | None:
-    """The number that a plain value is, or that its text spells. "yes" and "true" are 1."""
+    """Return the number that a plain value is, or that its text spells. "yes" and "true" are 1."""
     if isinstance(value, Real):
         return value  # type: ignore[return-value]
     try:
@@ -126,7 +127,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_seconds(value: Any) -> float | None:
-    """The seconds since 1970 of a plain value that is a date, or a text such as "2024-05-17"."""
+    """Return the seconds since 1970 of a plain value that is a date, or a text such as "2024-05-17"."""
     if isinstance(value, str) and value[4:5] == "-":
         try:
             value = plain(datetime.fromisoformat(value.replace("Z", "+00:00")))
@@ -136,13 +137,13 @@ def as_seconds(value: Any) -> float | None:
 
 
 def sorted_values(values: Sequence[Any]) -> list[Any]:
-    """The plain values that are not missing: numbers, then dates, then texts, each in order."""
+    """Return the plain values that are not missing: numbers, then dates, then texts, each in order."""
     present = [value for value in values if value is not None]
     return sorted(present, key=lambda value: (isinstance(value, str), isinstance(value, datetime), value))
 
 
 def as_numbers(values: Any) -> Tensor | None:
-    """A column that holds only numbers as a tensor, without the trailing 1 of ``[N, 1]``. None for any other."""
+    """Return a column of numbers as a tensor, without the trailing 1 of ``[N, 1]``. Return None for any other."""
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" or np.ma.is_masked(values):
@@ -151,3 +152,27 @@ def as_numbers(values: Any) -> Tensor | None:
     if values.ndim == 2 and values.shape[1] == 1:
         return values.squeeze(1)
     return values if values.ndim else values.unsqueeze(0)
+
+
+def number_groups(values: Any) -> tuple[Tensor, list[str]]:
+    """Make a group of each value that occurs in a column. Returns each row's id, and the groups' names.
+
+    Examples:
+        >>> number_groups([2021, 2019, 2021])
+        (tensor([1, 0, 1]), ['group 2019', 'group 2021'])
+    """
+    column = distinct(values)
+    missing = column.count([value in (None, -1, -100) for value in column.values])
+    if missing:
+        raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
+    positions = {value: position for position, value in enumerate(sorted_values(column.values))}
+    ids = column.spread([positions[value] for value in column.values])
+    return ids, [_name(value) for value in positions]
+
+
+def _name(value: Any) -> str:
+    if type(value) not in (int, float):
+        return str(storable(value))
+    if value % 1:
+        raise BadValuesError(f"`groups` has the fraction {value}. Cut it into bands: Groups.from_table(..., cuts=...).")
+    return f"group {value:.0f}" if isinstance(value, float) else f"group {value}"

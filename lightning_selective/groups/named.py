@@ -1,18 +1,19 @@
-"""`Groups`: who belongs where."""
+"""`Groups`: says which groups each row belongs to."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 from itertools import combinations, pairwise, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_selective import migrations
 from lightning_selective.functional import options
+from lightning_selective.functional.inputs import outside
 from lightning_selective.groups.cells import Key, columns_of, distinct, sorted_values, storable
-from lightning_selective.groups.columns import Attribute, Cluster, Flag
-from lightning_selective.groups.conditions import Band, name_condition, read_condition
-from lightning_selective.groups.numbered import Ids, cross_members
+from lightning_selective.groups.columns import Attribute, Band, Cluster, Flag, Ids, name_condition, read_condition
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
 MAX_CLASS_GROUPS = 1_000  # more classes, such as a vocabulary, do not stand in for groups
@@ -78,7 +79,8 @@ class Groups:
     """Whether the groups are repeated for each label."""
     keys: tuple[Key, ...] = ()
     """The columns that it reads."""
-    _ids: Ids | None = None
+    _ids: Sequence[str] | None = None
+    """If one column gives the groups outright: the names that it may hold in place of ids."""
 
     def __init__(
         self,
@@ -105,14 +107,34 @@ class Groups:
         if self.are_classes and cluster is None:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
 
-        listed = {key: _read_values(key, values) for key, values in self.attributes.items()}
-        parts = {key: _name_values(key, self.attributes[key], conditions) for key, conditions in listed.items()}
+        conditions = {key: _read_values(key, values) for key, values in self.attributes.items()}
+        parts = {key: list(map(partial(_name_value, key), self.attributes[key], conditions[key])) for key in conditions}
         parts |= {key: [str(key)] for key in self.flags}
-        self._sizes = {key: len(names) for key, names in parts.items()}
-        self._blocks = [(key,) for key in parts] + self._crossings()
-        self._columns = self._make_columns(listed)
+        crossings = [[key] for key in parts] + self._crossings()
+        # A block is every combination of some conditions of each of its columns. A rule is a block of one group.
+        self._blocks = [{key: slice(len(parts[key])) for key in keys} for keys in crossings]
+        asked: dict[Key, list[Any]] = {key: [] for key in parts}
+        for rule in self.rules.values():
+            self._blocks.append({})
+            for key, condition in rule.items():
+                place = len(parts.get(key, ())) + len(asked.setdefault(key, []))
+                self._blocks[-1][key] = slice(place, place + 1)
+                asked[key].append(condition)
+
+        is_repeated = len(parts) < len(conditions) + len(self.flags) or cluster in asked
+        if is_repeated or not all(isinstance(key, Key) for key in [*asked, cluster or 0]):
+            raise ValueError(
+                f"The keys of Groups must be different names or positions, got the attributes {list(conditions)}, the "
+                f"flags {self.flags} and the cluster {cluster!r}."
+            )
+        self._columns: dict[Key, Any] = {
+            key: Flag(key, each) if key in self.flags else Attribute(key, conditions.get(key, []), each)
+            for key, each in asked.items()
+        }
+        if cluster is not None:
+            self._columns[cluster] = Cluster(cluster)
         self.keys = tuple(self._columns)
-        self.names = self._name_groups(parts)
+        self.names = self._name_groups([[parts[key] for key in keys] for keys in crossings])
 
     @classmethod
     def from_table(
@@ -156,7 +178,7 @@ class Groups:
         crossed: bool = False,
         min_rows: int = 1,
     ) -> "Groups":
-        """Groups from one column of ids, names or boolean membership. With ``crossed`` it holds the attribute only."""
+        """Make groups from one column of ids, names or boolean membership. With ``crossed``, ids of the attribute."""
         size = options.check_num_groups(num_groups)
         if isinstance(key, bool) or not isinstance(key, int | str):
             raise TypeError(f"`group_key` must be a position or a key, got {key!r}. For a function, use `group_fn`.")
@@ -172,8 +194,8 @@ class Groups:
 
     @classmethod
     def of_classes(cls, classes: Iterable[int | str] = (), min_rows: int = 1) -> "Groups":
-        """A group for each true class. Without ``classes``, it has no names until `with_classes`."""
-        return cls._from_state(names=_class_names(classes), min_rows=min_rows)
+        """Make a group for each true class. Without ``classes``, it has no names until `with_classes`."""
+        return cls._from_state(names=_class_names(classes), min_rows=min_rows, keys=())
 
     @classmethod
     def _from_state(cls, **state: Any) -> "Groups":
@@ -182,78 +204,55 @@ class Groups:
         return groups
 
     def with_classes(self, classes: int, pooled: bool = False) -> "Groups":
-        """A copy whose groups are the true classes, or if they are ``pooled`` one group of all the rows."""
+        """Return a copy whose groups are the true classes, or if they are ``pooled`` one group of all the rows."""
         names = ALL_ROWS if pooled else _class_names(range(classes))
         state = self.__getstate__() | {"names": names, "is_crossed": not pooled}
         return Groups._from_state(**state)
 
     def to_config(self) -> dict[str, Any]:
-        """The options as lists, dicts, numbers and texts, for JSON or YAML. ``Groups(**config)`` reads them back."""
+        """Return the options as plain data, for JSON or YAML. ``Groups(**config)`` reads them back."""
         config = {name: getattr(self, name) for name in _OPTIONS}
         config["attributes"] = {key: _read_values(key, values) for key, values in self.attributes.items()}
         return _with_lists(config)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("names", "min_rows", "is_crossed")}
-        if self.is_described:
-            return state | {name: getattr(self, name) for name in _OPTIONS}
-        return state | {"keys": self.keys, "_ids": self._ids and list(self._ids.positions)}
+        stored = _OPTIONS if self.is_described else ("min_rows", "keys", "_ids")
+        return {name: getattr(self, name) for name in (*stored, "names", "is_crossed")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = migrations.groups_state(state)
         if "attributes" in state:
-            Groups.__init__(self, **{name: state[name] for name in _OPTIONS if name in state})
+            Groups.__init__(self, **{name: state.pop(name) for name in _OPTIONS})
         else:
-            self.min_rows = options.check_int("min_rows", state["min_rows"], 1)
-            self.keys = state.get("keys", ())
-            self.are_classes = not self.keys
-            self._ids = Ids(len(state["names"]), state["_ids"]) if self.keys else None
-            self._columns = dict.fromkeys(self.keys, self._ids)
-        vars(self).update({name: state[name] for name in ("names", "is_crossed") if name in state})
+            options.check_int("min_rows", state["min_rows"], 1)
+            self.are_classes = not state["keys"]
+            self._columns = {key: Ids(len(state["names"]), state["_ids"]) for key in state["keys"]}
+        vars(self).update(state)
 
-    def _make_columns(self, listed: dict[Key, list[Any]]) -> dict[Key, Any]:
-        asked: dict[Key, list[Any]] = {key: [] for key in self._sizes}
-        self._rule_places = []
-        """For each rule, the place of each of its conditions among those of its column."""
-        for conditions in self.rules.values():
-            for key, condition in conditions.items():
-                asked.setdefault(key, []).append(condition)
-            self._rule_places.append({key: self._sizes.get(key, 0) + len(asked[key]) - 1 for key in conditions})
-        is_repeated = len(self._sizes) < len(listed) + len(self.flags) or self.cluster in asked
-        if is_repeated or not all(isinstance(key, Key) for key in [*asked, self.cluster or 0]):
-            raise ValueError(
-                f"The keys of Groups must be different names or positions, got the attributes {list(listed)}, the "
-                f"flags {self.flags} and the cluster {self.cluster!r}."
-            )
-        columns: dict[Key, Any] = {
-            key: Flag(key, conditions) if key in self.flags else Attribute(key, listed.get(key, []), conditions)
-            for key, conditions in asked.items()
-        }
-        return columns if self.cluster is None else columns | {self.cluster: Cluster(self.cluster)}
-
-    def _name_groups(self, parts: dict[Key, list[str]]) -> tuple[str, ...]:
+    def _name_groups(self, blocks: list[list[list[str]]]) -> tuple[str, ...]:
+        """Name each combination in each block, where a block has the names of each of its columns' values."""
+        labels = self.by_label or []
         if self.are_classes:
-            return options.check_group_names(self.by_label, len(self.by_label or ()))
-        size = sum(math.prod(self._sizes[key] for key in block) for block in self._blocks) + len(self.rules)
-        size *= len(self.by_label or [0])
+            return options.check_group_names(self.by_label, len(labels))
+        size = (sum(math.prod(map(len, block)) for block in blocks) + len(self.rules)) * (len(labels) or 1)
         if size > MAX_GROUPS:
             raise ValueError(f"That makes {size:,} groups, and the limit is {MAX_GROUPS:,}. List the `intersections`.")
-        names = ["/".join(each) for block in self._blocks for each in product(*(parts[key] for key in block))]
-        names += self.rules
+        names = ["/".join(each) for block in blocks for each in product(*block)] + list(self.rules)
         if self.by_label is not None:
-            names = [f"{label}/{name}" for label in self.by_label for name in names]
+            names = list(map("/".join, product(labels, names)))
         return options.check_group_names(names, size)
 
-    def _crossings(self) -> list[tuple[Key, ...]]:
+    def _crossings(self) -> list[Any]:
         if self.intersections is False:
             return []
         if self.intersections is True:
             whole = [tuple(self.attributes)] if len(self.attributes) > 1 else []
             return [*whole, *product(self.attributes, self.flags), *combinations(self.flags, 2)]
         known = [*self.attributes, *self.flags]
-        blocks = [tuple(_a_list("each intersection", keys)) for keys in _a_list("intersections", self.intersections)]
+        blocks = [_a_list("each intersection", keys) for keys in _a_list("intersections", self.intersections)]
         for block in blocks:
-            if len(set(block)) < 2 or not set(block) <= set(known):
-                raise ValueError(f"Each of `intersections` must list two or more of {known}, got {list(block)}.")
+            if len(set(block)) < max(2, len(block)) or not set(block) <= set(known):
+                raise ValueError(f"Each of `intersections` must list two or more of {known}, got {block}.")
         return blocks
 
     @property
@@ -261,70 +260,78 @@ class Groups:
         """Whether a row can be in several groups. In place of a column of ids, membership may come."""
         if not self.is_described:
             return not self.are_classes
-        if self._blocks:
-            return len(self._blocks) + len(self.rules) > 1
-        return any(self._can_meet_both(*pair) for pair in combinations(self._rule_places, 2))
+        if self.attributes or self.flags:
+            return len(self._blocks) > 1
+        return any(self._can_meet_both(*rules) for rules in combinations(self._blocks, 2))
 
-    def _can_meet_both(self, first: dict[Key, int], second: dict[Key, int]) -> bool:
+    def _can_meet_both(self, first: dict[Key, slice], second: dict[Key, slice]) -> bool:
         shared = {key: self._columns[key].ranges for key in first if key in second}
-        return all(set(ranges[first[key]]) & set(ranges[second[key]]) for key, ranges in shared.items())
+        return all(set(*ranges[first[key]]) & set(*ranges[second[key]]) for key, ranges in shared.items())
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
-        """One column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""
+        """Return one column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""
         return self._columns[key].to_tensor(values)
 
     def read_column(self, key: Key, values: Any) -> Tensor:
-        """A whole column as a new tensor on the host. Any bad value raises here."""
+        """Return a whole column as a new tensor on the host. Any bad value raises here."""
         column = self.to_tensor(key, values).cpu().clone()
         if self.is_described and column.ndim != 1:
             raise ValueError("each column must have one value for each row.")
-        decoded = self._columns[key].decode(column)
-        if decoded.unlisted.any():
-            raise ValueError(self.unlisted_message(key, int(decoded.unlisted.sum())))
-        return decoded.value if key == self.cluster else column
+        decoded, _, is_unlisted = self._columns[key].decode(column)
+        if is_unlisted.any():
+            raise ValueError(self.unlisted_message(key, int(is_unlisted.sum())))
+        return decoded if key == self.cluster else column
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
-        """``(N,)``, or ``(N, T)`` for a column that has a value for each token."""
-        is_membership = self._ids is not None and self._ids.is_membership(column, self.is_crossed)
-        return tuple(column.shape[:1] if is_membership else column.shape)
+        """Return ``(N,)``, or ``(N, T)`` for a column that has a value for each token."""
+        if self._ids is not None and column.dtype == torch.bool and column.ndim == 2:
+            size, width = len(self.names), column.shape[1]
+            if size == width or (self.is_crossed and size % width == 0):  # it is membership
+                return (len(column),)
+        return tuple(column.shape)
 
     def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:
-        """Who belongs where, without waiting for the device."""
+        """Find each row's groups, without a host–device synchronisation."""
         if self._ids is not None:
-            groups = self._ids.read(columns[self.keys[0]])
-            return Assigned(self._ids.cross(groups, label, classes) if self.is_crossed else groups)
+            return Assigned(self._read_ids(columns[self.keys[0]], label, classes))
         if self.are_classes and classes > MAX_CLASS_GROUPS and self.names in ((), ALL_ROWS):
             label, classes = torch.zeros_like(label), 1
         if not self.keys:
             return Assigned(label.clamp(0, classes - 1))  # A bad label is a fault of the target, not of the groups.
         if self.by_label is not None and len(self.by_label) != classes:
             raise ValueError(f"`by_label` names {len(self.by_label)} classes, but the model has {classes}.")
-        decoded = {key: column.decode(columns[key]) for key, column in self._columns.items()}
-        if self.are_classes:
-            members = label[:, None] == torch.arange(classes, device=label.device)
-        else:
-            members = self._members({key: each.value for key, each in decoded.items()})
-            members = members if self.by_label is None else cross_members(members, label, classes)
-        return Assigned(
-            groups=members,
-            clusters=None if self.cluster is None else decoded[self.cluster].value,
-            missing=torch.stack([each.missing for each in decoded.values()], 1),
-            unlisted=torch.stack([each.unlisted for each in decoded.values()], 1),
-        )
 
-    def _members(self, meets: dict[Key, Tensor]) -> Tensor:
-        """Boolean ``[N, G]``, from whether each row meets each condition of each column."""
-        listed = {key: meets[key][:, :size] for key, size in self._sizes.items()}
-        blocks = []
-        for first, *others in self._blocks:
-            block = listed[first]
-            for key in others:
-                block = (block[:, :, None] & listed[key][:, None, :]).flatten(1)
-            blocks.append(block)
-        for places in self._rule_places:
-            conditions = torch.stack([meets[key][:, place] for key, place in places.items()], 1)
-            blocks.append(conditions.all(1, keepdim=True))
-        return torch.cat(blocks, 1)
+        values, missing, unlisted = zip(*(self._columns[key].decode(columns[key]) for key in self.keys), strict=True)
+        decoded: dict = dict(zip(self.keys, values, strict=True))
+        if self.are_classes:
+            members = _one_hot(label, classes)
+        else:
+            blocks = [[decoded[key][:, places] for key, places in block.items()] for block in self._blocks]
+            members = torch.cat([reduce(_cross, block) for block in blocks], 1)
+            if self.by_label is not None:
+                members = _cross(_one_hot(label, classes), members)
+        return Assigned(members, decoded.get(self.cluster), torch.stack(missing, 1), torch.stack(unlisted, 1))
+
+    def _read_ids(self, column: Tensor, label: Tensor, classes: int) -> Tensor:
+        """Return ``[N]`` ids, which are −1 for a value that is no id, or boolean ``[N, G]`` membership."""
+        size = len(self.names)
+        if column.is_floating_point():
+            column = column.masked_fill(outside(column, size), -1)
+        is_membership = column.ndim == 2
+        groups = column if is_membership else column.long()
+        if not self.is_crossed:
+            return groups
+        attributes = size // classes
+        listed = column.shape[1] if is_membership else len(self._ids or ())
+        if size % classes or listed not in (0, attributes):
+            raise ValueError(
+                f"With cross_with_label=True, `num_groups` must be the {classes} classes times the number of attribute "
+                f"values, but it is {size}."
+            )
+        if is_membership:
+            return _cross(_one_hot(label, classes), groups)
+        ids = label.clamp(0, classes - 1) * attributes + groups
+        return ids.masked_fill(outside(groups, attributes), -1)
 
     def unlisted_message(self, key: Key, count: int) -> str:
         return self._columns[key].unlisted_message(count)
@@ -332,6 +339,15 @@ class Groups:
     def __repr__(self) -> str:
         what = "the classes" if self.are_classes else f"{len(self.names)} groups"
         return f"Groups({what} from {list(self.keys)})"
+
+
+def _one_hot(label: Tensor, classes: int) -> Tensor:
+    return label[:, None] == torch.arange(classes, device=label.device)
+
+
+def _cross(first: Tensor, second: Tensor) -> Tensor:
+    """Intersect each of ``[N, A]`` groups with each of ``[N, B]``, giving ``[N, A * B]``."""
+    return (first[:, :, None] & second[:, None]).flatten(1)
 
 
 def _class_names(classes: Iterable[int | str]) -> tuple[str, ...]:
@@ -350,10 +366,9 @@ def _read_values(key: Key, values: Any) -> list[Any]:
     return [read_condition(key, value) for value in values]
 
 
-def _name_values(key: Key, given: Sequence[Any], conditions: list[Any]) -> list[str]:
-    """A value is spelled as the user gave it."""
-    pairs = zip(given, conditions, strict=True)
-    return [name_condition(key, each) if isinstance(each, Band) else f"{key}={value!s}" for value, each in pairs]
+def _name_value(key: Key, given: Any, condition: Any) -> str:
+    """Name a listed value, spelled as the user gave it."""
+    return name_condition(key, condition) if isinstance(condition, Band) else f"{key}={given!s}"
 
 
 def _read_rules(rules: Any) -> dict[str, dict[Key, Any]]:
