@@ -156,9 +156,9 @@ class Attribute:
             slots = self.to_tensor([present[0] if value is None else value for value in column.values])
             is_missing = torch.tensor([value is None for value in column.values])
             return column.spread(slots.masked_fill(is_missing, _READ + MISSING))
-        found = [
-            MISSING if value == -1 and self._minus_one_is_missing else self._slot_of(value) for value in column.values
-        ]
+        found = list(map(self._slot_of, column.values))
+        if self._minus_one_is_missing and -1 in column.values:
+            found[column.values.index(-1)] = MISSING
         is_unlisted = [not self._is_allowed[slot] for slot in found]
         if any(is_unlisted):
             example = column.values[is_unlisted.index(True)]
@@ -167,16 +167,13 @@ class Attribute:
 
     def _encode(self, column: Tensor) -> Tensor:
         """Return each number's slot plus `_READ`. A mark is first rounded to the column's type."""
-        is_float = column.is_floating_point()
-        wide = (at_least_float32(column) if is_float else column.long()).contiguous()
+        wide = (at_least_float32(column) if column.is_floating_point() else column.long()).contiguous()
         if self._is_dated or not self._marks:
-            slots = torch.full_like(
-                wide, MISPLACED if self._is_dated or self._texts else _FIRST_NUMBER, dtype=torch.int64
-            )
+            slot = MISPLACED if self._is_dated or self._texts else _FIRST_NUMBER
+            slots = torch.full_like(wide, slot, dtype=torch.int64)
         else:
-            slots = (
-                _FIRST_NUMBER + self._marks_below(wide, math.floor, False) + self._marks_below(wide, math.ceil, True)
-            )
+            below = self._marks_below(wide, math.floor, or_equal=False)
+            slots = _FIRST_NUMBER + below + self._marks_below(wide, math.ceil, or_equal=True)
 
         if self._takes_positions and column.dtype != torch.bool:
             starts = constant([each.start for each in self.ranges[: len(self._listed)]], torch.int64, column.device)
@@ -187,7 +184,7 @@ class Attribute:
         slots = _READ + slots.masked_fill(wide.isnan(), MISSING)
         if self._minus_one_is_missing:
             slots = slots.masked_fill(wide == -1, _READ + MISSING)
-        if is_float:
+        if column.dtype != torch.int64:
             return slots
         return torch.where((wide >= _READ) & (wide < _READ + 2**20), wide, slots)
 
