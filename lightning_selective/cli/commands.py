@@ -1,16 +1,32 @@
-"""The command line. Heavy imports wait until a command runs, so that ``--help`` is instant."""
+"""The command line: its options, its exit codes, and the guards on where it writes.
+
+Heavy imports wait until a command runs, so that ``--help`` is instant.
+"""
 
 import argparse
+import contextlib
 import io
+import os
+import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_selective.cli.page import protect_input, withdraw_page
+import fsspec
+
+from lightning_selective.display.page import DATA_TAG
+from lightning_selective.files import read_file, url_of, write_file
 from lightning_selective.version import __version__
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
+_STDIN, _STDOUT = 0, 1
+_NOTICE = """<!doctype html>
+<meta charset="utf-8">
+<title>No result</title>
+<h1>No result</h1>
+<p>The last audit stopped with an error. The page of an earlier one is kept beside this file, with ".old" added.</p>
+"""
 
 
 def _fraction(low_open: bool = False, high_open: bool = False) -> Callable[[str], float]:
@@ -178,15 +194,15 @@ def main(argv: list[str] | None = None) -> int:
         return _run(_parse(argv))
     except SystemExit as stop:
         if stop.code:
-            withdraw_page(argv)
+            _withdraw_page(argv)
         raise
     except (OSError, ImportError) as error:  # the output is at fault, so the last good page stays
         problem = str(error)
     except (ValueError, MemoryError) as error:
         problem = str(error) if isinstance(error, ValueError) else "there is not enough memory. Use fewer rows."
-        withdraw_page(argv)
+        _withdraw_page(argv)
     except Exception:
-        withdraw_page(argv)
+        _withdraw_page(argv)
         raise
     print(f"lightning-selective: {' '.join(problem.splitlines())}", file=sys.stderr)
     return EXIT_BAD_INPUT
@@ -223,7 +239,55 @@ def _run(arguments: argparse.Namespace) -> int:
         run(arguments.output, arguments.seed)
         return 0
     for file in filter(None, [arguments.file, arguments.truth]):
-        protect_input(file, arguments.html)
+        _protect_input(file, arguments.html)
     from lightning_selective.cli.audit import audit_file
 
     return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED
+
+
+def _protect_input(path: Path, page: str | None) -> None:
+    """Raise if the page or the standard output would be written to the file that is read, under whatever name."""
+    source = _STDIN if str(path) == "-" else path
+    if _is_same_file(source, _STDOUT):
+        raise FileExistsError(f"The output is redirected to the input, {path}. Redirect it to another file.")
+    if page is None:
+        return
+    if _is_same_file(source, page.removeprefix("file://")):
+        raise FileExistsError(f"--html would overwrite the rows in {path}. Choose another name.")
+    # Which file feeds a pipe, or lies behind a URL, cannot be known.
+    could_be_input = url_of(page) or not os.path.isfile(source)
+    if could_be_input and _start_of(page) and not page.lower().endswith((".html", ".htm")):
+        raise FileExistsError(f"--html would overwrite {page}, which may be the input. End its name in .html.")
+
+
+def _is_same_file(source: Path | int, target: str | int) -> bool:
+    with contextlib.suppress(OSError):
+        found = os.stat(source)
+        return stat.S_ISREG(found.st_mode) and os.path.samestat(found, os.stat(target))
+    return False
+
+
+def _start_of(path: str) -> bytes:
+    """Return the first bytes of a file, or none if there is no such file."""
+    filesystem, name = fsspec.core.url_to_fs(url_of(path) or os.path.abspath(path))
+    return filesystem.head(name, 2**20) if filesystem.isfile(name) else b""
+
+
+def _is_our_page(path: str) -> bool:
+    start = _start_of(path)
+    return start.lower().startswith(b"<!doctype html>") and DATA_TAG.encode() in start
+
+
+def _withdraw_page(argv: list[str] | None) -> None:
+    """If ``--html`` names a page of this package, set it aside. The other arguments may be what was wrong."""
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("--html")
+    with contextlib.suppress(argparse.ArgumentError, OSError, ValueError, ImportError):
+        page = parser.parse_known_args(argv)[0].html
+        if page is None or not _is_our_page(page):
+            return
+        aside = f"{page}.old"
+        while _start_of(aside) and not _is_our_page(aside):
+            aside += ".old"
+        write_file(aside, read_file(page))
+        write_file(page, _NOTICE)
