@@ -29,6 +29,7 @@ MOVED = {
     "decisions.derived:_Drawing": "migrations:Retired",
     "decisions.gate:Gate": "migrations:Retired",
     "groups.classes:ClassGroups": "groups:Groups",
+    "groups.conditions:Band": "groups.columns:Band",
     "groups.numbered:NumberedGroups": "groups:Groups",
     "result:HeldOut": "migrations:Retired",
     "result:Repair": "report:Repair",
@@ -227,6 +228,16 @@ def pickled_report(state: dict[str, Any]) -> dict[str, Any]:
 def has_searched_counts(searched: Sequence[int], curves: Any) -> bool:
     """Whether the curves have the sizes by which version 0.3 knew the rows that a search had used."""
     return list(searched) == [int(curves.outcome_count.sum()), *curves.group_count.tolist()]
+
+
+# Groups
+
+
+def groups_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's state. Version 0.2 had no rules and stored its readers of columns. In 0.3, classes had no keys."""
+    if "attributes" in state:
+        return {"rules": None, "searched": None} | {name: state[name] for name in state if not name.startswith("_")}
+    return {"keys": ()} | state
 
 
 # Summaries
