@@ -197,7 +197,7 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
         if sorted(ids) == [0, 1]:
             classes = list(values[ids])
             return predicted.set_categories(classes).codes, truth.set_categories(classes).codes, classes
-    return predicted, truth, read_outputs(predicted, truth, None, None).classes or []
+    return predicted, truth, read_outputs(predicted, truth, None, None)[2] or []
 
 
 def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -> tuple[Groups, dict[str, Any]]:

@@ -1,7 +1,10 @@
 """Users' arrays, lists and frames as the tensors that `evaluate` counts."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +14,6 @@ from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.options import check_unmasked, to_numpy
 from lightning_selective.functional.tensors import wide_float
 from lightning_selective.groups.cells import as_number, column_names, columns_of, distinct, is_table, sorted_values
-from lightning_selective.monitor import column_names as names
-
-
-class Outputs(NamedTuple):
-    """A model's outputs and the truth, in one numbering of the classes."""
-
-    preds: Tensor
-    target: Tensor
-    classes: list[str] | None = None
-    """The names of the classes, if the model gave classes and no scores."""
 
 
 def check_rows_match(**arguments: Any) -> None:
@@ -69,8 +62,13 @@ def _is_text(array: Tensor | np.ndarray) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "OU"
 
 
-def read_outputs(preds: Any, target: Any, labels: Sequence[str] | None, ignore_index: int | None) -> Outputs:
-    """``preds`` are scores, unless they are one column of whole numbers, booleans or text."""
+def read_outputs(
+    preds: Any, target: Any, labels: Sequence[str] | None, ignore_index: int | None
+) -> tuple[Tensor, Tensor, list[str] | None]:
+    """The predictions and the target in one numbering of the classes, and the classes' names if there are no scores.
+
+    ``preds`` are scores, unless they are one column of whole numbers, booleans or text.
+    """
     if labels is not None:
         preds, target = _in_label_order(preds, labels), _in_label_order(target, labels)
     truth = _as_array(target)
@@ -89,8 +87,8 @@ def read_outputs(preds: Any, target: Any, labels: Sequence[str] | None, ignore_i
     ids = as_tensor("target", truth, scores.device)
     if labels is None and len(columns) == 1 and scores.numel() == ids.numel():
         advice = "Give the column of class 1, or pass .to_numpy() if this is it."
-        names.check_lone_column(columns[0], to_numpy(scores).ravel(), to_numpy(ids).ravel(), ["0", "1"], advice)
-    return Outputs(scores, ids)
+        check_lone_column(columns[0], to_numpy(scores).ravel(), to_numpy(ids).ravel(), ["0", "1"], advice)
+    return scores, ids, None
 
 
 def _names_of(values: Any) -> list[str]:
@@ -106,7 +104,7 @@ def _in_label_order(values: Any, labels: Sequence[str]) -> Any:
         return values
     if set(labels) <= set(column_names(values)):
         return columns_of(values, labels)
-    names.check_pairs(_names_of(values), labels, "`labels`")
+    check_pairs(_names_of(values), labels, "`labels`")
     return values
 
 
@@ -118,7 +116,7 @@ def _among_outputs(parts: Sequence[Any], truth: Tensor | np.ndarray) -> Any:
     if sum(map(len, arrays)) == len(truth):
         return torch.cat([as_tensor("preds", part) for part in arrays])
     whole = [part for part in arrays if part.shape[: truth.ndim] == truth.shape and part.ndim <= truth.ndim + 1]
-    if len(whole) > 1:  # The first output is the scores if it alone has a column for each class.
+    if len(whole) > 1:  # the first output is the scores if it alone has a column for each class
         classes = len({*distinct(truth.ravel()).values} - {None, -100})
         widths = [part.shape[-1] for part in whole]
         if widths[0] == classes and classes not in widths[1:] and all(part.ndim > truth.ndim for part in whole):
@@ -135,7 +133,7 @@ def _positions(target: Any, columns: list[str], ignore_index: int | None) -> Ten
     """The target as positions among the score columns. It holds their names, or numbers, which may be text."""
     column = distinct(target)
     values = [value for value in column.values if value not in (None, ignore_index)]
-    by_name: dict = {value: names.column_of(_spelled(value), columns) for value in values}
+    by_name: dict = {value: column_of(_spelled(value), columns) for value in values}
     by_number: dict = {value: as_number(value) for value in values}
     is_named = len(columns) > 1 and None not in by_name.values()
     if is_named and not set(by_number.values()) <= set(range(len(columns))):
@@ -145,7 +143,7 @@ def _positions(target: Any, columns: list[str], ignore_index: int | None) -> Ten
             f"`target` has the values {values[:10]}, and one of them names no column of `preds`. Number the classes "
             "from 0, in the order of the columns of `preds`, or name those columns after the classes."
         )
-    names.check_class_order(columns, "Put the columns in that order.")
+    check_class_order(columns, "Put the columns in that order.")
     if is_named and by_name != by_number:
         raise ValueError(
             f"The values {values[:10]} of `target` could be positions among the columns {columns[:10]}, or their "
@@ -163,7 +161,7 @@ def _spelled(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def _of_predicted_classes(preds: Any, target: Any, ignore_index: int | None) -> Outputs:
+def _of_predicted_classes(preds: Any, target: Any, ignore_index: int | None) -> tuple[Tensor, Tensor, list[str] | None]:
     said, true = distinct(preds), distinct(target)
     if None in said.values:
         raise BadValuesError(f"`preds` has {said.count([value is None for value in said.values]):,} missing row(s).")
@@ -181,7 +179,9 @@ def _of_predicted_classes(preds: Any, target: Any, ignore_index: int | None) -> 
     predicted = said.spread([int(positions[value]) for value in said.values]).to(device)
     ids = true.spread(_floats({value: positions[value] for value in labels}, true.values))
     # Only 0 and 1 say which class is the positive one. They become logits of one size.
-    return Outputs(predicted - 0.5 if is_zero_or_one else predicted, ids.to(device), classes)
+    if is_zero_or_one:
+        predicted = predicted - 0.5
+    return predicted, ids.to(device), classes
 
 
 def _check_one_coding(predicted: list[Any], labels: list[Any]) -> None:
@@ -193,4 +193,90 @@ def _check_one_coding(predicted: list[Any], labels: list[Any]) -> None:
         raise BadValuesError(
             f"`preds` has the classes {sorted_values(list(strays))[:5]}, which `target` lacks: its classes are "
             f"{sorted_values(labels)[:10]}. Code both alike."
+        )
+
+
+# Score columns are matched to classes in the order given. If their names suggest another order, they are refused.
+
+_SIDES = dict.fromkeys(("0", "neg", "negative", "false", "no"), 0)
+_SIDES |= dict.fromkeys(("1", "pos", "positive", "true", "yes"), 1)
+
+
+@lru_cache(maxsize=2**14)
+def words(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
+
+
+def _shared_start(lists: Sequence[list[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))))
+
+
+def own_parts(names: Sequence[str]) -> list[str]:
+    """Each name without the words that all of them begin or end with.
+
+    Examples:
+        >>> own_parts(["prob_Mass", "prob_Pleural_Effusion"]), own_parts(["p0_mean", "p1_mean"])
+        (['mass', 'pleural effusion'], ['0', '1'])
+    """
+    split = list(map(words, names))
+    start = _shared_start(split)
+    end = _shared_start([each[start:][::-1] for each in split])
+    return [" ".join(each[start : len(each) - end]) for each in split]
+
+
+def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None:
+    """Raise if a score column is named after another truth column, or class, than the one in its place."""
+    if len(scores) != len(truths) or len(scores) < 2:
+        return
+    parts = own_parts(scores)
+    for at, (truth, own) in enumerate(zip(truths, own_parts(truths), strict=True)):
+        named = [place for place, part in enumerate(parts) if part == own]
+        named = named or [place for place, part in enumerate(parts) if f" {own} " in f" {part} "]
+        if not named and len(own) > 2:  # as in "probmass"
+            named = [place for place, part in enumerate(parts) if own in part]
+        if own and named and at not in named and not (own.isdecimal() and sorted(parts) != sorted(own_parts(truths))):
+            raise ValueError(
+                f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {scores[at]!r}, "
+                f"and not with {scores[named[0]]!r}. List both in the same order."
+            )
+
+
+def check_class_order(scores: Sequence[str], advice: str = "") -> None:
+    """Raise if the columns are numbered, or called negative and positive, in another order than they were given."""
+    parts = own_parts(scores) if len(scores) > 1 else []
+    numbers = [int(part) if part.isdecimal() else _SIDES.get(part, -1) for part in parts]
+    if numbers and min(numbers) >= 0 and numbers != sorted(numbers):
+        ordered = [name for _, name in sorted(zip(numbers, scores, strict=True))]
+        raise ValueError(
+            f"The first score column is class 0, the next class 1, and so on, but their names give the order "
+            f"{' '.join(ordered[:12])}. {advice}"
+        )
+
+
+def column_of(label: str, columns: Sequence[str]) -> int | None:
+    """The position of the one score column that is named after a class, as ``cat`` or ``logit_cat`` is."""
+    if label in columns:
+        return columns.index(label)
+    spelled = " ".join(words(label))
+    if not spelled or label.startswith("-"):
+        return None
+    whole = [" ".join(words(column)) for column in columns]
+    endings = [" ".join(words(column)[-len(words(label)) :]) for column in columns]
+    for parts in (whole, own_parts(columns), endings):
+        if parts.count(spelled) == 1:
+            return parts.index(spelled)
+    return None
+
+
+def check_lone_column(column: str, preds: np.ndarray, target: np.ndarray, classes: list[str], advice: str = "") -> None:
+    """Raise if a lone score is that of class 0. A name is not enough, as a model's only output may be ``logit_0``."""
+    name = f" {' '.join(words(column))} "
+    names_zero, names_one = (f" {' '.join(words(each))} " in name for each in classes)
+    if names_one or not (names_zero or any(_SIDES.get(word) == 0 for word in words(column))):
+        return
+    positives, negatives = preds[target >= 0.5], preds[(target >= 0) & (target < 0.5)]
+    if len(positives) and len(negatives) and positives.clip(-1e9, 1e9).mean() < negatives.clip(-1e9, 1e9).mean():
+        raise ValueError(
+            f"A lone column is the score of class {classes[1]!r}, but by its name and its values {column!r} is that "
+            f"of {classes[0]!r}. {advice}"
         )

@@ -67,7 +67,12 @@ def evaluate(
     scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
     device = scores.device
     if classes is not None:
-        _check_predicted_classes(confidence, decision_threshold)
+        if confidence is None:
+            raise TypeError(
+                "`preds` are classes, which do not say what to abstain on. Pass scores, or add `confidence`."
+            )
+        if decision_threshold != 0.5:
+            raise ValueError("`preds` are classes, so `decision_threshold` has nothing to cut. Leave it out.")
         input_type, ignore_index = "logits", LEFT_OUT
     has_tokens = labels is None and scores.ndim == 3 and truth.ndim == 2
     if has_tokens:
@@ -118,7 +123,6 @@ def evaluate(
 
     monitor = SelectiveMonitor.for_task(task, Processes(device))
     monitor.add(batch.read_as(input_type, ignore_index))
-    monitor.check(values=False)
     source = "predicted classes" if classes else input_type or "logits"
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
         table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}
@@ -126,13 +130,6 @@ def evaluate(
     if report.problem is not None:
         raise BadValuesError(report.problem)
     return report
-
-
-def _check_predicted_classes(confidence: Any, decision_threshold: Any) -> None:
-    if confidence is None:
-        raise TypeError("`preds` are classes, which do not say what to abstain on. Pass scores, or add `confidence`.")
-    if decision_threshold != 0.5:
-        raise ValueError("`preds` are classes, so `decision_threshold` has nothing to cut. Leave it out.")
 
 
 def _with_classes_last(scores: Tensor, truth: Tensor) -> Tensor:
@@ -172,8 +169,11 @@ def _class_names(scores: Tensor, labels: Sequence[str] | None) -> list[str]:
 def _check_table(table: Any, rows: int) -> None:
     if not is_table(table):
         raise TypeError(f"`table` must be a DataFrame or a dict of columns, got {type(table).__name__}.")
-    if wrong := {len(column) for column in columns_of(table).values()} - {rows}:
-        raise ValueError(f"`table` must have a row for each of the {rows:,} predictions, but it has {wrong.pop():,}.")
+    for column in columns_of(table).values():
+        if len(column) != rows:
+            raise ValueError(
+                f"`table` must have a row for each of the {rows:,} predictions, but it has {len(column):,}."
+            )
 
 
 def _columns_for(groups: Groups, table: Any, clusters: Any) -> Any:
@@ -181,11 +181,7 @@ def _columns_for(groups: Groups, table: Any, clusters: Any) -> Any:
     columns = {} if table is None else columns_of(table, [key for key in column_names(table) if key in groups.keys])
     if groups.cluster is not None and clusters is not None:
         given, own = distinct(clusters).codes, distinct(columns.get(groups.cluster, clusters)).codes
-        if (
-            len(given) != len(own)
-            or len(set(zip(given, own, strict=True))) != len(set(given))
-            or own.max() != given.max()
-        ):
+        if len(given) != len(own) or not len(set(zip(given, own, strict=True))) == len(set(given)) == len(set(own)):
             raise ValueError(f"`clusters` and the column {groups.cluster!r} part the rows differently. Give only one.")
         columns[groups.cluster] = clusters
     missing = [key for key in groups.keys if key not in columns]

@@ -247,9 +247,6 @@ class Evaluation:
             self._has_been_evaluated, self._last_task = True, report.task
             return self._with_repair(report)
         finally:
-            for counter in (self._monitor, self._variants):
-                if counter is not None:
-                    counter.reset()  # a metric refers to itself, so its rows would wait for the garbage collector
             self._clear()
 
     def _report(self) -> Report:

@@ -1,4 +1,4 @@
-"""`SelectiveMonitor`: the metric whose result is a whole `Report`."""
+"""`SelectiveMonitor`: the metric that counts `Predictions`, and makes a `Report` of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +8,21 @@ from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.errors import warn
+from lightning_selective.functional import inputs, rates
+from lightning_selective.functional.curves import curves_from_counts
 from lightning_selective.functional.inputs import BAD_PREDS, UNTYPED_SCORES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import ExactRows, Ranking
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
-from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
+from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count
+from lightning_selective.functional.rows import NO_CLUSTER, Rows, check_own_confidence, first_slot
+from lightning_selective.functional.scores import SOFT_TARGETS
+from lightning_selective.functional.tensors import from_json_bytes, to_host, to_json_bytes
 from lightning_selective.groups import Groups
+from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.base import add_table, total_of
-from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, Predictions, join
+from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, UNTRACED, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.metrics.store import WAITING_BATCHES, WAITING_VALUES, RowStore, of_label
 from lightning_selective.monitor.encoding import ScoreKind, encode, from_arguments
-from lightning_selective.monitor.totals import raise_on_faults, report_of
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
 
@@ -28,6 +31,10 @@ _PIECE_ROWS, _PIECE_VALUES = 2**18, 2**22  # encoding more at once would only ta
 _UNTYPED_IN_STEP = (
     "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
     '{"probabilities": scores, "target": target} from `predict_fn` or the step, or the same with "logits".'
+)
+_NO_GROUPS = (
+    "No groups were given, so {}. To see real groups, such as sex or site, give their "
+    "columns: `groups` in Python, or --group in the audit."
 )
 _SAMPLED = (
     "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
@@ -158,6 +165,7 @@ class SelectiveMonitor(RowStore):
         super().reset()
 
     def _count(self, batch: Predictions) -> None:
+        """Encode a batch and store its rows, in pieces of a bounded size."""
         size = len(batch.preds)
         rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
         for start in range(0, max(size, 1), rows):
@@ -193,10 +201,12 @@ class SelectiveMonitor(RowStore):
         return batch
 
     def _draw(self, column: Tensor, halvings: int) -> Tensor:
+        """The positions of the rows that survive so many random halvings."""
         lots = torch.rand(len(column), generator=self._generator, dtype=torch.float32)
         return (lots < 0.5**halvings).nonzero()[:, 0].to(column.device)
 
     def _halve(self) -> None:
+        """Drop a random half of the stored rows."""
         self._flush()
         for at, cells in enumerate(self.cells):
             stays = self._draw(cells, 1)
@@ -209,12 +219,12 @@ class SelectiveMonitor(RowStore):
         self._flush()
         if values and self._kind is not None:
             task = self._kind.settle(self._task)
-            slots = torch.stack([ranking.slots for ranking in self._rankings(task, self._kind)]).sum(0).tolist()
-            slots[BAD_PREDS] = 0
-            raise_on_faults(task, self._kind, slots, self.cell_faults[0].tolist())
+            slots = torch.stack([ranking.slots for ranking in self._rankings(task, self._kind)])
+            slots[:, BAD_PREDS] = 0
+            _raise_on_faults(task, self._kind, slots, self.cell_faults[0].tolist())
 
     def finish(self, source: str = "", **fields: Any) -> Report:
-        """Like `compute`, but bad values give a blank report. ``source`` says where the predictions came from."""
+        """Compute and reset. Bad values give a blank report. ``source`` says where the predictions came from."""
         self._flush()
         halvings, sources = zip(*self._processes.exchange((self._halvings, source)), strict=True)
         source = max(sources, key=len)  # a process without rows has none
@@ -226,6 +236,7 @@ class SelectiveMonitor(RowStore):
             source = f"{source}; {sampled}"
         with self.sync_context(self._processes.gather, should_sync=self._processes.size > 1):
             report = self._report(source)
+        self.reset()  # a metric refers to itself, so its rows would otherwise wait for the garbage collector
         if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
             fields["problem"] = _UNTYPED_IN_STEP
         return report.with_fields(**fields)
@@ -250,13 +261,50 @@ class SelectiveMonitor(RowStore):
                 raise BadValuesError(
                     f"The processes or batches have different numbers of classes, or kinds of scores: {found}."
                 )
-            rankings = self._rankings(task, kind)
-            zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
-            cell_faults, outcomes = total_of(self.cell_faults or [zeros]), total_of(self.outcomes or [zeros[:0]])
-            assert cell_faults is not None and outcomes is not None
-            return report_of(task, kind, rankings, cell_faults, outcomes, self._survey(), source)
+            return self._checked_report(task, kind, source)
         except BadValuesError as error:
             return Report.blank(task, Rule(kind.classes), source, str(error))
+
+    def _checked_report(self, task: Task, kind: ScoreKind, source: str) -> Report:
+        """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad."""
+        rankings = self._rankings(task, kind)
+        zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
+        tables: list[Any] = [total_of(self.cell_faults or [zeros]), total_of(self.outcomes or [zeros[:0]])]
+        counted = [count(ranking, task.coverages, task.group_weights) for ranking in rankings]
+        cell_faults, outcomes, *fields = to_host([*tables, *(part for each in counted for part in each)])
+        width = len(Counts._fields)
+        counted = [Counts(*fields[start : start + width]) for start in range(0, len(fields), width)]
+        _raise_on_faults(task, kind, torch.stack([each.slots for each in counted]), cell_faults.tolist())
+        survey = self._survey()
+        if survey.is_ambiguous:
+            raise BadValuesError(UNTYPED_SCORES)
+        for ranking in rankings:
+            if kind.confidence == "own" and kind.classes == 2 and isinstance(ranking, ExactRows):
+                check_own_confidence(ranking.rows, len(task.scheme.names))
+
+        reading = _describe(task, kind, rankings[0], source, counted, cell_faults.tolist())
+        if survey.soft:
+            reading = f"{reading} {SOFT_TARGETS}"
+        reports = []
+        for column, (ranking, counts) in enumerate(zip(rankings, counted, strict=True)):
+            curves = curves_from_counts(
+                counts, task.coverages, task.group_weights, binary=kind.has_positives, min_rows=task.scheme.min_rows
+            )
+            group_rates, predicted, by_class = _classic_rates(task, kind, counts, outcomes)
+            rule = Rule(
+                classes=kind.classes,
+                input_type=kind.input_type,
+                decision_threshold=task.decision_thresholds[column],
+                confidence=kind.confidence,
+                column=None if task.labels is None else column,
+            )
+            held_out = ranking.rows if isinstance(ranking, ExactRows) else None
+            criteria = rates.fairness_gaps(group_rates)
+            report = Report(
+                task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
+            )
+            reports.append(report)
+        return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
     def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
         """Each label's rows, in the form that curves are counted from."""
@@ -277,6 +325,7 @@ class SelectiveMonitor(RowStore):
 
 
 def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
+    """Whether any cluster has more than one counted row."""
     if rows.clusters is None:
         return False
     for part in (slice(4096), slice(None)):  # a start that repeats one spares sorting them all
@@ -285,3 +334,58 @@ def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
         if len(shared.unique()) < len(shared):
             return True
     return False
+
+
+def _raise_on_faults(task: Task, kind: ScoreKind, slots: Tensor, cell_faults: list[int]) -> None:
+    """``slots`` has each label's counts of bad values, and ``cell_faults`` is as `encode` gives it."""
+    scheme = task.scheme
+    if cell_faults[0]:
+        raise BadValuesError(UNTRACED.format(cell_faults[0]))
+    for key, rows in zip(scheme.keys, cell_faults[1 + len(scheme.keys) :], strict=True):
+        if rows:
+            raise BadValuesError(scheme.unlisted_message(key, rows))
+    inputs.raise_on_faults(slots.sum(0).tolist(), len(scheme.names), kind.input_type)
+
+
+def _classic_rates(
+    task: Task, kind: ScoreKind, counts: Counts, outcomes: Tensor
+) -> tuple[rates.GroupRates, Tensor | None, Tensor | None]:
+    """The rates at full coverage, how often each class is predicted, and its wrong and correct rows."""
+    size = task.num_attributes(kind.classes)
+    if kind.has_positives:
+        table = rates.binary_outcomes(counts.total[:-1].view(-1, size, 2, 2).sum(0))
+        predicted = rates.binary_outcomes(counts.total[-1:])[0, :, 2:].sum(1)
+    elif len(outcomes):
+        table = rates.split_outcomes(outcomes, size)[0]
+        predicted = table[:, :, 2:].sum((0, 2))
+    else:
+        table, predicted = outcomes.new_zeros(size, 2, 4), None
+    by_class = None if predicted is None else table[:, :, :2].sum(0)
+    if task.scheme.min_rows > 1:
+        table = table * (table[:, :, :2].sum((1, 2), keepdim=True) >= task.scheme.min_rows)
+    return rates.rates_from_table(table), predicted, by_class
+
+
+def _describe(
+    task: Task, kind: ScoreKind, ranking: Ranking, source: str, counted: list[Counts], cell_faults: list[int]
+) -> str:
+    """Say what was read: `Report.reading`."""
+    rows = sum(int(each.total[-1].sum()) for each in counted)
+    left_out = sum(int(each.slots[inputs.IGNORED]) for each in counted) if rows else 0
+    unit = "rows" if task.labels is None else f"entries of {len(counted)} labels"
+    missing = [
+        f"{size:,} without {key!r}" for key, size in zip(task.scheme.keys, cell_faults[1:], strict=False) if size
+    ]
+    parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out", ", ".join(missing)]
+    if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
+        name = kind.cluster_name if task.cluster is None else task.cluster
+        parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
+    if kind.step_threshold is not None:
+        parts.append(f"decided at the step's own threshold of {kind.step_threshold:.6g}")
+    reading = f"Read {'; '.join(filter(None, parts))}."
+    if not task.scheme.are_classes:
+        return reading
+    instead = "the true classes stand in for them"
+    if kind.is_pooled:
+        instead = f"with over {MAX_CLASS_GROUPS:,} classes all the rows form one"
+    return f"{reading} {_NO_GROUPS.format(instead)}"

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from lightning_selective.repair.balancing import MIN_ROWS
 from lightning_selective.repair.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
 from lightning_selective.repair.sample import Sample, SampledRows, members_of
 from lightning_selective.report import Repair, Report
-from lightning_selective.ship.parity import ExampleBatch
 from lightning_selective.task import Task
 
 Head = BalancedHead | LabelHeads
@@ -51,7 +49,6 @@ def fit_head(template: BalancedHead, report: Report, sample: Sample, checksums: 
     variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
     source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
     report = variants.finish(report, source, FITTED_ROWS)
-    variants.reset()
     return head, report
 
 
@@ -64,7 +61,8 @@ def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> 
     if members is not None:
         members = members & known[:, None]
         if task.group_weights is not None:
-            mass = mass * (members * mass.new_tensor(task.group_weights) / (mass @ members.float()).clamp_min(1)).sum(1)
+            group_sizes = (mass @ members.float()).clamp_min(1)
+            mass = mass * (members * mass.new_tensor(task.group_weights) / group_sizes).sum(1)
         is_large = (members.sum(0) >= MIN_ROWS) & ~report.curves.group_is_small.to(members.device)
         members = members[known][:, is_large] if is_large.any() else None  # the others join the rows in no group
     clusters = _clusters(task, rows, target)
@@ -143,11 +141,6 @@ class Variants:
         refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
         self._refit.add(refitted._replace(decision_threshold=None))
 
-    def reset(self) -> None:
-        """Free the rows. A metric refers to itself, so they would otherwise wait for the garbage collector."""
-        self._opinion.reset()
-        self._refit.reset()
-
     def saw_fitted_rows(self) -> bool:
         """All processes must ask together."""
         own = [torch.cat(self._signatures).cpu()] if self._signatures else []
@@ -156,31 +149,29 @@ class Variants:
 
     def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:
         """The report with its two variants."""
-        in_use = report.in_use if self._head.helps else (*report.in_use, "failed repair")
-        shared: dict[str, Any] = {name: getattr(report, name) for name in ("is_validation", "setting", "table")}
-        shared["refusal"] = refusal or report.refusal
-        variants: dict[str, Any] = {}
-        for name, monitor in (("second_opinion", self._opinion), ("refit", self._refit)):
-            example = self._example(report.example, is_refit=name == "refit")
-            variant = monitor.finish(source, example=example, in_use=in_use, **shared)
-            variants[name] = self._with_rules(variant, is_refit=name == "refit")
         heads = heads_of(self._head)
-        repair = Repair(
-            heads[0].coverage, self._head.helps, tuple(dict.fromkeys(note for each in heads for note in each.notes))
-        )
-        labels: dict[str, Any] = {
-            label: replace(each, repair=repair, **{name: variant.labels[label] for name, variant in variants.items()})
-            for label, each in report.with_fields(in_use=in_use).labels.items()
+        notes = dict.fromkeys(note for head in heads for note in head.notes)
+        repair = Repair(heads[0].coverage, self._head.helps, tuple(notes))
+        if not self._head.helps:
+            report = report.with_fields(in_use=(*report.in_use, "failed repair"))
+        opinion = self._variant(report, source, refusal, is_refit=False)
+        refit = self._variant(report, source, refusal, is_refit=True)
+        labels = {
+            label: replace(each, repair=repair, second_opinion=opinion.labels[label], refit=refit.labels[label])
+            for label, each in report.labels.items()
         }
-        return replace(report, labels=labels, in_use=in_use, repair=repair, **variants)
+        return replace(report, labels=labels, repair=repair, second_opinion=opinion, refit=refit)
 
-    def _example(self, plain: ExampleBatch | None, is_refit: bool) -> ExampleBatch | None:
-        if plain is None or self._first is None:
-            return None
-        confidence, logits = self._first
-        return plain._replace(preds=logits.cpu()) if is_refit else plain._replace(confidence=confidence.cpu())
-
-    def _with_rules(self, variant: Report, is_refit: bool) -> Report:
+    def _variant(self, plain: Report, source: str, refusal: str | None, is_refit: bool) -> Report:
+        """The report of one use of the head, with the rule that applies it."""
+        example = None
+        if plain.example is not None and self._first is not None:
+            confidence, logits = self._first
+            changes = {"preds": logits.cpu()} if is_refit else {"confidence": confidence.cpu()}
+            example = plain.example._replace(**changes)
+        shared = {name: getattr(plain, name) for name in ("is_validation", "setting", "table", "in_use")}
+        monitor = self._refit if is_refit else self._opinion
+        variant = monitor.finish(source, example=example, refusal=refusal or plain.refusal, **shared)
         if isinstance(self._head, BalancedHead):
             return replace(variant, rule=self._head.rule(is_refit))
         pairs = zip(variant.labels.items(), self._head.rules(is_refit), strict=True)
