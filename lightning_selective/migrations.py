@@ -57,7 +57,6 @@ MOVED = {
     "metrics.encoding": "monitor.encoding",
     "metrics.state": "metrics.store",
     "metrics.monitor": "monitor.monitor",
-    "metrics.totals": "monitor.totals",
     "predictions": "metrics.predictions",
     "processes": "metrics.processes",
     "release": "certify.release",
