@@ -17,8 +17,7 @@ from lightning_selective import Groups, Report, evaluate
 from lightning_selective.cli.rows import UNLABELLED, Rows, canonical, categories, numbers_or_text, shares
 from lightning_selective.functional.confidence import look_like_probabilities, not_probabilities
 from lightning_selective.groups.cells import TRUTH_WORDS
-from lightning_selective.monitor import column_names
-from lightning_selective.monitor.arrays import read_outputs
+from lightning_selective.monitor import arrays
 from lightning_selective.tables import DataError, Table, fold
 from lightning_selective.text import listing, printable
 
@@ -45,7 +44,7 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
             raise DataError(f"The truth has {len(classes)} entries a row, but there are {count} scores.")
         if preds.ndim == 1:
             advice = f"Give the other class's column, or swap the classes with --classes {classes[1]} {classes[0]}."
-            column_names.check_lone_column(arguments.scores[0], preds, target, classes, advice)
+            arrays.check_lone_column(arguments.scores[0], preds, target, classes, advice)
 
     groups, table = _groups(rows, arguments, target, classes)
     clusters = confidence = None
@@ -115,7 +114,7 @@ def _scores(table: Table, arguments: Namespace, labels: Sequence[str] | None) ->
 def _numeric_truth(rows: Rows, arguments: Namespace) -> tuple[np.ndarray, list[str] | None, list[str]]:
     """Return the target, the labels of a multi-label task and the classes, from columns or lists of zeros and ones."""
     columns = arguments.labels or arguments.target
-    column_names.check_pairs(arguments.scores, columns, "--labels" if arguments.labels else "--target")
+    arrays.check_pairs(arguments.scores, columns, "--labels" if arguments.labels else "--target")
     truth = rows.shares_of_truth(columns)
     positions = list(map(str, range(truth.shape[1])))
     is_marked = truth >= 0.5
@@ -158,17 +157,17 @@ def _class_ids(labels: Sequence[str], classes: list[str] | None, columns: list[s
         if not len(classes) == len(known) == count:
             raise DataError(f"--classes must list {count} different labels, one per class, but it lists {classes}.")
         if not all(map(str.isdecimal, classes)):
-            column_names.check_pairs(columns, classes, "--classes")
+            arrays.check_pairs(columns, classes, "--classes")
         return np.array([known.get(fold(label), -1) for label in labels])
 
     by_number = [int(label) if label.isdecimal() and int(label) < count else -1 for label in labels]
     by_word = [TRUTH_WORDS.get(label.casefold(), -1) if count == 2 else -1 for label in labels]
-    named = [column_names.column_of(label, columns) if len(columns) > 1 else None for label in labels]
+    named = [arrays.column_of(label, columns) if len(columns) > 1 else None for label in labels]
     by_name = [-1 if position is None else position for position in named]
     is_ambiguous = -1 not in by_number + by_name and by_number != by_name
     best = min([by_name, by_number, by_word], key=lambda ids: ids.count(-1))
     if is_ambiguous or best is not by_name:
-        column_names.check_class_order(columns, "List them so, or list the labels in their order with --classes.")
+        arrays.check_class_order(columns, "List them so, or list the labels in their order with --classes.")
     if is_ambiguous:
         raise DataError(
             f"The labels {labels[:10]} could be positions among the columns {columns[:10]}, or the endings of their "
@@ -197,7 +196,7 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
         if sorted(ids) == [0, 1]:
             classes = list(values[ids])
             return predicted.set_categories(classes).codes, truth.set_categories(classes).codes, classes
-    return predicted, truth, read_outputs(predicted, truth, None, None)[2] or []
+    return predicted, truth, arrays.read_outputs(predicted, truth, None, None)[2] or []
 
 
 def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -> tuple[Groups, dict[str, Any]]:
