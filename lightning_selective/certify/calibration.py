@@ -101,14 +101,11 @@ class CalibrationSet(NamedTuple):
         """With two classes: the confidence, with a minus sign where class 0 is predicted."""
         return np.where(self.target == self.is_correct, self.confidence, -self.confidence)
 
-    @property
-    def samples(self) -> "CalibrationSet":
-        return self
-
     def take(self, chosen: np.ndarray) -> "CalibrationSet":
-        return self._make(value[chosen] if isinstance(value, np.ndarray) else value for value in self)
+        fields: list = [value[chosen] if isinstance(value, np.ndarray) else value for value in self]
+        return CalibrationSet(*fields)
 
-    def by_class(self, _: int = 0) -> np.ndarray:
+    def by_class(self) -> np.ndarray:
         """``[K, 2]``: the wrong and the correct rows of each class."""
         return np.bincount(2 * self.target + self.is_correct, minlength=2 * self.rule.classes).reshape(-1, 2)
 
@@ -165,9 +162,6 @@ class CalibrationSet(NamedTuple):
             weights = dict(zip(self.group_names, self.group_weights, strict=True))
         name = None if group is None else self.group_names[group]
         return {"loss": loss, "limit": round(limit, 12), "group": name, "true_class": true_class, "weights": weights}
-
-
-Samples = Evidence = CalibrationSet  # until every importer has the new name
 
 
 def places_of(codes: np.ndarray, size: int) -> list[np.ndarray]:

@@ -168,6 +168,8 @@ def certify(
     bound = np.flatnonzero(targets)
     is_allowed = (candidates.kept >= candidates.total * min_group_coverage * (1 - 1e-12))[bound].all(0)
     passing = np.flatnonzero(candidates.passes(targets).all(0) & is_allowed)[::-1]
+
+    # The passing candidate with the most coverage wins, or with a budget the one with the best bound.
     at = passing[0] if len(passing) else -1
     promised = accuracy
     if review and len(passing):
@@ -176,7 +178,9 @@ def certify(
         promised = math.floor(floors[at] * _STEPS) / _STEPS
     total, kept, correct = candidates.total[:, 0], candidates.kept[:, at], candidates.correct[:, at]
 
-    reason, blocking, could_help = rows.refusal or useless_model(rows), size, False
+    # The guards refuse whatever the tests say.
+    reason = rows.refusal or useless_model(rows)
+    blocking, could_help = size, False
     # Where nothing passes, a class that every candidate loses is the deeper cause.
     is_always_lost = is_lost(candidates.kept, candidates.correct)[size:].any(0).all()
     if not reason and class_accuracy is None and rows.size and (len(passing) or is_always_lost):

@@ -84,7 +84,7 @@ class Candidates:
 
 def _outcomes(rows: CalibrationSet) -> list[np.ndarray]:
     """The columns that tell rows of equal confidence apart."""
-    members = [] if rows.members is None else rows.members.T
+    members: list | np.ndarray = [] if rows.members is None else rows.members.T
     return [rows.target, rows.is_correct, *members, rows.group]
 
 

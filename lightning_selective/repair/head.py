@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_selective import migrations
-from lightning_selective.certify.calibration import Evidence
+from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.rule import Rule
 from lightning_selective.errors import warn
@@ -186,7 +186,7 @@ class BalancedHead(nn.Module):
         given: dict[str, Any] = {"confidence": confidence, "clusters": clusters, "group_names": group_names}
         if self.has_seen(fingerprints.signatures(features)):
             given["refusal"] = FITTED_ROWS
-        return certify(Evidence.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
+        return certify(CalibrationSet.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
         return fingerprints.share_rows(migrations.head_signatures(self.fitted_rows).cpu(), signatures.cpu())

@@ -369,7 +369,7 @@ def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | N
     if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
         raise ValueError("With several labels, pass their certificates as `threshold`, and `callback.head` as `head`.")
     head = None if heads is None else heads_of(heads)[rule.column or 0]
-    if not isinstance(given, Claim):
+    if not hasattr(given, "rule"):  # a number
         rule = rule if head is None else head.rule(refit=False)
         return replace(rule, module=None, threshold=options.check_float("threshold", given, "[-inf, inf]"))
 
