@@ -106,6 +106,8 @@ def judge(
         )
     elif unchecked and report.verdict.serious:
         reservations.append(report.verdict.lines[0])
+    if report.refusal and checks and all(check.passed for check in checks):  # a stored certificate may be older
+        checks.append(Check("rows that may certify", report.refusal, False))
     if found:
         reservations.append(f"The search found failing groups, which no limit covers: {listing(found, 10)}.")
     return Judgement(tuple(checks), tuple(dict.fromkeys(reservations)), strict)
@@ -135,7 +137,7 @@ def _judge_label(report: Report, limits: Limits, rules: Sequence[Triage]) -> tup
     certificate, coverage = report.certificate, certified_coverage(report)
     certified = None if coverage is None else report.curves_at((coverage,))
     asked = None
-    checks = []
+    checks: list[Check] = []
     reservations = [text for rule in rules for text in rule.reservations]
     if limits.min_worst_accuracy is not None or limits.max_gap is not None:
         asked = report.curves_at((limits.coverage,))

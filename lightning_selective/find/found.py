@@ -136,6 +136,8 @@ def _table_keys(rows: CalibrationSet, table: Any) -> Tensor:
 
 
 def _hash_cells(column: Any) -> np.ndarray:
+    if isinstance(column, Tensor):
+        column = column.tolist()
     cells = pd.Series(column if getattr(column, "ndim", 1) == 1 else list(column))
     if cells.dtype.kind in "biuf":
         cells = cells.astype(float)

@@ -195,7 +195,7 @@ def _search(
                 rows=int((members & is_testing).sum()),
                 kept=int(inside.sum()),
                 accuracy=float(is_correct[inside].mean()),
-                interval=_interval(*counts[1], delta * share),
+                interval=_interval(counts[1], delta * share),
                 rest_accuracy=float(is_correct[~inside].mean()),
                 full_accuracy=float(rows.is_correct[members & is_testing].mean()),
                 p_value=float(p_value / share),
@@ -279,8 +279,9 @@ def _design_effect(rows: CalibrationSet, terms: np.ndarray) -> float:
     return max(1.0, clustered / max(terms @ terms, 1e-12))
 
 
-def _interval(correct: float, wrong: float, alpha: float) -> tuple[float, float]:
+def _interval(counts: np.ndarray, alpha: float) -> tuple[float, float]:
     """Clopper and Pearson's interval for the accuracy, from counts that need not be whole."""
+    correct, wrong = counts
     low = special.betaincinv(correct, wrong + 1, alpha / 2) if correct else 0.0
     return float(low), float(special.betaincinv(correct + 1, wrong, 1 - alpha / 2))
 

@@ -112,7 +112,7 @@ def _trends(total: np.ndarray, kept: np.ndarray, effect: np.ndarray, alpha: floa
     earlier, later = np.array(pairs, dtype=int).reshape(-1, 2).T
     before, after = deflate(counts[:, earlier], counts[:, later], effect[:, later - 1])
     p_values = change_p(before, after)
-    rises, falls = (p_values <= alpha / max(1, 2 * len(pairs))).any(1).T
+    rises, falls = np.transpose((p_values <= alpha / max(1, 2 * len(pairs))).any(1))
     words = np.array(["no clear change", "rises", "falls", "mixed"])[rises + 2 * falls]
     return np.where(total.sum((1, 2)) >= FEW_ROWS, words, "too few rows").tolist()
 

@@ -122,6 +122,24 @@ def test_the_repair_is_refused_with_the_model_and_withheld_on_its_own_rows():
     assert "chose the model" in callback.report.refit.refusal
 
 
+@pytest.mark.parametrize("form", [pd.DataFrame, dict])
+def test_a_searched_table_is_known_whatever_its_columns_hold(form):
+    def evaluated(seed, groups=None, lean=2.2):
+        x, y, g = shortcut_rows(3000, seed)
+        table = {
+            "place": [["land", "water"][at % 2] for at in g.tolist()],
+            "seen": pd.Timestamp("2020-01-01") + pd.to_timedelta((99 * x[:, 4]).int().numpy(), "D"),
+            "kind": pd.Categorical([["a", "b", None][at % 3] for at in range(3000)]),
+            "tags": [["x"] * (at % 3) for at in range(3000)],
+            "size": x[:, 3],
+        }
+        return evaluate(shortcut_model(lean=lean)(x).detach(), y, groups, table=form(table))
+
+    groups = evaluated(1).find_groups().groups
+    assert "groups were found" in str(evaluated(1, groups, lean=0.0).certify(accuracy=0.6))
+    assert evaluated(2, groups, lean=0.0).certify(accuracy=0.6).certified
+
+
 def test_searched_rows_are_known_by_their_scores_or_their_table():
     def evaluated(seed, groups=None, rows=slice(None), lean=2.2):
         x, y, g = shortcut_rows(3000, seed)
