@@ -318,6 +318,7 @@ def triage(
         return low, high
 
     def count(low: float, high: float) -> tuple[TriageGroup, ...]:
+        """All the rows, which are last in each side, and then each group."""
         return tuple(
             TriageGroup(
                 names[at], Outcomes(*positives.count(at, low, high)), Outcomes(*negatives.count(at, -high, -low)[::-1])
@@ -325,12 +326,14 @@ def triage(
             for at in range(-1, len(rows.group_names))
         )
 
+    # What another value of the first limit would cost.
     varied = next(iter(limits))
     tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
     for limit in tried:
         outcome, group = _free_quantity(count(*find_cuts(limits | {varied: limit})), limits)
         shares.append(getattr(group, outcome))
 
+    # The rule itself.
     cuts = find_cuts(limits)
     groups = count(*cuts)
     reviewed = groups[0].review
@@ -344,6 +347,7 @@ def triage(
     shift = logit(rows.rule.decision_threshold)
     low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
 
+    # Its text.
     first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
     goal = (
         f"{second}, and in {rows.every_group()} {first}" if review else f"in {rows.every_group()} {first} and {second}"
