@@ -65,7 +65,7 @@ def summarize(
         return values.numpy()[points].tolist()
 
     def series(values: Tensor) -> Any:
-        return _finite(values.double().numpy()[points].round(6))
+        return _finite(values.numpy()[points].astype(float).round(6))
 
     sizes, correct = curves.group_count.tolist(), curves.group_count_correct.tolist()
     accuracy = [right / size if size else None for right, size in zip(correct, sizes, strict=True)]
@@ -119,7 +119,10 @@ def summarize(
 
 def _finite(values: np.ndarray) -> Any:
     """Make a list for JSON, with None in place of NaN and infinities."""
-    return np.where(np.isfinite(values), values, np.array(None)).tolist()
+    listed = values.tolist()
+    for missing in np.flatnonzero(~np.isfinite(values)).tolist():
+        listed[missing] = None
+    return listed
 
 
 def _verdict_fields(verdict: verdicts.Verdict) -> dict[str, Any]:
@@ -134,7 +137,7 @@ def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -
     groups = np.where(is_answered, accuracy, 2).argmin(0)
     unanswered = (is_judged & ~is_answered).sum(0).tolist()
     lowest = []
-    for at, group in zip(points, groups[points], strict=True):
+    for at, group in zip(points.tolist(), groups[points].tolist(), strict=True):
         found = {"name": names[group], "accuracy": round(float(accuracy[group, at]), 6), "kept": int(kept[group, at])}
         if not is_answered[group, at]:
             found = dict.fromkeys(found)

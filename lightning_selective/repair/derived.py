@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import sparse
 from scipy.optimize import isotonic_regression, milp
@@ -18,13 +17,10 @@ from lightning_selective.functional.rates import check_sample_weight
 
 FORMAT, VERSION = "lightning_selective.DerivedClassifier", 1
 CONSTRAINTS = ("none", "single_threshold", "demographic_parity", "equal_opportunity", "equalized_odds")
-_EQUALIZED_RATES = {
-    "none": [],
-    "demographic_parity": ["selection_rate"],
-    "equal_opportunity": ["tpr"],
-    "equalized_odds": ["tpr", "fpr"],
-}
-_RATES = ["fpr", "tpr", "selection_rate"]
+# An ROC curve is a [5, P] array, with a column for each rule "decide 1 above the threshold" and with these rows.
+_FPR, _TPR, _SELECTION_RATE, _COST, _THRESHOLD = range(5)
+_RATES = [_FPR, _TPR, _SELECTION_RATE]
+_EQUALIZED = {"demographic_parity": [_SELECTION_RATE], "equal_opportunity": [_TPR], "equalized_odds": [_TPR, _FPR]}
 _OPTIONS = ("constraint", "cost_fp", "cost_fn", "tolerance")
 _DRAWN_POINTS = 200
 
@@ -77,61 +73,57 @@ class DerivedClassifier:
         self, scores: Tensor, target: Tensor, groups: Tensor, sample_weight: Tensor | None = None
     ) -> "DerivedClassifier":
         """Fit on ``[N]`` scores (higher means class 1), outcomes of 0 or 1, and group ids."""
-        rows = _as_table(scores, groups)
+        values, ids = _columns(scores, groups)
         inputs.check_column("target", target, scores, "scores")
-        rows["target"] = options.to_numpy(target).astype(float)
-        bad = (~rows.target.isin([0, 1])).sum()
+        outcome = options.to_numpy(target)
+        bad = np.sum((outcome != 0) & (outcome != 1))
         if bad:
             raise ValueError(f"`target` has {bad} row(s) that are neither 0 nor 1.")
-        bad = (rows.group < 0).sum()
-        if bad:
-            raise ValueError(f"`groups` has {bad} row(s) with a negative id. {inputs.MISSING_GROUP_HINT}")
-        rows["weight"] = 1.0
+        if (ids < 0).any():
+            raise ValueError(f"`groups` has {np.sum(ids < 0)} row(s) with a negative id. {inputs.MISSING_GROUP_HINT}")
+        weight = np.ones(len(values))
         if sample_weight is not None:
-            rows["weight"] = options.to_numpy(check_sample_weight(sample_weight, scores, "scores")).astype(float)
-            rows = rows[rows.weight > 0]
-        if rows.empty:
+            weight = options.to_numpy(check_sample_weight(sample_weight, scores, "scores")).astype(float)
+        if not weight.any():
             raise ValueError("There are no rows to fit: `scores` is empty, or `sample_weight` is all zero.")
+        values, outcome, ids, weight = (column[weight > 0] for column in (values, outcome, ids, weight))
 
-        members = dict(iter(rows.groupby("group")))
-        curves = [self._roc_curve(own) for own in members.values()]
-        hulls = [_hull(curve) for curve in curves]
+        members = _rows_by_group(ids)
+        curves = [self._roc_curve(values[rows], outcome[rows], weight[rows]) for rows in members.values()]
+        hulls = list(map(_hull, curves))
         if self.constraint == "single_threshold":
-            pooled = self._roc_curve(rows)
-            shared = pooled.threshold[pooled.cost.argmin()]
-            points = [own.score[own.score > shared].nunique() for own in members.values()]
-            mixtures = [
-                curve.iloc[[point]].assign(threshold=shared, chance=1.0)
-                for curve, point in zip(curves, points, strict=True)
-            ]
+            pooled = self._roc_curve(values, outcome, weight)
+            shared = pooled[_THRESHOLD, pooled[_COST].argmin()]
+            mixtures = []
+            for curve, rows in zip(curves, members.values(), strict=True):
+                point = curve[:, [np.sum(np.unique(values[rows]) > shared)]]
+                point[_THRESHOLD] = shared
+                mixtures.append((point, np.ones(1)))
         else:
-            mixtures = _best_mixtures(hulls, _EQUALIZED_RATES[self.constraint], self.tolerance)
+            mixtures = _best_mixtures(hulls, _EQUALIZED.get(self.constraint, []), self.tolerance)
 
-        self.rules, self._drawings = {}, {}
-        for group, curve, hull, mixture in zip(members, curves, hulls, mixtures, strict=True):
-            rates = mixture.chance @ mixture[_RATES]
-            self.rules[int(group)] = GroupRule(tuple(mixture.threshold), tuple(mixture.chance), *rates)
-            sketch = curve.iloc[np.unique(np.linspace(0, len(curve) - 1, _DRAWN_POINTS, dtype=int))]
-            self._drawings[int(group)] = [[list(roc.fpr), list(roc.tpr)] for roc in (sketch, hull)]
-        self.expected_cost = float(sum(mixture.chance @ mixture.cost for mixture in mixtures) / rows.weight.sum())
+        self.rules, self._drawings, self.expected_cost = {}, {}, 0.0
+        for group, curve, hull, (points, chances) in zip(members, curves, hulls, mixtures, strict=True):
+            *rates, cost = (points[:_THRESHOLD] @ chances).tolist()
+            self.rules[group] = GroupRule(tuple(points[_THRESHOLD].tolist()), tuple(chances.tolist()), *rates)
+            self.expected_cost += cost
+            sketch = curve[:, np.unique(np.linspace(0, curve.shape[1] - 1, _DRAWN_POINTS, dtype=int))]
+            self._drawings[group] = [roc[[_FPR, _TPR]].tolist() for roc in (sketch, hull)]
+        self.expected_cost /= float(weight.sum())
         return self
 
-    def _roc_curve(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """List the rules "decide 1 above the threshold" with their costs and rates, from the highest threshold down.
-
-        A rate is NaN if there is nothing to divide by.
-        """
-        order = np.argsort(rows.score.to_numpy())[::-1]
-        scores, target, weight = (rows[name].to_numpy()[order] for name in ("score", "target", "weight"))
+    def _roc_curve(self, scores: np.ndarray, target: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """List every rule, from the highest threshold down. A rate is NaN if there is nothing to divide by."""
+        order = np.argsort(scores)[::-1]
+        scores, target, weight = scores[order], target[order], weight[order]
         last = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))
         upper, lower = scores[last[:-1]], scores[last[1:]]
         middle = upper / 2 + lower / 2
+        thresholds = np.hstack([np.inf, np.where(middle < upper, middle, lower), -np.inf])
         negatives, positives = (np.append(0.0, np.cumsum(weight * (target == label))[last]) for label in (0, 1))
-        curve = pd.DataFrame({"fpr": negatives, "tpr": positives, "selection_rate": negatives + positives})
-        curve /= curve.iloc[-1]
-        curve["threshold"] = np.r_[np.inf, np.where(middle < upper, middle, lower), -np.inf]
-        curve["cost"] = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)
-        return curve
+        cost = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)
+        rates = [mass / (mass[-1] or np.nan) for mass in (negatives, positives, negatives + positives)]
+        return np.stack([*rates, cost, thresholds])
 
     def _check_fitted(self) -> None:
         if not self.rules:
@@ -140,16 +132,16 @@ class DerivedClassifier:
     def predict_proba(self, scores: Tensor, groups: Tensor) -> Tensor:
         """``[N]``: the chance of deciding 1."""
         self._check_fitted()
-        table = _as_table(scores, groups)
-        chance = np.zeros(len(table))
-        for group, rows in table.groupby("group"):
+        values, ids = _columns(scores, groups)
+        chance = np.zeros(len(values))
+        for group, rows in _rows_by_group(ids).items():
             if group not in self.rules:
                 raise ValueError(
                     f"`groups` holds group {group}, which the rule was not fitted on. "
                     "Fit it again on rows that include every group."
                 )
-            above = rows.score.to_numpy()[:, None] > self.rules[group].thresholds
-            chance[rows.index] = np.where(above.all(1), 1.0, above @ self.rules[group].chances)
+            above = values[rows, None] > self.rules[group].thresholds
+            chance[rows] = np.where(above.all(1), 1.0, above @ self.rules[group].chances)
         return torch.from_numpy(chance).to(scores.device, torch.promote_types(scores.dtype, torch.float32))
 
     def predict(self, scores: Tensor, groups: Tensor, generator: torch.Generator | None = None) -> Tensor:
@@ -202,7 +194,7 @@ class DerivedClassifier:
                 is_mixture = len(thresholds) == len(chances) and np.isclose(sum(chances), 1) and min(chances) >= 0
                 if not is_mixture or np.isnan(thresholds).any():
                     raise ValueError(f"group {group['id']} has no valid mixture of thresholds")
-                rates = (float(group[name]) for name in _RATES)
+                rates = (float(group[name]) for name in GroupRule._fields[2:])
                 rule.rules[int(group["id"])] = GroupRule(tuple(thresholds), tuple(chances), *rates)
                 rule._drawings[int(group["id"])] = curve, hull
         except (ValueError, TypeError, KeyError) as error:
@@ -211,8 +203,8 @@ class DerivedClassifier:
         return rule
 
 
-def _as_table(scores: Any, groups: Any) -> pd.DataFrame:
-    """Check the scores and the groups, and return them as the columns ``score`` and ``group``."""
+def _columns(scores: Any, groups: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Check the scores and the groups, and return them as arrays."""
     inputs.check_tensor("scores", scores)
     if not (scores.ndim == 1 or scores.shape[1:] == (1,)):
         raise ValueError(f"`scores` must have shape [N], one score for class 1, got {list(scores.shape)}.")
@@ -222,40 +214,48 @@ def _as_table(scores: Any, groups: Any) -> pd.DataFrame:
     if np.isnan(values).any():
         raise ValueError(f"`scores` has {np.isnan(values).sum()} NaN row(s).")
     # Infinite scores are valid, and must still lie between the thresholds −inf and inf.
-    return pd.DataFrame({"score": np.nan_to_num(values), "group": options.to_numpy(groups).astype(int)})
+    return np.nan_to_num(values), options.to_numpy(groups).astype(int)
 
 
-def _hull(curve: pd.DataFrame) -> pd.DataFrame:
+def _rows_by_group(groups: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(groups, kind="stable")
+    ids, starts = np.unique(groups[order], return_index=True)
+    return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def _hull(curve: np.ndarray) -> np.ndarray:
     """Keep the corners of an ROC curve's convex hull, in order: along the top, then back along the bottom.
 
     Isotonic regression of the curve's slope merges exactly those steps that lie inside the hull.
     """
-    moving = np.flatnonzero(curve.selection_rate.diff() != 0)
-    steps = np.diff(curve.selection_rate.to_numpy()[moving])
-    slope = np.diff(curve.tpr.fillna(0).to_numpy()[moving]) / steps
+    moving = np.flatnonzero(np.diff(curve[_SELECTION_RATE], prepend=-1))
+    steps = np.diff(curve[_SELECTION_RATE][moving])
+    slope = np.nan_to_num(np.diff(curve[_TPR][moving]) / steps)
     top, bottom = (isotonic_regression(slope, weights=steps, increasing=rising).blocks for rising in (False, True))
-    return curve.iloc[moving[np.r_[top, bottom[-2:0:-1]]]]
+    return curve[:, moving[np.append(top, bottom[-2:0:-1])]]
 
 
-def _best_mixtures(hulls: list[pd.DataFrame], equalized: Sequence[str], tolerance: float) -> list[pd.DataFrame]:
-    """Solve the linear programme, and return the corners that each group uses, each with its ``chance``.
+def _best_mixtures(hulls: list[np.ndarray], equalized: list[int], tolerance: float) -> list[tuple[np.ndarray, ...]]:
+    """Solve the linear programme. Return for each group the corners that it uses, and their chances.
 
     The variables are the corners' chances, and for each rate the lower end of a window that is ``tolerance`` wide.
     An equalized rate must lie in its window for every group that has this rate.
     """
-    corners = pd.concat(hulls, keys=range(len(hulls)))
-    sums = sparse.block_diag([np.ones((1, len(hull))) for hull in hulls])
-    rates = sparse.vstack([sums.multiply(corners[name].fillna(0).to_numpy()) for name in _RATES])
-    lower_ends = sparse.kron(np.eye(len(_RATES)), np.ones((len(hulls), 1)))
+    corners, groups = np.nan_to_num(np.hstack(hulls)), len(hulls)
+    owner = np.repeat(range(groups), [hull.shape[1] for hull in hulls])
+    sums = sparse.eye(groups, format="csr")[owner].T
+    rates = sparse.vstack([sums.multiply(corners[rate]) for rate in _RATES])
+    lower_ends = sparse.kron(np.eye(len(_RATES)), np.ones((groups, 1)))
     matrix = sparse.bmat([[sums, None], [rates, -lower_ends]], format="csr")
-    is_equalized = [name in equalized and not hull[name].hasnans for name in _RATES for hull in hulls]
-    costs = corners.cost * 1e4 / max(corners.cost.max(), 1e-300)  # scaled clear of the solver's tolerance
-    solution = milp(
-        np.pad(costs, (0, len(_RATES))),
-        constraints=[(matrix[: len(hulls)], 1, 1), (matrix[len(hulls) :][is_equalized], 0, tolerance)],
-    )
+    is_equalized = [rate in equalized and not np.isnan(hull[rate, 0]) for rate in _RATES for hull in hulls]
+    costs = corners[_COST] * 1e4 / max(corners[_COST].max(), 1e-300)  # scaled clear of the solver's tolerance
+    constraints = [(matrix[:groups], 1, 1), (matrix[groups:][is_equalized], 0, tolerance)]
+    solution = milp(np.pad(costs, (0, len(_RATES))), constraints=constraints)
     if not solution.success:
         raise RuntimeError(f"The solver found no rule: {solution.message}")
-    corners["chance"] = solution.x[: len(corners)]
-    used = corners[corners.chance > 1e-12].groupby(level=0)
-    return [mixture.assign(chance=mixture.chance / mixture.chance.sum()) for _, mixture in used]
+    mixtures = []
+    for hull, columns in zip(hulls, _rows_by_group(owner).values(), strict=True):
+        chances = solution.x[columns]
+        used = chances > 1e-12
+        mixtures.append((hull[:, used], chances[used] / chances[used].sum()))
+    return mixtures
