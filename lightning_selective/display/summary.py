@@ -111,7 +111,7 @@ class Summary(TypedDict):
     """Which of ``"repair"`` and ``"dro"`` the callback had on."""
 
 
-class SummaryError(Exception):
+class SummaryError(ValueError):
     """A stored summary cannot be read."""
 
 
@@ -137,17 +137,19 @@ def decode(blob: bytes) -> Summary:
 
 def upgraded(stored: Any) -> Summary:
     """Bring a stored summary of any version into today's form, and check it."""
+    problem = "This summary is damaged and cannot be shown."
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if stored["version"] > VERSION:
-            raise SummaryError(
+            problem = (
                 f"This summary has format version {stored['version']}, and this lightning-selective reads up to "
                 f"{VERSION}. Upgrade the package that TensorBoard runs with."
             )
-        summary = migrations.upgrade_summary(stored)
-        json.dumps(summary, allow_nan=False)  # a browser cannot parse NaN
-        if all(map(_is_whole, [summary, *by_label(summary).values()])):
-            return summary
-    raise SummaryError("This summary is damaged and cannot be shown.")
+        else:
+            summary = migrations.upgrade_summary(stored)
+            json.dumps(summary, allow_nan=False)  # a browser cannot parse NaN
+            if all(map(_is_whole, [summary, *by_label(summary).values()])):
+                return summary
+    raise SummaryError(problem)
 
 
 def _is_whole(summary: Any) -> bool:
