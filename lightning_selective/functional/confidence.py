@@ -5,15 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import (
-    UNTYPED_SCORES,
-    BadValuesError,
-    bad_preds_message,
-    check_preds,
-    check_tensor,
-    is_single_score,
-    num_classes,
-)
+from lightning_selective.functional import inputs
+from lightning_selective.functional.inputs import UNTYPED_SCORES, BadValuesError, is_single_score, num_classes
 from lightning_selective.functional.options import InputType, check_input_type
 from lightning_selective.functional.tensors import at_least_float32
 
@@ -21,7 +14,7 @@ from lightning_selective.functional.tensors import at_least_float32
 
 
 def not_probabilities(preds: Tensor) -> Tensor:
-    """``[N]``: the rows that are not probabilities, even if rounding took them a little outside [0, 1]."""
+    """Return which rows are not probabilities, allowing for rounding that took them a little outside [0, 1]."""
     rounding = 2**-7 if preds.dtype == torch.bfloat16 else 1e-3
     preds = at_least_float32(preds)
     bad = preds.clamp(-rounding, 1 + rounding) != preds
@@ -37,7 +30,7 @@ def look_like_probabilities(preds: Tensor) -> bool:
 
 
 def log_odds(logits: Tensor) -> Tensor:
-    """The logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
+    """Return the logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
     if is_single_score(logits):
         return logits.reshape(-1)
     first, second = logits.select(1, 0), logits.select(1, 1)
@@ -45,7 +38,7 @@ def log_odds(logits: Tensor) -> Tensor:
 
 
 def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> tuple[Tensor, Tensor]:
-    """Each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
+    """Return each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
     given = preds.detach()
     preds = at_least_float32(given)
     shift = math.log(decision_threshold / (1 - decision_threshold))
@@ -67,7 +60,7 @@ def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> 
 
 
 def _distance(chance: Tensor, shift: float) -> Tensor:
-    """How far the log-odds are from ``shift``. A table's 0.9 and 0.1 tie, although in binary 1 − 0.9 is not 0.1."""
+    """Return how far the log-odds are from ``shift``. A table's 0.9 and 0.1 tie, although 1 − 0.9 is not 0.1."""
     if shift == 0 and chance.dtype == torch.float64:
         chance = torch.where(chance > 0.5, ((1 - chance) * 1e15).round() / 1e15, chance)
     return (chance.logit() - shift).abs()
@@ -79,7 +72,7 @@ def _largest(logits: Tensor) -> float:
 
 
 def _many_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The best class, its lead over the second, and the sum of ``exp(logit − second)`` over the other classes."""
+    """Return the best class, its lead over the second, and the sum of ``exp(logit − second)`` over the others."""
     logits = logits.clamp(-_largest(logits), _largest(logits))
     top, best = logits.max(1, keepdim=True)
     others = logits.scatter_(1, best, -math.inf)
@@ -90,7 +83,7 @@ def _many_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _few_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same, a class at a time. A CPU is slow to reduce along short rows."""
+    """Do as `_many_classes`, a class at a time. A CPU is slow to reduce along short rows."""
     columns = torch.stack(logits.unbind(1)).clamp_(-_largest(logits), _largest(logits))
     each = columns.unbind(0)
     highest, top = columns.amax(0), each[0]
@@ -122,24 +115,25 @@ def softmax_response(preds: Tensor, *, input_type: InputType | None = None, vali
         >>> softmax_response(torch.tensor([[0.0, 4.0], [1.0, 1.0], [60.0, 0.0]]))
         tensor([ 2.,  0., 30.])
     """
-    check_preds(preds)
+    inputs.check_preds(preds)
     confidence = predict(preds, check_input_type(input_type))[1]
     if not validate_args or preds.is_meta:
         return confidence if input_type else confidence.masked_fill(~not_probabilities(preds).any(), math.nan)
-    if count := int(confidence.isnan().sum()):
-        raise BadValuesError(bad_preds_message(count, input_type or "logits"))
+    count = int(confidence.isnan().sum())
+    if count:
+        raise BadValuesError(inputs.bad_preds_message(count, input_type or "logits"))
     if input_type is None and look_like_probabilities(preds):
         raise BadValuesError(UNTYPED_SCORES)
     return confidence
 
 
 def top_probability(response: float, classes: int) -> float:
-    """The top probability that has this softmax response."""
+    """Return the top probability that has this softmax response."""
     return _sigmoid(2 * response - math.log(classes - 1))
 
 
 def abstention_band(response: float, decision_threshold: float) -> tuple[float, float]:
-    """With two classes: the probabilities of class 1 between which the softmax response is below this one."""
+    """Return the two probabilities of class 1 between which the softmax response is below this one."""
     shift = math.log(decision_threshold / (1 - decision_threshold))
     return _sigmoid(shift - 2 * response), _sigmoid(shift + 2 * response)
 
@@ -164,8 +158,8 @@ def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputTy
         >>> mc_dropout_confidence(torch.tensor([0.9]), samples, input_type="probabilities")
         tensor([4.])
     """
-    check_preds(preds)
-    check_tensor("samples", samples)
+    inputs.check_preds(preds)
+    inputs.check_tensor("samples", samples)
     if samples.shape[1:] != preds.shape or samples.shape[0] < 2:
         raise ValueError(f"`samples` must stack two or more tensors shaped like `preds`, got {list(samples.shape)}.")
     if input_type is None and look_like_probabilities(preds) and look_like_probabilities(samples.flatten(0, 1)):

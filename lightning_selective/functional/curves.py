@@ -134,7 +134,7 @@ class SelectiveCurves(NamedTuple):
 
 
 def on_host(curves: SelectiveCurves) -> SelectiveCurves:
-    """The curves on the CPU, with the counts that every reader needs."""
+    """Move the curves to the CPU, and fill in the counts that curves from version 0.1 lack."""
     curves = SelectiveCurves(*(field.cpu() for field in curves))
     return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
 
@@ -148,7 +148,7 @@ def _wilson_interval(rate: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def row_mass(sizes: Tensor, unassigned: Tensor, weights: tuple[float, ...] | None) -> Tensor:
-    """``[G]``: the mass of one row of each group, given the groups' sizes as floats."""
+    """Return ``[G]``: the weight of one sample of each group, given the groups' sizes as floats."""
     if weights is None:
         return torch.ones_like(sizes)
     if not sizes.is_meta and unassigned:
@@ -270,15 +270,15 @@ def check_encoding(
     num_groups: int, input_type: str | None, ignore_index: int | None, decision_threshold: float
 ) -> Encoding:
     return Encoding(
-        num_groups=options.check_num_groups(num_groups),
-        input_type=options.check_input_type(input_type),
-        ignore_index=options.check_ignore_index(ignore_index),
-        decision_threshold=options.check_decision_threshold(decision_threshold),
+        options.check_num_groups(num_groups),
+        options.check_input_type(input_type),
+        options.check_ignore_index(ignore_index),
+        options.check_decision_threshold(decision_threshold),
     )
 
 
 def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True, is_own: bool = False) -> ExactRows:
-    """``is_own`` says that there are two classes, and that the confidence is the user's own."""
+    """Rank the samples, and raise on bad values. ``is_own`` means two classes and the user's own confidence."""
     ranking = ExactRows(rows, encoding.num_groups)
     if validate_args and not rows.cell.is_meta:
         raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
@@ -339,7 +339,7 @@ def selective_curves(
 
 
 class RiskCoverageAreas(NamedTuple):
-    """Lower is better. The pooled areas are scalars; the group ones are ``[G]``, each on that group's own rows."""
+    """Areas under the risk-coverage curve: pooled scalars, and ``[G]`` on each group's own rows. Lower is better."""
 
     aurc: Tensor
     augrc: Tensor
@@ -347,21 +347,22 @@ class RiskCoverageAreas(NamedTuple):
     group_augrc: Tensor
 
 
-def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, wrong: Tensor, curves: int) -> tuple[Tensor, Tensor]:
-    """Both areas of several curves at once, from entries ordered by curve and then by falling confidence."""
-    last = torch.ones_like(curve, dtype=torch.bool)
-    last[:-1] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
-    curve = curve[last]
-    running = torch.stack([mass.cumsum(0), wrong.cumsum(0)])[:, last]
-    previous = torch.cat([running.new_zeros(2, 1), running], 1)[:, :-1]
+def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, is_wrong: Tensor, curves: int) -> Tensor:
+    """Return the AURC and AUGRC of several curves, from entries ordered by curve and then by falling confidence."""
+    ends_tie = torch.ones_like(curve, dtype=torch.bool)
+    ends_tie[:-1] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
+    curve = curve[ends_tie]
+    running = torch.stack([mass, mass * is_wrong]).cumsum(1)[:, ends_tie]
+    previous = torch.nn.functional.pad(running, (1, 0))[:, :-1]
     origin = previous[:, torch.searchsorted(curve, curve)]
-    (kept, errors), (kept_before, errors_before) = running - origin, previous - origin
+    kept, errors = running - origin
+    kept_before, errors_before = previous - origin
     risk = errors / kept
     risk_before = torch.where(kept_before > 0, errors_before / kept_before, risk)
     width = kept - kept_before
     strips = torch.stack([width, width * (risk + risk_before) / 2, width * (errors + errors_before) / 2])
     total, aurc, augrc = strips.new_zeros(3, curves).index_add_(1, curve, strips)
-    return (aurc / total).float(), (augrc / total**2).float()
+    return torch.stack([aurc / total, augrc / total**2]).float()
 
 
 def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
@@ -372,16 +373,17 @@ def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> R
     group_sizes = ranking.total[:-1].sum((1, 2)).cpu().double()
     num_groups = len(group_sizes)
     mass = sizes * row_mass(group_sizes, ranking.unassigned, weights)[group.clamp_max(num_groups - 1)]
-    heavy = mass > 0
-    aurc, augrc = _areas(torch.zeros_like(group[heavy]), confidence[heavy], mass[heavy], (mass * wrong)[heavy], 1)
+    counted = mass > 0
+    pooled = _areas(0 * group[counted], confidence[counted], mass[counted], wrong[counted], 1)
 
     if rows.members is None:
         curve, order = group.sort(stable=True)
     else:
         membership = torch.stack([in_group(rows, index) for index in range(num_groups)])
         curve, order = membership.nonzero().T.contiguous()
-    per_group = _areas(curve, confidence[order], sizes[order], (sizes * wrong)[order], num_groups)
-    return RiskCoverageAreas(*(area.to(ranking.total.device) for area in (aurc[0], augrc[0], *per_group)))
+    per_group = _areas(curve, confidence[order], sizes[order], wrong[order], num_groups)
+    device = ranking.total.device
+    return RiskCoverageAreas(*pooled[:, 0].to(device), *per_group.to(device))
 
 
 def risk_coverage_areas(

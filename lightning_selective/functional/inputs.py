@@ -1,4 +1,4 @@
-"""Checks of a batch.
+"""Check the tensors of a batch.
 
 Shapes and types are checked at once. Values are only *marked*, on the device, because reading them would wait for it.
 A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells, for `raise_on_faults` to read.
@@ -99,21 +99,9 @@ def num_classes(preds: Tensor) -> int:
 
 
 def outside(ids: Tensor, size: int) -> Tensor:
-    """Which of ``ids`` are not a whole number from 0 to ``size - 1``."""
+    """Return which of ``ids`` are not a whole number from 0 to ``size - 1``."""
     nearest = ids.clamp(0, size - 1)
     return (nearest.round() if ids.is_floating_point() else nearest) != ids
-
-
-def _is_cheap_to_read(values: Tensor) -> bool:
-    """For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask."""
-    return values.is_cpu and values.shape[0] >= 4096
-
-
-def _known_inside(ids: Tensor, size: int) -> bool:
-    if not _is_cheap_to_read(ids):
-        return False
-    low, high = ids.aminmax()
-    return int(low) >= 0 and int(high) < size
 
 
 def mark_faults(
@@ -125,19 +113,25 @@ def mark_faults(
     groups: Tensor,
     num_groups: int,
     ignore_index: int | None,
-) -> Tensor:
+) -> None:
     """Move bad and ignored rows of ``cell`` to their slots, in place. ``score`` is NaN where ``preds`` is bad."""
-    target = target.long()
-    if not (_is_cheap_to_read(score) and not score.max().isnan()):
+    # For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask.
+    can_read = cell.is_cpu and cell.shape[0] >= 4096
+
+    def mark_outside(ids: Tensor, size: int, slot: int) -> bool:
+        """Return whether there may have been any such rows."""
+        if can_read and not outside(torch.stack(ids.aminmax()), size).any():
+            return False
+        cell.masked_fill_(outside(ids, size), first_slot + slot)
+        return True
+
+    if not can_read or score.max().isnan():
         cell.masked_fill_(score.isnan(), first_slot + BAD_PREDS)
-    are_targets_classes = _known_inside(target, classes)
-    if not are_targets_classes:
-        cell.masked_fill_(outside(target, classes), first_slot + BAD_TARGET)
-    if not _known_inside(groups.long(), num_groups):
-        cell.masked_fill_(outside(groups.long(), num_groups), first_slot + BAD_GROUP)
-    if ignore_index is not None and not (are_targets_classes and ignore_index < 0):
+    target = target.long()
+    has_other_targets = mark_outside(target, classes, BAD_TARGET)
+    mark_outside(groups.long(), num_groups, BAD_GROUP)
+    if ignore_index is not None and (has_other_targets or ignore_index >= 0):
         cell.masked_fill_(target == ignore_index, first_slot + IGNORED)
-    return cell
 
 
 def bad_groups_message(count: int, num_groups: int) -> str:
@@ -164,5 +158,6 @@ def raise_on_faults(slots: Sequence[int], num_groups: int, input_type: str) -> N
         BAD_GROUP: bad_groups_message(slots[BAD_GROUP], num_groups),
         BAD_CONFIDENCE: f"`confidence` has {slots[BAD_CONFIDENCE]} NaN row(s). Use -inf for rows to drop first.",
     }
-    if found := [message for slot, message in messages.items() if slots[slot]]:
+    found = [message for slot, message in messages.items() if slots[slot]]
+    if found:
         raise BadValuesError(" ".join(found))

@@ -58,7 +58,7 @@ def check_num_groups(num_groups: Any) -> int:
 
 
 def check_input_type(input_type: Any) -> InputType:
-    """None is read as logits, which `scores` then has to confirm."""
+    """Read None as logits. `scores.settle` then refuses scores that could also be probabilities."""
     return check_choice("input_type", input_type, ("logits", "probabilities", None)) or "logits"
 
 
@@ -79,7 +79,7 @@ def check_table_size(num_groups: int, columns: int, what: str) -> None:
 
 
 def check_unmasked(name: str, values: Any) -> None:
-    """NumPy's conversions drop a mask, and would expose the values under it."""
+    """Refuse masked entries. NumPy's conversions drop a mask, and would expose the values under it."""
     is_nested = isinstance(values, list | tuple) and len(values) > 0 and isinstance(values[0], np.ndarray)
     for part in values if is_nested else [values]:
         if isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part):
@@ -87,7 +87,7 @@ def check_unmasked(name: str, values: Any) -> None:
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """A tensor, list, array or pandas column as an array. NumPy has no bfloat16, so that becomes float32."""
+    """Turn a tensor, list or pandas column into an array. NumPy has no bfloat16, so that becomes float32."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         return (values.float() if values.is_floating_point() and values.element_size() < 4 else values).numpy()
@@ -132,7 +132,7 @@ def check_per_group(name: str, values: Any, num_groups: int) -> tuple[float, ...
         raise ValueError(f"`{name}` must have one entry for each of the {num_groups} groups, got {len(array)}.")
     if not (np.isfinite(array).all() and (array >= 0).all() and array.sum() > 0):
         raise ValueError(f"`{name}` must be finite, non-negative and not all zero, got {array.tolist()}.")
-    return tuple(float(value) for value in array)
+    return tuple(map(float, array))
 
 
 def check_group_weights(group_weights: Any, num_groups: int) -> tuple[float, ...] | None:

@@ -12,15 +12,7 @@ from lightning_selective.functional.inputs import LEFT_OUT, NUM_SLOTS, BadValues
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.rows import Encoding
 from lightning_selective.functional.scores import settle
-from lightning_selective.functional.tensors import (
-    add_counts,
-    at_least_float32,
-    if_comparable,
-    nan_max,
-    nan_min,
-    spread,
-    widen,
-)
+from lightning_selective.functional.tensors import add_counts, at_least_float32, nan_max, nan_min, spread, widen
 
 CRITERIA = (
     "demographic_parity_difference",
@@ -59,7 +51,7 @@ class GroupRates(NamedTuple):
 
 
 def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Tensor, Tensor]:
-    """Each row's decision, and a score that is NaN where ``preds`` is bad."""
+    """Return each row's decision, and a score that is NaN where ``preds`` is bad."""
     given, classes = preds.detach(), inputs.num_classes(preds)
     preds = at_least_float32(given)
     if classes > 2 and threshold != 0.5:
@@ -73,7 +65,9 @@ def _decide(preds: Tensor, threshold: float, input_type: InputType) -> tuple[Ten
     else:
         score = preds if preds.ndim == 1 else preds[:, -1]
         decision = score.clamp(0, 1) > threshold
-    return decision, score if input_type == "logits" else score.masked_fill(not_probabilities(given), torch.nan)
+    if input_type == "probabilities":
+        score = score.masked_fill(not_probabilities(given), torch.nan)
+    return decision, score
 
 
 def count_outcomes(
@@ -104,7 +98,7 @@ def count_decisions(
     encoding: Encoding,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """`count_outcomes` for decisions that are made already. ``score`` is NaN where one is bad."""
+    """Do as `count_outcomes`, for decisions that are made already. ``score`` is NaN where one is bad."""
     size = encoding.num_groups
     options.check_table_size(size, classes, "classes")
     if flat is None:
@@ -129,7 +123,7 @@ def count_decisions(
 
 
 def binary_outcomes(total: Tensor) -> Tensor:
-    """The ``[G, 2, 4]`` table of `count_outcomes`, from the counts ``[G, is positive, is correct]`` of the curves."""
+    """Turn the curves' counts ``[G, is positive, is correct]`` into the ``[G, 2, 4]`` table of `count_outcomes`."""
     return torch.cat([total, total[:, :, :1].flip(1), total[:, :, 1:]], 2)
 
 
@@ -138,31 +132,34 @@ def outcome_size(num_groups: int, classes: int) -> int:
 
 
 def split_outcomes(flat: Tensor, num_groups: int) -> tuple[Tensor, Tensor]:
-    """The ``[G, K, 4]`` table and the slots."""
+    """Return the ``[G, K, 4]`` table and the slots."""
     return flat[:-NUM_SLOTS].view(num_groups, -1, 4), flat[-NUM_SLOTS:]
 
 
 def rates_from_table(table: Tensor) -> GroupRates:
+    """Turn the ``[G, K, 4]`` table of `count_outcomes` into rates."""
     missed, hit, false_alarm, _ = widen(table).unbind(2)
     positives, selected = missed + hit, false_alarm + hit
-    rows = positives.sum(1, keepdim=True)
+    size = positives.sum(1, keepdim=True)
     if table.shape[1] == 2:  # read the negatives off class 0, as subtracting sample weights would not give an exact 0
-        rejected_right, negatives, rejected = hit[:, 0], positives[:, 0], selected[:, 0]
-        hit_, false_alarm, positives, selected = hit[:, 1], false_alarm[:, 1], positives[:, 1], selected[:, 1]
-        size = rows[:, 0]
+        negatives, rejected, true_negatives = positives.flip(1), selected.flip(1), hit.flip(1)
+        reported: int | slice = 1
     else:
-        hit_, size = hit, rows
-        negatives, rejected = rows - positives, selected.sum(1, keepdim=True) - selected
-        rejected_right = negatives - false_alarm
+        negatives, rejected = size - positives, selected.sum(1, keepdim=True) - selected
+        true_negatives, reported = negatives - false_alarm, slice(None)
+
+    def rate(part: Tensor, whole: Tensor) -> Tensor:
+        return (part / whole)[:, reported].float()
+
     return GroupRates(
         count=table[:, :, :2].sum((1, 2)),
-        selection_rate=(selected / size).float(),
-        accuracy=(hit.sum(1) / rows[:, 0]).float(),
-        tpr=(hit_ / positives).float(),
-        fpr=(false_alarm / negatives).float(),
-        ppv=(hit_ / selected).float(),
-        npv=(rejected_right / rejected).float().clamp(0, 1),
-        base_rate=(positives / size).float(),
+        selection_rate=rate(selected, size),
+        accuracy=(hit.sum(1) / size[:, 0]).float(),
+        tpr=rate(hit, positives),
+        fpr=rate(false_alarm, negatives),
+        ppv=rate(hit, selected),
+        npv=rate(true_negatives, rejected).clamp(0, 1),
+        base_rate=rate(positives, size),
     )
 
 
@@ -173,32 +170,28 @@ def groups_fix_the_label(rates: GroupRates) -> Tensor:
 
 
 def fairness_gaps(rates: GroupRates) -> dict[str, Tensor]:
-    """The gaps between groups; with more than two classes, the worst over the classes."""
+    """Return the gaps between groups, named as in `CRITERIA`. With over two classes, take the worst class."""
     size = len(rates.count)
     by_class = [rate.reshape(size, -1) for rate in (rates.selection_rate, rates.tpr, rates.fpr, rates.ppv, rates.npv)]
     parity, opportunity, false_positive, ppv, npv = nan_max(spread(torch.stack(by_class, 2)))
     selection = by_class[0]
-    ratio = nan_min(if_comparable(nan_min(selection) / nan_max(selection), selection))
+    ratios = nan_min(selection) / nan_max(selection)
+    ratio = nan_min(ratios.masked_fill(spread(selection).isnan(), torch.nan))
     # Between groups of different labels, the criteria that do not condition on the label say nothing about parity.
-    meaningless = groups_fix_the_label(rates)
+    is_undefined = groups_fix_the_label(rates)
+    parity, ratio, ppv, npv = torch.stack([parity, ratio, ppv, npv]).masked_fill(is_undefined, torch.nan)
     if rates.fpr.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
-        false_positive = false_positive.masked_fill(meaningless, torch.nan)
-    return {
-        "demographic_parity_difference": parity.masked_fill(meaningless, torch.nan),
-        "demographic_parity_ratio": ratio.masked_fill(meaningless, torch.nan),
-        "accuracy_difference": spread(rates.accuracy),
-        "equal_opportunity_difference": opportunity,
-        "false_positive_difference": false_positive,
-        "equalized_odds_difference": torch.maximum(opportunity, false_positive),
-        "ppv_difference": ppv.masked_fill(meaningless, torch.nan),
-        "npv_difference": npv.masked_fill(meaningless, torch.nan),
-    }
+        false_positive = false_positive.masked_fill(is_undefined, torch.nan)
+    odds = torch.maximum(opportunity, false_positive)
+    gaps = (parity, ratio, spread(rates.accuracy), opportunity, false_positive, odds, ppv, npv)
+    return dict(zip(CRITERIA, gaps, strict=True))
 
 
 def check_sample_weight(sample_weight: Tensor, like: Tensor, like_name: str = "preds") -> Tensor:
     inputs.check_column("sample_weight", sample_weight, like, like_name)
     weight = widen(sample_weight.detach())
-    if bad := int((~(weight.isfinite() & (weight >= 0))).sum()):
+    bad = int((~weight.isfinite() | (weight < 0)).sum())
+    if bad:
         raise BadValuesError(f"`sample_weight` has {bad} row(s) that are negative, infinite or NaN.")
     return weight
 

@@ -1,4 +1,4 @@
-"""A batch reduced to what the curves need: a confidence and a cell per row.
+"""Reduce a batch to what the curves need: a confidence and a cell per row.
 
 A row's cell is ``4 * group + 2 * positive + correct``. Group ``G`` stands for "not in exactly one group", and such a
 row's groups are in `Rows.members`. After those cells come the slots of `inputs`, for ignored and bad rows.
@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lightning_selective.functional import inputs
 from lightning_selective.functional.confidence import predict
-from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.tensors import at_least_float32, widen
 
 _CACHED_VALUES = 2**19
+_FEW_ROWS = 10
 NO_CLUSTER = -(2**63)
 """The cluster of a row that is independent of all others."""
 
@@ -65,53 +65,41 @@ def encode_rows(
     confidence: Tensor | None = None,
     clusters: Tensor | None = None,
 ) -> Rows:
-    """Never waits for a device, and returns new tensors that share no memory with the arguments."""
-    inputs.check_batch(preds, target, groups, encoding.num_groups, encoding.decision_threshold)
+    """Reduce a batch to `Rows` that share no memory with the arguments. This never waits for the device."""
+    num_groups, input_type, ignore_index, decision_threshold = encoding
+    inputs.check_batch(preds, target, groups, num_groups, decision_threshold)
     if confidence is not None:
         inputs.check_column("confidence", confidence, preds)
     if clusters is not None:
         inputs.check_clusters(clusters, preds)
-    columns = (preds, target, groups, confidence, clusters)
-    step = max(1024, _CACHED_VALUES // inputs.num_classes(preds))
-    if not preds.is_cpu or preds.shape[0] <= step:
-        return _encode(encoding, *columns)
-    # The dozen passes take half the time on pieces that stay in the processor's cache.
-    pieces = []
-    for start in range(0, preds.shape[0], step):
-        piece: list = [None if column is None else column[start : start + step] for column in columns]
-        pieces.append(_encode(encoding, *piece))
-    return join_rows(pieces)
+    size, classes = preds.shape[0], inputs.num_classes(preds)
+    step = max(1024, _CACHED_VALUES // classes)
+    if preds.is_cpu and size > step:
+        # The dozen passes take half the time on pieces that stay in the processor's cache.
+        pieces = []
+        for start in range(0, size, step):
+            columns = (preds, target, groups, confidence, clusters)
+            piece: list = [None if column is None else column[start : start + step] for column in columns]
+            pieces.append(encode_rows(encoding, *piece))
+        return join_rows(pieces)
 
-
-def _encode(
-    encoding: Encoding,
-    preds: Tensor,
-    target: Tensor,
-    groups: Tensor,
-    confidence: Tensor | None,
-    clusters: Tensor | None,
-) -> Rows:
-    num_groups, classes = encoding.num_groups, inputs.num_classes(preds)
-    members = None
+    members, valid_ids, slots = None, num_groups, first_slot(num_groups)
     if groups.ndim == 2:
-        members = _pack(groups)
+        members, valid_ids = _pack(groups), num_groups + 1
         groups = torch.where(groups.sum(1) == 1, groups.byte().argmax(1), num_groups)
-    prediction, response = predict(preds, encoding.input_type, encoding.decision_threshold)
+    prediction, response = predict(preds, input_type, decision_threshold)
     label = target.int()
     cell = (prediction == label).int().add_(groups.int(), alpha=4)
     if classes == 2:
         cell.add_(label, alpha=2)
-
-    slots = first_slot(num_groups)
-    if confidence is not None:
-        confidence = confidence.detach()
-        # Adding 0.0 copies, and turns −0.0 into the 0.0 that it ties with.
-        confidence = (at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)) + 0.0
+    if confidence is None:
+        confidence = response
+    else:
+        confidence = at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)
+        confidence = confidence.detach() + 0.0  # this copies, and turns −0.0 into the 0.0 that it ties with
         cell.masked_fill_(confidence.isnan(), slots + inputs.BAD_CONFIDENCE)
-    valid_ids = num_groups + (members is not None)
-    inputs.mark_faults(cell, slots, response, target, classes, groups, valid_ids, encoding.ignore_index)
-    own_clusters = None if clusters is None else clusters.to(torch.int64, copy=True)
-    return Rows(response if confidence is None else confidence, cell, members, own_clusters)
+    inputs.mark_faults(cell, slots, response, target, classes, groups, valid_ids, ignore_index)
+    return Rows(confidence, cell, members, None if clusters is None else clusters.to(torch.int64, copy=True))
 
 
 def _pack(membership: Tensor) -> Tensor:
@@ -132,7 +120,7 @@ def in_group(rows: Rows, group: int) -> Tensor:
 
 
 def with_ungrouped(members: Tensor) -> Tensor:
-    """Boolean ``[N, G + 1]``: the membership, and a last column for the rows that are in no group."""
+    """Return the ``[N, G]`` membership with a last column for the rows that are in no group."""
     return torch.cat([members, ~members.any(1, keepdim=True)], 1)
 
 
@@ -141,48 +129,41 @@ def no_rows(device: torch.device) -> Rows:
 
 
 def join_rows(pieces: Sequence[Rows]) -> Rows:
-    """All the pieces as one. A column that only some of them have is filled in for the others."""
+    """Concatenate the pieces. A column that only some of them have is filled in for the others."""
     if len(pieces) == 1:
         return pieces[0]
 
-    def joined(name: str, fill: int) -> Tensor | None:
-        parts = [getattr(piece, name) for piece in pieces]
+    def join(parts: Sequence[Tensor | None], fill: int) -> Tensor | None:
         like = next((part for part in parts if part is not None), None)
         if like is None:
             return None
-        for at, piece in enumerate(pieces):
-            if parts[at] is None:
-                parts[at] = like.new_full((piece.cell.shape[0], *like.shape[1:]), fill)
-        return torch.cat(parts)
+        return torch.cat(
+            [
+                like.new_full(piece.cell.shape + like.shape[1:], fill) if part is None else part
+                for piece, part in zip(pieces, parts, strict=True)
+            ]
+        )
 
-    return Rows(
-        confidence=torch.cat([piece.confidence for piece in pieces]),
-        cell=torch.cat([piece.cell for piece in pieces]),
-        members=joined("members", 0),
-        clusters=joined("clusters", NO_CLUSTER),
-        target=joined("target", 0),
-        table_rows=joined("table_rows", -1),
-    )
-
-
-_FEW_ROWS = 10
-_ONE_CLASS = (
-    "The confidence is higher for every row that is predicted as one class than for any row that is predicted as the "
-    "other, so it looks like the probability or score of that class. A confidence must be high for a sure prediction "
-    'of either class. Give the probability of class 1 as the scores, with input_type="probabilities" or '
-    "--probabilities, or give the probability of the predicted class as the confidence."
-)
+    return Rows._make(map(join, zip(*pieces, strict=True), (0, 0, 0, NO_CLUSTER, 0, -1)))
 
 
 def check_own_confidence(rows: Rows, num_groups: int) -> None:
-    """Raise if, with two classes, a cut on the confidence gives the predicted class. This waits for the device."""
+    """Raise if the score of one of two classes was given as the confidence. This waits for the device.
+
+    The sign of that mistake is a threshold on the confidence that separates the two predicted classes.
+    """
     is_counted = rows.cell < first_slot(num_groups)
     cell, confidence = rows.cell[is_counted], rows.confidence[is_counted]
     label = (cell >> 1) & 1 if rows.target is None else rows.target[is_counted]
     is_predicted_one = label == cell & 1  # the lowest bit says whether the row is right
     ones, zeros = confidence[is_predicted_one], confidence[~is_predicted_one]
     if _is_score_of(ones, zeros) or _is_score_of(zeros, ones):
-        raise BadValuesError(_ONE_CLASS)
+        raise inputs.BadValuesError(
+            "The confidence is higher for every row that is predicted as one class than for any row that is predicted as the "
+            "other, so it looks like the probability or score of that class. A confidence must be high for a sure prediction "
+            'of either class. Give the probability of class 1 as the scores, with input_type="probabilities" or '
+            "--probabilities, or give the probability of the predicted class as the confidence."
+        )
 
 
 def _is_score_of(upper: Tensor, lower: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What scores and targets turn out to be, decided once for a whole evaluation.
+"""Decide, once for a whole evaluation, whether scores are logits and whether targets are soft.
 
 `survey` counts what a batch shows, without waiting for the device. The counts of batches and of processes add up.
 """
@@ -37,7 +37,7 @@ class Survey(NamedTuple):
 def survey(
     preds: Tensor, target: Tensor, ids: Tensor, ignore_index: int | None, assumes_logits: bool, cut: float | None
 ) -> Tensor:
-    """The fields of `Survey` for one batch. ``ids`` are the `class_ids` of ``target``.
+    """Return the fields of `Survey` for one batch. ``ids`` are the `class_ids` of ``target``.
 
     Scores that are all exactly 1 mean the same as either type, if the decision threshold ``cut`` is known to be ½.
     """
@@ -65,7 +65,7 @@ def _shows_logits(preds: Tensor, is_counted: Tensor) -> Tensor:
 
 
 def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    """A floating-point target as int64, with ``ignore_index`` for NaN and −1 for a value that is no class.
+    """Turn a floating-point target into int64, with ``ignore_index`` for NaN and −1 for a value that is no class.
 
     With two classes, values between 0 and 1 are cut at ½. Any other target is returned as it is.
     """
@@ -83,7 +83,7 @@ def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
 def settle(
     preds: Any, target: Any, input_type: InputType | None, ignore_index: int | None, cut: float | None = None
 ) -> tuple[InputType, Tensor]:
-    """The type of the scores and the class ids, for a function that is given the whole evaluation at once."""
+    """Return the type of the scores and the class ids, for a function that is given the whole evaluation at once."""
     inputs.check_preds(preds)
     inputs.check_column("target", target, preds)
     known_type = options.check_input_type(input_type)

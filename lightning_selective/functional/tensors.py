@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def wide_float(device: torch.device) -> torch.dtype:
-    """The most precise float type of a device. Apple's MPS has no float64."""
+    """Return the most precise float type of a device. Apple's MPS has no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -24,12 +24,12 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 
 def constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Python numbers as a tensor, without waiting for the device."""
+    """Make a tensor of Python numbers, without waiting for the device."""
     return to_device(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Only CUDA keeps the source of a copy safe while the copy is pending. Elsewhere it could arrive as garbage."""
+    """Copy to ``device``. Only a copy to CUDA skips the wait: elsewhere, a pending copy could arrive as garbage."""
     is_pending = values.is_cpu and device.type == "cuda"
     if is_pending and values.is_pinned():  # the device reads pinned memory later, and its owner may refill it first
         values = values.clone().pin_memory()
@@ -38,15 +38,15 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 def add_counts(counts: Tensor, index: Tensor) -> Tensor:
     """Add 1 to the int64 ``counts`` at each ``index``, in place."""
-    if counts.device.type == "mps":  # which cannot add into int64 before torch 2.9
+    if counts.is_mps:  # which cannot add into int64 before torch 2.9
         narrow = torch.zeros_like(counts, dtype=torch.int32)
         return counts.add_(narrow.index_add_(0, index, narrow.new_ones(index.shape[0])))
     return counts.index_add_(0, index, counts.new_ones(1).expand(index.shape[0]))
 
 
 def tally(index: Tensor, size: int) -> Tensor:
-    """How often each of 0 to ``size - 1`` occurs. Off the CPU, `bincount` would wait for the device."""
-    if index.device.type == "cpu":
+    """Count how often each of 0 to ``size - 1`` occurs. Off the CPU, `bincount` would wait for the device."""
+    if index.is_cpu:
         return torch.bincount(index, minlength=size)
     return add_counts(torch.zeros(size, dtype=torch.int64, device=index.device), index)
 
@@ -65,14 +65,14 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The bytes of all the tensors, as one tensor on ``device``."""
+    """Return the bytes of all the tensors, as one tensor on ``device``."""
     # A single value counts as contiguous whatever its stride, but only a stride of 1 can be viewed as bytes.
     flat = (to_device(tensor, device).reshape(-1).contiguous().as_strided([tensor.numel()], [1]) for tensor in tensors)
     return torch.cat([values.view(torch.uint8) for values in flat])
 
 
 def unpack(packed: Tensor, layouts: Sequence[tuple[torch.dtype, Sequence[int]]]) -> list[Tensor]:
-    """The tensors that were packed, given the type and shape of each."""
+    """Undo `pack`, given the type and shape of each."""
     pieces = packed.split([math.prod(shape) * dtype.itemsize for dtype, shape in layouts])
     return [piece.clone().view(dtype).reshape(shape) for piece, (dtype, shape) in zip(pieces, layouts, strict=True)]
 
@@ -86,7 +86,7 @@ def from_json_bytes(encoded: Tensor) -> Any:
 
 
 def nan_max(values: Tensor) -> Tensor:
-    """The maximum over the first dimension, skipping NaN. NaN where there is nothing else."""
+    """Return the maximum over the first dimension, skipping NaN. NaN where there is nothing else."""
     missing = values.isnan()
     return values.masked_fill(missing, -torch.inf).amax(0).masked_fill(missing.all(0), torch.nan)
 
@@ -95,18 +95,13 @@ def nan_min(values: Tensor) -> Tensor:
     return -nan_max(-values)
 
 
-def if_comparable(value: Tensor, rates: Tensor) -> Tensor:
-    """``value`` where at least two groups (the first dimension of ``rates``) are defined, else NaN."""
-    return value.masked_fill((~rates.isnan()).sum(0) < 2, torch.nan)
-
-
 def spread(rates: Tensor) -> Tensor:
-    """Largest minus smallest over the defined groups."""
-    return if_comparable(nan_max(rates) - nan_min(rates), rates)
+    """Return the largest minus the smallest over the first dimension, skipping NaN. It is NaN without two values."""
+    return (nan_max(rates) - nan_min(rates)).masked_fill((~rates.isnan()).sum(0) < 2, torch.nan)
 
 
 def without_casting(apply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Of what ``module.to(...)`` applies to a tensor, the move to a device but not the change of type."""
+    """Wrap what ``module.to(...)`` applies to a tensor, so that it changes the device but never the type."""
 
     def move(values: Tensor) -> Tensor:
         result = apply(values)

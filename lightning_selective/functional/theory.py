@@ -1,4 +1,8 @@
-"""What a margin distribution implies for selective accuracy (Jones et al., 2021, sections 5 and 6)."""
+"""Closed forms from Jones et al. (2021): what margins imply for selective accuracy, and the two references.
+
+Both references keep as much correct and wrong mass as the real classifier, and spread it differently over the groups.
+They take ``total [G, 2]`` and ``kept [G, 2, T]`` (wrong and correct rows), and ``mass [G]`` (of one row).
+"""
 
 from collections.abc import Callable
 
@@ -77,13 +81,13 @@ def histogram_moments(edges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def agnostic_accuracy(total: Tensor, share: Tensor) -> Tensor:
-    """``[G, T]``: every group keeps the same ``share [2, T]`` of its wrong rows, and of its correct rows."""
+    """Return ``[G, T]`` accuracies if each group keeps the same ``share [2, T]`` of its wrong and correct rows."""
     wrong, correct = (total.unsqueeze(2) * share.nan_to_num(0.0)).unbind(1)
     return correct / (correct + wrong)
 
 
 def _levelled_odds(give: Tensor, hold: Tensor, budget: Tensor) -> Tensor:
-    """For each budget, the least ``r ≥ 0`` with ``Σ_g max(0, give_g − r·hold_g) ≤ budget``.
+    """For each budget, return the least ``r ≥ 0`` with ``Σ_g max(0, give_g − r·hold_g) ≤ budget``.
 
     The sum is the largest of its prefix sums over the groups by falling ``give / hold``, so ``r`` must satisfy one
     linear inequality per prefix.
@@ -97,7 +101,7 @@ def _levelled_odds(give: Tensor, hold: Tensor, budget: Tensor) -> Tensor:
 
 
 def robin_hood_accuracy(total: Tensor, kept: Tensor, mass: Tensor, accuracy: Tensor) -> Tensor:
-    """``[G, T]``: dropped wrong rows come from the currently worst group, dropped correct rows from the best."""
+    """Return ``[G, T]`` accuracies if wrong rows are dropped from the worst group, and correct rows from the best."""
     wrong, correct = (total * mass[:, None]).unbind(1)
     dropped_wrong, dropped_correct = ((total.unsqueeze(2) - kept) * mass[:, None, None]).sum(0)
     floor = 1 / (1 + _levelled_odds(wrong, correct, dropped_wrong))
