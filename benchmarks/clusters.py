@@ -1,4 +1,4 @@
-"""Clusters: groups dealt at random to the patients of NIH ChestX-ray14, and certificates on simulated patients."""
+"""Clusters: their cost, groups dealt at random to NIH ChestX-ray14's patients, and certificates on simulated patients."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from benchmarks.measure import real_data, report, two_class_rows
-from lightning_selective import certify_threshold, verdict
+from benchmarks.measure import race, random_rows, real_data, report, report_ratio, two_class_rows
+from lightning_selective import certify_threshold, evaluate, verdict
 from lightning_selective.functional import selective_curves
 
 GROUPS = 6
@@ -85,6 +85,9 @@ def certified(accuracy: float, trials: int, clustered: bool) -> float:
 
 
 def run(device: str) -> None:
+    rows, patients = random_rows(10**6, device=device), torch.randint(250_000, (10**6,), device=device)
+    times = race(lambda: evaluate(*rows, clusters=patients), lambda: evaluate(*rows))
+    report_ratio("A report on 1,000,000 rows in 250,000 clusters / without clusters", *times)
     for accuracy in (0.899, 0.98):
         rates = [certified(accuracy, 1000, clustered) for clustered in (False, True)]
         what = f"90% certified in 1,000 samples of patients whose true accuracy is {accuracy:.1%}"

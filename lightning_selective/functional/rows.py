@@ -159,10 +159,11 @@ def check_own_confidence(rows: Rows, num_groups: int) -> None:
     ones, zeros = confidence[is_predicted_one], confidence[~is_predicted_one]
     if _is_score_of(ones, zeros) or _is_score_of(zeros, ones):
         raise inputs.BadValuesError(
-            "The confidence is higher for every row that is predicted as one class than for any row that is predicted as the "
-            "other, so it looks like the probability or score of that class. A confidence must be high for a sure prediction "
-            'of either class. Give the probability of class 1 as the scores, with input_type="probabilities" or '
-            "--probabilities, or give the probability of the predicted class as the confidence."
+            "The confidence is higher for every row that is predicted as one class than for any row that is predicted "
+            "as the other, so it looks like the probability or score of that class. A confidence must be high for a "
+            "sure prediction of either class. Give the probability of class 1 as the scores, with "
+            'input_type="probabilities" or --probabilities, or give the probability of the predicted class as the '
+            "confidence."
         )
 
 

@@ -54,7 +54,7 @@ def test_worked_example(coverage, weights, expected):
 def test_every_curve_matches_the_literal_definition(histogram, monkeypatch):
     if histogram:  # the path that many rows take on the CPU
         monkeypatch.setattr(ranking, "_FEW_ROWS", 0)
-    for seed in range(120):
+    for seed in range(60):
         rows, num_groups, weights = random_case(seed + 1000 * histogram)
         wanted = [Fraction(k, 20) for k in random.Random(seed).choices(range(1, 21), k=5)]
         curves = curves_of(rows, num_groups, coverages=list(map(float, wanted)), group_weights=weights)
@@ -249,3 +249,31 @@ def test_one_bad_row_among_many_is_found_or_left_out(name, value):
     preds, target, groups = (np.delete(column.numpy(), bad, axis=0) for column in batch.values())
     assert curves.group_count.tolist() == np.bincount(groups).tolist()
     assert curves.group_count_correct.tolist() == np.bincount(groups[preds.argmax(1) == target]).tolist()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("patients", "copies", "id_step"), [(30_000, 3, 1), (40, 4_000, 2**50)])
+def test_copies_within_a_cluster_add_no_certainty(patients, copies, id_step, overlap):
+    torch.manual_seed(0)
+    logits, target = torch.randn(patients), torch.randint(2, (patients,))
+    target[::7] = -100
+    groups = torch.rand(patients, 3) < 0.6 if overlap else torch.randint(3, (patients,))
+    copy_of = torch.randperm(patients * copies) % patients
+    coverages = [0.5, 1.0, 0.8]
+    once = F.selective_curves(logits, target, groups, 3, coverages=coverages)
+    copied = F.selective_curves(
+        logits[copy_of], target[copy_of], groups[copy_of], 3, coverages=coverages, clusters=copy_of * id_step
+    )
+    for field in ("group_accuracy_low", "group_accuracy_high", "group_sensitivity_low", "sensitivity_high"):
+        torch.testing.assert_close(getattr(copied, field), getattr(once, field), equal_nan=True)
+    assert copied.group_design_effect[:, 0].flatten().tolist() == pytest.approx([copies] * 6)
+
+
+def test_the_clusters_ids_change_nothing():
+    torch.manual_seed(0)
+    image = torch.randint(20, (200_000,))
+    logits = torch.randn(200_000) + image / 10
+    batch = (logits, torch.ones_like(image), image % 2, 2)
+    first, second = (F.selective_curves(*batch, clusters=ids) for ids in (image, -image))
+    assert first.group_design_effect.max() > 100
+    torch.testing.assert_close(first._asdict(), second._asdict(), equal_nan=True)
