@@ -1,4 +1,4 @@
-"""Clusters: their cost, groups dealt at random to NIH ChestX-ray14's patients, and certificates on simulated patients."""
+"""Clusters: their cost, groups dealt at random to NIH ChestX-ray14's patients, and simulated certificates."""
 
 from typing import NamedTuple
 

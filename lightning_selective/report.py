@@ -26,10 +26,9 @@ from lightning_selective.find.search import find_groups
 from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.curves import curves_from_counts, row_mass
 from lightning_selective.functional.options import Numbers
-from lightning_selective.functional.privacy import cluster_codes
 from lightning_selective.functional.ranking import Counts, ExactRows, count
 from lightning_selective.functional.rates import CRITERIA
-from lightning_selective.functional.rows import Rows, no_rows
+from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.sentences import Setting, advise

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_selective import migrations
 from lightning_selective.certify.rule import Rule
 from lightning_selective.functional import options
+from lightning_selective.functional.clusters import effective_sample_sizes
 from lightning_selective.functional.curves import check_encoding, rank_rows
 from lightning_selective.functional.rows import NO_CLUSTER, Rows, encode_rows, first_slot
 from lightning_selective.text import listing
@@ -118,19 +119,10 @@ class CalibrationSet(NamedTuple):
         return [np.flatnonzero(is_member[:, group] | (self.group == group)) for group in range(size)]
 
     def effective_sizes(self, places: np.ndarray) -> np.ndarray:
-        """Kish's effective sample size of the first 0, 1, 2, ... of these rows.
-
-        It assumes the worst, that a cluster's rows are all alike, and so estimates nothing.
-        """
-        rows = np.arange(len(places) + 1.0)
+        """Return the effective sample size of the first 0, 1, 2, ... of these rows."""
         if self.cluster is None:
-            return rows
-        order = self.cluster[places].argsort(kind="stable")
-        clusters = self.cluster[places[order]]
-        earlier_in_cluster = rows[:-1] - clusters.searchsorted(clusters)
-        growth = np.zeros_like(rows)  # of the sum of the clusters' squared sizes
-        growth[order + 1] = 2 * earlier_in_cluster + 1
-        return rows**2 / growth.cumsum().clip(1)
+            return np.arange(len(places) + 1.0)
+        return effective_sample_sizes(self.cluster[places])
 
     def every_group(self) -> str:
         """Say whom a claim is for."""

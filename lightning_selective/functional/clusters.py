@@ -11,12 +11,27 @@ second axis is an outcome ``i``: wrong, then correct. With ``kept`` and ``all`` 
 - ``moments[3 + j, i]`` is the sum of ``kept[i] * all[j]``.
 """
 
+import numpy as np
 import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot, in_group
 from lightning_selective.functional.tensors import where
+
+
+def effective_sample_sizes(clusters: np.ndarray) -> np.ndarray:
+    """Return Kish's effective sample size of the first 0, 1, 2, ... samples, given each one's cluster.
+
+    It assumes the worst, that a cluster's samples are all alike, and so estimates nothing.
+    """
+    sizes = np.arange(len(clusters) + 1.0)
+    order = clusters.argsort(kind="stable")
+    ascending = clusters[order]
+    earlier_in_cluster = sizes[:-1] - ascending.searchsorted(ascending)
+    growth = np.zeros_like(sizes)  # of the sum of the clusters' squared sizes
+    growth[order + 1] = 2 * earlier_in_cluster + 1
+    return sizes**2 / growth.cumsum().clip(1)
 
 
 def cluster_moments(rows: Rows, level: Tensor, num_groups: int, points: int) -> Tensor:
@@ -35,7 +50,8 @@ def cluster_moments(rows: Rows, level: Tensor, num_groups: int, points: int) -> 
     without_group = 2 ** (32 + low_bits) - 1 - 2**63  # this mask keeps the sign
 
     if rows.members is None:
-        tables = [_sum_products(keys, num_groups, low_bits)]
+        # One more group takes the samples that are in none.
+        tables = [_sum_products(keys, num_groups + 1, low_bits)[..., :-1, :]]
     else:
         places = (where(in_group(rows, group)) for group in range(num_groups))
         tables = [_sum_products(keys[own] & without_group, 1, low_bits) for own in places]

@@ -181,3 +181,13 @@ def _is_score_of(upper: Tensor, lower: Tensor) -> bool:
         return orders >= 20
     # A rare class's few predictions may well be the least sure of all.
     return orders >= 1000 and below >= _FEW_ROWS
+
+
+def cluster_codes(ids: Tensor) -> Tensor:
+    """Number the clusters from 0, so that ids such as patients' record numbers are never stored.
+
+    A row without a cluster stays without one. This waits for the device.
+    """
+    has_cluster = ids != NO_CLUSTER
+    codes = ids[has_cluster].unique(return_inverse=True)[1]
+    return ids.masked_scatter(has_cluster, codes)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.privacy import cluster_codes
+from lightning_selective.functional.rows import cluster_codes
 from lightning_selective.groups.cells import Key, column_names, columns_of, is_table
 from lightning_selective.groups.named import Groups
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_selective.functional.clusters import effective_sample_sizes
 from lightning_selective.functional.rows import with_ungrouped
 
 MIN_ROWS = 10
@@ -170,8 +171,8 @@ def lowest_accuracy(right: Tensor, kept: Tensor, cells: Cells, clusters: Tensor 
     rows = cells.total(kept).clamp_min(1)
     lowest, cell = (cells.total(kept & right) / rows).masked_fill(~cells.is_judged, 2).min(0)
     observations = float(rows[cell])
-    if clusters is not None:  # Kish's effective sample size, if all the rows of a cluster are alike
-        sizes = clusters[cells.row[cells.cell == cell]].unique(return_counts=True)[1]
-        observations *= float(sizes.sum() / sizes.square().sum())
+    if clusters is not None:
+        own = clusters[cells.row[cells.cell == cell]].cpu().numpy()
+        observations *= float(effective_sample_sizes(own)[-1]) / len(own)
     smoothed = (float(lowest) * observations + 1) / (observations + 2)  # so that 0% and 100% have an error too
     return float(lowest), (smoothed * (1 - smoothed) / (observations + 2)) ** 0.5

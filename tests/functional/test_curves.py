@@ -9,6 +9,7 @@ import torch
 from scipy import stats
 from toys import as_batch, assert_close, assert_same_curves
 
+from lightning_selective import Groups, evaluate
 from lightning_selective import functional as F
 from lightning_selective.functional import ranking
 
@@ -277,3 +278,12 @@ def test_the_clusters_ids_change_nothing():
     first, second = (F.selective_curves(*batch, clusters=ids) for ids in (image, -image))
     assert first.group_design_effect.max() > 100
     torch.testing.assert_close(first._asdict(), second._asdict(), equal_nan=True)
+
+
+def test_clustered_rows_in_no_group_count_in_no_groups_interval():
+    torch.manual_seed(0)
+    table = {"flag": torch.arange(600) % 3 == 0, "patient": torch.arange(600) // 6}
+    logits, target = torch.randn(600), torch.randint(2, (600,))
+    curves = evaluate(logits, target, Groups(flags=["flag"], cluster="patient"), table=table).curves
+    expected = F.selective_curves(logits, target, table["flag"][:, None], 1, clusters=table["patient"])
+    torch.testing.assert_close(curves.group_accuracy_low[0], expected.group_accuracy_low[0], equal_nan=True)
