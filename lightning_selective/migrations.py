@@ -46,7 +46,6 @@ MOVED = {
     "callback.transfer": "monitor.transfer",
     "decisions.certify": "certify.certificate",
     "decisions.derived": "repair.derived",
-    "decisions.findings": "judge.findings",
     "decisions.head": "repair.head",
     "decisions.model": "ship.model",
     "decisions.rule": "certify.rule",
@@ -64,9 +63,7 @@ MOVED = {
     "reporting.summarize": "display.summarize",
     "reporting.summary": "display.summary",
     "reporting.verdicts": "display.tables",
-    "search.columns": "find.columns",
     "search.found": "find.found",
-    "search.halves": "find.halves",
     "training.dro": "repair.dro",
     "training.sampler": "repair.sampler",
 }

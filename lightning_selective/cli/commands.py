@@ -15,9 +15,9 @@ from typing import Any
 
 import fsspec
 
+from lightning_selective import __version__
 from lightning_selective.display.page import DATA_TAG
 from lightning_selective.files import read_file, url_of, write_file
-from lightning_selective.version import __version__
 
 EXIT_BAD_INPUT, EXIT_LIMIT_MISSED = 2, 3
 _STDIN, _STDOUT = 0, 1

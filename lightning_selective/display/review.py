@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_selective import __version__
 from lightning_selective.certify.release import Judgement, certified_coverage
 from lightning_selective.certify.triage import Triage
 from lightning_selective.display.comparison import compare
@@ -18,7 +19,6 @@ from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.summary import by_label, label_costs, nearest_point
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.text import listing, percent
-from lightning_selective.version import __version__
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
