@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_selective.migrations import serve_old_paths
-from lightning_selective.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_selective import functional
@@ -35,6 +34,8 @@ if TYPE_CHECKING:
     from lightning_selective.repair.sampler import GroupBalancedSampler
     from lightning_selective.report import Report
     from lightning_selective.ship.model import SelectiveModel
+
+__version__ = "0.3.0"
 
 __all__ = [
     "BalancedHead",
