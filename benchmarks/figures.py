@@ -21,6 +21,7 @@ EPOCHS, BATCHES, BATCH_SIZE, PAIRS = 200, 10, 128, 5
 
 def train(figure: bool) -> float:
     """Return the seconds that ``fit`` takes, with the last figure and the import of matplotlib."""
+    torch.set_num_threads(1)
     size = BATCHES * BATCH_SIZE
     rows = DataLoader(TensorDataset(torch.randn(size, 32), *random_rows(size)[1:]), BATCH_SIZE)
     module = Module(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 2)))
