@@ -158,7 +158,9 @@ class Rows:
     def _line_up(self, column: GroupColumn) -> Tensor:
         """Return the column with a value for each prediction."""
         step, unit = self._step, self._step.scheme.row_shape(column.values)
-        values = to_device(column.values, self._reading.target.device).flatten(0, len(unit) - 1)
+        values = to_device(column.values, self._reading.target.device)
+        if len(unit) > 1:
+            values = values.flatten(0, len(unit) - 1)
         trail = column.facts.trail if column.facts.origins else None
         if column.source == TABLE:
             return self._of_rows(values, step.loaded, unit)
