@@ -314,9 +314,9 @@ def processes_decide_and_fail_together(options):
 
     for place, is_lost in [
         ("metrics.base.pack", True),
-        ("metrics.monitor.report_of", True),
+        ("monitor.monitor.curves_from_counts", True),
         ("repair.sample.Sample.add", False),
-        ("decisions.head.BalancedHead.fit", False),
+        ("repair.head.BalancedHead.fit", False),
     ]:
         fitter, _, callback = run(place)
         assert fitter.callback_metrics["val_selective/accuracy"].isnan() == is_lost and callback.head is None
