@@ -236,7 +236,9 @@ def test_the_promises_are_plain_data():
 
 
 def test_the_order_of_tied_rows_does_not_move_a_weighted_rule():
-    z, y, table = clinic(400, decimals=1)
-    orders = [np.random.default_rng(seed).permutation(400) for seed in range(6)]
-    reports = [evaluate(z[at], y[at], table.old[at], group_weights=[1, 9]) for at in orders]
-    assert len({report.triage(missed=0.15, review=0.4).tradeoff for report in reports}) == 1
+    z, y, _ = clinic(600, decimals=1)
+    groups = np.minimum(np.arange(600) % 10, 2)
+    for review in (0.3, 0.35, 0.4, 0.45):
+        orders = [np.argsort(groups), np.argsort(-groups)]
+        reports = [evaluate(z[at], y[at], groups[at], group_weights=[1, 1, 1]) for at in orders]
+        assert len({report.triage(missed=0.15, review=review).tradeoff for report in reports}) == 1
