@@ -1,12 +1,15 @@
 """What the tracer knows about torch's functions. An in-place function goes by the name of its plain twin."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_selective.monitor.tracing.facts import Facts
+
+TESTS = ("eq", "ne", "gt", "ge", "lt", "le")
+SORTS = ("sort", "argsort", "topk")
 
 _NAMES = {
     "attribute": "shape size dim ndim numel dtype device len is_floating_point is_cuda requires_grad stride "
@@ -26,33 +29,28 @@ _NAMES = {
     "softmax": "softmax log_softmax sigmoid log_sigmoid logsigmoid",
     "layer": "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d bilinear embedding "
     "embedding_bag matmul mm bmm mv dot addmm einsum cdist cosine_similarity gru lstm gru_cell lstm_cell",
-    "loss": "cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits",
     "elementwise": "masked_fill where bucketize isin isfinite dropout floor_divide and or xor invert mod rsub softplus",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul")
-_SPELLINGS = {
-    **dict.fromkeys(["truediv", "true_divide", "divide"], "div"),
-    **dict.fromkeys(["logical_and", "bitwise_and"], "and"),
-    **dict.fromkeys(["logical_or", "bitwise_or"], "or"),
-    **dict.fromkeys(["logical_not", "bitwise_not"], "invert"),
-    "multiply": "mul",
-    "subtract": "sub",
-    "floordiv": "floor_divide",
-    "special_expit": "sigmoid",
-    "greater": "gt",
-    "greater_equal": "ge",
-    "less": "lt",
-    "less_equal": "le",
-    "not_equal": "ne",
+_SYNONYMS = {
+    "div": "truediv true_divide divide",
+    "and": "logical_and bitwise_and",
+    "or": "logical_or bitwise_or",
+    "invert": "logical_not bitwise_not",
+    "mul": "multiply",
+    "sub": "subtract",
+    "floor_divide": "floordiv",
+    "sigmoid": "special_expit",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "ne": "not_equal",
 }
+_SPELLINGS = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 
-
-class Operation(NamedTuple):
-    name: str
-    kind: str
-    """A key of the table above, or ``"other"``."""
-    in_place: bool
+Operand = tuple[Tensor, Facts]
 
 
 class Call(NamedTuple):
@@ -62,41 +60,56 @@ class Call(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    operands: list[tuple[Tensor, Facts]]
+    operands: list[Operand]
     outputs: list[Tensor]
 
+    @property
+    def parts(self) -> list[Facts]:
+        """The facts of each operand."""
+        return [facts for _, facts in self.operands]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def having(self, fact: str) -> list[Operand]:
+        """List the operands for which this field of `Facts` is set."""
+        return [(tensor, facts) for tensor, facts in self.operands if getattr(facts, fact)]
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
-        if position < len(self.args):
-            return self.args[position]
-        return self.kwargs.get(name, default)
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def dim(self) -> Any:
+        """Return the dimensions that a reduction, a softmax or a sort works along, or None if it names none."""
+        default = self.kwargs.get("axis", -1 if self.name in SORTS else None)
+        return self.argument(2 if self.name in ("topk", "take_along_dim") else 1, "dim", default)
 
     def number(self) -> float | None:
-        """The second argument, if it is one number that can be read without waiting for the device."""
+        """Return the second argument, if it is one number that can be read without synchronising with the device."""
         other = self.argument(1, "other")
-        if isinstance(other, Tensor):
-            is_constant = other.numel() == 1 and other.is_cpu and self.operands[1][1].trail is None
-            return float(other.detach()) if is_constant else None
+        if isinstance(other, Tensor) and other.numel() == 1 and other.is_cpu and not self.parts[1].trail:
+            return float(other.detach())
         return other if isinstance(other, int | float) else None
 
 
 @lru_cache(maxsize=4096)
-def operation_of(func: Any) -> Operation:
+def operation_of(func: Any) -> tuple[str, str, bool]:
+    """Return a function's plain name, its kind in the table above or "other", and whether it works in place."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):  # a property, such as `.T` or `.data`
         attribute = getattr(func.__self__, "__name__", "")
         name = "set_" if (name, attribute) == ("__set__", "data") else attribute
     if name in ("__bool__", "__int__", "__float__"):
-        return Operation("item", "other", False)
+        name = "item"
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     plain = name.strip("_")
     if name.startswith("__") and plain[1:] in _OPERATORS and plain not in ("rsub", "rtruediv"):
         in_place = plain[0] == "i"
         plain = plain[1:]
     plain = _SPELLINGS.get(plain, plain)
-    return Operation(plain, _KINDS.get(plain) or _kind_by_tags(plain), in_place)
+    return plain, _KINDS.get(plain) or _kind_by_tags(plain), in_place
 
 
-@cache
 def _kind_by_tags(name: str) -> str:
     packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
@@ -105,7 +118,7 @@ def _kind_by_tags(name: str) -> str:
 
 
 def tensors_among(values: Any) -> list[Tensor]:
-    """The tensors in arguments or results, in order."""
+    """List the tensors in arguments or results, in order."""
     if isinstance(values, Tensor):
         return [values]
     if isinstance(values, tuple | list):

@@ -1,4 +1,4 @@
-"""Where each element of a tensor was before.
+"""Tracks where each element of a tensor came from.
 
 To find out, the elements of an earlier tensor are numbered, and the moves are repeated on those numbers. A trail only
 remembers how to do that, so following costs nothing until it is asked for. Casts, reshapes and most arithmetic leave
@@ -6,7 +6,7 @@ the elements in their order, so their results share the trail of their operand.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor
@@ -24,8 +24,6 @@ class Trail:
     with a last dimension if several of them make one element. It returns 0 for an element that is masked out.
     """
 
-    __slots__ = ("age", "device", "drops", "parents", "rearrange", "size")
-
     def __init__(
         self,
         like: Tensor,
@@ -42,30 +40,30 @@ class Trail:
         return torch.arange(1, self.size + 1, dtype=torch.int32, device=self.device)
 
     def blank(self) -> Tensor:
-        return torch.zeros(self.size, dtype=torch.int32, device=self.device)
+        return self.numbers().zero_()
 
     def apply(self, numbers: Sequence[Tensor]) -> Tensor:
-        """``[size, contributions]``, from the numbers of each parent."""
+        """Rearrange the numbers of the parents into ``[size, contributions]``."""
         if not self.size:
             return self.blank()[:, None]
         return self.rearrange(*(each.to(self.device) for each in numbers)).reshape(self.size, -1)
 
 
-def _ancestors(trail: Trail, is_start: Callable[[Trail], bool]) -> list[Trail]:
-    """``trail`` and those before it, the oldest first."""
+def _ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
+    """List ``trail`` and those before it, back to the ``starts``, with the oldest first."""
     found, pending = {trail}, [trail]
     while pending:
         current = pending.pop()
-        new = set() if is_start(current) else set(current.parents) - found
-        found |= new
-        pending += new
+        if current not in starts:
+            pending += set(current.parents) - found
+            found.update(current.parents)
     return sorted(found, key=lambda each: each.age)
 
 
 def follow(trail: Trail, starts: dict[Trail, Callable[[], Tensor]], exact: bool = True) -> Tensor:
-    """For each element, its number in one of the ``starts``. If not ``exact``, the largest of several is taken."""
+    """Give each element its number in one of the ``starts``. Unless ``exact``, take the largest of several."""
     numbers: dict[Trail, Tensor] = {}
-    for each in _ancestors(trail, starts.__contains__):
+    for each in _ancestors(trail, starts):
         if each in starts:
             numbers[each] = starts[each]().flatten()
         elif each.parents:
@@ -76,7 +74,7 @@ def follow(trail: Trail, starts: dict[Trail, Callable[[], Tensor]], exact: bool 
 
 
 def agreed(numbers: Tensor, exact: bool = True) -> Tensor:
-    """The number that the columns of each row share, apart from zeros."""
+    """Return the number that the columns of each row share, apart from zeros."""
     if numbers.shape[1] == 1:
         return numbers[:, 0]
     largest = numbers.amax(1)
@@ -87,25 +85,25 @@ def agreed(numbers: Tensor, exact: bool = True) -> Tensor:
 
 
 def is_unmasked(trail: Trail) -> Tensor:
-    """Which elements no mask has set to zero."""
-    roots = {each: each.numbers for each in _ancestors(trail, lambda _: False) if not each.parents}
+    """Tell which elements no mask has set to zero."""
+    roots = {each: each.numbers for each in _ancestors(trail) if not each.parents}
     return follow(trail, roots, exact=False) != NOWHERE
 
 
 def reaching(trail: Trail, start: Trail) -> Tensor:
-    """Which elements of ``start`` arrive in ``trail`` without being masked out or left behind."""
-    arrives = {trail: torch.ones(trail.size, dtype=torch.bool, device=trail.device)}
-    for each in reversed(_ancestors(trail, lambda other: other is start)):
-        for parent in dict.fromkeys(() if each is start else each.parents):
+    """Tell which elements of ``start`` arrive in ``trail`` without being masked out or left behind."""
+    arrives = {trail: trail.numbers().bool()}
+    for each in reversed(_ancestors(trail, [start])):
+        for parent in () if each is start else set(each.parents):
             numbers = each.apply([other.numbers() if other is parent else other.blank() for other in each.parents])
             places = (numbers * arrives[each][:, None]).flatten().long()
-            found = torch.zeros(parent.size + 1, dtype=torch.bool, device=places.device).index_fill_(0, places, True)
+            found = places.new_zeros(parent.size + 1, dtype=torch.bool).index_fill_(0, places, True)
             arrives[parent] = found[1:].to(parent.device) | arrives.get(parent, False)
     return arrives[start]
 
 
 def broadcast(parts: Sequence[tuple[Tensor, Trail]], result: Tensor, kept: Tensor | None = None) -> Trail:
-    """The trail of an elementwise result, from its operands and their trails. ``kept`` masks it."""
+    """Make the trail of an elementwise result, from its operands and their trails. ``kept`` masks it."""
     trails = [trail for _, trail in parts]
     if kept is None and trails[0].size == result.numel() and len(set(trails)) == 1:
         return trails[0]
