@@ -234,9 +234,9 @@ class Pairings:
         if is_altered and label.base:
             target = label.base.tensor
         if is_softmax and not is_one_class:  # the reading checks by value that the target is one-hot
-            if label.form == "flipped":
+            if label.form == "flipped" or (is_flipped and not label.base):
                 return None
-            pairing = self._meet(facts, target, label, result, "negatives" if is_flipped else "same")
+            pairing = self._meet(facts, target, label, result, "same")
             pairing.is_one_hot = True
             return pairing
         if is_altered and not label.base:

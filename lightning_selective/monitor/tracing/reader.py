@@ -12,11 +12,10 @@ from lightning_selective.functional import inputs, mc_dropout_confidence
 from lightning_selective.functional.inputs import BadValuesError
 from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
 from lightning_selective.monitor.tracing import isolation
-from lightning_selective.monitor.tracing.agreement import read_choice
 from lightning_selective.monitor.tracing.choosing import Choice, choose
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
 from lightning_selective.monitor.tracing.networks import Networks
-from lightning_selective.monitor.tracing.reading import Reading
+from lightning_selective.monitor.tracing.reading import Reading, read_choice
 from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Rows
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer

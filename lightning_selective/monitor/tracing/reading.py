@@ -13,11 +13,11 @@ from torchmetrics.functional import classification
 
 from lightning_selective.functional.inputs import LEFT_OUT
 from lightning_selective.functional.options import InputType
-from lightning_selective.monitor.tracing.batch import Batch
 from lightning_selective.monitor.tracing.choosing import Choice
 from lightning_selective.monitor.tracing.errors import UnreadableError
 from lightning_selective.monitor.tracing.facts import Pairing, Scores
 from lightning_selective.monitor.tracing.pairing import CHANGED
+from lightning_selective.monitor.tracing.step import Batch
 from lightning_selective.monitor.tracing.tracer import Tracer
 from lightning_selective.monitor.tracing.trails import NOWHERE, follow, reaching
 

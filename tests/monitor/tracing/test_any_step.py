@@ -134,6 +134,15 @@ def test_a_target_that_is_turned_around_is_refused():
         validate(lambda m, b: ((m(b[0])[:, 0] > 0) & (b[1] == 0)).sum(), loader(X, (Y > 0).float(), G), 1)
 
 
+def test_a_loss_on_the_wrong_classes_does_not_turn_the_target_around():
+    def step(model, batch):
+        return (model(batch[0]).softmax(1) * (F.one_hot(batch[1], 2) == 0)).sum()
+
+    with quiet():
+        model, callback = validate(step, loader(X, (Y > 0).long(), G), 2)
+    assert_monitored(callback.curves, model(X), (Y > 0).long(), G)
+
+
 def test_the_accuracy_of_each_group_is_no_mask():
     def by_group(module, batch):
         predicted = module(batch[0]).argmax(1)
