@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from certify.test_triage import clinic
 
@@ -150,3 +151,21 @@ def test_strict_fails_a_reservation_and_a_page_never_outlives_its_run(audit):
     assert "No result" in Path("page.html").read_text()
     audit(few, "--probabilities p --target y --html rows", 2)
     assert Path("rows").read_text() == few
+
+
+def test_a_row_keeps_its_line_across_blocks_and_skipped_rows(audit, monkeypatch):
+    monkeypatch.setattr(formats, "_BLOCK_ROWS", 2)
+    start = 'p,y,note\n0.9,1,"two\nlines"\n\n0.1,?,\n0.2,0,\n'
+    flags = "--probabilities p --target y --skip-unlabelled"
+    assert sum(audit(start + "0.8,1,\n", flags)["group_count"]) == 3
+    assert "line 7, column 'y': '7'" in audit(start + "0.8,7,\n", flags, 2)
+    assert "line 7, column 'p'" in audit(start + '"0,8",1,\n', flags, 2)
+    lists = 'p,y\n"[1, 2]",1\n"[2, 1]",0\n"[1, 2, 3]",1\n'
+    assert "line 4, column 'p'" in audit(lists, "--logits p --target y", 2)
+
+
+def test_the_search_passes_over_embeddings_and_images():
+    z, y, table = clinic()
+    table = pd.DataFrame({"z": z, "y": y, "sex": table.sex, "embedding": [[0.5, 1.5]] * len(y), "image": b"\xff\xd8"})
+    table.to_parquet("rows")
+    assert main(["audit", "rows", "--logits", "z", "--target", "y", "--find"]) == 0
