@@ -16,7 +16,7 @@ from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing import isolation, loaders
-from lightning_selective.monitor.tracing.errors import WiringError, no_takeover
+from lightning_selective.monitor.tracing.errors import WiringError, cannot_replace_loss
 from lightning_selective.monitor.tracing.networks import Networks
 from lightning_selective.monitor.tracing.replacement import LossReplacement
 from lightning_selective.monitor.tracing.rows import SQUARE
@@ -81,7 +81,7 @@ class DroTraining:
 
         number, steps_before = internals.training_batch_number(trainer), trainer.global_step
         loss.set_step(step, update=number != self._batch_number)
-        step.tracer.takeover = loss
+        step.tracer.replacement = loss
         outputs = self._networks.run(step.tracer, run, *args)
         step.tracer.raise_failure()
         self._sees_gradients = loss.pairing is not None
@@ -94,7 +94,7 @@ class DroTraining:
             if loss.faults.is_cpu:
                 loss.check_values()
         loss.set_step(None)
-        step.tracer.takeover = None
+        step.tracer.replacement = None
         return outputs
 
     def _is_skip(self, outputs: Any) -> bool:
@@ -104,7 +104,7 @@ class DroTraining:
 
     def _check_layout(self, may_learn: bool) -> None:
         if self._loss.layout.is_unsure(internals.loaders(self._trainer, "train")[0], may_learn):
-            raise no_takeover(SQUARE.rstrip())
+            raise cannot_replace_loss(SQUARE.rstrip())
 
     def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = self._guard.backward(original, *args, **kwargs)

@@ -265,3 +265,9 @@ def test_a_step_may_save_its_network(options):
     assert not any(b"lightning_selective" in each for each in saved)
     x = data()[0]
     assert torch.load(io.BytesIO(saved[-1]), weights_only=False)(x).equal(model(x))
+
+
+def test_a_named_layer_gives_its_features_once_although_predict_fn_calls_it_again():
+    selective = watch(repair="net.0", predict_fn=lambda module, batch, outputs: (module(batch[0]), batch[1]))
+    trainer(selective).validate(Model(), VAL, verbose=False)
+    assert selective.head is not None

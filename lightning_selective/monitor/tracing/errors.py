@@ -46,5 +46,5 @@ def no_logits(step_name: str, reason: str) -> str:
     return f"SelectiveCallback cannot tell the logits and targets of `{step_name}`: {ending}{_SAY_THE_LOGITS}"
 
 
-def no_takeover(reason: str) -> WiringError:
+def cannot_replace_loss(reason: str) -> WiringError:
     return WiringError(f"SelectiveCallback cannot switch `training_step` to group DRO: {reason}.\n{_APPLY_DRO}")

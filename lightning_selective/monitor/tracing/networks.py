@@ -62,7 +62,7 @@ class Networks:
 
     def run(self, tracer: Tracer, step: Callable[..., Any], *args: Any) -> Any:
         """Return ``step(*args)``, traced."""
-        self._calls.clear()
+        self._calls, self.named_layers = [], []
         with Patches() as patches:
             for method in self._methods:
                 patches.wrap(*method, partial(self._call, tracer, method))

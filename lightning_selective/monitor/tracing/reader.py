@@ -79,6 +79,7 @@ class StepReader:
         self._faults: dict[str, Tensor] = {}
         self._latest: Any = None
         """This batch's reading, its rows, and which of them are no padding."""
+        self._named_layers: list[Any] = []
         self._spare: tuple[Any, ...] = ()
         self._target_columns: dict[int, frozenset[int]] = {}
         """Which tensors held the target in the first batch, by the number of tensors in the batch."""
@@ -91,7 +92,9 @@ class StepReader:
         if self._mc_passes or (self._networks.has_compiled_part and not self.route):
             with contextlib.suppress(Exception):  # the step may change its batch, and may have to be repeated
                 self._spare = copy.deepcopy(args[0]), *args[1:]
-        return self._networks.run(step.tracer, function, *args)
+        outputs = self._networks.run(step.tracer, function, *args)
+        self._named_layers = self._networks.named_layers  # Later runs, as for MC dropout, do not give the features.
+        return outputs
 
     def read(
         self, step: Step, outputs: Any, stage: str, padding: tuple[int, int] | None, seed: int
@@ -131,8 +134,7 @@ class StepReader:
         reading, rows, is_real = self._latest
         last = [layer for layer in reading.pairing.layers if layer.inputs is not None]
         if self._named is not None:
-            called = self._networks.named_layers
-            last = [layer for layer in last if layer in called] or called
+            last = [layer for layer in last if layer in self._named_layers] or self._named_layers
         features, weight = step.tracer.compiled_layer or (None, None)
         is_named = self._named is None or weight is self._named.weight
         if not last and features is not None and is_named and features.shape[:-1].numel() == rows.size:
@@ -150,10 +152,11 @@ class StepReader:
 
     def end_batch(self, step: Step) -> None:
         """Let go of the step's tensors."""
-        networks = self._networks
         if self._latest is not None:
-            networks.learn({*networks.named_layers, *self._latest[0].pairing.layers} if self._keeps_features else ())
-        self._latest, self._spare, networks.named_layers = None, (), []
+            layers = {*self._networks.named_layers, *self._latest[0].pairing.layers} if self._keeps_features else ()
+            self._networks.learn(layers)
+        self._latest, self._spare, self._named_layers = None, (), []
+        self._networks.named_layers.clear()
         step.tracer.close()
 
     def end_epoch(self, loader: Any) -> str | None:
@@ -234,7 +237,8 @@ class StepReader:
         if not self.route and (lead.is_weak or not lead.label.origins):
             _check_target(step, choice)
         count, origins = len(step.batch.columns), lead.label.origins
-        if origins and origins.isdisjoint(self._target_columns.setdefault(count, origins)):
+        first_origins = self._target_columns.setdefault(count, origins)
+        if origins and origins.isdisjoint(first_origins):
             raise UnreadableError("its target is another tensor of the batch than before")
         return choice
 

@@ -13,7 +13,7 @@ from lightning_selective.groups import Groups
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.tracing.choosing import is_internal
-from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_takeover
+from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, cannot_replace_loss
 from lightning_selective.monitor.tracing.facts import Pairing
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import Layout, Rows
@@ -70,7 +70,9 @@ class LossReplacement:
         if not torch.compiler.is_compiling():
             callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)]
             if "torch.utils.checkpoint" in callers:
-                raise no_takeover("its loss call is inside torch.utils.checkpoint, which would repeat it untraced")
+                raise cannot_replace_loss(
+                    "its loss call is inside torch.utils.checkpoint, which would repeat it untraced"
+                )
             self.pairing = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
             self._unreduced = elements
@@ -99,7 +101,7 @@ class LossReplacement:
         try:
             rows, by_label = self._compiled_rows() if self.pairing is None else self._traced_rows(self.pairing)
         except UnreadableError as error:
-            raise no_takeover(str(error).rstrip()) from None
+            raise cannot_replace_loss(str(error).rstrip()) from None
         label = rows.labels()
         known = label != LEFT_OUT
         if counted is not None:
@@ -134,9 +136,9 @@ class LossReplacement:
         origins = [self._step.batch.columns[origin].tensor for origin in pairing.label.origins]
         is_mixed = pairing.is_one_hot and (not origins or any(each.is_floating_point() for each in origins))
         if is_mixed or pairing.label.layers:
-            raise no_takeover(f"its call {pairing.name} has soft targets, as mixup makes")
+            raise cannot_replace_loss(f"its call {pairing.name} has soft targets, as mixup makes")
         if pairing.is_one_hot and self._is_binary:
-            raise no_takeover(f"its call {pairing.name} has a term for each class")
+            raise cannot_replace_loss(f"its call {pairing.name} has a term for each class")
         reading = Reading(pairing)
         if pairing.ignore_index not in (None, LEFT_OUT):
             reading.keep(reading.target != pairing.ignore_index)
@@ -181,11 +183,11 @@ class LossReplacement:
     def check_step(self) -> None:
         """Raise unless the step's one loss call was replaced, and is the only head that it trains."""
         if len(self.scores) > 1:
-            raise no_takeover(f"it made {len(self.scores)} loss calls, as mixup and extra heads do")
+            raise cannot_replace_loss(f"it made {len(self.scores)} loss calls, as mixup and extra heads do")
         if not self.scores:
-            raise no_takeover(_NO_LOSS)
+            raise cannot_replace_loss(_NO_LOSS)
         if self._unreduced is not None:
-            raise no_takeover(
+            raise cannot_replace_loss(
                 f"its call of {self._name} is not the final loss, as in a focal loss, or is in compiled code"
             )
         own = self.pairing
@@ -195,16 +197,18 @@ class LossReplacement:
             is_trained = other.kind == "by hand" and other.scores.held.tensor.requires_grad and not is_internal(other)
             is_other = other.scores.facts is not own.scores.facts and other.scores.held.tensor is not self.scores[0]
             if is_trained and is_other and other.label.origins & own.label.origins and not other.is_weak:
-                raise no_takeover(f"besides {own.name}, it has {other.name} on other scores, as an auxiliary head has")
+                raise cannot_replace_loss(
+                    f"besides {own.name}, it has {other.name} on other scores, as an auxiliary head has"
+                )
 
     def check_values(self) -> None:
         """Raise on the faults that only values show. This waits for the device."""
         untraced, unused, *unlisted = self.faults.tolist()
         self.faults.zero_()
         if untraced:
-            raise no_takeover(_UNTRACED)
+            raise cannot_replace_loss(_UNTRACED)
         if unused:
-            raise no_takeover("its loss call is not part of the loss that it trains on")
+            raise cannot_replace_loss("its loss call is not part of the loss that it trains on")
         for key, count in zip(self._scheme.keys, unlisted, strict=True):
             if count:
                 raise WiringError(f"In training, {self._scheme.unlisted_message(key, count)}")

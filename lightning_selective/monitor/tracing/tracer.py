@@ -46,8 +46,8 @@ class Tracer(overrides.TorchFunctionMode):
     Compiled code cannot be traced. There it sees only the calls of torch's losses, and the last linear layer.
     """
 
-    takeover: Any = None
-    """A `Takeover`, which replaces the loss."""
+    replacement: Any = None
+    """The `LossReplacement`, in a training step with group DRO."""
     compiled_layer: tuple[Tensor, Tensor] | None = None
     last_layer: Layer | None = None
     has_run_layer = False
@@ -86,7 +86,7 @@ class Tracer(overrides.TorchFunctionMode):
         """Let go of the step's tensors, without waiting for the garbage collector."""
         self.memory.clear()
         self._totals.clear()
-        self.takeover = self._failure = None
+        self.replacement = self._failure = None
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
@@ -159,13 +159,13 @@ class Tracer(overrides.TorchFunctionMode):
             if sums:
                 for total in [result] if isinstance(result, float) else tensors_among(result):
                     self._totals[id(total)] = total, sums
-        if self.takeover is not None and name in ("sum", "mean") and not result.ndim:
-            return self.takeover.on_sum(args[0], result)
+        if self.replacement is not None and name in ("sum", "mean") and not result.ndim:
+            return self.replacement.on_sum(args[0], result)
         return result
 
     def _loss(self, func: Any, arguments: dict[str, Any]) -> Tensor:
-        if self.takeover is not None:
-            return self.takeover.on_loss(func, arguments)
+        if self.replacement is not None:
+            return self.replacement.on_loss(func, arguments)
         result = func(**arguments)
         if torch.compiler.is_compiling():
             copies = {name: arguments[name].detach().clone() for name in ("input", "target")}
