@@ -159,7 +159,9 @@ class DerivedClassifier:
         names = options.check_group_names(group_names, max(self.rules) + 1 if group_names is None else len(group_names))
         if len(names) <= max(self.rules):
             raise ValueError(f"`group_names` has {len(names)} names, but the rule has a group {max(self.rules)}.")
-        groups = {names[group]: (*self._drawings[group], (rule.fpr, rule.tpr)) for group, rule in self.rules.items()}
+        groups: Any = {
+            names[group]: (*self._drawings[group], (rule.fpr, rule.tpr)) for group, rule in self.rules.items()
+        }
         return plot_rocs(groups, self.constraint.replace("none", "no constraint").replace("_", " "), ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -235,7 +237,7 @@ def _hull(curve: np.ndarray) -> np.ndarray:
     return curve[:, moving[np.append(top, bottom[-2:0:-1])]]
 
 
-def _best_mixtures(hulls: list[np.ndarray], equalized: list[int], tolerance: float) -> list[tuple[np.ndarray, ...]]:
+def _best_mixtures(hulls: list[np.ndarray], equalized: list[int], tolerance: float) -> list[tuple[Any, Any]]:
     """Solve the linear programme. Return for each group the corners that it uses, and their chances.
 
     The variables are the corners' chances, and for each rate the lower end of a window that is ``tolerance`` wide.
