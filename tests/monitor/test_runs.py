@@ -40,7 +40,7 @@ def fit_and_test(*callbacks):
 FAILURES = {
     "monitor.monitor.SelectiveMonitor.for_task": True,
     "monitor.loader.input_keys": True,
-    "monitor.monitor.report_of": True,
+    "monitor.monitor.SelectiveMonitor._checked_report": True,
     "monitor.loader.remember": True,
     "monitor.run.scalars_of": True,
     "repair.fingerprints.weights_of": False,
@@ -270,4 +270,10 @@ def test_a_step_may_save_its_network(options):
 def test_a_named_layer_gives_its_features_once_although_predict_fn_calls_it_again():
     selective = watch(repair="net.0", predict_fn=lambda module, batch, outputs: (module(batch[0]), batch[1]))
     trainer(selective).validate(Model(), VAL, verbose=False)
+    assert selective.head is not None
+
+
+def test_the_repair_finds_its_features_under_mc_dropout():
+    selective = watch(repair=True, confidence="mc_dropout", mc_passes=2)
+    trainer(selective).validate(Model(net=nn.Sequential(nn.Dropout(), nn.Linear(6, 2))), VAL, verbose=False)
     assert selective.head is not None

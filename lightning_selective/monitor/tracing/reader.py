@@ -111,7 +111,9 @@ class StepReader:
             step.require_columns(stage)
             rows = Rows(step, reading, self._labels, self._layout)
             if self._mc_passes:
+                networks = copy.copy(self._networks)  # What to skip is learned from the step's own run.
                 confidence = self._dropout_confidence(step, reading, seed)
+                self._networks = networks
             predictions = rows.predictions()
             is_real = None if padding is None else rows.real_rows(*padding)
         except UnreadableError as error:
