@@ -158,7 +158,7 @@ def read_choice(choice: Choice, tracer: Tracer, batch: Batch, has_threshold: boo
     """Read the lead with its masks applied, and add a fault wherever another pairing contradicts it."""
     lead, pairings = choice.lead, [choice.lead, *choice.others]
     reading = Reading(lead, lead.name.startswith("binary_cross_entropy at"), has_threshold)
-    target = reading.target
+    target: Any = reading.target
     for ignored in {each.ignore_index for each in pairings} - {None, LEFT_OUT}:
         reading.keep(target != ignored)
     if any(each.drops_invalid for each in pairings):
