@@ -33,7 +33,7 @@ class Layer:
     """Whether its output went into another layer."""
     inputs: Held | None = None
     """Kept, with the weight, only for the repair."""
-    weight: Tensor | None = None
+    weight: Any = None
 
 
 class Facts(NamedTuple):
