@@ -137,6 +137,7 @@ class StepReader:
         last = [layer for layer in reading.pairing.layers if layer.inputs is not None]
         if self._named is not None:
             last = [layer for layer in last if layer in self._named_layers] or self._named_layers
+        weight: Any
         features, weight = step.tracer.compiled_layer or (None, None)
         is_named = self._named is None or weight is self._named.weight
         if not last and features is not None and is_named and features.shape[:-1].numel() == rows.size:
