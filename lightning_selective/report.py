@@ -25,12 +25,13 @@ from lightning_selective.find.found import FoundGroups
 from lightning_selective.find.search import find_groups
 from lightning_selective.functional import GroupRates, SelectiveCurves
 from lightning_selective.functional.curves import curves_from_counts, row_mass
-from lightning_selective.functional.options import Numbers
+from lightning_selective.functional.options import Numbers, check_float
 from lightning_selective.functional.ranking import Counts, ExactRows, count
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
+from lightning_selective.judge.comparison import Comparison, compare
 from lightning_selective.judge.sentences import Setting, advise
 from lightning_selective.task import Task
 from lightning_selective.text import printable
@@ -183,6 +184,27 @@ class Report:
             label: With several labels, which one.
         """
         return find_groups(self._of_label(label), coverage, delta, seed, columns)
+
+    def compare(
+        self, baseline: "Report", *, coverage: float = 0.8, delta: float = 0.05, label: str | None = None
+    ) -> Comparison:
+        """Whether this model is better than ``baseline``: in its lowest group, and in each group.
+
+        Args:
+            baseline: The report of another model on the same rows, in the same order. Other rows are refused.
+            coverage: The share of all rows that each model answers, at its own threshold.
+            delta: The chance allowed that any group's interval misses. Each coverage and label spends it again.
+            label: With several labels, which one.
+        """
+        if not isinstance(baseline, Report):
+            raise TypeError(f"`baseline` must be a Report, as `evaluate` returns, got {type(baseline).__name__}.")
+        coverage, delta = check_float("coverage", coverage, "(0, 1]"), check_float("delta", delta, "(0, 1)")
+        rows = self.evidence(label), baseline.evidence(label)
+        refusal = self.search_refusal() or baseline.search_refusal()
+        if refusal:
+            raise ValueError(refusal)
+        thresholds = [each._of_label(label).threshold_at(coverage) for each in (self, baseline)]
+        return compare(*rows, thresholds, coverage, delta)
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
@@ -353,6 +375,11 @@ class Report:
         weights, min_rows = self.task.group_weights, self.task.scheme.min_rows
         counts = Counts(*to_host(count(ExactRows(self._rows(), len(self.group_names)), coverages, weights)))
         return curves_from_counts(counts, coverages, weights, binary=self.has_positives, min_rows=min_rows)
+
+    def threshold_at(self, coverage: float) -> float:
+        if coverage in self.task.coverages:
+            return float(self.curves.thresholds[self.task.coverages.index(coverage)])
+        return float(self.curves_at((coverage,)).thresholds[0])
 
     def score_keys(self) -> Tensor:
         """A hash of each counted row's class and confidence, to know the rows again by. It is of the first label."""

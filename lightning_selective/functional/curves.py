@@ -139,9 +139,8 @@ def on_host(curves: SelectiveCurves) -> SelectiveCurves:
     return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
 
 
-def _wilson_interval(rate: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the 95% Wilson interval of a ``rate`` that was measured on ``size`` independent samples."""
-    z = 1.959963984540054
+def wilson_interval(rate: Tensor, size: Tensor, z: float = 1.959963984540054) -> tuple[Tensor, Tensor]:
+    """Return the Wilson interval, by default at 95%, of a ``rate`` measured on ``size`` independent samples."""
     centre = (rate * size + z**2 / 2) / (size + z**2)
     half = z * (size * rate * (1 - rate) + z**2 / 4).sqrt() / (size + z**2)
     return (centre - half).clamp_min(0).minimum(rate), (centre + half).clamp_max(1).maximum(rate)
@@ -203,8 +202,8 @@ def curves_from_counts(
         by_class = by_class * torch.nan
     specificity, sensitivity = table[:, 1] / by_class
     positive_coverage = by_class[1] / by_class[1, :, -1:]
-    accuracy_low, accuracy_high = _wilson_interval(accuracy, effective_size)
-    sensitivity_low, sensitivity_high = _wilson_interval(sensitivity, effective_positives)
+    accuracy_low, accuracy_high = wilson_interval(accuracy, effective_size)
+    sensitivity_low, sensitivity_high = wilson_interval(sensitivity, effective_positives)
 
     by_group = by_outcome[:, :-1].movedim(0, 1)
     robin_hood = robin_hood_accuracy(by_group[..., -1], by_group[..., :-1], mass, accuracy[-1, :-1])

@@ -1,0 +1,217 @@
+"""Compare two models on the same rows, group by group, with Newcombe's (1998) interval for paired proportions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas
+import torch
+from scipy.sparse import csr_array
+from scipy.special import ndtri
+
+from lightning_selective.certify.calibration import CalibrationSet
+from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
+from lightning_selective.functional.curves import wilson_interval
+from lightning_selective.functional.ranking import ExactRows
+from lightning_selective.functional.rows import Rows
+from lightning_selective.text import group_name, listing, percent, printable
+
+_MOST_SENTENCES = 5  # about the groups that lose, and as many about those that gain
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """A model against a baseline on the same rows, each at its own threshold for one coverage. It prints as sentences.
+
+    Attributes:
+        lowest: ``(difference, low, high)`` of the lowest accuracy, whichever group has it in each model. It is NaN if
+            only one of the models answers some group, as a model must not look better by answering none of its worst.
+    """
+
+    coverage: float
+    delta: float
+    lowest: tuple[float, ...]
+    _frame: Any
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame by group: ``baseline``, ``accuracy``, their ``difference``, and its ``low`` and ``high``.
+
+        A group under ``min_rows``, or one that a model never answers, has no interval.
+        """
+        return self._frame.copy()
+
+    def headline(self, model: str = "model") -> str:
+        difference, low, high = self.lowest
+        start = f"At {100 * self.coverage:g}% coverage, the {model}'s lowest group"
+        if math.isnan(difference):
+            return f"{start} cannot be compared, as too few rows of some group are answered."
+        outcome = "not shown to be better or worse"
+        if low > 0:
+            outcome = "better"
+        if high < 0:
+            outcome = "worse"
+        return f"{start} is {outcome}: {_points(difference, low, high)}."
+
+    def losses(self, model: str = "model") -> list[str]:
+        frame = self._frame
+        unanswered = frame[frame.accuracy.isna() & frame.baseline.notna()]
+        return _naming(f"The {model} no longer answers", unanswered) + _changes(
+            f"The {model} loses", frame[frame.high < 0]
+        )
+
+    def gains(self, model: str = "model") -> list[str]:
+        return _changes(f"The {model} gains", self._frame[self._frame.low > 0])
+
+    @property
+    def lines(self) -> list[str]:
+        frame = self._frame
+        return [
+            self.headline(),
+            *self.losses(),
+            *self.gains(),
+            *_naming("No difference is shown for", frame[(frame.low <= 0) & (frame.high >= 0)]),
+            *_naming("Too few rows are answered to compare", frame[frame.low.isna()]),
+            f"The groups' intervals hold together with about {100 * (1 - self.delta):g}% confidence, if these rows "
+            "helped to train or choose neither model. They say nothing of other training seeds.",
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self.lines))
+
+
+def _points(difference: float, low: float, high: float) -> str:
+    return f"{100 * difference:+.1f} points (interval {100 * low:+.1f} to {100 * high:+.1f})"
+
+
+def _naming(start: str, frame: Any) -> list[str]:
+    return [f"{start} {listing(list(map(group_name, frame.index)))}."] if len(frame) else []
+
+
+def _changes(start: str, frame: Any) -> list[str]:
+    """A sentence for each of the largest changes, and one for the rest."""
+    frame = frame.sort_values("difference", key=abs, ascending=False)
+    largest = [
+        f"{start} on {group_name(name)}: from {percent(before)} to {percent(after)}, {_points(*interval)}."
+        for name, before, after, *interval in frame[:_MOST_SENTENCES].itertuples()
+    ]
+    return largest + _naming(f"{start} also on", frame[_MOST_SENTENCES:])
+
+
+def check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
+    """Raise unless all that is known of the rows, other than the models' outputs, is the same."""
+
+    def facts(rows: CalibrationSet) -> dict[str, Any]:
+        return {
+            "numbers of rows": rows.size,
+            "group names": rows.group_names,
+            "`group_weights`": rows.group_weights,
+            "targets": rows.target,
+            "groups": rows.group,
+            "overlapping groups": rows.members,
+            "clusters": None if rows.cluster is None else pandas.factorize(rows.cluster)[0],  # whatever their ids
+            "places in the data": rows.table_row,
+        }
+
+    of_baseline = facts(baseline)
+    for name, fact in facts(new).items():
+        if not np.array_equal(fact, of_baseline[name]):
+            raise ValueError(
+                f"A comparison needs the same rows in the same order, but the {name} differ between this model "
+                f"({new.size:,} rows) and the baseline ({baseline.size:,}). Evaluate both on the same rows, "
+                "unshuffled, and with the same groups, clusters and weights."
+            )
+
+
+class _Estimate(NamedTuple):
+    """One model's selective accuracy in each group."""
+
+    accuracy: np.ndarray
+    below: np.ndarray
+    """The distance to the lower end of its Wilson interval."""
+    above: np.ndarray
+    spread: np.ndarray
+    """``√(n · accuracy · (1 − accuracy))``."""
+    residuals: Any
+    """Sparse ``[groups, clusters]``. Without clusters, each row is one."""
+    norm: np.ndarray
+
+
+def _estimate(rows: CalibrationSet, threshold: float, z: float) -> _Estimate:
+    num_groups = len(rows.group_names)
+    is_kept = rows.confidence >= threshold
+    if rows.members is None:
+        row = np.flatnonzero(is_kept & (rows.group < num_groups))
+        group = rows.group[row]
+    else:
+        places = [own[is_kept[own]] for own in rows.of_groups()]
+        row = np.concatenate(places)
+        group = np.repeat(range(num_groups), list(map(len, places)))
+    is_correct = rows.is_correct[row]
+    size = np.bincount(group, minlength=num_groups)
+    accuracy = np.bincount(group, is_correct, num_groups) / size
+    spread = np.sqrt(size * accuracy * (1 - accuracy))
+    unit = row
+    if rows.cluster is not None:
+        unit = rows.cluster[row]
+        size = size / _design_effect(rows.take(is_kept))
+    # Entries of the same cluster are summed. Dividing by `size`, as a residual is defined, would change no cosine.
+    residuals = csr_array((is_correct - accuracy[group], (group, unit)), shape=(num_groups, rows.size))
+    norm = np.sqrt(residuals.power(2).sum(1))
+    low, high = wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z)
+    return _Estimate(accuracy, accuracy - low.numpy(), high.numpy() - accuracy, spread, residuals, norm)
+
+
+def _design_effect(kept: CalibrationSet) -> np.ndarray:
+    """The same that widens the intervals of the curves."""
+    num_groups = len(kept.group_names)
+    columns = kept.confidence, (4 * kept.group + kept.is_correct).astype(np.int32), kept.members, kept.cluster
+    rows = Rows(*columns).map(torch.from_numpy)  # type: ignore[arg-type]
+    moments = cluster_moments(rows, torch.zeros_like(rows.cell), num_groups, 1)[0]
+    by_outcome = ExactRows(rows, num_groups).total.sum(1).T[..., None]
+    return accuracy_design_effect(moments.double(), by_outcome.double())[:-1, 0].numpy()
+
+
+@np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
+def compare(
+    new: CalibrationSet, baseline: CalibrationSet, thresholds: Sequence[float], coverage: float, delta: float
+) -> Comparison:
+    """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
+    check_same_rows(new, baseline)
+    groups = np.arange(len(new.group_names))
+    is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
+    z = -ndtri(delta / 2 / max(1, is_judged.sum()))
+    after, before = _estimate(new, thresholds[0], z), _estimate(baseline, thresholds[1], z)
+    products = after.residuals @ before.residuals.T
+
+    def interval(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """``[3, pairs]``: the difference, low and high of the new model's groups against these of the baseline."""
+        cosine = np.nan_to_num(products[ours, theirs] / after.norm[ours] / before.norm[theirs], posinf=0, neginf=0)
+        correction = 0.5 / after.spread[ours] / before.spread[theirs]
+        correlation = np.where(cosine > 0, (cosine - correction).clip(0), cosine)
+
+        def margin(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return np.sqrt(x**2 + y**2 - 2 * correlation * x * y)
+
+        difference = after.accuracy[ours] - before.accuracy[theirs]
+        low = difference - margin(after.below[ours], before.above[theirs])
+        high = difference + margin(after.above[ours], before.below[theirs])
+        return np.stack([difference, low, high])
+
+    by_group = interval(groups, groups)
+    by_group[1:, ~is_judged] = np.nan
+    frame = pandas.DataFrame(
+        np.column_stack([before.accuracy, after.accuracy, *by_group]),
+        index=pandas.Index(new.group_names, name="group"),
+        columns=["baseline", "accuracy", "difference", "low", "high"],
+    )
+
+    lowest = (math.nan,) * 3
+    answered = groups[is_judged & np.isfinite(after.accuracy)]
+    if len(answered) and np.array_equal(answered, groups[is_judged & np.isfinite(before.accuracy)]):
+        our_lowest = np.full_like(answered, answered[after.accuracy[answered].argmin()])
+        their_lowest = np.full_like(answered, answered[before.accuracy[answered].argmin()])
+        difference, low, _ = interval(answered, their_lowest).min(1).tolist()
+        lowest = difference, low, float(interval(our_lowest, answered)[2].max())
+    return Comparison(coverage, delta, lowest, frame)
