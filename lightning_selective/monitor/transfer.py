@@ -105,8 +105,8 @@ class BatchFollower:
 
     def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Step:
         """Return the record of the step that is about to run on ``batch``."""
-        notes: dict[int, loaders.Note | None]
-        tracer, loaded, notes = self._waiting or (self._new_tracer(), None, {})
+        waiting: Any = self._waiting or (self._new_tracer(), None, {})
+        tracer, loaded, notes = waiting
         columns = {}
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._waiting = None
