@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.certify.rule import Rule
+from lightning_selective.files import FilePath
 from lightning_selective.functional import options
 from lightning_selective.functional.clusters import effective_sample_sizes
 from lightning_selective.functional.curves import check_encoding, rank_rows
@@ -183,6 +184,19 @@ class Claim:
 
     def __post_init__(self, example: Any) -> None:
         vars(self)["example"] = example
+
+    def save(self, path: FilePath) -> None:
+        """Write it as plain JSON, with its promises and any head, to a path or a URL. The file holds no row or id."""
+        from lightning_selective.ship import rule_file
+
+        rule_file.save(self, path)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Any:
+        """Read what `save` wrote. A file that was edited, or that a newer version wrote, raises a ``ValueError``."""
+        from lightning_selective.ship import rule_file
+
+        return rule_file.load(cls, path)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"example": None}

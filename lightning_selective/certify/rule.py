@@ -38,6 +38,8 @@ class Rule:
     """The least confidence that is answered."""
     cuts: tuple[float, float] | None = None
     """Triage's two thresholds, which decide in place of ``threshold``. See `decide`."""
+    score_cut: float | None = None
+    """The audit's cut on a ``--score``, which is taken off before the scores are read."""
     module: InitVar[Any] = None
     """That head, or all the labels' heads, without any held-out row. It is pickled, but is no field."""
 

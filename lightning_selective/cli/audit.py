@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_selective.certify.release import Judgement, Limits, judge
+from lightning_selective.certify.calibration import Claim
+from lightning_selective.certify.release import Check, Judgement, Limits, judge
 from lightning_selective.certify.triage import Triage
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
@@ -32,6 +33,10 @@ def audit_file(arguments: Namespace) -> bool:
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     found = [name for search in searches for name in search.names]
     judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
+    if arguments.rule:
+        judgement = _with_promises(judgement, report, Claim.load(arguments.rule))
+    if arguments.save_rule:
+        _save_rule(report, rules, judgement, arguments.save_rule)
 
     if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
@@ -46,6 +51,24 @@ def audit_file(arguments: Namespace) -> bool:
     for reservation in judgement.reservations if judgement.checks or arguments.strict else ():
         print(f"Reservation: {printable(reservation)}", file=sys.stderr)
     return judgement.outcome != "failed"
+
+
+def _with_promises(judgement: Judgement, report: Report, rule: Any) -> Judgement:
+    """Add a check for each promise of a saved rule. What could not be checked is a reservation."""
+    result = report.check(rule)
+    limit = "that the saved rule keeps its promise"
+    checks = tuple(Check(limit, found, found not in result.broken) for found in result.broken + result.not_broken)
+    return Judgement(judgement.checks + checks, judgement.reservations + result.unchecked, judgement.strict)
+
+
+def _save_rule(report: Report, rules: list[Triage], judgement: Judgement, path: str) -> None:
+    made = list(filter(None, [*rules, report.certificate]))
+    if len(made) != 1 or len(report.labels) > 1:
+        raise ValueError("--save-rule writes one rule. Give one label, and one of --certify, --review and triage.")
+    if judgement.outcome == "failed":
+        note(f"{path} is not written, because the release checks failed.")
+    else:
+        made[0].save(path)
 
 
 def _evaluate(arguments: Namespace) -> Report:

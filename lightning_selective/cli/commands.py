@@ -145,6 +145,8 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         help="at most R of the rows may go to a person; with one of the two above for triage, or alone for the best "
         "accuracy that can be certified",
     )
+    add("--rule", type=Path, metavar="FILE", help="these rows must break no promise of this saved rule")
+    add("--save-rule", metavar="FILE", help="write the certificate or the triage rule as JSON, if no check is missed")
     add("--strict", action="store_true", help="a reservation fails too")
     add(
         "--delta",
@@ -178,6 +180,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         "--prediction needs --confidence": arguments.prediction and not arguments.confidence,
         "--prediction takes no --labels or --decision-threshold": arguments.prediction
         and (arguments.labels or arguments.decision_threshold),
+        "--save-rule and --html name the same file": arguments.save_rule and arguments.save_rule == arguments.html,
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
         "--intersections needs --attribute or --flag": arguments.intersections and not separate,
         "--class-accuracy needs a limit on the accuracy or the gap, --certify, or --review alone": (
@@ -238,8 +241,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
         run(arguments.output, arguments.seed)
         return 0
-    for file in filter(None, [arguments.file, arguments.truth]):
+    for file in filter(None, [arguments.file, arguments.rule, arguments.truth]):
         _protect_input(file, arguments.html)
+    old_content = arguments.save_rule and _start_of(arguments.save_rule)
+    if old_content and b'"lightning_selective.rule"' not in old_content:
+        raise FileExistsError(f"--save-rule would overwrite {arguments.save_rule}, which is no rule. Choose another.")
     from lightning_selective.cli.audit import audit_file
 
     return 0 if audit_file(arguments) else EXIT_LIMIT_MISSED

@@ -75,7 +75,8 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
     report = report.with_fields(setting="audit", table=searched)
     if arguments.score:  # thresholds are distances from the cut, and no probabilities
         for each in (report, *report.labels.values()):
-            each.rule = replace(each.rule, confidence="own")
+            cut = arguments.decision_threshold[(each.rule.column or 0) % len(arguments.decision_threshold)]
+            each.rule = replace(each.rule, confidence="own", score_cut=cut)
     return report
 
 
