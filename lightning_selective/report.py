@@ -32,7 +32,7 @@ from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.comparison import Comparison, compare
-from lightning_selective.judge.sentences import Setting, advise
+from lightning_selective.judge.sentences import Setting, advise, advise_without_classes
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -53,7 +53,7 @@ class Report:
 
     Attributes:
         curves: The `SelectiveCurves`, on the CPU. With several labels, those of the label whose worst group is lowest.
-        criteria: The classic criteria at full coverage, as `GroupFairness` gives them.
+        criteria: The classic criteria at full coverage, as `GroupFairness` gives them. Empty without classes.
         reading: One line on what was read, from where, and how many rows were counted.
         problem: Why there are no numbers, if there are none. The curves are then NaN.
         labels: With several labels, a report for each.
@@ -109,6 +109,8 @@ class Report:
         if self.labels:
             return verdicts.over_labels({name: each.verdict for name, each in self.labels.items()}, self.leading_label)
         advice = advise(self.setting, self.in_use, self.rule.decision_threshold, self.rule.head is not None)
+        if not self.rule.has_classes:
+            advice = advise_without_classes(self.setting)
         by_class = None if self.has_positives else self.class_counts
         return verdicts.judge_curves(
             self.curves, self.group_names, verdicts.ALPHA, self.task.min_gap, advice, by_class, self.predicted
@@ -281,7 +283,7 @@ class Report:
         """A report without numbers, which says why."""
         nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
         curves = curves_from_counts(nothing, task.coverages, None, binary=False)
-        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
+        criteria = dict.fromkeys(CRITERIA if rule.has_classes else (), torch.tensor(math.nan))
         one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 

@@ -163,7 +163,7 @@ def certify(
     # The tables of the candidates, and these, have a part for each group and then each class.
     candidates = Candidates(rows, coverages, review, delta)
     names = [*rows.group_names, *(f"class {label}" for label in range(classes))]
-    targets = np.array([accuracy or 1 / classes + 1 / _STEPS] * size + class_targets)
+    targets = np.array([accuracy or rows.rule.chance + 1 / _STEPS] * size + class_targets)
     targets[list(rows.exempt)] = 0
     bound = np.flatnonzero(targets)
     is_allowed = (candidates.kept >= candidates.total * min_group_coverage * (1 - 1e-12))[bound].all(0)
@@ -197,7 +197,8 @@ def certify(
         example=rows.example,
     )
     if reason:
-        goal = (f"{100 * accuracy:.10g}% accuracy" if accuracy else "an accuracy better than guessing") + goal
+        least_goal = "an accuracy better than guessing" if rows.rule.has_classes else "any accuracy"
+        goal = (f"{100 * accuracy:.10g}% accuracy" if accuracy else least_goal) + goal
         return certificate(
             blocking_group=blocking if blocking < size else None,
             more_data_could_help=could_help,
@@ -226,7 +227,7 @@ def certify(
     )
     if any(class_targets):
         message += " A class's target needs the same mix of groups within that class."
-    sacrificed = _sacrificed(total[size:], kept[size:], correct[size:])
+    sacrificed = _sacrificed(total[size:], kept[size:], correct[size:]) if rows.rule.has_classes else None
     if sacrificed is not None:
         part = size + sacrificed
         message = (
@@ -249,6 +250,8 @@ def certify(
 
 
 def check_class_targets(given: Any, classes: int) -> list[float]:
+    if classes == inputs.NO_CLASSES and given is not None:
+        raise ValueError(f"{inputs.NEEDS_CLASSES.format('`class_accuracy`')} Leave it out.")
     each = [given or 0.0] * classes if np.ndim(given) == 0 else list(given)
     if len(each) != classes:
         raise ValueError(f"`class_accuracy` must be one number, or one for each of the {classes} classes, got {given}.")

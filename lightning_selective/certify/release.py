@@ -148,7 +148,7 @@ def _judge_label(report: Report, limits: Limits, rules: Sequence[Triage]) -> tup
         goal = certificate.goal or f"{100 * certificate.accuracy:g}% accuracy in every group"
         success = f"A threshold that answers {percent(certificate.coverage)} of the rows is certified"
         checks.append(_check_claim(certificate, f"a certificate for {goal}", success))
-        if certificate.certified and certificate.accuracy <= 1 / report.rule.classes:
+        if certificate.certified and certificate.accuracy <= report.rule.chance:
             accuracy = percent(certificate.accuracy)
             reservations.append(f"The certificate promises only {accuracy} accuracy, which guessing gives too.")
     # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
@@ -236,7 +236,7 @@ def _reservations(
 ) -> Iterator[str]:
     """What the checks do not cover, at the coverage that the limits ask for and at the certified one."""
     point = certified or asked
-    if point:
+    if point and report.rule.has_classes:
         lost = np.flatnonzero(is_lost(*_class_counts(report, point)))
         if len(lost):
             yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {_when(point)}."

@@ -24,7 +24,7 @@ class Rule:
     """
 
     classes: int
-    """0 stands for any number."""
+    """0 stands for any number, and 1 for a task without classes, whose rows are only right or wrong."""
     input_type: InputType = "logits"
     decision_threshold: float = 0.5
     confidence: Confidence = "softmax_response"
@@ -45,6 +45,15 @@ class Rule:
 
     def __post_init__(self, module: Any) -> None:
         object.__setattr__(self, "module", module)
+
+    @property
+    def has_classes(self) -> bool:
+        return self.classes != inputs.NO_CLASSES
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of guessing. Without classes it is not known, and is taken as 0."""
+        return 1 / self.classes if self.has_classes else 0.0
 
     def apply(self, preds: Tensor, features: Tensor | None = None, head: Any = None) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's class, whether to abstain, and its confidence. A rule with a head needs it and its features."""
@@ -93,6 +102,8 @@ class Rule:
 
     def describe(self, threshold: float) -> str:
         """Say what a threshold asks of a row, in probabilities if it is on them."""
+        if not self.has_classes:  # on an unknown scale, every digit may matter
+            return f"a confidence of at least {threshold}"
         if self.confidence == "own":
             return f"a confidence of at least {threshold:.9g}"
         if self.confidence == "second_opinion":

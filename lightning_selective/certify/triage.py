@@ -16,6 +16,7 @@ from lightning_selective.certify.calibration import CalibrationSet, Claim
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.thresholds import cuts_above, review_budget
 from lightning_selective.functional import options
+from lightning_selective.functional.inputs import NEEDS_CLASSES
 from lightning_selective.text import align, percent, printable, probability
 
 QUANTITIES = {"missed": "missed cases", "false_alarms": "false alarms", "review": "rows sent to review"}
@@ -281,6 +282,8 @@ def triage(
             f"Give exactly two of `missed`, `false_alarms` and `review`, got {list(limits) or 'none'}. Two limits fix "
             "the two thresholds, and the third quantity is made as small as they allow."
         )
+    if not rows.rule.has_classes:
+        raise ValueError(f"{NEEDS_CLASSES.format('Triage')} For a limit on review, use `certify(review=...)`.")
     if rows.rule.classes != 2:
         raise ValueError(
             f"Triage needs two classes, but these rows have {rows.rule.classes}. For a limit on review with any "

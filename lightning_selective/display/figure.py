@@ -194,6 +194,8 @@ PANELS: dict[str, Callable[[Axes, Summary], None]] = {
 def panels_of(summary: Summary) -> list[str]:
     """Name the panels of a summary's overview: six, and two more with two classes."""
     left_out = ["margins" if summary["labels"] else "labels"]
+    if len(summary["margin_edges"]) < 2:  # a task without classes has no margins
+        left_out.append("margins")
     if not summary["rates"]:
         left_out += ["sensitivity", "specificity"]
     return [name for name in PANELS if name not in left_out]

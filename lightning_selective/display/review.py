@@ -59,7 +59,7 @@ def review_page(
         details[label] = {
             "certificate": own.certificate and own.certificate.message,
             "certified": point and each["requested"][nearest_point(each, point)],
-            "criteria": _criteria_table(own),
+            "criteria": _criteria_table(own) if own.criteria else [],
         }
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {

@@ -156,7 +156,7 @@ def _worst(key: str, values: Iterable[float]) -> float:
 def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
     """Each column of the table at exactly ``coverage``, with a value for each of ``report.group_names``.
 
-    The columns are always the same. One that does not apply, such as the sensitivity of three classes, is NaN.
+    A column that does not apply, such as the sensitivity of three classes, is NaN. A task without classes has none.
     """
     coverage = options.check_float("coverage", coverage, "(0, 1]")
     if report.problem is not None:
@@ -171,8 +171,10 @@ def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
             "in `coverages`."
         )
     series = {column: getattr(curves, field) for column, field in _AT_COVERAGE.items()}
+    if not report.rule.has_classes:
+        series = {column: values for column, values in series.items() if column not in _BINARY_RATES}
     return {
         "rows": curves.group_count.tolist(),
         **{column: values[:, at].tolist() for column, values in series.items()},
-        **{f"full_{column}": series[column][:, 0].tolist() for column in _AT_FULL_COVERAGE},
+        **{f"full_{column}": series[column][:, 0].tolist() for column in _AT_FULL_COVERAGE if column in series},
     }

@@ -24,8 +24,8 @@ class FoundGroup:
     The figures are of the half of the rows that did not propose it, so the search does not bias them.
     """
 
-    label: int
-    """The true class."""
+    label: int | None
+    """The true class, or None in a task without classes."""
     conditions: dict[Key, Any]
     """As in the ``rules`` of `Groups`."""
     rows: int
@@ -48,17 +48,23 @@ class FoundGroup:
     def name(self) -> str:
         return " and ".join(_in_words(key, condition) for key, condition in self.conditions.items())
 
+    @property
+    def _subject(self) -> str:
+        rows = "the group" if self.label is None else f"class {self.label}"
+        return f"{rows} with {self.name}"
+
     def __str__(self) -> str:
+        rest = "the other rows" if self.label is None else "the rest of its class"
         size = "" if self.total_rows is None else f" ({self.total_rows:,} rows)"
         return (
-            f"Class {self.label} with {self.name}{size} is right on {percent(self.accuracy)} of its answered rows "
-            f"(interval {percent(self.interval[0])} to {percent(self.interval[1])}), against "
-            f"{percent(self.rest_accuracy)} for the rest of its class. Without abstention it is right on "
+            f"{self._subject[0].upper()}{self._subject[1:]}{size} is right on {percent(self.accuracy)} of its answered "
+            f"rows (interval {percent(self.interval[0])} to {percent(self.interval[1])}), against "
+            f"{percent(self.rest_accuracy)} for {rest}. Without abstention it is right on "
             f"{percent(self.full_accuracy)}."
         )
 
     def __repr__(self) -> str:
-        return f"<FoundGroup: class {self.label} with {printable(self.name)}, {percent(self.accuracy)}>"
+        return f"<FoundGroup: {printable(self._subject)}, {percent(self.accuracy)}>"
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +87,7 @@ class FoundGroups(Sequence[FoundGroup]):
 
     @property
     def names(self) -> list[str]:
-        return [f"class {each.label} with {each.name}" for each in self]
+        return [each._subject for each in self]
 
     @property
     def lines(self) -> list[str]:

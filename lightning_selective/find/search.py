@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -108,6 +108,9 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     findings = []
     for family in families.values():
         findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
+    by_label: list[str] | None = [f"class {label}" for label in range(report.rule.classes)]
+    if not report.rule.has_classes:
+        findings, by_label = [replace(finding, label=None) for finding in findings], None
 
     where = f"in {len(columns):,} column(s), when {percent(is_kept.mean(), 0)} of the rows are answered"
     if findings:
@@ -122,7 +125,7 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
             notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
         groups: Groups | None = Groups(
             rules={finding.name: finding.conditions for finding in findings},
-            by_label=[f"class {label}" for label in range(report.rule.classes)],
+            by_label=by_label,
             cluster=cluster,
             searched=fingerprint(rows, report.table),
         )
@@ -298,7 +301,8 @@ def _could_have_missed(kept: CalibrationSet, num_conditions: int) -> Iterable[st
         size = "however bad it is"
         if angle < math.pi / 2:
             size = f"unless it is below about {percent(math.cos(angle) ** 2, 0)}"
+        subject = f"Class {label}" if kept.rule.has_classes else "The model"
         yield (
-            f"Class {label} has accuracy {percent(accuracy)} on {own.size:,} answered rows. A failing group "
+            f"{subject} has accuracy {percent(accuracy)} on {own.size:,} answered rows. A failing group "
             f"of a tenth of them could have been missed {size}, and a smaller one more easily."
         )

@@ -15,6 +15,10 @@ NUM_SLOTS = 5
 LEFT_OUT = -100
 """The target of a row that does not count, as in PyTorch's losses."""
 
+NO_CLASSES = 1
+"""The number of classes in a task whose rows are only right or wrong. All its rows are of class 0."""
+NEEDS_CLASSES = "{} needs classes, but these rows only say whether each answer is correct."
+
 MISSING_GROUP_HINT = "Every row needs a group: give rows with a missing value a group of their own, or drop them."
 UNTYPED_SCORES = (
     "`preds` could be probabilities or logits: all of them lie in [0, 1], and sum to 1 if there are several classes. "

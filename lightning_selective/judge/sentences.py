@@ -56,6 +56,11 @@ def advise(
     return Advice(groups, classes, f"do not ship it. If one class is rare, set {threshold} near its share{check}")
 
 
+def advise_without_classes(setting: Setting) -> Advice:
+    certify = "--certify" if setting == "audit" else "report.certify(accuracy=...)"
+    return Advice(f"find a threshold that is safe for every group with {certify}, or try another confidence", "")
+
+
 def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | None:
     """Say so if the model predicts one class, or its mean accuracy over the classes is within noise of guessing.
 

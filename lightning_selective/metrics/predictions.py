@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.inputs import LEFT_OUT, num_classes
+from lightning_selective.functional.inputs import LEFT_OUT, NO_CLASSES, num_classes
 from lightning_selective.functional.options import InputType
 from lightning_selective.functional.scores import class_ids
 
@@ -72,6 +72,18 @@ class Predictions(NamedTuple):
             input_type=options.check_input_type(input_type),
             ignore_index=options.check_ignore_index(ignore_index),
             assumes_logits=input_type is None,
+        )
+
+    def without_classes(self) -> "Predictions":
+        """Read ``target`` as whether each row is correct. Any value but 0 and 1 stays, and so is bad or left out."""
+        is_correct = self.target == 1
+        return self._replace(
+            preds=(~is_correct).long(),
+            target=self.target.masked_fill(is_correct, 0),
+            classes=NO_CLASSES,
+            input_type="logits",
+            assumes_logits=False,
+            decision_threshold=None,
         )
 
     def with_labels(self) -> "Predictions":

@@ -36,10 +36,13 @@ class ScoreKind(NamedTuple):
     step_threshold: float | None = None
     """The step's own decision threshold, if it replaces the task's."""
     is_pooled: bool = False
-    """Whether there are no groups, and too many classes to stand in for them."""
+    """Whether there are no groups, and no classes or too many to stand in for them."""
 
     @classmethod
     def of(cls, batch: Predictions, task: Task) -> "ScoreKind":
+        has_classes = batch.num_classes != inputs.NO_CLASSES
+        if not has_classes:
+            _check_needs_no_classes(task)
         has_positives = batch.num_classes == 2 and batch.classes is None
         follows_step = has_positives and batch.decision_threshold != 0.5 and set(task.decision_thresholds) == {0.5}
         return cls(
@@ -49,7 +52,7 @@ class ScoreKind(NamedTuple):
             has_positives=has_positives,
             cluster_name=batch.cluster_name,
             step_threshold=batch.decision_threshold if follows_step else None,
-            is_pooled=not task.scheme.names and batch.num_classes > MAX_CLASS_GROUPS,
+            is_pooled=not task.scheme.names and (not has_classes or batch.num_classes > MAX_CLASS_GROUPS),
         )
 
     @property
@@ -64,10 +67,38 @@ class ScoreKind(NamedTuple):
         return task.with_classes(self.classes, self.is_pooled)
 
     def __str__(self) -> str:
+        if self.classes == inputs.NO_CLASSES:
+            return "`correct` and `confidence`"
         confidence = " with a confidence" if self.confidence == "own" else ""
         threshold = "" if self.step_threshold is None else f", decided at {self.step_threshold:.9g}"
         pooled = ", in one group" if self.is_pooled else ""
         return f"{self.classes} classes as {self.input_type}{confidence}{threshold}{pooled}"
+
+
+def _check_needs_no_classes(task: Task) -> None:
+    is_crossed = task.scheme.is_crossed and bool(task.scheme.names)
+    if task.labels is not None or is_crossed or set(task.decision_thresholds) != {0.5}:
+        option = "Each of `labels`, `decision_threshold`, `cross_with_label` and `by_label`"
+        raise ValueError(f"{inputs.NEEDS_CLASSES.format(option)} Leave it out.")
+
+
+def check_outputs(preds: Any, target: Any, correct: Any, confidence: Any) -> None:
+    """Raise unless the model's outputs are given in exactly one of the two ways."""
+    if correct is None:
+        is_complete = preds is not None and target is not None
+    else:
+        is_complete = preds is None and target is None and confidence is not None
+    if not is_complete:
+        raise TypeError("Give either `preds` and `target`, or `correct` and `confidence` by name.")
+
+
+def from_correct(scheme: Groups, correct: Any, groups: Any, confidence: Any, clusters: Any) -> Predictions:
+    """The same as `from_arguments`, for a task without classes."""
+    inputs.check_tensor("correct", correct)
+    if correct.ndim != 1:
+        raise ValueError(f"`correct` must have shape [N], got {list(correct.shape)}.")
+    inputs.check_column("confidence", confidence, correct, "correct")
+    return from_arguments(scheme, None, correct.float(), correct, groups, confidence, clusters).without_classes()
 
 
 def from_arguments(
@@ -181,7 +212,7 @@ def _count_outcomes(
 ) -> Tensor | None:
     classes = batch.num_classes
     size = task.num_attributes(classes)
-    if size * classes > MAX_TABLE_CELLS:
+    if classes == inputs.NO_CLASSES or size * classes > MAX_TABLE_CELLS:
         return None
     if task.scheme.is_crossed:
         groups = groups % size if groups.ndim == 1 else groups.unflatten(1, (classes, size)).any(1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.inputs import NEEDS_CLASSES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.groups import Groups, number_groups
 from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
@@ -16,17 +16,18 @@ from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.arrays import as_tensor, check_rows_match, read_outputs
-from lightning_selective.monitor.encoding import from_arguments
+from lightning_selective.monitor.encoding import check_outputs, from_arguments, from_correct
 from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
 
 
 def evaluate(
-    preds: Any,
-    target: Any,
+    preds: Any = None,
+    target: Any = None,
     groups: Any = None,
     *,
+    correct: Any = None,
     table: Any = None,
     clusters: Any = None,
     confidence: Any = None,
@@ -52,7 +53,9 @@ def evaluate(
         target: ``[N]`` class ids or the names of the columns of ``preds``, ``[N, L]`` with ``labels``, or ``[N, T]``.
             NaN is unknown.
         groups: A column of ids or of text, boolean ``[N, G]`` membership, a table whose columns are attributes, or a
-            `Groups`. With none, the true classes are the groups.
+            `Groups`. With none, the true classes are the groups, or with ``correct`` all the rows are one.
+        correct: ``[N]``, whether each answer is right: true or false, 1 or 0, and NaN if unknown. With ``confidence``,
+            it replaces ``preds`` and ``target`` for a task without classes.
         table: A DataFrame or a dict of columns about the rows, for a `Groups` to read and `Report.find_groups` to
             search.
         clusters: ``[N]`` ids or names of the independent units, such as patients.
@@ -63,8 +66,18 @@ def evaluate(
         >>> report.to_frame(coverage=0.5)["accuracy"].to_dict()
         {'north': 1.0, 'south': 0.0}
     """
-    check_rows_match(preds=preds, target=target, groups=groups, table=table, clusters=clusters, confidence=confidence)
-    scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
+    check_outputs(preds, target, correct, confidence)
+    outputs = {"preds": preds, "target": target, "correct": correct, "confidence": confidence}
+    check_rows_match(**outputs, groups=groups, table=table, clusters=clusters)
+    if correct is None:
+        scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
+    else:
+        if input_type is not None:
+            raise ValueError(f"{NEEDS_CLASSES.format('`input_type`')} Leave it out.")
+        scores = truth = as_tensor("correct", correct)
+        classes, input_type = None, "logits"
+        if not truth.numel():
+            raise ValueError("`correct` is empty, so there is nothing to evaluate.")
     device = scores.device
     if classes is not None:
         if confidence is None:
@@ -110,7 +123,9 @@ def evaluate(
 
     own = None if confidence is None else as_tensor("confidence", confidence, device)
     units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
-    if has_tokens:
+    if correct is not None:
+        batch = from_correct(task.scheme, truth, columns, own, units)
+    elif has_tokens:
         rows = from_arguments(task.scheme, None, scores[:, 0], truth[:, 0], columns, None, units)
         batch = _by_token(task, rows, scores, truth, own)
     elif classes is not None and not scores.is_floating_point():
@@ -124,6 +139,8 @@ def evaluate(
     monitor = SelectiveMonitor.for_task(task, Processes(device))
     monitor.add(batch.read_as(input_type, ignore_index))
     source = "predicted classes" if classes else input_type or "logits"
+    if correct is not None:
+        source = "`correct` and `confidence`"
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
         table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}
     report = monitor.finish(source, table=copy.deepcopy(table))  # the user may change their table later

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.errors import warn
-from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.inputs import NO_CLASSES, BadValuesError
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
 from lightning_selective.metrics.processes import SharedError, describe
@@ -70,7 +70,7 @@ class Evaluation:
             context=partial(internals.step_context, trainer, self._stage),
         )
         self._is_wired = self._has_no_groups = self._has_been_evaluated = False
-        self._last_task = settings.task
+        self._last_task, self._last_rule = settings.task, Rule(2)
         self._clear()
 
     def _clear(self) -> None:
@@ -243,8 +243,8 @@ class Evaluation:
                 with self._processes.together():
                     report = self._report()
             except SharedError as error:
-                report = blank_report(self._last_task, str(error))
-            self._has_been_evaluated, self._last_task = True, report.task
+                report = blank_report(self._last_task, str(error), self._last_rule.has_classes)
+            self._has_been_evaluated, self._last_task, self._last_rule = True, report.task, report.rule
             return self._with_repair(report)
         finally:
             self._clear()
@@ -316,9 +316,9 @@ class Evaluation:
         return self._batches < trainer.num_val_batches[self._index] < torch.inf
 
 
-def blank_report(task: Task, problem: str) -> Report:
+def blank_report(task: Task, problem: str, has_classes: bool = True) -> Report:
     """NaN under the usual keys. If the classes are the groups and no report has shown them, there are two."""
-    return Report.blank(task.with_classes(2, pooled=False), Rule(2), "", problem)
+    return Report.blank(task.with_classes(2, pooled=False), Rule(2 if has_classes else NO_CLASSES), "", problem)
 
 
 def _as_dict(batch: Predictions, task: Task) -> dict[str, Tensor]:
@@ -327,4 +327,7 @@ def _as_dict(batch: Predictions, task: Task) -> dict[str, Tensor]:
     target = batch.target if batch.counted is None else label
     group = task.scheme.assign(batch.groups, label if label.ndim == 1 else label[:, 0], batch.num_classes).groups
     columns = {batch.input_type: batch.preds, "target": target, "group": group, "confidence": batch.confidence}
+    if batch.classes == NO_CLASSES:
+        correct = torch.where(label == 0, 1 - batch.preds, label)
+        columns = {"correct": correct, "group": group, "confidence": batch.confidence}
     return {name: column.clone() for name, column in columns.items() if column is not None}

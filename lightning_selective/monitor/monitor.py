@@ -22,7 +22,7 @@ from lightning_selective.metrics.base import add_table, total_of
 from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, UNTRACED, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.metrics.store import WAITING_BATCHES, WAITING_VALUES, RowStore, of_label
-from lightning_selective.monitor.encoding import ScoreKind, encode, from_arguments
+from lightning_selective.monitor.encoding import ScoreKind, check_outputs, encode, from_arguments, from_correct
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
 
@@ -35,6 +35,10 @@ _UNTYPED_IN_STEP = (
 _NO_GROUPS = (
     "No groups were given, so {}. To see real groups, such as sex or site, give their "
     "columns: `groups` in Python, or --group in the audit."
+)
+_GRADED = (
+    "`correct` has {:,} row(s) that are neither true nor false, 1 nor 0. A graded score such as F1 is not cut for you: "
+    "choose what counts as correct, as in f1 >= 0.5."
 )
 _SAMPLED = (
     "there are over {:,} predictions, so a random 1 in {} of them was counted, to bound the memory. Rates are "
@@ -123,11 +127,13 @@ class SelectiveMonitor(RowStore):
 
     def update(
         self,
-        preds: Tensor,
-        target: Tensor,
+        preds: Tensor | None = None,
+        target: Tensor | None = None,
         groups: Any = None,
         confidence: Tensor | None = None,
         clusters: Tensor | None = None,
+        *,
+        correct: Tensor | None = None,
     ) -> None:
         """Add a batch, without waiting for the device.
 
@@ -137,8 +143,14 @@ class SelectiveMonitor(RowStore):
             groups: ``[N]`` ids or names, or boolean ``[N, G]``. For a `Groups`, a dict or DataFrame of its columns.
             confidence: ``[N]``, in place of the softmax response. Only its order matters.
             clusters: ``[N]`` integer ids of the independent units, such as patients.
+            correct: ``[N]``, whether each answer is right. With ``confidence``, it replaces ``preds`` and ``target``.
         """
+        check_outputs(preds, target, correct, confidence)
         self._task.check_clusters(clusters)
+        if correct is not None:
+            batch = from_correct(self._task.scheme, correct, groups, confidence, clusters)
+            self._count(batch.read_as("logits", self.ignore_index))
+            return
         batch = from_arguments(self._task.scheme, self._task.labels, preds, target, groups, confidence, clusters)
         self._count(batch.read_as(self.input_type, self.ignore_index))
 
@@ -303,7 +315,7 @@ class SelectiveMonitor(RowStore):
             report = Report(
                 task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
             )
-            reports.append(report)
+            reports.append(report if rule.has_classes else _without_classes(report))
         return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
     def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
@@ -322,6 +334,13 @@ class SelectiveMonitor(RowStore):
         from lightning_selective.display.summarize import summarize_report
 
         return plot_accuracy(summarize_report(self.compute() if val is None else val), ax)
+
+
+def _without_classes(report: Report) -> Report:
+    """Drop the criteria, which need classes, and the margins, which depend on the confidence's scale."""
+    curves = report.curves
+    curves = curves._replace(margin_edges=curves.margin_edges.new_zeros(1), margin_counts=curves.margin_counts[:, :0])
+    return report.with_fields(curves=curves, criteria={}, rates=None)
 
 
 def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
@@ -344,6 +363,8 @@ def _raise_on_faults(task: Task, kind: ScoreKind, slots: Tensor, cell_faults: li
     for key, rows in zip(scheme.keys, cell_faults[1 + len(scheme.keys) :], strict=True):
         if rows:
             raise BadValuesError(scheme.unlisted_message(key, rows))
+    if kind.classes == inputs.NO_CLASSES and slots[0, inputs.BAD_TARGET]:
+        raise BadValuesError(_GRADED.format(int(slots[0, inputs.BAD_TARGET])))
     inputs.raise_on_faults(slots.sum(0).tolist(), len(scheme.names), kind.input_type)
 
 
@@ -386,6 +407,8 @@ def _describe(
     if not task.scheme.are_classes:
         return reading
     instead = "the true classes stand in for them"
-    if kind.is_pooled:
+    if kind.classes == inputs.NO_CLASSES:
+        instead = "all the rows form one"
+    elif kind.is_pooled:
         instead = f"with over {MAX_CLASS_GROUPS:,} classes all the rows form one"
     return f"{reading} {_NO_GROUPS.format(instead)}"

@@ -103,6 +103,6 @@ export function charts(view) {
     rateChart("positive_coverage", "Positives kept"),
     byCoverage("coverage", "Coverage by group", field("coverage")),
     byCoverage("fpr", "Wrong predictions kept", field("fpr")),
-    marginChart(view, runKey),
+    summary.margin_edges.length > 1 && marginChart(view, runKey),
   ];
 }

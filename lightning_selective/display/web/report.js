@@ -4,7 +4,8 @@ import { triageSection } from "./triage.js";
 import { createView } from "./view.js";
 
 const TERMS = {
-  "Row": "One case that the model was tested on, such as an image. A positive is a row that truly has the finding.",
+  "Row": "One case that the model was tested on, such as an image or a question.",
+  "Positive": "A row that truly has the finding.",
   "Held-out rows": "The test cases behind these figures. The claims hold only if they were not used to build or choose the model.",
   "Missed case, false alarm": "A positive that is cleared, and a negative that is flagged, without a person looking at it.",
   "Abstention": "The model gives no answer on the rows that it is least sure of, and a person decides them. The others are “kept”.",
@@ -20,6 +21,7 @@ const TERMS = {
   "Cluster": "Rows that belong together, such as one patient’s images. They count as one piece of evidence.",
   "Certified": "With the stated probability, the target also holds on new rows that are drawn like these.",
 };
+const NEEDS_CLASSES = ["Positive", "Missed case, false alarm", "Sensitivity, specificity", "Softmax response", "Margin"];
 const OUTCOMES = {
   "passed": ["Passed", "passed"],
   "passed with reservations": ["Passed with reservations", "caution"],
@@ -68,6 +70,7 @@ export function showReport() {
   }
 
   const copies = summary.problem ? [] : labels.map(printedCopy);
+  const terms = Object.entries(TERMS).filter(([term]) => summary.margin_edges.length > 1 || !NEEDS_CLASSES.includes(term));
   const isBeside = report.rules.length > 0 && Object.values(details).every((each) => !each.certificate);
   document.body.append(html("main", { class: labels.length ? "review several" : "review" }, html("h1", {}, title), outcome(report),
     html("section", { id: "about" }, html("p", {}, summary.notes[0], ` Made on ${report.date} by lightning-selective ${report.version}. The terms are explained at the end.`),
@@ -76,6 +79,6 @@ export function showReport() {
     !summary.problem && [html("h2", { class: "chapter" }, isBeside ? "For comparison: abstaining without a triage rule" : "What abstention does to each group"),
       html("p", {}, ABSTENTION, isBeside && " The figures below are not those of the triage rule."), choices, view.element, classic, copies],
     html("section", { id: "terms" }, html("h2", {}, "Terms"),
-      html("dl", {}, Object.entries(TERMS).flatMap(([term, meaning]) => [html("dt", {}, term), html("dd", {}, meaning)])))));
+      html("dl", {}, terms.flatMap(([term, meaning]) => [html("dt", {}, term), html("dd", {}, meaning)])))));
   if (!summary.problem) show(summary.label ?? "", report.coverage);
 }

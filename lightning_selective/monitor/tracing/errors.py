@@ -12,9 +12,9 @@ or leave the module as it is and pass a function:
 
     SelectiveCallback(..., predict_fn=predict)
 
-If your prediction is not the argmax of any logits, return it with how sure you are of each row:
+If your prediction is not the argmax of any logits, return whether each row is right, and how sure you are of it:
 
-    return {"probabilities": F.one_hot(predicted, num_classes).float(), "target": target, "confidence": confidence}"""
+    return {"correct": predicted == target, "confidence": confidence}"""
 
 SAY_THE_GROUPS = """Return the groups from the step, in the order of its rows:
 

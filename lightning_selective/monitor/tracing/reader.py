@@ -129,6 +129,8 @@ class StepReader:
         if self._keeps_features or preds.numel() <= LARGE_BATCH:  # Larger ones are reduced at once, and not kept.
             preds = preds.clone()
         predictions = predictions._replace(preds=preds, target=predictions.target.clone())
+        if not reading.has_classes:
+            predictions = predictions.without_classes()
         return predictions if is_real is None else predictions.take(is_real)
 
     def features(self, step: Step) -> tuple[Tensor, Tensor]:
@@ -210,13 +212,21 @@ class StepReader:
                 return given
         raise WiringError(
             "`predict_fn` must return (logits, target), (logits, target, confidence), or a dict with "
-            f'"logits" or "probabilities" and "target", but it returned a {type(result).__name__}.'
+            '"logits" or "probabilities" and "target", or with "correct" and "confidence", but it returned a '
+            f"{type(result).__name__}."
         )
 
     def _read_dict(self, step: Step, given: Any, route: str, *names: str) -> tuple[Reading, Tensor | None] | None:
         """Read the groups of a dict, and its scores if it has a target and one of ``names``."""
         name = next((name for name in names if name in given and "target" in given), None)
-        step.take_returned(given, prefer=name is not None)
+        correct = given.get("correct")
+        is_count = (
+            not isinstance(correct, list) and getattr(correct, "ndim", 0) == 0
+        )  # many steps return how many rows are correct
+        has_answers = name is None and "confidence" in given and not is_count
+        step.take_returned(given, prefer=name is not None or has_answers)
+        if has_answers:
+            return self._read_answers(step, correct, given["confidence"], route)
         if name is None:
             return None
         for key in (name, "target", "confidence"):
@@ -229,6 +239,21 @@ class StepReader:
         inputs.check_preds(reading.scores)
         inputs.check_column("target", reading.target.to(reading.scores.device), reading.scores)
         return reading, given.get("confidence")
+
+    def _read_answers(self, step: Step, correct: Any, confidence: Any, route: str) -> tuple[Reading, Tensor]:
+        """Read a task without classes. Its rows are lined up as if ``correct`` were the target of one score each."""
+        inputs.check_tensor("correct", correct)
+        inputs.check_tensor("confidence", confidence)
+        if correct.shape != confidence.shape:
+            shapes = f"{list(correct.shape)} and {list(confidence.shape)}"
+            raise WiringError(f'"correct" and "confidence" must have the same shape, got {shapes}.')
+        if self._keeps_features or self._mc_passes or self._labels:
+            option = "Each of `repair`, `labels` and MC dropout"
+            raise WiringError(f"{inputs.NEEDS_CLASSES.format(option)} Leave it out.")
+        reading = Reading(step.tracer.pairings.of_given(route, confidence, correct, "probabilities"), True)
+        reading.has_classes = False
+        reading.target = reading.target.to(confidence.device)
+        return reading, confidence
 
     def _choose(self, step: Step) -> Choice | None:
         if step.tracer.compiled_losses:

@@ -69,7 +69,10 @@ class Reading:
         target: ``[P]``.
         counted: Boolean ``[P]``, or None for all. Masks on the terms are not in it.
         faults: Reasons to refuse it, each with a tensor that says whether it applies.
+        has_classes: If False, ``target`` says whether each row is correct.
     """
+
+    has_classes = True
 
     def __init__(self, pairing: Pairing, keeps_probabilities: bool = False, has_threshold: bool = False) -> None:
         self.pairing, scores = pairing, pairing.scores
