@@ -60,6 +60,8 @@ class Facts(NamedTuple):
     base: Held | None = None
     """If the form is not "same": the label itself, in the same order."""
     is_one_hot: bool = False
+    may_be_reversed: bool = False
+    """Whether its largest values may have become its smallest, as in ``y < 0.5`` or ``-y + 1``."""
     is_tally: bool = False
     """Whether it sums up the whole batch, as the share of a class does."""
 

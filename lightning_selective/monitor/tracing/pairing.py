@@ -236,6 +236,8 @@ class Pairings:
         if is_softmax and not is_one_class:  # the reading checks by value that the target is one-hot
             if label.form == "flipped" or (is_flipped and not label.base):
                 return None
+            if source.classes == 2 and label.may_be_reversed and not (is_altered and label.base):
+                return None  # with two classes, the complement of a one-hot target is one-hot too
             pairing = self._meet(facts, target, label, result, "same")
             pairing.is_one_hot = True
             return pairing

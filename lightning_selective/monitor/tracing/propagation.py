@@ -32,6 +32,7 @@ def merged(parts: list[Facts], trail: Trail) -> Facts:
             origins=_union(part.origins for part in parts),
             values=trail,
             is_one_hot=any(part.is_one_hot for part in parts),
+            may_be_reversed=any(part.may_be_reversed for part in parts),
             is_tally=all(part.is_tally for part in parts if part.origins),
         )
     return facts._replace(
@@ -83,7 +84,7 @@ def move(call: Call, position: int) -> Facts:
     if call.name in ("expand", "expand_as", "broadcast_to"):
         return _moved(facts, tensor, output, lambda numbers: numbers.expand(shape))
     if call.name == "one_hot":
-        return look_up(facts, tensor, output)._replace(is_one_hot=True)
+        return look_up(facts, tensor, output)._replace(is_one_hot=True, may_be_reversed=False)
     if call.name == "pad":
         args, kwargs = (call.argument(1, "pad"),), {}
     if selectors:  # the step may go on to change its indices
@@ -213,11 +214,23 @@ def _form_after(call: Call, facts: Facts) -> tuple[Any, float | None]:
     return "other", None
 
 
+def _may_reverse(call: Call, form: str, constant: float | None) -> bool:
+    """Return whether the call may turn a label's zeros into its largest values."""
+    if form == "validity" or (form, constant) == ("is", 1):
+        return False
+    if call.name in ("mul", "div"):
+        return (call.number() or 0) < 0
+    return call.name in ("neg", "rsub", "invert", "xor", "lt", "le", "eq", "ne")
+
+
 def of_labels(call: Call, memory: Memory) -> Facts:
     """Handle a call in which no operand is learned."""
     labels = call.having("trail")
     tensor, first = labels[0]
     form, constant = _form_after(call, first)
+    if _may_reverse(call, form, constant):
+        first = first._replace(may_be_reversed=True)
+        labels = [(tensor, first), *labels[1:]]
     if form != "other":
         base = memory.hold(tensor) if first.form == "same" else first.base
         return first._replace(form=form, constant=constant, base=None if form == "same" else base)

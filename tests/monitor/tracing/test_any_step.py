@@ -143,6 +143,15 @@ def test_a_loss_on_the_wrong_classes_does_not_turn_the_target_around():
     assert_monitored(callback.curves, model(X), (Y > 0).long(), G)
 
 
+@pytest.mark.parametrize("complement", [lambda hot: hot < 0.5, lambda hot: -hot + 1, lambda hot: 2 * hot == 0])
+def test_another_complement_of_a_one_hot_target_is_refused(complement):
+    def step(model, batch):
+        return (model(batch[0]).softmax(1) * complement(F.one_hot(batch[1], 2))).sum()
+
+    with pytest.raises(ValueError, match="predict_fn"):
+        validate(step, loader(X, (Y > 0).long(), G), 2)
+
+
 def test_the_accuracy_of_each_group_is_no_mask():
     def by_group(module, batch):
         predicted = module(batch[0]).argmax(1)
