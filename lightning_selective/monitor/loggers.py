@@ -61,8 +61,8 @@ def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
 class Publisher:
     """Calls the loggers on the training thread of rank 0, and turns whatever fails into a warning.
 
-    Summaries and figures are prepared elsewhere. Those that are ready are written whenever Lightning logs, and the rest
-    when the loop returns or raises. That is before the loggers are finalized, and before any ``on_fit_end``.
+    Summaries and figures are prepared elsewhere. They are written after the next training batch or when Lightning
+    logs, and the last ones when the loop returns or raises, before any ``on_fit_end``.
     """
 
     def __init__(self, trainer: Any, name: str, coverages: tuple[float, ...], figure: bool) -> None:
@@ -91,6 +91,10 @@ class Publisher:
         """Queue each use of a result's repair, if it has one."""
         for use, summary in summarize_repair(result, position, self._coverages).items():
             self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
+
+    def write_summaries(self) -> None:
+        """Write all that are queued, so that the tab shows a validation as soon as training has moved on."""
+        self._write_summaries(leave=0)
 
     def close(self) -> None:
         self._patches.undo()

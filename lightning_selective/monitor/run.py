@@ -113,6 +113,8 @@ class Run:
             self.patches.wrap(self.trainer.strategy, "training_step", self._own_training_step)
 
     def end_training_batch(self) -> None:
+        if self.publisher is not None:
+            self.publisher.write_summaries()
         if self.switch is not None:
             self.switch.end_batch()
         for guard in self._own_dro:

@@ -134,10 +134,13 @@ def test_the_tab_follows_training(page):
 
         class Looks(pl.Callback):
             def on_validation_end(self, trainer, module):
-                if not trainer.sanity_checking:  # the page is never reloaded, and training is still going on
+                if not trainer.sanity_checking:
                     history.append(callback.curves)
+
+            def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+                if history and batch_idx == 0:  # the page is never reloaded, and training is still going on
                     expect(tab.locator("#epoch-value")).to_have_text(
-                        f"{trainer.current_epoch}, step {trainer.global_step - 1} (newest)"
+                        f"{trainer.current_epoch - 1}, step {trainer.global_step - 2} (newest)"
                     )
                     check_numbers(page, tab, callback.curves, 40)
 
