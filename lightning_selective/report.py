@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_selective import migrations
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
+from lightning_selective.certify.promises import RuleCheck, check
 from lightning_selective.certify.release import judge
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
@@ -167,6 +168,14 @@ class Report:
         """
         return triage(self.evidence(label), missed=missed, false_alarms=false_alarms, review=review, delta=delta)
 
+    def check(self, rule: Certificate | Triage) -> RuleCheck:
+        """Test the promises of a shipped rule on these new rows, which must be a random sample.
+
+        If every promise holds, the chance that any is called broken is at most the rule's ``delta``. Groups and labels
+        match by name. Rows that were read in another way than the certified ones are refused.
+        """
+        return check(rule, self.evidence(rule.label if self.labels else None))
+
     def find_groups(
         self,
         *,
@@ -212,13 +221,18 @@ class Report:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
         return scalars_of(self)
 
-    def to_frame(self, coverage: float = 0.8) -> Any:
-        """A pandas DataFrame with a row for each group, at this coverage. With several labels, for each pair."""
+    def to_frame(self, coverage: float = 0.8, *, threshold: Any = ...) -> Any:
+        """A pandas DataFrame with a row for each group, at this coverage. With several labels, for each pair.
+
+        A ``threshold``, such as a certificate's, replaces the coverage: rows at least that confident are answered.
+        """
         import pandas
 
         if self.labels:
-            frames = {label: each.to_frame(coverage) for label, each in self.labels.items()}
+            frames = {label: each.to_frame(coverage, threshold=threshold) for label, each in self.labels.items()}
             return pandas.concat(frames, names=["label"])
+        if threshold is not ...:  # None is what a failed certificate has, and is refused
+            coverage = self._coverage_at(check_float("threshold", threshold, "[-inf, inf]"))
         return pandas.DataFrame(group_columns(self, coverage), index=pandas.Index(self.group_names, name="group"))
 
     def plot(self) -> Any:
@@ -363,14 +377,26 @@ class Report:
     def class_rates(self, at: int) -> tuple[Tensor, Tensor]:
         """``[K]`` each: every true class's accuracy, and the share of it that is kept, at the point ``at``."""
         samples = self.samples()
-        group_mass = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
-        mass = np.append(group_mass, 1)[samples.group]
+        mass = self._mass_of(samples)
         is_kept = samples.confidence >= float(self.curves.thresholds[at])
         total, kept, correct = (
             torch.from_numpy(np.bincount(samples.target, mass * part, self.rule.classes))
             for part in (1, is_kept, is_kept & samples.is_correct)
         )
         return correct / kept, kept / total
+
+    def _mass_of(self, samples: CalibrationSet) -> np.ndarray:
+        """How much each row counts in an average."""
+        group_mass = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
+        return np.append(group_mass, 1)[samples.group]
+
+    def _coverage_at(self, threshold: float) -> float:
+        """The coverage that curves must ask for to keep the very rows that ``threshold`` keeps."""
+        samples = self.samples()
+        coverage = np.average(samples.confidence >= threshold, weights=self._mass_of(samples))
+        if not coverage:
+            raise ValueError(f"No row has a confidence of at least `threshold`, {threshold:g}, so none is answered.")
+        return coverage - 1e-10
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""

@@ -365,9 +365,7 @@ def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | N
     """The rule of a certificate or a number. ``label`` is the key under which it was given, if it came in a dict."""
     rule: Rule = getattr(given, "rule", Rule(classes=0))
     if rule is None:
-        raise ValueError(
-            "This certificate has no `rule`. Use one that `certify` made, or give a number as `threshold`."
-        )
+        raise ValueError("This certificate has no `rule`. Use one from `certify`, or give a number as `threshold`.")
     if label is not None and (rule.column is None or given.label not in (None, label)):
         raise ValueError(f"The rule under {label!r} must come from a report with `labels`, and from label={label!r}.")
     if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
