@@ -109,7 +109,7 @@ def test_promises_break_just_when_scipy_rejects_them():
 
 
 def test_copies_within_a_cluster_are_no_more_evidence():
-    certificate, new = report_of(rows(0)).certify(accuracy=0.95), rows(2, 200, skill=(2, 1.7))
+    certificate, new = report_of(rows(0)).certify(accuracy=0.95), rows(2, 200, skill=(2, 1.5))
     copies = new.loc[new.index.repeat(50)].reset_index()
     assert len(report_of(copies).check(certificate).broken) == 1
     assert not report_of(new).check(certificate).broken
