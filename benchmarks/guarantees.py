@@ -7,6 +7,7 @@ import pandas
 import torch
 from scipy.special import ndtr
 
+from benchmarks import comparisons
 from benchmarks.answers import compare_methods
 from benchmarks.measure import real_data, report, two_class_rows
 from lightning_selective import certify_threshold, evaluate, verdict
@@ -178,3 +179,4 @@ def run(device: str) -> None:
     for finding in ("Effusion", "Cardiomegaly", "Pneumothorax", "Hernia"):
         review, wrong = nih_triage(frame, finding, frame.patient).review, nih_error_rate(frame, finding, 200)
         report(f"triage of NIH's {finding}", f"{review:.1%} to review; wrong in {wrong:.1%} of 200 draws of patients")
+    comparisons.run(device)

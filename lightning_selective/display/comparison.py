@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from lightning_selective.display.summary import Comparison
+from lightning_selective.judge import comparison
+from lightning_selective.judge.verdicts import ALPHA
 from lightning_selective.text import align, percent, printable
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ _USES = {"second_opinion": "second opinion", "refit": "refit"}
 
 
 def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | None:
-    """Of one label, with the losses of these ``uses``. None without a repair."""
+    """Of one label, with the gains and losses of these ``uses``. None without a repair."""
     if result.second_opinion is None or result.refit is None or result.second_opinion.problem or result.problem:
         return None
     models = {"as trained": result, "second opinion": result.second_opinion, "refit": result.refit}
@@ -28,24 +30,24 @@ def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     names = ["class 0 (specificity)", "class 1 (sensitivity)"] if result.has_positives else None
     names = names or [f"class {label}" for label in range(result.rule.classes)]
 
-    losses, largest = {}, torch.zeros(len(names), dtype=torch.float64)
-    for use, name in _USES.items():
-        rates, where = (whole, "without abstention") if use == "refit" else (answered, f"at {coverage} coverage")
-        before, after = rates["as trained"], rates[name].nan_to_num(0.0)  # a class with no answers has lost them all
-        loss = (before - after).nan_to_num(0.0)
-        largest = largest.maximum(loss)
-        losses[use] = [
-            f"The {name} costs {names[label]}: {percent(float(before[label]))} falls to "
-            f"{percent(float(after[label]))} {where}."
-            for label in loss.argsort(descending=True)[:3].tolist()
-            if loss[label] > result.task.min_gap
-        ]
+    losses, gains = [], []
+    # Groups that were found on these rows would gain by chance alone, so no difference is claimed for them.
+    for use in () if result.search_refusal() else uses:
+        name = _USES[use]
+        by_group = models[name].compare(result, coverage=result.repair.coverage)
+        gains += [by_group.headline(name), *by_group.gains(name)]
+        if not result.classes_are_groups:
+            losses += _by_class(models[name], result, names).losses(name)
+        losses += by_group.losses(name)
 
     def row(title: str, values: list[torch.Tensor]) -> list[str]:
         return [title, *(percent(float(value)) for value in values)]
 
     table = [["", *models]]
-    shown = sorted(largest.argsort(descending=True, stable=True)[:_MOST_CLASSES].tolist())
+    changes = torch.stack(
+        [rates[name].nan_to_num(0.0) - rates["as trained"] for rates in (answered, whole) for name in models]
+    )
+    shown = sorted(changes.nan_to_num(0.0).amin(0).argsort(stable=True)[:_MOST_CLASSES].tolist())
     for point, rates, where in ((at, answered, coverage), (0, whole, "100%")):
         table.append(
             row(f"lowest group at {where}", [each.curves.min_group_accuracy[point] for each in models.values()])
@@ -53,7 +55,7 @@ def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
         table.append(row(f"average at {where}", [each.curves.accuracy[point] for each in models.values()]))
         table += [row(f"{names[label]} at {where}", [each[label] for each in rates.values()]) for label in shown]
 
-    notes = [_fewer_answers(name, result, models[name], at) for name in _USES.values()]
+    notes = gains + [_fewer_answers(name, result, models[name], at) for name in _USES.values()]
     if len(names) > _MOST_CLASSES:
         notes.append(f"Listed are the {_MOST_CLASSES} of {len(names):,} classes that lose most.")
     if not result.repair.helps:
@@ -62,10 +64,21 @@ def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     rows = "out of fold" if result.second_opinion.refusal and result.is_validation else "on the test rows"
     return Comparison(
         title=f"Repair at {coverage} coverage, {rows}",
-        losses=[sentence for use in uses for sentence in losses[use]],
+        losses=losses,
         table=table,
         notes=list(filter(None, notes)),
     )
+
+
+def _by_class(after: Report, before: Report, names: list[str]) -> comparison.Comparison:
+    """The same comparison with the classes as its groups, as a gain for every group can hide the loss of a class."""
+    coverage = before.repair.coverage
+    new, baseline = (
+        rows._replace(group=rows.target, members=None, group_names=names)
+        for rows in (after.samples(), before.samples())
+    )
+    thresholds = after.threshold_at(coverage), before.threshold_at(coverage)
+    return comparison.compare(new, baseline, thresholds, coverage, ALPHA)
 
 
 def _fewer_answers(name: str, before: Report, after: Report, at: int) -> str:
@@ -80,7 +93,9 @@ def _fewer_answers(name: str, before: Report, after: Report, at: int) -> str:
 
 
 def as_text(found: Comparison) -> str:
-    return "\n".join([f"{found['title']}:", *found["losses"], align(found["table"]), *map(printable, found["notes"])])
+    return "\n".join(
+        [f"{found['title']}:", *map(printable, found["losses"]), align(found["table"]), *map(printable, found["notes"])]
+    )
 
 
 def repair_table(result: Report) -> str:

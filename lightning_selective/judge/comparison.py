@@ -134,31 +134,34 @@ class _Estimate(NamedTuple):
     spread: np.ndarray
     """``√(n · accuracy · (1 − accuracy))``."""
     residuals: Any
-    """Sparse ``[groups, clusters]``. Without clusters, each row is one."""
+    """Sparse ``[clusters, groups]``. Without clusters, each row is one."""
     norm: np.ndarray
 
 
-def _estimate(rows: CalibrationSet, threshold: float, z: float) -> _Estimate:
+def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair of a row and a group that it is in."""
+    if rows.members is None:
+        return np.arange(rows.size), rows.group.astype(int)
+    places = rows.of_groups()
+    return np.concatenate(places), np.arange(len(places)).repeat(list(map(len, places)))
+
+
+def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshold: float, z: float) -> _Estimate:
     num_groups = len(rows.group_names)
     is_kept = rows.confidence >= threshold
-    if rows.members is None:
-        row = np.flatnonzero(is_kept & (rows.group < num_groups))
-        group = rows.group[row]
-    else:
-        places = [own[is_kept[own]] for own in rows.of_groups()]
-        row = np.concatenate(places)
-        group = np.repeat(range(num_groups), list(map(len, places)))
+    kept = np.flatnonzero(is_kept[row])
+    row, group = row[kept], group[kept]
     is_correct = rows.is_correct[row]
-    size = np.bincount(group, minlength=num_groups)
-    accuracy = np.bincount(group, is_correct, num_groups) / size
-    spread = np.sqrt(size * accuracy * (1 - accuracy))
-    unit = row
-    if rows.cluster is not None:
-        unit = rows.cluster[row]
-        size = size / _design_effect(rows.take(is_kept))
+    wrong, correct = np.bincount(2 * group + is_correct, minlength=2 * num_groups).reshape(-1, 2).T
+    size = wrong + correct
+    accuracy, spread = correct / size, np.sqrt(wrong * correct / size)
+    unit = row if rows.cluster is None else rows.cluster[row]
     # Entries of the same cluster are summed. Dividing by `size`, as a residual is defined, would change no cosine.
-    residuals = csr_array((is_correct - accuracy[group], (group, unit)), shape=(num_groups, rows.size))
-    norm = np.sqrt(residuals.power(2).sum(1))
+    residuals = csr_array((is_correct - accuracy[group], (unit, group)), shape=(rows.size, num_groups))
+    norm = spread
+    if rows.cluster is not None:
+        norm = np.sqrt(residuals.power(2).sum(0))
+        size = size / _design_effect(rows.take(np.flatnonzero(is_kept)))
     low, high = wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z)
     return _Estimate(accuracy, accuracy - low.numpy(), high.numpy() - accuracy, spread, residuals, norm)
 
@@ -182,8 +185,10 @@ def compare(
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))
-    after, before = _estimate(new, thresholds[0], z), _estimate(baseline, thresholds[1], z)
-    products = after.residuals @ before.residuals.T
+    row, group = _memberships(new)
+    after = _estimate(new, row, group, thresholds[0], z)
+    before = _estimate(baseline, row, group, thresholds[1], z)
+    products = after.residuals.T @ before.residuals
 
     def interval(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """``[3, pairs]``: the difference, low and high of the new model's groups against these of the baseline."""

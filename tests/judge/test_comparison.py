@@ -43,7 +43,8 @@ def literal(frame, members, reports, coverage, delta, units):
         effective = brentq(lambda n: wilson(rate, n, norm.isf(0.025))[0] - low, 0.1, 1e6)
         return rate, size, residual, *wilson(rate, effective, z)
 
-    new, old = ([side(*pair, group) for group in range(len(members))] for pair in zip(["new", "old"], reports))
+    new = [side("new", reports[0], group) for group in range(len(members))]
+    old = [side("old", reports[1], group) for group in range(len(members))]
 
     def interval(ours, theirs):
         (b, n_b, r_b, l_b, u_b), (a, n_a, r_a, l_a, u_a) = ours, theirs

@@ -88,7 +88,10 @@ def test_a_thinned_sample_keeps_its_weights():
 def test_the_table_says_first_which_class_pays_and_who_gets_fewer_answers():
     callback = tested(shortcut_model())
     lines, plain, refit = repair_table(callback.report).splitlines(), callback.curves, callback.report.refit.curves
-    assert "costs class" in lines[1] and "fewer answers" in lines[-1]
+    assert "loses on class" in lines[1] and "fewer answers" in lines[-1]
+    comparison = callback.report.refit.compare(callback.report)
+    assert {comparison.headline("refit"), *comparison.gains("refit"), *comparison.losses("refit")} <= set(lines)
+    print(*lines, sep="\n")
     shown = next(line for line in lines if line.startswith("class 1 (sensitivity) at 100%")).split()[-3::2]
     assert shown == [f"{float(each.sensitivity[0]):.1%}" for each in (plain, refit)]
     assert "repair=True" not in str(callback.report) + str(callback.report.second_opinion)
