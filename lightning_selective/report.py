@@ -32,7 +32,7 @@ from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
-from lightning_selective.judge.comparison import Comparison, compare
+from lightning_selective.judge.comparison import Comparison, check_same_order, compare
 from lightning_selective.judge.sentences import Setting, advise, advise_without_classes
 from lightning_selective.task import Task
 from lightning_selective.text import printable
@@ -214,6 +214,7 @@ class Report:
         refusal = self.search_refusal() or baseline.search_refusal()
         if refusal:
             raise ValueError(refusal)
+        check_same_order(self.table, baseline.table)
         thresholds = [each._of_label(label).threshold_at(coverage) for each in (self, baseline)]
         return compare(*rows, thresholds, coverage, delta)
 

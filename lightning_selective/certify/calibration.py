@@ -50,22 +50,25 @@ class CalibrationSet(NamedTuple):
 
     @classmethod
     def decode(cls, rows: Rows, rule: Rule, group_names: Sequence[str], **context: Any) -> "CalibrationSet":
-        """Unpack the rows that are counted. ``context`` has the fields from ``exempt`` on."""
+        """Unpack the rows that are counted, perhaps as views of them. ``context`` has the fields from ``exempt`` on."""
         rows = rows.to(torch.device("cpu"))
         cell = rows.cell.numpy()
         places = np.arange(len(cell))
         counted = cls(
             confidence=rows.confidence.numpy(),
-            is_correct=cell % 2 == 1,
-            target=cell // 2 % 2 if rows.target is None else rows.target.long().numpy(),
-            group=cell // 4,
+            is_correct=cell & 1 == 1,
+            target=cell >> 1 & 1 if rows.target is None else rows.target.long().numpy(),
+            group=cell >> 2,
             members=None if rows.members is None else rows.members.numpy(),
             cluster=None if rows.clusters is None else rows.clusters.numpy(),
             table_row=places if rows.table_rows is None else rows.table_rows.numpy(),
             rule=rule,
             group_names=group_names,
             **context,
-        ).take(cell < first_slot(len(group_names)))
+        )
+        is_counted = cell < first_slot(len(group_names))
+        if not is_counted.all():
+            counted = counted.take(is_counted)
         if counted.cluster is None:
             return counted
         # A row without a cluster is a cluster of its own.

@@ -19,6 +19,7 @@ from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.tables import text_table
 from lightning_selective.files import write_file
 from lightning_selective.find.found import FoundGroups
+from lightning_selective.judge.comparison import Comparison
 from lightning_selective.report import Report
 from lightning_selective.text import listing, percent, printable
 
@@ -28,7 +29,8 @@ _FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 
 def audit_file(arguments: Namespace) -> bool:
     """Print the report, and return whether the release checks are met."""
-    report = _evaluate(arguments)
+    report, keys = _evaluate(arguments)
+    comparisons = _compare(report, keys, arguments) if arguments.baseline else {}
     rules, searches = _decide(report, arguments)
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     found = [name for search in searches for name in search.names]
@@ -42,9 +44,14 @@ def audit_file(arguments: Namespace) -> bool:
         title = arguments.title or f"Audit of {arguments.file.name}"
         write_file(arguments.html, review_page(report, title, judgement, rules, searches, arguments.coverage))
     if arguments.json:
-        _print_json(report, judgement, rules, searches)
+        _print_json(report, judgement, rules, searches, comparisons)
     else:
         _print_text(report, judgement, rules, searches, arguments.coverage)
+        for label, comparison in comparisons.items():
+            title = printable(
+                f"{label} against {arguments.baseline.name}:" if label else f"Against {arguments.baseline.name}:"
+            )
+            print(f"\n{title}\n{comparison}")
     for check in judgement.checks:
         if not check.passed:
             print(f"Missed: {printable(str(check))}", file=sys.stderr)
@@ -71,7 +78,21 @@ def _save_rule(report: Report, rules: list[Triage], judgement: Judgement, path: 
         made[0].save(path)
 
 
-def _evaluate(arguments: Namespace) -> Report:
+def _compare(report: Report, keys: list[str], arguments: Namespace) -> dict[str, Comparison]:
+    """A comparison for each label, or one under "". The baseline's file is read with the same flags."""
+    baseline, baseline_keys = _evaluate(Namespace(**vars(arguments) | {"file": arguments.baseline}))
+    if keys != baseline_keys:
+        raise ValueError(f"{arguments.baseline} must have the same keys in --on, in the same order. Sort both files.")
+    labels = [*report.labels] or [""]
+    delta = arguments.delta / len(labels)
+    return {
+        label: report.compare(baseline, coverage=arguments.coverage, delta=delta, label=label or None)
+        for label in labels
+    }
+
+
+def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:
+    """The report, and any keys that a baseline's rows must match."""
     rows = Rows(arguments)
     report = evaluate_rows(rows, arguments)
     for reason, count in rows.skipped.items():
@@ -79,7 +100,8 @@ def _evaluate(arguments: Namespace) -> Report:
     for label, each in (report.labels or {"": report}).items():
         _note_misreading(f"{label}: " if label else "", each)
     _, _, counted = report.reading.partition("; ")
-    return report.with_fields(reading=f"Read {_describe(arguments, rows.skipped)}; {counted}")
+    keys = list(rows.output.text(arguments.on[0])) if arguments.on and arguments.baseline else []
+    return report.with_fields(reading=f"Read {_describe(arguments, rows.skipped)}; {counted}"), keys
 
 
 def _describe(arguments: Namespace, skipped: dict[str, int]) -> str:
@@ -160,7 +182,13 @@ def _print_text(
     print("\n\n".join(blocks))
 
 
-def _print_json(report: Report, judgement: Judgement, rules: list[Triage], searches: list[FoundGroups]) -> None:
+def _print_json(
+    report: Report,
+    judgement: Judgement,
+    rules: list[Triage],
+    searches: list[FoundGroups],
+    comparisons: dict[str, Comparison],
+) -> None:
     found = [{"text": search.lines, "groups": list(map(dataclasses.asdict, search))} for search in searches]
     content = {
         "version": JSON_VERSION,
@@ -172,6 +200,10 @@ def _print_json(report: Report, judgement: Judgement, rules: list[Triage], searc
         "reservations": judgement.reservations,
         "triage": list(map(dataclasses.asdict, rules)),
         "found": found,
+        "comparisons": [
+            {"label": label or None, "text": each.lines, "lowest": each.lowest, **each.to_frame().to_dict("list")}
+            for label, each in comparisons.items()
+        ],
         "reading": report.reading,
         "labels": {label: _numbers(each) for label, each in report.labels.items()},
     }

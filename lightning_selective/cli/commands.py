@@ -103,6 +103,7 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     add("--find", nargs="*", metavar="COL", help="search these columns, or all the others, for groups that fail")
 
     add = audit.add_argument_group("reading and writing").add_argument
+    add("--baseline", type=Path, metavar="FILE", help="compare with another model: the same rows, in the same columns")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
     add("--encoding", help="of a text file, such as shift_jis (default: Unicode or Windows-1252)")
     add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, or are ordinary text")
@@ -152,7 +153,7 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         "--delta",
         type=inner,
         default=0.05,
-        help="the chance that a certificate, a triage rule or a found group is wrong (default: 0.05)",
+        help="the chance that a certificate, a triage rule, a comparison or a found group is wrong (default: 0.05)",
     )
     add(
         "--min-group-coverage", type=fraction, default=0.0, metavar="C", help="that threshold must keep C of each group"
@@ -171,7 +172,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         "a score or target column is named twice": any(
             len(set(names)) < len(names) for names in (arguments.scores, columns)
         ),
-        "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2)),
+        "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2))
+        and not (arguments.baseline and len(arguments.on) == 1),
         "triage takes exactly two of --missed, --false-alarms and --review": errors and len(errors) + has_review != 2,
         "triage needs --logits or --probabilities, and no --confidence": errors
         and (arguments.score or arguments.confidence),
@@ -241,7 +243,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
         run(arguments.output, arguments.seed)
         return 0
-    for file in filter(None, [arguments.file, arguments.rule, arguments.truth]):
+    for file in filter(None, [arguments.file, arguments.baseline, arguments.rule, arguments.truth]):
         _protect_input(file, arguments.html)
     old_content = arguments.save_rule and _start_of(arguments.save_rule)
     if old_content and b'"lightning_selective.rule"' not in old_content:

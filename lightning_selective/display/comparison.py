@@ -31,13 +31,21 @@ def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     names = names or [f"class {label}" for label in range(result.rule.classes)]
 
     losses, gains = [], []
-    # Groups that were found on these rows would gain by chance alone, so no difference is claimed for them.
-    for use in () if result.search_refusal() else uses:
+    for use in uses:
         name = _USES[use]
-        by_group = models[name].compare(result, coverage=result.repair.coverage)
+        try:
+            by_group = models[name].compare(result, coverage=result.repair.coverage)
+        except ValueError:
+            gains = [
+                "No difference is claimed, as the head saw only a sample of these rows or the groups were found on "
+                "them. Test on other rows."
+            ]
+            break
         gains += [by_group.headline(name), *by_group.gains(name)]
-        if not result.classes_are_groups:
-            losses += _by_class(models[name], result, names).losses(name)
+        if use == "refit":  # it changes the predictions, also for a user who never abstains
+            losses += _by_class(models[name], result, names, 1.0).losses("refit, without abstention,")
+        elif not result.classes_are_groups:
+            losses += _by_class(models[name], result, names, result.repair.coverage).losses(name)
         losses += by_group.losses(name)
 
     def row(title: str, values: list[torch.Tensor]) -> list[str]:
@@ -70,9 +78,8 @@ def compare(result: Report, uses: Sequence[str] = tuple(_USES)) -> Comparison | 
     )
 
 
-def _by_class(after: Report, before: Report, names: list[str]) -> comparison.Comparison:
+def _by_class(after: Report, before: Report, names: list[str], coverage: float) -> comparison.Comparison:
     """The same comparison with the classes as its groups, as a gain for every group can hide the loss of a class."""
-    coverage = before.repair.coverage
     new, baseline = (
         rows._replace(group=rows.target, members=None, group_names=names)
         for rows in (after.samples(), before.samples())

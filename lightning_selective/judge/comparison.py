@@ -14,8 +14,7 @@ from scipy.special import ndtri
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
 from lightning_selective.functional.curves import wilson_interval
-from lightning_selective.functional.ranking import ExactRows
-from lightning_selective.functional.rows import Rows
+from lightning_selective.functional.rows import Rows, first_slot
 from lightning_selective.text import group_name, listing, percent, printable
 
 _MOST_SENTENCES = 5  # about the groups that lose, and as many about those that gain
@@ -62,7 +61,9 @@ class Comparison:
         )
 
     def gains(self, model: str = "model") -> list[str]:
-        return _changes(f"The {model} gains", self._frame[self._frame.low > 0])
+        frame = self._frame
+        answered = frame[frame.accuracy.notna() & frame.baseline.isna()]
+        return _naming(f"The {model} now answers", answered) + _changes(f"The {model} gains", frame[frame.low > 0])
 
     @property
     def lines(self) -> list[str]:
@@ -110,10 +111,13 @@ def check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
             "targets": rows.target,
             "groups": rows.group,
             "overlapping groups": rows.members,
-            "clusters": None if rows.cluster is None else pandas.factorize(rows.cluster)[0],  # whatever their ids
+            "clusters": rows.cluster,
             "places in the data": rows.table_row,
         }
 
+    if new.cluster is not None and baseline.cluster is not None and not np.array_equal(new.cluster, baseline.cluster):
+        # The same clusters may have other ids.
+        new, baseline = (rows._replace(cluster=pandas.factorize(rows.cluster)[0]) for rows in (new, baseline))
     of_baseline = facts(baseline)
     for name, fact in facts(new).items():
         if not np.array_equal(fact, of_baseline[name]):
@@ -122,6 +126,19 @@ def check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
                 f"({new.size:,} rows) and the baseline ({baseline.size:,}). Evaluate both on the same rows, "
                 "unshuffled, and with the same groups, clusters and weights."
             )
+
+
+def check_same_order(table: Any, other: Any) -> None:
+    """Raise if two DataFrames hold the same ids, in their index or in a column, but in another order."""
+    if not (isinstance(table, pandas.DataFrame) and isinstance(other, pandas.DataFrame)):
+        return
+    columns = {"index": (table.index, other.index)}
+    for name, column in table.items():
+        if name in other and pandas.api.types.infer_dtype(column) in ("integer", "string"):
+            columns[f"column {name!r}"] = pandas.Index(column), pandas.Index(other[name])
+    for name, (ours, theirs) in columns.items():
+        if not ours.equals(theirs) and ours.is_unique and set(ours) == set(theirs):
+            raise ValueError(f"The {name} of the two tables has the same ids in another order. Sort both by it.")
 
 
 class _Estimate(NamedTuple):
@@ -141,7 +158,8 @@ class _Estimate(NamedTuple):
 def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
     """Each pair of a row and a group that it is in."""
     if rows.members is None:
-        return np.arange(rows.size), rows.group.astype(int)
+        row = np.flatnonzero(rows.group < len(rows.group_names))
+        return row, rows.group[row].astype(int)
     places = rows.of_groups()
     return np.concatenate(places), np.arange(len(places)).repeat(list(map(len, places)))
 
@@ -152,7 +170,8 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     kept = np.flatnonzero(is_kept[row])
     row, group = row[kept], group[kept]
     is_correct = rows.is_correct[row]
-    wrong, correct = np.bincount(2 * group + is_correct, minlength=2 * num_groups).reshape(-1, 2).T
+    counts = np.bincount(2 * group + is_correct, minlength=2 * num_groups).reshape(-1, 2)
+    wrong, correct = counts.T
     size = wrong + correct
     accuracy, spread = correct / size, np.sqrt(wrong * correct / size)
     unit = row if rows.cluster is None else rows.cluster[row]
@@ -160,20 +179,20 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     residuals = csr_array((is_correct - accuracy[group], (unit, group)), shape=(rows.size, num_groups))
     norm = spread
     if rows.cluster is not None:
-        norm = np.sqrt(residuals.power(2).sum(0))
-        size = size / _design_effect(rows.take(np.flatnonzero(is_kept)))
+        norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
+        size = size / _design_effect(rows, is_kept, counts)
     low, high = wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z)
     return _Estimate(accuracy, accuracy - low.numpy(), high.numpy() - accuracy, spread, residuals, norm)
 
 
-def _design_effect(kept: CalibrationSet) -> np.ndarray:
-    """The same that widens the intervals of the curves."""
-    num_groups = len(kept.group_names)
-    columns = kept.confidence, (4 * kept.group + kept.is_correct).astype(np.int32), kept.members, kept.cluster
-    rows = Rows(*columns).map(torch.from_numpy)  # type: ignore[arg-type]
-    moments = cluster_moments(rows, torch.zeros_like(rows.cell), num_groups, 1)[0]
-    by_outcome = ExactRows(rows, num_groups).total.sum(1).T[..., None]
-    return accuracy_design_effect(moments.double(), by_outcome.double())[:-1, 0].numpy()
+def _design_effect(rows: CalibrationSet, is_kept: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The same that widens the curves' intervals. ``counts`` has each group's kept wrong and correct rows."""
+    cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(len(counts))).astype(np.int32)
+    packed = Rows(rows.confidence, cell, rows.members, rows.cluster).map(torch.from_numpy)  # type: ignore[arg-type]
+    moments = cluster_moments(packed, torch.zeros_like(packed.cell), len(counts), 1)[0]
+    pooled = np.count_nonzero(is_kept & ~rows.is_correct), np.count_nonzero(is_kept & rows.is_correct)
+    kept = torch.from_numpy(np.vstack([counts, pooled]).T[..., None])
+    return accuracy_design_effect(moments.double(), kept.double())[:-1, 0].numpy()
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
@@ -182,6 +201,7 @@ def compare(
 ) -> Comparison:
     """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
     check_same_rows(new, baseline)
+    baseline = baseline._replace(cluster=new.cluster)  # so that a code means the same cluster in both
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))

@@ -1,5 +1,6 @@
 """Two models on the same rows, against a literal slow version."""
 
+import json
 import math
 import pickle
 
@@ -10,6 +11,7 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from lightning_selective import Groups, evaluate
+from lightning_selective.cli import main
 
 
 def two_models(rows=600, seed=0):
@@ -113,7 +115,7 @@ def test_a_model_is_not_better_for_answering_none_of_its_worst_group():
     silent = evaluate(frame.old.where(frame.g > 0, frame.old * 1e-9), frame.y, frame.g)
     comparison = silent.compare(evaluate(frame.old, frame.y, frame.g), coverage=0.5)
     assert np.isnan(comparison.lowest).all() and np.isnan(comparison.to_frame().difference.iloc[0])
-    assert "cannot be compared" in str(comparison)
+    assert "cannot be compared" in str(comparison) and "no longer answers group 0" in str(comparison)
 
 
 def test_a_group_under_min_rows_is_shown_but_not_judged():
@@ -157,3 +159,46 @@ def test_bad_arguments_are_refused():
             report.compare(report, **{name: 80})
     with pytest.raises(ValueError, match="exact=True"):
         report.compare(report.without_rows())
+
+
+def test_right_or_wrong_answers_compare_as_the_classifier_behind_them():
+    frame = two_models()
+    options = {"groups": frame.g, "clusters": frame.patient}
+    new, old = (evaluate(frame[model], frame.y, **options) for model in ("new", "old"))
+    options["clusters"] = -frame.patient  # other ids, which only one of the two gets
+    new_answers = evaluate(correct=(frame.new > 0) == frame.y, confidence=frame.new.abs(), **options)
+    options["clusters"] = frame.patient
+    old_answers = evaluate(correct=(frame.old > 0) == frame.y, confidence=frame.old.abs() ** 3 - 9, **options)
+    pd.testing.assert_frame_equal(new_answers.compare(old_answers).to_frame(), new.compare(old).to_frame())
+
+
+@pytest.mark.parametrize("cause", ["index", "column 'id'"])
+def test_the_tables_ids_show_another_order_where_nothing_else_can(cause):
+    frame = two_models().assign(id=lambda frame: "q" + frame.index.astype(str))
+    other = frame[::-1] if cause == "index" else frame[::-1].reset_index(drop=True)
+    new, old = (evaluate(correct=each.y, confidence=each.new, table=each) for each in (frame, other))
+    assert new.compare(new).lowest[0] == 0
+    with pytest.raises(ValueError, match=cause):
+        new.compare(old)
+
+
+def test_the_audit_compares_with_a_baseline_file(capsys, tmp_path):
+    frame = two_models(4000).rename_axis("id")
+    for model in ("new", "old"):
+        frame.assign(logit=frame[model]).to_csv(f"{model}.csv")
+    expected = evaluate(frame.new, frame.y, frame.g).compare(evaluate(frame.old, frame.y, frame.g), coverage=0.7)
+    command = ["audit", "new.csv", "--logits", "logit", "--group", "g", "--coverage", "0.7", "--baseline", "old.csv"]
+    assert main([*command, "--target", "y", "--on", "id"]) == 0
+    assert str(expected) in capsys.readouterr().out
+    for truth in ("--target", "--labels"):
+        assert main([*command, truth, "y", "--json"]) == 0
+        (found,) = json.loads(capsys.readouterr().out)["comparisons"]
+        assert found["lowest"] == list(expected.lowest) and found["low"] == list(expected.to_frame().low)
+
+    before = (tmp_path / "old.csv").read_bytes()
+    assert main([*command, "--target", "y", "--html", "old.csv"]) == 2
+    assert (tmp_path / "old.csv").read_bytes() == before
+    frame.assign(logit=frame.old)[::-1].to_csv("old.csv")
+    for flags, cause in ([], "targets differ"), (["--on", "id"], "same keys"):
+        assert main([*command, "--target", "y", *flags]) == 2
+        assert cause in capsys.readouterr().err

@@ -91,10 +91,18 @@ def test_the_table_says_first_which_class_pays_and_who_gets_fewer_answers():
     assert "loses on class" in lines[1] and "fewer answers" in lines[-1]
     comparison = callback.report.refit.compare(callback.report)
     assert {comparison.headline("refit"), *comparison.gains("refit"), *comparison.losses("refit")} <= set(lines)
-    print(*lines, sep="\n")
     shown = next(line for line in lines if line.startswith("class 1 (sensitivity) at 100%")).split()[-3::2]
     assert shown == [f"{float(each.sensitivity[0]):.1%}" for each in (plain, refit)]
     assert "repair=True" not in str(callback.report) + str(callback.report.second_opinion)
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_repair_on_validation_rows_claims_a_gain_only_if_they_are_all_there(is_sampled):
+    fixed, per_row = balancing.bytes_needed(6, 2)
+    callback = watch(repair=BalancedHead(max_bytes=fixed + (500 if is_sampled else 10_000) * per_row))
+    trainer(callback).validate(shortcut_model(), batches(shortcut_rows(6000, 1, agreement=0.97)), verbose=False)
+    text = repair_table(callback.report)
+    assert ("No difference is claimed" in text) == is_sampled and ("gains on" in text) != is_sampled
 
 
 def test_a_group_that_validation_lacks_is_loud():
