@@ -1,5 +1,6 @@
 """How often the verdict, a certificate or a triage rule is wrong. Each should stay at or under 5%."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,6 +156,66 @@ def nih_error_rate(frame: Any, finding: str, trials: int) -> float:
     return wrong / trials
 
 
+def at_the_limit(rule: Any, true_rates: Any) -> Any:
+    """The rule with each group's promise moved to its true rate, where a false "broken" is most likely."""
+    return replace(rule, promises=tuple(each | {"limit": true_rates[each["group"]]} for each in rule.promises))
+
+
+def false_broken_rate(trials: int, rows: int = 4000) -> float:
+    chance, random, names = POPULATIONS["rising"], np.random.default_rng(0), np.array(["a", "b"])
+
+    def draw() -> Any:
+        groups, level = random.choice(2, rows, p=SHARES), random.integers(1000, size=rows)
+        return evaluate(*two_class_rows(random.random(rows) < chance[groups, level]), names[groups], confidence=level)
+
+    rule = draw().certify(accuracy=TARGET)
+    errors = 1 - chance[:, int(np.ceil(max(rule.threshold, 0))) :].mean(1)
+    rule = at_the_limit(rule, dict(zip(names, errors, strict=True)))
+    return float(np.mean([bool(draw().check(rule).broken) for _ in range(trials)]))
+
+
+def effusions(frame: Any, clusters: Any = None) -> Any:
+    columns = frame.prob_Effusion, frame.y_Effusion, frame.sex
+    return evaluate(*columns, clusters=clusters, input_type="probabilities", decision_threshold=0.12)
+
+
+def nih_false_broken_rates(frame: Any, trials: int, size: int = 2000) -> np.ndarray:
+    """With clusters and without. The file is the population, and each trial draws ``size`` patients from it."""
+    population = effusions(frame, frame.patient)
+    rule = population.certify(accuracy=0.85)
+    rule = at_the_limit(rule, 1 - population.to_frame(threshold=rule.threshold).accuracy)
+    random, patients, broken = np.random.default_rng(0), list(frame.groupby("patient").indices.values()), []
+    for _ in range(trials):
+        drawn = [patients[at] for at in random.integers(len(patients), size=size)]
+        rows, clusters = frame.iloc[np.concatenate(drawn)], np.repeat(range(size), list(map(len, drawn)))
+        checks = effusions(rows, clusters).check(rule), effusions(rows).check(replace(rule, is_clustered=False))
+        broken.append([bool(each.broken) for each in checks])
+    return np.mean(broken, 0)
+
+
+def broken_by_view(frame: Any, view: str, trials: int, is_clustered: bool) -> float:
+    """How often 200 X-rays of one view break a certificate for 85% that half of the PA patients gave."""
+
+    def report_of(rows: Any) -> Any:
+        return effusions(rows, rows.patient if is_clustered else None)
+
+    rule = report_of(frame[(frame.view == "PA") & (frame.patient % 2 == 0)]).certify(accuracy=0.85)
+    new = frame[(frame.view == view) & (frame.patient % 2 == 1)]
+    draws = (new.sample(200, random_state=seed) for seed in range(trials))
+    return float(np.mean([bool(report_of(rows).check(rule).broken) for rows in draws]))
+
+
+def check_shipped_rules() -> None:
+    report("2,000 checks of 4,000 rows at the limit", f"falsely broken {false_broken_rate(2000):.1%}")
+    frame = pandas.read_csv(real_data() / "nih/predictions.csv")
+    clustered, plain = nih_false_broken_rates(frame, 400)
+    report("400 checks of NIH patients at the limit", f"falsely broken {clustered:.1%}; without clusters {plain:.1%}")
+    for view in ("AP", "PA"):
+        clustered, plain = (broken_by_view(frame, view, 400, is_clustered) for is_clustered in (True, False))
+        found = f"broken {clustered:.1%}; without clusters {plain:.1%}"
+        report(f"400 checks on 200 {view} rows of effusions certified at 85% on PA", found)
+
+
 def run(device: str) -> None:
     for design in NULL_DESIGNS:
         report(f"false alarms in 2,000 data sets: {design}", f"{false_alarm_rate(design, 2000):.1%}")
@@ -180,3 +241,4 @@ def run(device: str) -> None:
         review, wrong = nih_triage(frame, finding, frame.patient).review, nih_error_rate(frame, finding, 200)
         report(f"triage of NIH's {finding}", f"{review:.1%} to review; wrong in {wrong:.1%} of 200 draws of patients")
     comparisons.run(device)
+    check_shipped_rules()
