@@ -6,7 +6,7 @@ validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 nav:
   - index.md
   - tutorial.md
-  - How to: [callback.md, loops.md, groups.md, finding.md, repair.md, decisions.md, triage.md, shipping.md, audit.md, recipes.md]
+  - How to: [callback.md, loops.md, answers.md, groups.md, finding.md, repair.md, decisions.md, triage.md, shipping.md, audit.md, recipes.md]
   - Reference: [curves.md, api.md, keys.md, support.md, performance.md, formats.md, changelog.md]
   - development.md
 hooks: [docs/theme/hooks.py]

@@ -30,8 +30,14 @@ def note(text: str) -> None:
 
 
 def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
-    labels = None
-    if arguments.prediction:
+    labels = preds = correct = None
+    input_type: Any = "probabilities" if arguments.probabilities else "logits"
+    target: Any
+    classes: list[str]
+    if arguments.correct:
+        correct = _correct(rows.truth, arguments.correct)
+        target, classes, input_type = None, [], None
+    elif arguments.prediction:
         preds, target, classes = _predicted_classes(rows, arguments)
     else:
         if rows.truth_is_numeric:
@@ -61,10 +67,11 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
         preds,
         target,
         groups,
+        correct=correct,
         table=table,
         clusters=clusters,
         confidence=confidence,
-        input_type="probabilities" if arguments.probabilities else "logits",
+        input_type=input_type,
         coverages=[arguments.coverage],
         group_weights=arguments.group_weights and _weights(arguments.group_weights, groups.names),
         labels=labels,
@@ -78,6 +85,15 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
             cut = arguments.decision_threshold[(each.rule.column or 0) % len(arguments.decision_threshold)]
             each.rule = replace(each.rule, confidence="own", score_cut=cut)
     return report
+
+
+def _correct(table: Table, name: str) -> np.ndarray:
+    """Return whether each row's answer is right."""
+    words = categories(table, name, advice=_SKIP_UNLABELLED)
+    values = np.array([TRUTH_WORDS.get(word.casefold(), -1) for word in words.categories])[words.codes]
+    problem = "is neither true nor false, 1 nor 0. Cut a graded score yourself"
+    table.require(values >= 0, name, problem + _SKIP_UNLABELLED)
+    return values
 
 
 def _scores(table: Table, arguments: Namespace, labels: Sequence[str] | None) -> np.ndarray:
