@@ -90,7 +90,8 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
 def _correct(table: Table, name: str) -> np.ndarray:
     """Return whether each row's answer is right."""
     words = categories(table, name, advice=_SKIP_UNLABELLED)
-    values = np.array([TRUTH_WORDS.get(word.casefold(), -1) for word in words.categories])[words.codes]
+    known = TRUTH_WORDS | {"1": 1, "0": 0}
+    values = np.array([known.get(word.casefold(), -1) for word in words.categories])[words.codes]
     problem = "is neither true nor false, 1 nor 0. Cut a graded score yourself"
     table.require(values >= 0, name, problem + _SKIP_UNLABELLED)
     return values

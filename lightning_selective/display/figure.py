@@ -192,7 +192,7 @@ PANELS: dict[str, Callable[[Axes, Summary], None]] = {
 
 
 def panels_of(summary: Summary) -> list[str]:
-    """Name the panels of a summary's overview: six, and two more with two classes."""
+    """Name the panels of a summary's overview: six, two more with two classes, and one fewer with none."""
     left_out = ["margins" if summary["labels"] else "labels"]
     if len(summary["margin_edges"]) < 2:  # a task without classes has no margins
         left_out.append("margins")
@@ -217,7 +217,8 @@ def overview(summary: Summary) -> Figure:
     figure, names = new_figure(13.5, 8.6), panels_of(summary)
     # The layout is fixed, as a computed one would double the time to draw.
     figure.subplots_adjust(left=0.06, right=0.98, top=0.91, bottom=0.135, wspace=0.36, hspace=0.32)
-    for name, axes in zip(names, figure.subplots(2, len(names) // 2).flat, strict=True):
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(2, columns, place)
         PANELS[name](axes, summary)
     title = "What abstention does to each group"
     if summary["label"] is not None:

@@ -130,8 +130,11 @@ def matches(searched: str, rows: CalibrationSet, table: Any) -> bool:
 
 def score_keys(rows: CalibrationSet) -> Tensor:
     """Hash each row's class and confidence. The confidence is rounded, to allow for another batch size."""
-    bits = rows.confidence.astype(np.float32).view(np.int32)
-    return _with_class((bits + 64) >> 7, rows)
+    with np.errstate(over="ignore"):
+        keys = (rows.confidence.astype(np.float32).view(np.int32) + 64) >> 7
+    if not rows.rule.has_classes and 2 * len(np.unique(keys)) < len(np.unique(rows.confidence)):
+        keys = rows.confidence.astype(np.float64).view(np.int64)  # on this scale, rounding would merge most values
+    return _with_class(keys, rows)
 
 
 def _table_keys(rows: CalibrationSet, table: Any) -> Tensor:

@@ -60,6 +60,8 @@ def test_only_the_order_of_the_confidence_matters(change):
     changed = frame.assign(sure=change(frame.sure))
     first, second = (report_of(each, table=each[["topic"]]) for each in (frame, changed))
     assert str(first) == str(second) and str(first.find_groups()) == str(second.find_groups())
+    again = evaluate(correct=changed.ok, confidence=changed.sure, groups=second.find_groups().groups, table=changed)
+    assert "found on these rows" in again.certify(accuracy=0.4).message
     pd.testing.assert_frame_equal(first.to_frame(0.3), second.to_frame(0.3))
     for goal in ({"accuracy": 0.45}, {"review": 0.4}):
         one, two = first.certify(**goal), second.certify(**goal)
@@ -115,7 +117,7 @@ def test_a_validation_step_returns_them(dtype):
         return {"correct": torch.tensor(ok.tolist()), "confidence": (100 * sure).round().to(dtype), "group": code}
 
     frame, model = answers(), Model()
-    model.validation_step = lambda batch, index: step(model, batch)
+    model.validation_step = lambda batch, *_: step(model, batch)
     rows = loader(*(torch.tensor(frame[name]) for name in ("ok", "sure", "code")), batch_size=500)
     callback = SelectiveCallback(3)
     (logged,) = trainer(callback).validate(model, rows, verbose=False)

@@ -43,6 +43,13 @@ def readers_own_objects(page):
         names["effusion_model"], names["findings_model"] = (
             nn.Sequential(nn.Linear(6, n), nn.Sigmoid()) for n in (1, 2)
         )
+    if page == "answers.md":
+        columns = {"task": frame.sex, "correct_Llama3-70b": x[:, 2] + x[:, 3] > -1, "logodds_Llama3-70b": x[:, 2]}
+        pd.DataFrame(columns).to_csv("answers.csv.gz")
+        try:
+            pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        except OSError:
+            pytest.skip("distilbert/distilgpt2 cannot be loaded")
     if page == "loops.md":
         transformers = pytest.importorskip("transformers")
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -58,6 +65,9 @@ def run_python(path, monkeypatch):
     names = {"__name__": "snippet", **({} if page == "tutorial.md" else readers_own_objects(page))}
     for snippet in blocks(path, "python"):
         exec(compile(snippet, page, "exec"), names)
+    if page == "answers.md":
+        counting, adding = names["callback"].report.to_frame().full_accuracy
+        assert names["certificate"].certified and counting > 0.8 and adding < 0.3
     for run, steps in {"loop": [0, 1], "bert": [2, 4]}.items() if page == "loops.md" else ():
         events = EventAccumulator(f"runs/{run}").Reload()
         assert [each.step for each in events.Tensors("val_selective/summary")] == steps

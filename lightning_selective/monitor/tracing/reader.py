@@ -220,9 +220,8 @@ class StepReader:
         """Read the groups of a dict, and its scores if it has a target and one of ``names``."""
         name = next((name for name in names if name in given and "target" in given), None)
         correct = given.get("correct")
-        is_count = (
-            not isinstance(correct, list) and getattr(correct, "ndim", 0) == 0
-        )  # many steps return how many rows are correct
+        # Many steps return how many rows are correct, which says nothing about each row.
+        is_count = not isinstance(correct, list) and getattr(correct, "ndim", 0) == 0
         has_answers = name is None and "confidence" in given and not is_count
         step.take_returned(given, prefer=name is not None or has_answers)
         if has_answers:
