@@ -110,7 +110,7 @@ def _describe(arguments: Namespace, skipped: dict[str, int]) -> str:
         kind: arguments.scores,
         "prediction": [arguments.prediction],
         "confidence": [arguments.confidence],
-        "target": arguments.labels or arguments.target,
+        "correct" if arguments.correct else "target": arguments.labels or arguments.target,
         "groups": arguments.group + arguments.attribute + arguments.flag,
         "joined on": arguments.on,
     }
@@ -124,6 +124,8 @@ def _describe(arguments: Namespace, skipped: dict[str, int]) -> str:
 
 def _note_misreading(prefix: str, report: Report) -> None:
     """Results that wrong columns explain better than a bad model does."""
+    if not report.rule.has_classes:
+        return
     check = "Check that the columns are what the flags say"
     if report.predicted is not None and (never := (report.predicted == 0).nonzero()[:, 0].tolist()):
         note(

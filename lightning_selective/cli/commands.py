@@ -54,12 +54,13 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     lists: dict[str, Any] = {**columns, "action": "extend", "default": []}
     fraction, inner = _fraction(), _fraction(True, True)
 
-    section = audit.add_argument_group("the model's output", "Give one of the first four.")
+    section = audit.add_argument_group("the model's output", "Give one of the first five.")
     add = section.add_mutually_exclusive_group(required=True).add_argument
     add("--logits", **columns, help="a column for each class, one column for class 1, or one column of lists")
     add("--probabilities", **columns, help="probabilities, in any of the same three forms")
     add("--score", **columns, help="any number that means class 1 when it is above --decision-threshold")
     add("--prediction", metavar="COL", help="the predicted label; it needs --confidence")
+    add("--correct", metavar="COL", help="whether the answer is right, in a task without classes; with --confidence")
     add = section.add_argument
     add("--confidence", metavar="COL", help="higher is surer (default: from the scores)")
     add(
@@ -70,8 +71,8 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         help="class 1 is predicted above this probability, or this --score; one, or one for each label (default: 0.5)",
     )
 
-    section = audit.add_argument_group("the truth", "Give one of the first two.")
-    add = section.add_mutually_exclusive_group(required=True).add_argument
+    section = audit.add_argument_group("the truth", "Give one of the first two, unless you give --correct.")
+    add = section.add_mutually_exclusive_group().add_argument
     add(
         "--target", **columns, help="the true class: one column, a 0 or 1 column for each class, or one column of lists"
     )
@@ -165,10 +166,16 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     errors = [limit for limit in (arguments.missed, arguments.false_alarms) if limit is not None]
     has_review = arguments.review is not None
     has_limit = {arguments.certify, arguments.min_worst_accuracy, arguments.max_gap} != {None}
-    truth = arguments.labels or arguments.target
+    truth = arguments.labels or arguments.target or []
+    of_classes = [truth, errors, arguments.classes, arguments.decision_threshold, arguments.cross_with_label]
     columns = truth if arguments.truth else [*arguments.scores, *truth]
     conflicts = {
         "the following arguments are required: FILE": arguments.file is None,
+        "one of the arguments --target --labels is required": not truth and not arguments.correct,
+        "--correct needs --confidence": arguments.correct and not arguments.confidence,
+        "--correct has no classes, so it takes no --target, --labels, --classes, --decision-threshold, "
+        "--cross-with-label, --class-accuracy or triage": arguments.correct
+        and (any(of_classes) or arguments.class_accuracy is not None),
         "a score or target column is named twice": any(
             len(set(names)) < len(names) for names in (arguments.scores, columns)
         ),
@@ -234,6 +241,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         conflict = _conflict(arguments)
         if conflict:
             audit.error(conflict)
+        if arguments.correct:  # it is read, joined and skipped as any truth is
+            arguments.target = [arguments.correct]
     return arguments
 
 

@@ -218,7 +218,7 @@ def overview(summary: Summary) -> Figure:
     # The layout is fixed, as a computed one would double the time to draw.
     figure.subplots_adjust(left=0.06, right=0.98, top=0.91, bottom=0.135, wspace=0.36, hspace=0.32)
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(2, columns, place)
+        axes = figure.add_subplot(2, (len(names) + 1) // 2, place)
         PANELS[name](axes, summary)
     title = "What abstention does to each group"
     if summary["label"] is not None:

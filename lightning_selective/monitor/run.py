@@ -222,7 +222,9 @@ class Run:
             earlier = [key for key in self.trainer.callback_metrics if key.startswith(f"{prefix}/")]
             found = {key.removesuffix(suffix): torch.nan for key in earlier if key.endswith(suffix)}
             with contextlib.suppress(Exception):
-                found |= with_prefix(prefix, scalars_of(blank_report(report.task, problem, report.rule.has_classes), loggers))
+                found |= with_prefix(
+                    prefix, scalars_of(blank_report(report.task, problem, report.rule.has_classes), loggers)
+                )
         if problem:
             warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {problem}")
         values = torch.tensor(list(found.values()), dtype=torch.float32).unbind()

@@ -47,13 +47,21 @@ def test_the_numbers_are_those_of_a_literal_count_and_no_word_is_about_classes()
     said = [report, found, nothing, *certificates, *report.scalars(), *report.to_frame(), *report.criteria, *titles]
     assert not OF_CLASSES.findall(" ".join(map(str, said)))
     assert str(pickle.loads(pickle.dumps(report))) == str(report)
-    fresh = evaluate(correct=frame.ok, confidence=frame.sure + 0.003, groups=found.groups, table=frame[["code", "topic"]])
+    fresh = evaluate(
+        correct=frame.ok, confidence=frame.sure + 0.003, groups=found.groups, table=frame[["code", "topic"]]
+    )
     assert fresh.group_names[0] == "topic = c"
 
 
 @pytest.mark.parametrize(
     "change",
-    [np.exp, lambda x: x - 1e9, lambda x: x * 5e307, lambda x: -np.exp(-200 * x), lambda x: (100 * x).round().astype(int)],
+    [
+        np.exp,
+        lambda x: x - 1e9,
+        lambda x: x * 5e307,
+        lambda x: -np.exp(-200 * x),
+        lambda x: (100 * x).round().astype(int),
+    ],
 )
 def test_only_the_order_of_the_confidence_matters(change):
     frame = answers()
@@ -87,7 +95,12 @@ def test_graded_scores_and_what_needs_classes_are_refused():
     assert "2 rows counted, 1 left out" in evaluate(correct=[1, np.nan, 0], confidence=[3, 2, 1]).reading
     with pytest.raises(TypeError, match="`correct` and `confidence`"):
         evaluate(correct=frame.ok)
-    for options in ({"labels": ["x"]}, {"decision_threshold": 0.2}, {"cross_with_label": True}, {"input_type": "logits"}):
+    for options in (
+        {"labels": ["x"]},
+        {"decision_threshold": 0.2},
+        {"cross_with_label": True},
+        {"input_type": "logits"},
+    ):
         with pytest.raises(ValueError, match="needs classes"):
             report_of(frame, **options)
     report = report_of(frame)
@@ -157,5 +170,9 @@ def test_real_language_models(real_data):
     }
     assert all(report.verdict.groups[-1].below_reference for report in reports.values())  # WinoGrande
     scalars, truthful = reports["Llama3-8b"].scalars(), reports["Llama3-8b"].to_frame(0.5).loc["truthfulqa"]
-    found = [scalars["accuracy"], scalars["accuracy_cov50"], *truthful[["full_accuracy", "accuracy", "agnostic_accuracy"]]]
+    found = [
+        scalars["accuracy"],
+        scalars["accuracy_cov50"],
+        *truthful[["full_accuracy", "accuracy", "agnostic_accuracy"]],
+    ]
     assert found == pytest.approx([0.607, 0.754, 0.406, 0.491, 0.575], abs=5e-4)
