@@ -146,8 +146,8 @@ def test_the_audit_reaches_into_nested_lines(capsys):
         for row in frame.itertuples():
             record = {"doc": {"subject": row.topic}, "acc": float(row.ok), "f1": 0.5, "reply": {"sure": row.sure}}
             print(json.dumps(record), file=file)
-    command = "audit samples.jsonl --confidence reply.sure --correct".split()
-    limits = "--certify 0.4 --min-worst-accuracy 0.4 --find --html page.html".split()
+    command = ["audit", "samples.jsonl", "--confidence", "reply.sure", "--correct"]
+    limits = ["--certify", "0.4", "--min-worst-accuracy", "0.4", "--find", "--html", "page.html"]
     for groups in ([], ["--group", "doc.subject"]):
         assert main([*command, "acc", *groups, *limits]) == 0
         assert not OF_CLASSES.findall("".join(capsys.readouterr()))
