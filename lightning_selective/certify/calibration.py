@@ -119,7 +119,7 @@ class CalibrationSet(NamedTuple):
         size = len(self.group_names)
         if self.members is None:
             return places_of(self.group, size)
-        is_member = np.unpackbits(self.members, axis=1, bitorder="little")
+        is_member = np.unpackbits(self.members, axis=1, bitorder="little").view(bool)
         return [np.flatnonzero(is_member[:, group] | (self.group == group)) for group in range(size)]
 
     def effective_sizes(self, places: np.ndarray) -> np.ndarray:

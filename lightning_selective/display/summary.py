@@ -65,7 +65,7 @@ class Comparison(TypedDict):
 
     title: str
     losses: list[str]
-    """A sentence on each class that it costs more than ``min_gap``. They are said first."""
+    """A sentence on each class or group that is shown to lose. They are said first."""
     table: list[list[str]]
     notes: list[str]
 

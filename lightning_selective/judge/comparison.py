@@ -1,9 +1,11 @@
 """Compare two models on the same rows, group by group, with Newcombe's (1998) interval for paired proportions."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas
@@ -11,11 +13,13 @@ import torch
 from scipy.sparse import csr_array
 from scipy.special import ndtri
 
-from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
 from lightning_selective.functional.curves import wilson_interval
 from lightning_selective.functional.rows import Rows, first_slot
 from lightning_selective.text import group_name, listing, percent, printable
+
+if TYPE_CHECKING:
+    from lightning_selective.certify.calibration import CalibrationSet
 
 _MOST_SENTENCES = 5  # about the groups that lose, and as many about those that gain
 
