@@ -233,7 +233,7 @@ class Report:
             frames = {label: each.to_frame(coverage, threshold=threshold) for label, each in self.labels.items()}
             return pandas.concat(frames, names=["label"])
         if threshold is not ...:  # None is what a failed certificate has, and is refused
-            coverage = self._coverage_at(check_float("threshold", threshold, "[-inf, inf]"))
+            coverage = self.coverage_at(check_float("threshold", threshold, "[-inf, inf]"))
         return pandas.DataFrame(group_columns(self, coverage), index=pandas.Index(self.group_names, name="group"))
 
     def plot(self) -> Any:
@@ -391,13 +391,13 @@ class Report:
         group_mass = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
         return np.append(group_mass, 1)[samples.group]
 
-    def _coverage_at(self, threshold: float) -> float:
+    def coverage_at(self, threshold: float) -> float:
         """The coverage that curves must ask for to keep the very rows that ``threshold`` keeps."""
         samples = self.samples()
         coverage = np.average(samples.confidence >= threshold, weights=self._mass_of(samples))
         if not coverage:
             raise ValueError(f"No row has a confidence of at least `threshold`, {threshold:g}, so none is answered.")
-        return coverage - 1e-10
+        return 1.0 if coverage == 1 else float(coverage) - 1e-10
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""

@@ -120,13 +120,9 @@ def _was_made_from(rule: Triage, report: Report) -> bool:
 
 def certified_coverage(report: Report) -> float | None:
     """The coverage that curves must ask for to keep the very rows that the certificate keeps."""
-    certificate, weights = report.certificate, report.task.group_weights
-    if certificate is None or certificate.group_coverage is None:
+    if report.certificate is None or report.certificate.threshold is None:
         return None
-    coverage = certificate.coverage
-    if weights is not None:  # a group without rows has the coverage NaN
-        coverage = float(np.ma.average(np.ma.masked_invalid(certificate.group_coverage), weights=weights))
-    return 1.0 if certificate.coverage == 1 else max(1e-9, coverage - 1e-10)
+    return report.coverage_at(report.certificate.threshold)
 
 
 # Below, ``point`` is a report's curves at just one coverage.

@@ -11,6 +11,7 @@ import pytest
 import torch
 from scipy import stats
 from torch import nn
+from toys import loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import BalancedHead, Certificate, SelectiveModel, Triage, evaluate
 from lightning_selective.cli.commands import main
@@ -67,6 +68,31 @@ def test_the_certificate_of_a_repair_brings_its_head(tmp_path, refit):
     assert all(map(torch.equal, before, after))
     with pytest.raises(ValueError, match="same head"):
         evaluate(model(x), target, groups).check(loaded)
+
+
+def test_the_callbacks_repair_of_several_labels_travels(tmp_path):
+    model = shortcut_model(lambda m, b: nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
+    model.net.weight.data[0] = -model.net.weight.data[1]
+    callback = watch(2, labels=["no", "yes"], repair=True)
+    fitter = trainer(callback)
+
+    def run(stage, seed):
+        x, y, groups = shortcut_rows(1500, seed, 0.5)
+        stage(model, loader(x, nn.functional.one_hot(y).float(), groups % 2, batch_size=500), verbose=False)
+        return x
+
+    run(fitter.validate, 1)
+    x = run(fitter.test, 2)
+    certificate = callback.report.second_opinion.certify(accuracy=0.85, label="yes")
+    certificate.save(tmp_path / "rule.json")
+    loaded = Certificate.load(tmp_path / "rule.json")
+    before, after = (SelectiveModel(model, each).with_confidence(x) for each in (certificate, loaded))
+    assert all(map(torch.equal, before, after))
+    run(fitter.test, 3)
+    assert len(callback.report.second_opinion.check(loaded).not_broken) == 2
+    for other in callback.report, callback.report.refit:
+        with pytest.raises(ValueError, match="not read as"):
+            other.check(loaded)
 
 
 @pytest.mark.parametrize(
