@@ -96,6 +96,12 @@ class Report:
     """An input for the parity check of a `SelectiveModel`. It is never pickled."""
     doubts: ClassVar[tuple[str, ...]] = ()
 
+    def __post_init__(self) -> None:
+        if not self.rule.has_classes:  # the criteria need classes, and the margins depend on the confidence's scale
+            edges, counts = self.curves.margin_edges, self.curves.margin_counts
+            self.curves = self.curves._replace(margin_edges=edges.new_zeros(1), margin_counts=counts[:, :0])
+            self.criteria, self.rates = {}, None
+
     # What users call
 
     @property
@@ -298,7 +304,7 @@ class Report:
         """A report without numbers, which says why."""
         nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
         curves = curves_from_counts(nothing, task.coverages, None, binary=False)
-        criteria = dict.fromkeys(CRITERIA if rule.has_classes else (), torch.tensor(math.nan))
+        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
         one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 

@@ -315,7 +315,7 @@ class SelectiveMonitor(RowStore):
             report = Report(
                 task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
             )
-            reports.append(report if rule.has_classes else _without_classes(report))
+            reports.append(report)
         return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
     def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
@@ -334,13 +334,6 @@ class SelectiveMonitor(RowStore):
         from lightning_selective.display.summarize import summarize_report
 
         return plot_accuracy(summarize_report(self.compute() if val is None else val), ax)
-
-
-def _without_classes(report: Report) -> Report:
-    """Drop the criteria, which need classes, and the margins, which depend on the confidence's scale."""
-    curves = report.curves
-    curves = curves._replace(margin_edges=curves.margin_edges.new_zeros(1), margin_counts=curves.margin_counts[:, :0])
-    return report.with_fields(curves=curves, criteria={}, rates=None)
 
 
 def _repeats_a_cluster(rows: Rows, task: Task) -> bool:

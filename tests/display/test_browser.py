@@ -115,6 +115,25 @@ def check_numbers(page, view, curves, at):
         assert shown == pytest.approx((100 * values[order, at]).tolist(), abs=0.051)
 
 
+def test_a_task_without_classes_says_nothing_of_them(page):
+    rows = torch.arange(600)
+    report = evaluate(correct=(rows % 5 > 0) | (rows > 300), confidence=rows - 1e4, groups=rows % 2)
+    assert report.certify(accuracy=0.9).certified
+    report.to_html("report.html")
+    report.to_tensorboard("logs/run", figure=False)
+
+    def check(view):
+        page.expect(view.locator("#groups tbody tr")).to_have_count(2)
+        page.expect(view.locator("svg.plot")).to_have_count(5)
+        assert not re.findall(r"(?i)class|positive|softmax|margin|sensitiv", view.locator("body").inner_text())
+
+    page.goto(Path("report.html").resolve().as_uri())
+    check(page)
+    with tensorboard("logs") as url:
+        page.goto(f"{url}#selective")
+        check(page.frame_locator("iframe"))
+
+
 def write_raw(folder, blob):
     metadata = summary_pb2.SummaryMetadata(
         data_class=summary_pb2.DATA_CLASS_TENSOR, plugin_data={"plugin_name": "selective"}
