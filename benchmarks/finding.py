@@ -69,7 +69,7 @@ def nih_false_findings(draws: int, by_patient: bool) -> float:
     return false / draws
 
 
-def waterbirds() -> tuple[list[tuple[int, dict[Any, Any]]], float, float]:
+def waterbirds() -> tuple[list[tuple[int | None, dict[Any, Any]]], float, float]:
     """What the validation rows show, and the worst group's test accuracy at 80% before and after its repair."""
     held_out, test = load("waterbirds")
     table = noise(len(held_out.target), 30, np.random.default_rng(0)).assign(place=held_out.groups.numpy() % 2)

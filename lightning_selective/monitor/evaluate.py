@@ -138,7 +138,7 @@ def evaluate(
 
     monitor = SelectiveMonitor.for_task(task, Processes(device))
     monitor.add(batch.read_as(input_type, ignore_index))
-    source = "predicted classes" if classes else input_type or "logits"
+    source: str = "predicted classes" if classes else input_type or "logits"
     if correct is not None:
         source = "`correct` and `confidence`"
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
