@@ -40,12 +40,12 @@ def check(claim: Any, rows: CalibrationSet) -> RuleCheck:
     if claim.rule.cuts:
         is_cleared, is_flagged = rows.score < claim.rule.cuts[0], rows.score > claim.rule.cuts[1]
         is_answered = is_cleared | is_flagged
-        losses = {"missed": (True, is_cleared), "false_alarms": (True, is_flagged)}
+        losses: dict = {"missed": (True, is_cleared), "false_alarms": (True, is_flagged)}
     else:
         is_answered = rows.confidence >= claim.rule.threshold
         losses = {"error": (is_answered, ~rows.is_correct)}
     losses["review"] = (True, ~is_answered)
-    members = {None: np.arange(rows.size), **dict(zip(rows.group_names, rows.of_groups(), strict=True))}
+    members: dict = {None: np.arange(rows.size), **dict(zip(rows.group_names, rows.of_groups(), strict=True))}
 
     broken, not_broken, unchecked = [], [], []
     for promise in claim.promises:

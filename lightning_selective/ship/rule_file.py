@@ -37,7 +37,7 @@ def save(claim: Any, path: FilePath) -> None:
     write_file(path, json.dumps(document | {"checksum": _checksum(document)}, indent=1))
 
 
-def load(kind: type, path: FilePath) -> Any:
+def load(kind: Any, path: FilePath) -> Any:
     try:
         text = read_file(path)
         document = json.loads(text)
