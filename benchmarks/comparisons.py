@@ -13,6 +13,7 @@ from benchmarks.measure import race, random_rows, real_data, report, report_rati
 from lightning_selective import Report, evaluate
 
 DELTA, TRIALS = 0.05, 400
+MEMBERS = ["sex_F", "sex_M", "view_AP", "view_PA"]
 Draw = Callable[[np.random.Generator], list[Report]]
 
 
@@ -64,7 +65,7 @@ def equal_on_nih(frame: Any, patients: list, is_clustered: bool, random: np.rand
     rows, patient = frame.iloc[np.concatenate(drawn)], np.repeat(range(len(drawn)), list(map(len, drawn)))
     models = exchanged(rows.prob_Effusion, rows.prob_Atelectasis, (random.random(len(drawn)) < 0.5)[patient])
     options: dict[str, Any] = {"clusters": patient if is_clustered else None, "input_type": "probabilities"}
-    return [evaluate(scores, rows.y_Effusion, rows[["sex", "view"]], **options) for scores in models]
+    return [evaluate(scores, rows.y_Effusion, rows[MEMBERS].to_numpy(), **options) for scores in models]
 
 
 def time_a_million_rows(size: int = 10**6) -> None:
@@ -94,6 +95,8 @@ def run(device: str) -> None:
     report("100 comparisons of Waterbirds' DRO with 0.1 added to its logit", f"found {paired}; unpaired {unpaired}")
 
     frame = pandas.read_csv(real_data() / "nih/predictions.csv")
+    frame = pandas.get_dummies(frame, columns=["sex", "view"])
+    frame = frame[["patient", "y_Effusion", "prob_Effusion", "prob_Atelectasis", *MEMBERS]]
     patients = list(frame.groupby("patient").indices.values())
     clustered, unclustered = (rate(partial(equal_on_nih, frame, patients, each), trials=200) for each in (True, False))
     report(
