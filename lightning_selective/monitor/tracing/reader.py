@@ -243,9 +243,9 @@ class StepReader:
         """Read a task without classes. Its rows are lined up as if ``correct`` were the target of one score each."""
         inputs.check_tensor("correct", correct)
         inputs.check_tensor("confidence", confidence)
-        if correct.shape != confidence.shape:
+        if correct.ndim != 1 or correct.shape != confidence.shape:
             shapes = f"{list(correct.shape)} and {list(confidence.shape)}"
-            raise WiringError(f'"correct" and "confidence" must have the same shape, got {shapes}.')
+            raise WiringError(f'"correct" and "confidence" must both have shape [N], got {shapes}.')
         if self._keeps_features or self._mc_passes or self._labels:
             option = "Each of `repair`, `labels` and MC dropout"
             raise WiringError(f"{inputs.NEEDS_CLASSES.format(option)} Leave it out.")
