@@ -23,7 +23,7 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     )
     add = parser.add_argument
     add("--config", action="config", help="A YAML file of any of these options.")
-    add("--data", type=str, required=True, help="The folder that holds the data, or one above it.")
+    add("--data", type=str, required=True, help="The table, or for a published data set a folder above it.")
     add("--method", type=Literal["erm", "dro"], default="erm")
     add("--inspect", action="store_true", help="Print the rows per group and split as JSON, and stop.")
     if recipe.url:
@@ -36,12 +36,12 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     add("--output", type=str | None, help="The run's folder. By default it is named after the run, under runs/.")
     add("--resume", action="store_true", help="Continue from the last checkpoint in the run's folder, if there is one.")
     add("--seed", type=int, default=0)
-    add("--model", type=str, default=recipe.model, help="A timm name, or a transformers name or folder.")
+    add("--model", type=str | None, default=recipe.model, help="A timm name, or a transformers name or folder.")
     add("--pretrained", type=bool, default=True)
-    if recipe.kind == "image":
+    if recipe.kind != "text":
         add("--image_size", type=int, default=224)
         add("--skip_missing_images", action="store_true", help="Leave out the rows without an image, and count them.")
-    else:
+    if recipe.kind != "image":
         add("--max_tokens", type=int, default=recipe.max_tokens)
         add("--batch_by_length", action="store_true", help="Batch texts of similar length, which saves padding.")
     for name, kind in {
@@ -75,6 +75,7 @@ def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     for flag, folder in folders.items():
         if folder is not None and url_of(folder):
             raise DataError(f"{flag} must be a folder on this machine, got {folder}. Copy the files afterwards.")
+    recipe = recipe.settled(config)
     robust = config.method == "dro"
     method = recipe.dro if robust else recipe.erm
     if config.laptop:
@@ -83,6 +84,7 @@ def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
         config.method + "-laptop" * config.laptop + "-mc" * config.mc_dropout + "-wilds" * bool(config.get("wilds"))
     )
     defaults = {
+        "model": recipe.model,
         "batch_size": LAPTOP_BATCH_SIZE if config.laptop else recipe.batch_size,
         "epochs": config.trainer.max_epochs or (LAPTOP_EPOCHS if config.laptop else recipe.epochs),
         "lr": method.lr,

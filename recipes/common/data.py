@@ -77,6 +77,8 @@ class Collate:
     def __init__(self, inputs: Sequence[Any], encode: Encoder, examples: Examples) -> None:
         self.inputs, self.encode = inputs, encode
         self.columns = {"label": examples.label, "attribute": examples.attribute, **examples.flags}
+        if examples.cluster is not None:
+            self.columns["cluster"] = np.unique(np.array(examples.cluster, dtype=object), return_inverse=True)[1]
 
     def __call__(self, items: list[list[int]]) -> dict[str, Any]:
         first = [rows[0] for rows in items]

@@ -1,5 +1,6 @@
 """Downloading and unpacking an archive, so that the data folder gets all of it or none of it."""
 
+import re
 import shutil
 import stat
 import tarfile
@@ -11,6 +12,20 @@ from typing import IO
 
 from lightning_selective.tables import DataError
 
+_FORBIDDEN_ON_WINDOWS = re.compile(
+    r"""
+    [<>:"|?*\x00-\x1f]                                  # these characters
+    | [. ]$                                             # a dot or space at the end
+    | ^(?=(con|prn|aux|nul|com\d|lpt\d)\ *(\.|$)).      # the first letter of a device's name
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def _portable(name: str) -> str:
+    """Escape what Windows forbids, as in ``Icon%0D``. Every system does, so that all unpack the same files."""
+    return _FORBIDDEN_ON_WINDOWS.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
 
 def _write(folder: Path, name: str, content: IO[bytes] | None) -> None:
     path = PureWindowsPath(name)  # which splits at either slash, and knows drives
@@ -18,7 +33,7 @@ def _write(folder: Path, name: str, content: IO[bytes] | None) -> None:
         raise DataError(
             f"The archive holds {name!r}, which is a link or lies outside its folder. Nothing was unpacked."
         )
-    target = folder.joinpath(*path.parts)
+    target = folder.joinpath(*map(_portable, path.parts))
     target.parent.mkdir(parents=True, exist_ok=True)
     with content, target.open("wb") as file:
         shutil.copyfileobj(content, file)

@@ -1,4 +1,4 @@
-"""The command line that all five data sets share."""
+"""The command line that all the recipes that train share."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def _read(recipe: Recipe, config: Any) -> Examples:
 
 
 def _count(recipe: Recipe, examples: Examples) -> dict[str, list[int]]:
-    counts = {name: examples.count(split, len(recipe.labels)) for split, name in enumerate(SPLITS)}
+    counts = {name: recipe.count(examples, split) for split, name in enumerate(SPLITS)}
     for name, published in recipe.published.items():
         rows = int((examples.split == SPLITS.index(name)).sum())
         if (found := counts[name] if isinstance(published, list) else rows) != published:
@@ -88,6 +88,7 @@ def run(recipe: Recipe, argv: list[str] | None) -> None:
 
     config, parser = parse(recipe, argv)
     examples = _read(recipe, config)
+    recipe = replace(recipe.settled(config), **examples.names)
     counts = _count(recipe, examples)
     if config.inspect:
         print(json.dumps(counts))

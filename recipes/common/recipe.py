@@ -1,7 +1,7 @@
 """What a recipe declares: its data set, and the paper's settings for it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ SPLITS = ("train", "val", "test")
 
 @dataclass
 class Examples:
-    """Every row of a data set. A group is ``2 * label + attribute``, and a split is a position in `SPLITS`."""
+    """Every row of a data set. Labels and attributes are positions in the recipe's names, and splits in `SPLITS`."""
 
     inputs: Sequence[Any]
     """Image names, or tuples of one or two texts."""
@@ -28,22 +28,30 @@ class Examples:
     flags: dict[str, np.ndarray] = field(default_factory=dict)
     """Overlapping identities. If there are any, each with each label is a group, and ``attribute`` is "any of them"."""
 
+    cluster: Sequence[str] | None = None
+    """The independent unit of each row, such as its patient. Intervals and the verdict allow for it."""
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The recipe's ``labels`` and ``attributes``, if only the data can tell them."""
+
     @property
     def group(self) -> np.ndarray:
-        return 2 * self.label + self.attribute
-
-    def count(self, split: int, labels: int) -> list[int]:
-        """The rows of each group."""
-        if not self.flags:
-            return np.bincount(self.group[self.split == split], minlength=2 * labels).tolist()
-        of_label = [(self.split == split) & (self.label == label) for label in range(labels)]
-        return [int(flag[rows].sum()) for rows in of_label for flag in self.flags.values()]
+        """A number that rows share if they have the same label and attribute."""
+        return self.label * (self.attribute.max(initial=1) + 1) + self.attribute
 
     def only(self, rows: np.ndarray) -> "Examples":
-        study = None if self.study is None else [self.study[row] for row in rows]
-        flags = {name: flag[rows] for name, flag in self.flags.items()}
-        inputs = [self.inputs[row] for row in rows]
-        return Examples(inputs, self.label[rows], self.attribute[rows], self.split[rows], study=study, flags=flags)
+        def pick(column: Sequence[Any] | None) -> Any:
+            return None if column is None else [column[row] for row in rows]
+
+        return Examples(
+            pick(self.inputs),
+            self.label[rows],
+            self.attribute[rows],
+            self.split[rows],
+            study=pick(self.study),
+            flags={name: flag[rows] for name, flag in self.flags.items()},
+            cluster=pick(self.cluster),
+            names=self.names,
+        )
 
 
 @dataclass(frozen=True)
@@ -65,11 +73,11 @@ class Recipe:
     name: str
     read: Callable[[Path, Any], Examples]
     labels: tuple[str, ...]
-    attributes: tuple[str, str]
+    attributes: tuple[str, ...]
     where: str
     """Where to get the data, and on what terms."""
-    kind: Literal["image", "text"]
-    model: str
+    kind: Literal["image", "text", "either"]
+    model: str | None
     batch_size: int
     epochs: int
     erm: Method
@@ -85,6 +93,18 @@ class Recipe:
     crop: Literal["resize_then_centre", "centre_square", "none"] = "none"
     weight_by_training_shares: bool = False
     options: dict[str, Option] = field(default_factory=dict)
+    settings_for: Callable[[Any], dict[str, Any]] | None = None
+    """The fields that depend on the user's options, such as the ``kind`` of a recipe that takes either."""
+
+    def settled(self, config: Any) -> "Recipe":
+        """The recipe as it is under these options."""
+        return self if self.settings_for is None else replace(self, **self.settings_for(config))
+
+    def count(self, examples: Examples, split: int) -> list[int]:
+        """The rows of each group in one split: all the groups of the first label, then those of the second."""
+        members = examples.flags.values() or [examples.attribute == value for value in range(len(self.attributes))]
+        labels = [examples.label[is_member & (examples.split == split)] for is_member in members]
+        return np.stack([np.bincount(each, minlength=len(self.labels)) for each in labels], 1).ravel().tolist()
 
     @property
     def group_names(self) -> list[str]:
@@ -92,7 +112,10 @@ class Recipe:
 
 
 def seeded_split(keys: Sequence[Any] | np.ndarray, shares: Sequence[float], seed: int) -> np.ndarray:
-    """A split per row, the same for rows of one key, with these shares of the distinct keys."""
+    """A split per row, the same for rows of one key, with these shares of the distinct keys.
+
+    The keys are sorted first, so their order does not matter. Row numbers are therefore no keys.
+    """
     distinct, index = np.unique(np.asarray(keys), return_inverse=True)
     rank = np.random.default_rng(seed).permutation(len(distinct))
     return np.searchsorted(np.round(np.cumsum(shares)[:-1] * len(distinct)), rank, side="right")[index]

@@ -61,6 +61,9 @@ def _build(
 def _group_options(recipe: Recipe, examples: Examples, counts: list[int]) -> dict[str, Any]:
     if examples.flags:
         return {"groups": Groups(flags=list(examples.flags), by_label=recipe.labels)}
+    if examples.cluster is not None:
+        rules = {name: {"attribute": value} for value, name in enumerate(recipe.attributes)}
+        return {"groups": Groups(rules=rules, by_label=recipe.labels, cluster="cluster")}
     return {
         "num_groups": len(counts),
         "group_key": "attribute",
@@ -72,7 +75,7 @@ def _group_options(recipe: Recipe, examples: Examples, counts: list[int]) -> dic
 
 def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples) -> None:
     """``options`` are the user's for the Trainer."""
-    output, counts = Path(config.output), examples.count(0, len(recipe.labels))
+    output, counts = Path(config.output), recipe.count(examples, 0)
     shared = _group_options(recipe, examples, counts)
     dro = GroupDRO(
         len(counts),
