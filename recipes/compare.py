@@ -1,43 +1,31 @@
-"""Compare finished runs: a table, and the paper's figure with the methods side by side for each data set.
+"""Compare finished runs: a table, each method paired with ERM, and figures 2 to 7 of Jones et al. (2021).
 
-python -m recipes.compare runs --output comparison.png
+python -m recipes.compare runs --output comparison.pdf
 """
 
 import argparse
-import json
+import io
 import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 from lightning_selective.display.comparison import as_text
-from lightning_selective.display.figure import side_by_side, to_png
-from lightning_selective.display.summary import Summary, nearest_point, upgraded
+from lightning_selective.display.summary import Summary, nearest_point
 from lightning_selective.files import write_file
-from lightning_selective.text import align, percent
-from recipes.common.results import RESULTS_VERSION
+from lightning_selective.tables import DataError
+from lightning_selective.text import align, percent, printable, show
+from recipes.common.experiments import Experiment, Run, find_experiments
+from recipes.common.figures import FIGURES, draw
 
-METHODS = ("ERM", "DRO", "ERM, MC dropout", "DRO, MC dropout")
-VARIANTS = tuple(method + repair for method in METHODS for repair in ("", " + second opinion", " + refit"))
-
-
-def load(path: Path) -> list[dict[str, Any]]:
-    """The run, and each of its repaired variants as a run of its own."""
-    try:
-        run = json.loads(path.read_bytes())
-        if run["version"] != RESULTS_VERSION:
-            sys.exit(f"Error: {path} has version {run['version']}, and this checkout reads version {RESULTS_VERSION}.")
-        run["variant"] = METHODS[("erm", "dro").index(run["method"]) + 2 * run["mc_dropout"]]
-        traits = [Path(run["model"]).name, *["frozen"] * run["laptop"], *["WILDS"] * run.get("wilds", False)]
-        run["setup"] = f"{run['recipe']} ({', '.join(traits)})"
-        variants = {"": run["curves"], **{f" + {name}": each for name, each in run.get("repair", {}).items()}}
-        return [{**run, "variant": run["variant"] + name, "curves": upgraded(each)} for name, each in variants.items()]
-    except (ValueError, KeyError, TypeError, IndexError) as error:
-        sys.exit(f"Error: {path} is not a recipe's summary ({error!r}).")
+COVERAGE = 0.8
+FORMATS = ("png", "pdf", "svg", "eps", "jpg", "jpeg", "tif", "tiff", "webp")
+COLUMNS = ("average", "worst group", "average at 80%", "worst at 80%", "its reference", "its coverage")
 
 
-def figures(summary: Summary) -> list[float | None]:
-    worst, at = summary["groups"][summary["worst"]], nearest_point(summary, 0.8)
+def _numbers(summary: Summary) -> list[float | None]:
+    """Give one run's value for each of the `COLUMNS`."""
+    worst, at = summary["groups"][summary["worst"]], nearest_point(summary, COVERAGE)
     return [
         summary["accuracy"][0],
         worst["accuracy"][0],
@@ -48,64 +36,92 @@ def figures(summary: Summary) -> list[float | None]:
     ]
 
 
-def mean_and_range(values: tuple[Any, ...]) -> str:
+def _mean_and_range(values: tuple[Any, ...]) -> str:
     if None in values:
         return "–"
     spread = f" ({100 * min(values):.1f}–{100 * max(values):.1f})" if len(values) > 1 else ""
     return percent(statistics.mean(values)) + spread
 
 
+def _table(experiments: list[Experiment]) -> str:
+    rows = [["data set", "method", "seeds", *COLUMNS, "the worst group"]]
+    for experiment in experiments:
+        summaries = [run.curves for run in experiment.runs]
+        columns = map(_mean_and_range, zip(*map(_numbers, summaries), strict=True))
+        worst = dict.fromkeys(summary["groups"][summary["worst"]]["name"] for summary in summaries)
+        rows.append([experiment.data_set, experiment.first.method, str(len(summaries)), *columns, " or ".join(worst)])
+    return align(rows)
+
+
+def _pairs(experiment: Experiment, baseline: Experiment) -> list[tuple[Run, Run]]:
+    """Pair the runs by seed, or the first of each if they share no seed."""
+    pairs = [(run, other) for run in experiment.runs for other in baseline.runs if run.seed == other.seed]
+    return pairs or [(experiment.first, baseline.first)]
+
+
+def _paired(run: Run, baseline: Run) -> str:
+    if not (run.fingerprints and baseline.fingerprints):
+        return "Not compared, as an older run has no record of which rows it tested."
+    if run.fingerprints["test"] != baseline.fingerprints["test"]:
+        return "Not compared, as they tested different rows."
+    if run.report is None or baseline.report is None:
+        return "Not compared, as a predictions.csv is missing."
+    try:
+        return str(run.report.compare(baseline.report, coverage=COVERAGE))
+    except ValueError as error:  # the same rows, in other groups or with other weights
+        return f"Not compared. {error}"
+
+
+def _comparisons(experiments: list[Experiment]) -> list[str]:
+    """Compare each repair with the model that it repairs, and each other method with every ERM of its recipe."""
+    blocks = []
+    for experiment in experiments:
+        first = experiment.first
+        if first.repair:
+            continue
+        for run in experiment.runs:
+            if run.curves["repair"]:
+                blocks.append(f"{printable(experiment.name)}, seed {run.seed}. {as_text(run.curves['repair'])}")
+        if first.method == "ERM":
+            continue
+        for baseline in experiments:
+            if baseline.first.method == "ERM" and baseline.first.results["recipe"] == first.results["recipe"]:
+                for run, other in _pairs(experiment, baseline):
+                    title = f"{experiment.name}, seed {run.seed}, against {baseline.name}, seed {other.seed}:"
+                    blocks.append(f"{printable(title)}\n{_paired(run, other)}")
+    return blocks
+
+
+def compare(roots: list[Path], output: str, figures: list[int] | None) -> None:
+    file_format = Path(output).suffix.lower().removeprefix(".") or "png"
+    if file_format not in FORMATS:
+        raise DataError(f"--output must end in one of {', '.join(FORMATS)}, got {output}.")
+    experiments = find_experiments(roots)
+    show("\n\n".join([_table(experiments), *_comparisons(experiments)]))
+
+    shown = {}
+    for number in figures or FIGURES:
+        matching = [experiment for experiment in experiments if FIGURES[number].shows(experiment)]
+        if matching:
+            shown[number] = matching
+        elif figures:
+            raise DataError(f"Figure {number} needs a finished run of {FIGURES[number].methods[0]}, with its files.")
+    picture = io.BytesIO()
+    draw(shown).savefig(picture, format=file_format)
+    write_file(output, picture.getvalue())
+    show(f"\nWrote {output}, with the paper's figures: {', '.join(map(str, shown))}.")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m recipes.compare", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="folders of runs, or folders above them")
-    parser.add_argument("--output", default="comparison.png")
+    parser.add_argument("runs", nargs="+", type=Path, help="Folders of runs, or folders above them.")
+    parser.add_argument("--output", default="comparison.png", help="Its suffix names the format, such as .pdf.")
+    parser.add_argument("--figure", nargs="+", type=int, choices=FIGURES, help="By default, all that the runs allow.")
     arguments = parser.parse_args(argv)
-    found: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    for root in arguments.runs:
-        if not (root.is_file() or any(root.rglob("summary.json"))):
-            sys.exit(f"Error: there is no finished run (summary.json) in or below {root}.")
-    paths = {
-        path.resolve() for root in arguments.runs for path in ([root] if root.is_file() else root.rglob("summary.json"))
-    }
-    for run in sorted(
-        (run for path in sorted(paths) for run in load(path)),
-        key=lambda run: (run["setup"], VARIANTS.index(run["variant"]), run["seed"]),
-    ):
-        found.setdefault(run["setup"], {}).setdefault(run["variant"], []).append(run)
-
-    rows = [
-        [
-            "data set",
-            "method",
-            "runs",
-            "average",
-            "worst group",
-            "average at 80%",
-            "worst at 80%",
-            "its reference",
-            "its coverage",
-        ]
-    ]
-    for setup, variants in found.items():
-        for variant, runs in variants.items():
-            columns = zip(*(figures(run["curves"]) for run in runs), strict=True)
-            rows.append([setup, variant, str(len(runs)), *map(mean_and_range, columns)])
-    shown = [
-        variant
-        for variant in VARIANTS
-        if "refit" not in variant and any(variant in variants for variants in found.values())
-    ]
-    blocks = [
-        {f"{variant}\n{setup}": variants[variant][0]["curves"] if variant in variants else None for variant in shown}
-        for setup, variants in found.items()
-    ]
-    write_file(arguments.output, to_png(side_by_side(blocks)))
-    print(align(rows))
-    for setup, variants in found.items():
-        for variant, runs in variants.items():
-            if "refit" in variant and (repair := runs[0]["curves"]["repair"]):
-                print(f"\n{setup}, {variant.removesuffix(' + refit')}, seed {runs[0]['seed']}. {as_text(repair)}")
-    print(f"\nWrote {arguments.output}, which shows the lowest seed of each row.")
+    try:
+        compare(arguments.runs, arguments.output, arguments.figure)
+    except (DataError, OSError) as error:
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":
