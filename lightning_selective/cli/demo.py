@@ -116,7 +116,7 @@ def run(output: Path, seed: int) -> None:
             values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at], group["coverage"][at])
             rows.append([title, percent(summary["requested"][at], 0), *map(percent, values)])
     picture = output / "erm_vs_dro.png"
-    write_file(picture, to_png(side_by_side([summaries])))
+    write_file(picture, to_png(side_by_side(summaries)))
     # Beside this Python if it is there, as the environment may not be activated.
     beside = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])

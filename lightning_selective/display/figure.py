@@ -4,7 +4,7 @@ Each entry of `PANELS` draws one panel on the axes that it is given. Users' name
 """
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -231,24 +231,14 @@ def overview(summary: Summary) -> Figure:
     return figure
 
 
-def side_by_side(rows: Sequence[Mapping[str, Summary | None]]) -> Figure:
-    """Draw runs next to each other. Each mapping of title to summary is a block of two rows that shares one legend."""
-    columns = max(map(len, rows))
-    figure = new_figure(max(4.6 * columns, 7), 7.6 * len(rows), layout="constrained")
-    for block, runs in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
-        grid = block.subplots(2, columns, squeeze=False)
-        for (title, summary), (top, bottom) in zip(runs.items(), grid.T, strict=False):
-            if summary is None:
-                top.set_visible(False)
-                bottom.set_visible(False)
-                continue
-            _draw_accuracy(top, summary, "\n".join(map(printable, title.split("\n"))))
-            _draw_worst_group(bottom, summary)
-            if len(summary["groups"]) > len(COLOURS):  # each run then highlights groups of its own
-                add_legend(top, _group_legend(summary), loc="best", fontsize=7)
-        first = next(summary for summary in runs.values() if summary is not None)
-        if len(first["groups"]) <= len(COLOURS):
-            add_legend(block, _group_legend(first), loc="outside lower center", ncols=3 if columns > 1 else 2)
+def side_by_side(runs: Mapping[str, Summary]) -> Figure:
+    """Draw the demo's runs next to each other, under their titles. They have the same few groups, and one legend."""
+    figure = new_figure(4.6 * len(runs), 7.6, layout="constrained")
+    grid = figure.subplots(2, len(runs), squeeze=False)
+    for (title, summary), (top, bottom) in zip(runs.items(), grid.T, strict=True):
+        _draw_accuracy(top, summary, title)
+        _draw_worst_group(bottom, summary)
+    add_legend(figure, _group_legend(summary), loc="outside lower center", ncols=3)
     return figure
 
 

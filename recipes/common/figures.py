@@ -180,7 +180,7 @@ def draw(shown: dict[int, list[Experiment]]) -> Figure:
     blocks = figure.subfigures(len(grids), squeeze=False, height_ratios=heights)
     for block, (number, grid) in zip(blocks.flat, grids.items(), strict=True):
         block.suptitle(f"Figure {number}: {FIGURES[number].title}", x=0.01, ha="left", fontweight="bold")
-        places = block.add_gridspec(len(grid), len(grid[0]))
+        places = block.add_gridspec(len(grid), max(2, len(grid[0])))
         for row, panels in enumerate(grid):
             for column, (panel, experiment) in enumerate(panels):
                 axes = block.add_subplot(places[row, column])

@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 from toys import Model, assert_close, data, loader, trainer, watch
 
 from lightning_selective.cli import demo, main
-from lightning_selective.display.figure import PANELS, new_figure, overview, side_by_side, to_png
+from lightning_selective.display.figure import PANELS, new_figure, overview, to_png
 from lightning_selective.display.summarize import summarize
 from lightning_selective.display.summary import SummaryError, decode, encode
 from lightning_selective.functional import selective_curves
@@ -138,12 +138,6 @@ def test_the_demo_command(capsys):
     assert "--logdir 'my demo'" in capsys.readouterr().out and Image.open("my demo/erm_vs_dro.png").width > 800
     for method in ("erm", "dro"):
         assert events(f"my demo/{method}/version_0").Images("val_selective/curves")
-
-
-def test_a_title_of_two_lines_stays_two_lines():
-    summary = summarize(selective_curves(torch.randn(80), *data(80)[1:], 4), list("abcd"))
-    figure = side_by_side([{"ERM\nwater\tbirds": summary}])
-    assert figure.axes[0].get_title("left").split("\n") == ["ERM", "water\\tbirds"]
 
 
 def report_of(**options):
