@@ -119,3 +119,19 @@ def test_figures_show_the_mean_and_range_of_seeds():
     for axes, expected in ((average, [float(each.accuracy[0]) for each in curves]), (worst, full)):
         x, density = axes.lines[0].get_data()
         assert (np.diff(x) * density[1:])[x[1:] > 1e-9].sum() == pytest.approx(np.mean(expected), abs=1e-5)
+
+
+def test_pairing_keeps_clusters_and_overlapping_groups(capsys):
+    members, clusters, reports = np.stack([GROUP < 2, GROUP > 0], 1), np.arange(300) // 10, []
+    for method in ("erm", "dro"):
+        finished(method, method=method)
+        rows = pd.read_csv(f"runs/{method}/predictions.csv").drop(columns="group")
+        rows = rows.assign(a=members[:, 0].astype(int), b=members[:, 1].astype(int), cluster=clusters)
+        rows.to_csv(f"runs/{method}/predictions.csv", index=False)
+        logits = rows[["logit_0", "logit_1"]].to_numpy(np.float32)
+        reports.append(evaluate(logits, TARGET, members, group_names=["a", "b"], clusters=clusters))
+        path = Path("runs", method, "summary.json")
+        changes = {"curves": summarize_report(reports[-1]), "group_weights": None}
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    compare.main(["runs", "--figure", "3", "4", "--output", "c.svg"])
+    assert str(reports[1].compare(reports[0])) in capsys.readouterr().out
