@@ -25,7 +25,7 @@ def image_names(rows: Table) -> list[str]:
     return [match[0] for match in matches if match]
 
 
-def subsample(label: np.ndarray, device: np.ndarray, split: np.ndarray, seed: int) -> np.ndarray:
+def subsample(names: list[str], label: np.ndarray, device: np.ndarray, split: np.ndarray, seed: int) -> np.ndarray:
     """Mark training rows as unused (−1) until, within each label, the device agrees with it nine times to one."""
     random, split = np.random.default_rng(seed), split.copy()
     for value in (0, 1):
@@ -34,7 +34,8 @@ def subsample(label: np.ndarray, device: np.ndarray, split: np.ndarray, seed: in
         )
         size = min(len(minority), len(majority) // 9)
         for rows, keep in ((majority, 9 * size), (minority, size)):
-            split[random.permutation(rows)[keep:]] = -1
+            by_name = np.array(sorted(rows, key=names.__getitem__), dtype=np.int64)  # not in the table's order
+            split[random.permutation(by_name)[keep:]] = -1
     return split
 
 
@@ -56,7 +57,7 @@ def read(root: Path, config: Any) -> Examples:
         split = np.array([split_of.get(name, -1) for name in names])
     else:
         split = seeded_split([name.split("/")[0] for name in names], (0.8, 0.1, 0.1), config.split_seed)
-    split = subsample(label, device, split, config.split_seed)
+    split = subsample(names, label, device, split, config.split_seed)
     used = np.flatnonzero(split >= 0)
     kept = [names[row] for row in used]
 

@@ -12,6 +12,7 @@ from lightning_selective.tables import Table
 from recipes.common.locate import find, remark
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
+from recipes.common.record import split_by_text
 
 FILES = ("all_data_with_identities.csv", "all_data.csv", "civil_comments.csv", "train.csv", "*.csv", "*.parquet")
 TEXT, TOXICITY = ("comment_text", "comment", "text"), ("toxicity", "target")
@@ -46,18 +47,22 @@ def read(root: Path, config: Any) -> Examples:
         remark(f"{(~annotated).sum():,} of {len(annotated):,} comments have no identity annotation and are left out.")
     texts = rows.text(text, allow_blank=True)[annotated].tolist()
 
-    units = np.array(rows.text("article_id").tolist()) if "article_id" in optional else np.arange(len(annotated))
-    units = units[annotated]
+    def draw_split(chosen: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
+        if "article_id" in optional:
+            articles = np.array(rows.text("article_id").tolist())[annotated]
+            return seeded_split(articles[chosen], shares, config.split_seed)
+        return split_by_text([texts[row] for row in chosen], shares, config)
+
     if "split" in optional:
         split = np.array(list(SPLITS.values()))[rows.categories("split", list(SPLITS))][annotated]
         if not (split == 1).any():
             remark("the file has no validation split, so one seventh of its training split serves as one.")
-            split[split == 0] = seeded_split(units[split == 0], (6 / 7, 1 / 7), config.split_seed)
+            split[split == 0] = draw_split(np.flatnonzero(split == 0), (6 / 7, 1 / 7))
     else:
         remark(
-            f"the file has no split, so its {'articles' if 'article_id' in optional else 'rows'} are split 60/10/30."
+            f"the file has no split, so its {'articles' if 'article_id' in optional else 'texts'} are split 60/10/30."
         )
-        split = seeded_split(units, (0.6, 0.1, 0.3), config.split_seed)
+        split = draw_split(np.arange(len(texts)), (0.6, 0.1, 0.3))
 
     identity = identity[annotated]
     flags = {name: each[annotated] >= 0.5 for name, each in by_identity.items()} if len(identities) > 1 else {}

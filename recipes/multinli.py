@@ -13,6 +13,7 @@ from lightning_selective.tables import DataError, Table
 from recipes.common.locate import NoDataError, find_all, has_any, remark
 from recipes.common.main import main
 from recipes.common.recipe import Examples, Method, Option, Recipe, seeded_split
+from recipes.common.record import split_by_text
 
 LABELS = ("contradiction", "entailment", "neutral")
 HUB_LABELS = np.array([1, 2, 0, 3])  # the hub numbers entailment, neutral, contradiction, and −1 for no label
@@ -84,7 +85,7 @@ def read(root: Path, config: Any) -> Examples:
         split = split_on_dev(pairs, is_training, config.split_seed)
     elif listed is None:
         remark("without the paper's metadata_random.csv (--split_file), the pairs are split 50/20/30 at random.")
-        split = seeded_split(np.arange(len(pairs)), (0.5, 0.2, 0.3), config.split_seed)
+        split = split_by_text(["\t".join(pair) for pair in pairs], (0.5, 0.2, 0.3), config)
     else:
         split = listed.choices("split", [0, 1, 2])
         if len(split) != len(pairs):

@@ -95,7 +95,11 @@ def multinli(root, form="jsonl"):
     hypotheses = ["No, it runs", "n/a", '"cat NEVER sits', "no-one isn't not kind"]
     for part, size in (("train", 96), ("dev_matched", 12), ("dev_mismatched", 12)):
         rows = [
-            {"gold_label": NLI_LABELS[n % 3], "sentence1": f'"{WORDS[n % 8]}', "sentence2": hypotheses[n % 4]}
+            {
+                "gold_label": NLI_LABELS[n % 3],
+                "sentence1": f'"{WORDS[n % 8]} {part} {n}',
+                "sentence2": hypotheses[n % 4],
+            }
             for n in range(size)
         ]
         unlabelled = [{**rows[0], "gold_label": "-"}, *rows]

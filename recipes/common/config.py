@@ -1,5 +1,7 @@
 """A recipe's options, from flags or YAML."""
 
+import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +12,7 @@ from jsonargparse import ArgumentParser
 from lightning_selective.files import url_of
 from lightning_selective.tables import DataError
 from recipes.common.recipe import Method, Recipe
+from recipes.common.record import read_json
 
 # The paper fine-tunes whole networks. A linear head on frozen features needs settings of its own.
 LAPTOP = Method(lr=0.01, weight_decay=0.01)
@@ -35,6 +38,8 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     add("--repair", action="store_true", help="Fit a balanced head on the validation rows, and test with it too.")
     add("--output", type=str | None, help="The run's folder. By default it is named after the run, under runs/.")
     add("--resume", action="store_true", help="Continue from the last checkpoint in the run's folder, if there is one.")
+    add("--retest", type=str | None, help="A finished run's folder, to test with --repair or --mc_dropout.")
+    add("--assume_same_rows", action="store_true", help="Vouch for the data of a run of version 0.3 or earlier.")
     add("--seed", type=int, default=0)
     add("--model", type=str | None, default=recipe.model, help="A timm name, or a transformers name or folder.")
     add("--pretrained", type=bool, default=True)
@@ -67,9 +72,35 @@ def _parser(recipe: Recipe) -> ArgumentParser:
     return parser
 
 
+def _with_saved_options(argv: list[str]) -> list[str]:
+    """A run that is tested again starts from the options that it was trained with."""
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first.add_argument("--retest")
+    folder = first.parse_known_args(argv)[0].retest
+    if folder is None:
+        return argv
+    if not all(Path(folder, name).is_file() for name in ("config.yaml", "summary.json")):
+        raise DataError(f"{folder} holds no finished run to test again. Finish it with --resume.")
+    return ["--config", str(Path(folder, "config.yaml")), "--output", "null", *argv]
+
+
+def _settle_retest(config: Any) -> None:
+    """The repair adds to the run's own results. MC dropout is another method, and gets a folder of its own."""
+    folder = Path(config.retest).resolve()
+    finished = read_json(folder / "summary.json")
+    config.epochs = finished.get("settings", {}).get("epochs", config.epochs)
+    is_another_method = config.mc_dropout != finished["mc_dropout"]
+    if config.output is None:
+        config.output = f"{folder}-mc" if is_another_method else str(folder)
+    if is_another_method and Path(config.output).resolve() == folder:
+        raise DataError(f"MC dropout's results would replace those in {config.retest}. Choose another --output.")
+
+
 def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     parser = _parser(recipe)
-    config = parser.parse_args(argv)
+    config = parser.parse_args(_with_saved_options(sys.argv[1:] if argv is None else argv))
+    if config.retest:
+        _settle_retest(config)
     folders = {"--trainer.default_root_dir": config.trainer.default_root_dir if config.output is None else None}
     folders |= {"--output": config.output, "--cache": config.cache, "--data": config.data}
     for flag, folder in folders.items():
@@ -101,3 +132,10 @@ def parse(recipe: Recipe, argv: list[str] | None) -> tuple[Any, ArgumentParser]:
     if recipe.kind == "text" and not config.laptop and config.trainer.gradient_clip_val is None:
         config.trainer.gradient_clip_val = 1.0
     return config, parser
+
+
+def dump(parser: ArgumentParser, config: Any) -> str:
+    """The options as YAML, without those that only this command should act on."""
+    saved = config.clone()
+    saved.resume, saved.retest, saved.assume_same_rows = False, None, False
+    return parser.dump(saved)

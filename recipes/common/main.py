@@ -1,19 +1,21 @@
 """The command line that all the recipes that train share."""
 
+import hashlib
 import json
-import os
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_selective.files import write_file
 from lightning_selective.tables import DataError
 from recipes.common.download import download
 from recipes.common.locate import NoDataError, remark
 from recipes.common.recipe import SPLITS, Examples, Recipe
+from recipes.common.record import claim_output, record_of
 
 
 def _read(recipe: Recipe, config: Any) -> Examples:
@@ -39,52 +41,42 @@ def _count(recipe: Recipe, examples: Examples) -> dict[str, list[int]]:
     return counts
 
 
-def _with_images(examples: Examples, skip_missing: bool) -> Examples:
-    """The examples, with their images' paths as the inputs."""
+def _image_hash(path: Path) -> str | None:
+    """A hash of the file, or None if it is not an image that can be read to its end."""
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size, which is quicker
+            image.convert("RGB")
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
+        return None
+
+
+def _with_contents(examples: Examples, config: Any) -> tuple[Examples, Sequence[Any]]:
+    """The examples, with their images' paths as the inputs, and each row's texts or the hash of its image."""
     if examples.locate_images is None or examples.places is None:
-        return examples
+        return examples, examples.inputs
     paths = examples.locate_images()
-    is_there = np.array([path.is_file() and path.stat().st_size > 0 for path in paths])
-    if missing := np.flatnonzero(~is_there).tolist():
-        lines = [f"  {place}: {paths[row]}" for row, place in zip(missing, examples.places(missing[:10]), strict=False)]
-        text = "\n".join([f"{len(missing):,} of {len(paths):,} images are missing or empty:", *lines])
-        if not skip_missing:
-            raise DataError(f"{text}\nTo go on without them, add --skip_missing_images.")
+    with ThreadPoolExecutor() as pool:
+        hashes = list(pool.map(_image_hash, paths))
+    bad = [row for row, found in enumerate(hashes) if found is None]
+    if bad:
+        lines = [f"  {place}: {paths[row]}" for row, place in zip(bad, examples.places(bad[:10]), strict=False)]
+        text = "\n".join([f"{len(bad):,} of {len(paths):,} images are missing or cannot be read:", *lines])
+        if not config.skip_missing_images:
+            advice = "To go on without them, add --skip_missing_images."
+            if (config.resume or config.retest) and (examples.split[bad] != SPLITS.index("test")).any():
+                advice += " But a run that has trained or validated on one needs it back, or must start again."
+            raise DataError(f"{text}\n{advice}")
         remark(f"{text}\nTheir rows are left out.")
-    return replace(examples, inputs=paths).only(np.flatnonzero(is_there))
-
-
-def _claim_output(config: Any, settings: str) -> None:
-    """Keep an earlier run from being overwritten, or continued with other settings."""
-    import yaml
-
-    output, saved = Path(config.output), Path(config.output, "config.yaml")
-    if any(int(os.environ.get(name, 0)) for name in ("LOCAL_RANK", "RANK", "NODE_RANK", "SLURM_PROCID")):
-        return  # a further process of the same run
-    if (output / "checkpoints").exists() or (output / "summary.json").exists():
-        if not config.resume:
-            raise DataError(f"{output} already holds a run. Add --resume to continue it, or choose another --output.")
-        before, now = yaml.safe_load(saved.read_text("utf-8")) if saved.exists() else {}, yaml.safe_load(settings)
-        free = {
-            "resume",
-            "epochs",
-            "trainer",
-            "workers",
-            "data",
-            "cache",
-            "output",
-            "download",
-            "download_url",
-            "repair",
-        }
-        if changed := [f"--{name} {before[name]}" for name in before.keys() - free if before[name] != now.get(name)]:
-            raise DataError(f"{output} was trained with {' '.join(sorted(changed))}. Resume it with the same settings.")
-    write_file(saved, settings)
-    (output / "summary.json").unlink(missing_ok=True)
+    good = np.flatnonzero([found is not None for found in hashes])
+    return replace(examples, inputs=paths).only(good), [hashes[row] for row in good]
 
 
 def run(recipe: Recipe, argv: list[str] | None) -> None:
-    from recipes.common.config import parse
+    from recipes.common.config import dump, parse
 
     config, parser = parse(recipe, argv)
     examples = _read(recipe, config)
@@ -93,15 +85,16 @@ def run(recipe: Recipe, argv: list[str] | None) -> None:
     if config.inspect:
         print(json.dumps(counts))
         return
-    examples = _with_images(examples, skip_missing=bool(config.get("skip_missing_images")))
+    examples, contents = _with_contents(examples, config)
     if empty := [name for split, name in enumerate(SPLITS) if not (examples.split == split).any()]:
         raise DataError(f"The {empty[0]} split has no rows. See the counts with --inspect.")
-    _claim_output(config, parser.dump(config))
+    record = record_of(recipe, config, dump(parser, config), examples, contents)
+    claim_output(config, record)
 
     from recipes.common.train import train_and_test
 
     trainer_options = parser.instantiate(config.clone(), instantiate_groups=False).trainer.as_dict()
-    train_and_test(recipe, config, trainer_options, examples)
+    train_and_test(recipe, config, trainer_options, examples, record)
 
 
 def main(recipe: Recipe, argv: list[str] | None = None) -> None:

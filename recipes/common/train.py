@@ -1,21 +1,23 @@
 """Training, picking a checkpoint and testing it."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_selective import GroupDRO, Groups, SelectiveCallback
 from lightning_selective.tables import DataError
 from recipes.common import data, models
+from recipes.common.checkpoints import checkpoint_callbacks, load_checkpoint, resume_from
 from recipes.common.features import cached_features
 from recipes.common.recipe import Examples, Recipe
-from recipes.common.results import TestRecorder
+from recipes.common.record import Record, read_json
+from recipes.common.results import TestRecorder, row_columns, write_results
 
 
 class SeedEachEpoch(pl.Callback):
@@ -73,7 +75,47 @@ def _group_options(recipe: Recipe, examples: Examples, counts: list[int]) -> dic
     }
 
 
-def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples) -> None:
+def _for_each_process(config: Any, processes: int) -> Any:
+    """The options of one process, which takes its share of each batch."""
+    if config.batch_size % processes:
+        raise DataError(
+            f"A batch of {config.batch_size} rows cannot be shared equally among {processes} processes. "
+            "Change --trainer.devices or --batch_size."
+        )
+    own = config.clone()
+    own.batch_size = config.batch_size // processes
+    return own
+
+
+def _train(trainer: pl.Trainer, model: models.Classifier, datamodule: data.Data, config: Any) -> dict[str, Any]:
+    """Train, leave the chosen weights in the model, and return what the summary says of them."""
+    trainer.fit(model, datamodule=datamodule, ckpt_path=resume_from(config))
+    best: Any = trainer.checkpoint_callback
+    if best is None or not best.best_model_path:
+        return {"epoch": None, "validation": {config.select: None}}
+    trainer.strategy.barrier()
+    chosen = load_checkpoint(Path(best.best_model_path))
+    model.load_state_dict(chosen["state_dict"])
+    score = best.best_model_score
+    is_scored = score is not None and score.isfinite()
+    return {"epoch": chosen["epoch"], "validation": {config.select: float(score) if is_scored else None}}
+
+
+def _restore(model: models.Classifier, config: Any, record: Record) -> dict[str, Any]:
+    """Load the weights that a finished run tested, and return what the summary says of them."""
+    finished = read_json(Path(config.retest, "summary.json"))
+    chosen = load_checkpoint(Path(config.retest, "checkpoints", "best.ckpt"))
+    if chosen["epoch"] != finished["epoch"]:
+        raise DataError(f"{config.retest} has trained on since it was tested. Finish it with --resume.")
+    model.load_state_dict(chosen["state_dict"])
+    settings = dict(record.settings)
+    has_own_dropout = isinstance(model.network, models.TextNetwork)
+    if config.mc_dropout and not finished["mc_dropout"] and not has_own_dropout:
+        settings["dropout"] = "at test only"
+    return {"epoch": finished["epoch"], "validation": finished["validation"], "settings": settings}
+
+
+def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], examples: Examples, record: Record) -> None:
     """``options`` are the user's for the Trainer."""
     output, counts = Path(config.output), recipe.count(examples, 0)
     shared = _group_options(recipe, examples, counts)
@@ -85,32 +127,21 @@ def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], example
         rebalance=not config.balanced or bool(examples.flags),  # no sampler can balance groups that overlap
     )
     monitor = SelectiveCallback(dro=dro if config.method == "dro" else False, verbose=False, **shared)
-    folder: dict[str, Any] = {"dirpath": output / "checkpoints", "enable_version_counter": False}
-    key = None if config.select == "last" else f"val_selective/{config.select}"
-    best = ModelCheckpoint(filename="best", monitor=key, mode="max", **folder)
-    checkpoints = (
-        [] if options.get("enable_checkpointing") is False else [best, ModelCheckpoint(filename="last", **folder)]
-    )
+    checkpoints = [] if options.get("enable_checkpointing") is False else checkpoint_callbacks(output, config.select)
     extra = options.pop("callbacks") or []
     extra = extra if isinstance(extra, list) else [extra]
     if options["logger"] is None:
         options["logger"] = TensorBoardLogger(output, name="", version="", default_hp_metric=False)
     trainer = pl.Trainer(callbacks=[SeedEachEpoch(config.seed), monitor, *checkpoints, *extra], **options)
+    own_config = _for_each_process(config, trainer.world_size)
 
     pl.seed_everything(config.seed, workers=True)
     network, inputs, encode = _build(recipe, config, examples.inputs, trainer.strategy.root_device)
     model = models.Classifier(
         network, config.lr, config.weight_decay, adamw=recipe.kind == "text" and not config.laptop
     )
-    datamodule = data.Data(examples, inputs, encode, config)
-    last = output / "checkpoints" / "last.ckpt"
-    trainer.fit(model, datamodule=datamodule, ckpt_path=last if config.resume and last.exists() else None)
-
-    if best.best_model_path:
-        trainer.strategy.barrier()
-        chosen = torch.load(best.best_model_path, map_location="cpu", weights_only=True)
-        model.load_state_dict(chosen["state_dict"])
-    score = best.best_model_score
+    datamodule = data.Data(examples, inputs, encode, own_config)
+    chosen = _restore(model, config, record) if config.retest else _train(trainer, model, datamodule, config)
     run = {
         "recipe": recipe.name,
         "method": config.method,
@@ -119,16 +150,23 @@ def train_and_test(recipe: Recipe, config: Any, options: dict[str, Any], example
         "model": config.model,
         "wilds": bool(examples.flags),
         "seed": config.seed,
-        "epoch": chosen["epoch"] if best.best_model_path else None,
-        "validation": {config.select: float(score) if score is not None and score.isfinite() else None},
+        "settings": record.settings,
+        "data": record.data,
+        **chosen,
     }
     confidence = "mc_dropout" if config.mc_dropout else "softmax_response"
-    recorder = TestRecorder(output, run, confidence=confidence, repair=config.repair, **shared)
+    columns = row_columns(examples, record.ids)
+    recorder = TestRecorder(run, columns, confidence=confidence, repair=config.repair, **shared)
     trainer.callbacks[trainer.callbacks.index(monitor)] = recorder  # type: ignore[attr-defined]
     if config.repair:  # the head must be fitted to the weights that were picked
         trainer.validate(model, datamodule=datamodule, verbose=False)
     trainer.test(model, datamodule=datamodule, verbose=False)
-    if trainer.is_global_zero:
-        if not (output / "summary.json").exists():
-            raise DataError("The test gave no usable predictions; see the warning above. A lower --lr may help.")
-        print(f"\nWrote summary.json, predictions.csv, figure.png and the TensorBoard run to {output}")
+    if not trainer.is_global_zero:
+        return
+    if not recorder.files:
+        raise DataError("The test gave no usable predictions; see the warning above. A lower --lr may help.")
+    write_results(output, record.files(config) | recorder.files)
+    predictions, *flags = recorder.audit
+    print(f"\nWrote summary.json, predictions.csv, figure.png and the TensorBoard run to {output}")
+    print("This audit gives the model's numbers again, without any repair:")
+    print(shlex.join(["lightning-selective", "audit", str(output / predictions), *flags]))
