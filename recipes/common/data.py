@@ -103,6 +103,12 @@ def items_of(examples: Examples, split: int) -> list[list[int]]:
     return list(studies.values())
 
 
+def most_positive(logits: Tensor, owner: Tensor, studies: int) -> Tensor:
+    """For each study, the position of its image with the highest probability of class 1."""
+    mine = owner == torch.arange(studies, device=owner.device).unsqueeze(1)
+    return torch.where(mine, logits[:, 1].float() - logits[:, 0].float(), -torch.inf).argmax(1)
+
+
 class SimilarLengths(DistributedSampler[int]):
     """Another sampler's draws, reordered so that each batch holds texts of similar length and needs little padding.
 
@@ -170,3 +176,11 @@ class Data(pl.LightningDataModule):
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.items[2])
+
+    def on_after_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
+        """Keep one image of each study. It is chosen before the step, so that every MC dropout pass scores that one."""
+        if "owner" in batch:
+            trainer: Any = self.trainer
+            logits = trainer.lightning_module.network(batch["inputs"])
+            batch["inputs"] = batch["inputs"][most_positive(logits, batch.pop("owner"), len(batch["label"]))]
+        return batch

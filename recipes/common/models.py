@@ -41,23 +41,10 @@ class TextNetwork(nn.Module):
         return (outputs.last_hidden_state * mask).sum(1) / mask.sum(1)
 
 
-def most_positive(logits: Tensor, owner: Tensor, studies: int) -> Tensor:
-    """For each study, the position of its image with the highest probability of class 1."""
-    mine = owner == torch.arange(studies, device=owner.device).unsqueeze(1)
-    return torch.where(mine, logits[:, 1].float() - logits[:, 0].float(), -torch.inf).argmax(1)
-
-
 class Classifier(pl.LightningModule):
     def __init__(self, network: nn.Module, lr: float, weight_decay: float, adamw: bool) -> None:
         super().__init__()
         self.network, self.lr, self.weight_decay, self.adamw = network, lr, weight_decay, adamw
-
-    def on_after_batch_transfer(self, batch: dict[str, Any], dataloader_idx: int) -> dict[str, Any]:
-        """Keep one image of each study. It is chosen before the step, so that every MC dropout pass scores that one."""
-        if "owner" in batch:
-            chosen = most_positive(self.network(batch["inputs"]), batch.pop("owner"), len(batch["label"]))
-            batch["inputs"] = batch["inputs"][chosen]
-        return batch
 
     def _loss(self, batch: dict[str, Any]) -> Tensor:
         return nn.functional.cross_entropy(self.network(batch["inputs"]), batch["label"])
