@@ -90,6 +90,8 @@ def _settle_retest(config: Any) -> None:
     finished = read_json(folder / "summary.json")
     config.epochs = finished.get("settings", {}).get("epochs", config.epochs)
     is_another_method = config.mc_dropout != finished["mc_dropout"]
+    if "repair" in finished and not is_another_method:
+        config.repair = True  # or its results would be lost
     if config.output is None:
         config.output = f"{folder}-mc" if is_another_method else str(folder)
     if is_another_method and Path(config.output).resolve() == folder:
