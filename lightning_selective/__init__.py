@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lightning_selective.report import Report
     from lightning_selective.ship.model import SelectiveModel
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BalancedHead",
