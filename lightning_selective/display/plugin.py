@@ -96,7 +96,8 @@ class SelectivePlugin(base_plugin.TBPlugin):
 
     def _history(self, request: Request) -> list[dict[str, Any]]:
         """Describe one run's summaries, for the epoch slider and the chart over epochs."""
-        return [_describe(entry, request.args.get("label")) | {"lowest": None} for entry in self._entries(request)]
+        unused = {"lowest": None, "sensitivity": None}
+        return [_describe(entry, request.args.get("label")) | unused for entry in self._entries(request)]
 
     def _newest(self, request: Request) -> list[dict[str, Any]]:
         """Describe each run's newest summary, for the table of runs."""
@@ -160,13 +161,23 @@ def _entries(series: Sequence[Any]) -> list[Entry]:
 
 
 def _continued(parent_name: str, parent: History, name: str, own: History) -> History:
-    """A run takes its parent's place only if it is the same training: beside it, by the same method, and no branch."""
-    earlier = [entry for entry in parent.entries if entry.step < own.entries[0].step]
+    """A run takes its parent's place only if it is the same training: beside it, by the same method, and no branch.
+
+    It is a branch if the parent has any result from after the checkpoint, however far the new run has come since.
+    """
+    first = own.entries[0]
+    earlier = [entry for entry in parent.entries if _precedes(entry, first)]
     methods = ["dro" in _digest(each.entries[-1].blob, None).get("remedies", ()) for each in (parent, own)]
     is_beside = PurePath(parent_name).parent == PurePath(name).parent
-    if is_beside and methods[0] == methods[1] and parent.entries[-1].step <= own.entries[-1].step:
+    if is_beside and methods[0] == methods[1] and len(earlier) == len(parent.entries):
         return History(earlier + own.entries, resumes=(*parent.resumes, parent_name))
     return History([entry._replace(source=entry.source or parent_name) for entry in earlier] + own.entries)
+
+
+def _precedes(entry: Entry, first: Entry) -> bool:
+    """Whether a parent's result is from before the checkpoint. Steps cannot tell if the new run validates less often."""
+    look, first_look = (_digest(each.blob, None).get("look") for each in (entry, first))
+    return entry.step < first.step and (look is None or first_look is None or look < first_look)
 
 
 def _describe(entry: Entry, label: str | None) -> dict[str, Any]:
@@ -188,11 +199,24 @@ def _digest(blob: bytes, label: str | None) -> dict[str, Any]:
         return {"error": str(error)}
     summary: Any = by_label(whole).get(label or "", whole)
     worst = summary["groups"][summary["worst"]]
-    shared = ("epoch", "look", "parent", "problem", "requested", "serious", "firm", "label", "lowest", "remedies")
+    shared = ("epoch", "look", "parent", "problem", "requested", "label", "remedies", "weighted", "num_groups")
     return {
         **{key: summary[key] for key in shared},
+        **{key: summary.get(key) for key in ("status", "status_coverage")},
         **{key: worst[key] for key in ("name", "accuracy", "agnostic")},
         "id": summary["run"],
         "losses": summary["repair"]["losses"] if summary["repair"] else [],
         "average": summary["accuracy"],
+        "sensitivity": summary["rates"].get("sensitivity"),
+        "lowest": _lowest_with_intervals(summary),
     }
+
+
+def _lowest_with_intervals(summary: Any) -> list[dict[str, Any]]:
+    """Give the lowest group at each coverage, with its interval if it is one of the groups that are stored."""
+    groups = {group["name"]: group for group in summary["groups"]}
+    points = []
+    for at, lowest in enumerate(summary["lowest"]):
+        group = groups.get(lowest["name"])
+        points.append(lowest | {"low": group["low"][at], "high": group["high"][at]} if group else lowest)
+    return points

@@ -3,7 +3,7 @@ import { chart, numberAxis } from "./chart.js";
 import { nearest, percent, shorten } from "./format.js";
 
 const INK = "var(--ink)";
-const MAX_BANDS = 6;
+const MAX_BANDS = 2; // with more groups drawn, only the worst has its interval
 export const runDash = (order) => (order ? "6 4" : null);
 
 function groupLines({ runs, names, colours, hidden }, points) {
@@ -64,11 +64,11 @@ function historyChart({ runs, coverage, onPlace }, runKey) {
 }
 
 export function charts(view) {
-  const { runs, names, colours, coverage, certified, onCoverage } = view;
+  const { runs, names, colours, hidden, coverage, certified, onCoverage } = view;
   const [{ summary }] = runs, worst = summary.groups[summary.worst];
   const runKey = runs.length > 1 ? runs.map((run, order) => ({ name: run.title, colour: "var(--soft)", dash: runDash(order) })) : [];
   const byCoverage = (id, title, lines, key = []) => chart({
-    id, title, lines, key: [...key, ...runKey], xLabel: summary.weighted ? "weighted coverage" : "coverage of all rows",
+    id, title, lines, key: [...key, ...runKey], xLabel: `← abstains more     share of rows answered${summary.weighted ? ", weighted" : ""}     answers all →`,
     onPick: onCoverage, mark: certified == null ? null : summary.coverage[nearest(summary.requested, certified)],
     cursor: summary.coverage[nearest(summary.requested, coverage)], hoverTitle: (x) => `At ${percent(x)} coverage`,
   });
@@ -76,8 +76,10 @@ export function charts(view) {
 
   const accuracy = groupLines(view, ({ coverage: x }, group, banded) =>
     ({ x, y: group.accuracy, ...(banded && { low: group.low, high: group.high }) }));
-  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `average (${run.title})` : "average",
+  const mean = ({ weighted }) => (weighted ? "weighted average" : "average"), meanKey = { name: mean(summary), colour: INK };
+  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `${mean(run.summary)} (${run.title})` : mean(run.summary),
     x: run.summary.coverage, y: run.summary.accuracy, colour: INK, width: 1.2, dash: runDash(order) }));
+  const groupKey = [...colours].filter(([name]) => !hidden.has(name)).map(([name, colour]) => ({ name: names.get(name), colour }));
   const references = [
     { name: "real", field: "accuracy", colour: colours.get(worst.name) ?? "var(--c1)", width: 2.6 },
     { name: "if treated alike (group-agnostic)", field: "agnostic", colour: INK },
@@ -90,12 +92,11 @@ export function charts(view) {
       ...(line.field === "accuracy" && { low: group.low, high: group.high }) })) : [];
   });
 
-  const average = (name) => runs.filter((run) => run.summary.rates[name]).map((run, order) =>
-    ({ ...averages[order], x: run.summary.coverage, y: run.summary.rates[name] }));
-  const rateChart = (name, title) => summary.rates[name] && byCoverage(name, title, [...field(name), ...average(name)], [{ name: "average", colour: INK }]);
+  const average = (name) => runs.map((run, order) => ({ ...averages[order], y: run.summary.rates[name] ?? [] }));
+  const rateChart = (name, title) => summary.rates[name] && byCoverage(name, title, [...field(name), ...average(name)], [meanKey]);
 
   return [
-    byCoverage("accuracy", "Accuracy by group, with 95% intervals", [...accuracy, ...averages], [{ name: "average", colour: INK }]),
+    byCoverage("accuracy", "Accuracy of the answers, by group (shaded: 95% interval)", [...accuracy, ...averages], [...groupKey, meanKey]),
     byCoverage("worst", `Worst group at 100%: ${names.get(worst.name)}`, against, references),
     runs.some((run) => run.history?.length > 1) ? historyChart(view, runKey) : byCoverage("tpr", "Right predictions kept", field("tpr")),
     rateChart("sensitivity", "Sensitivity: kept positives that are found"),

@@ -1,3 +1,6 @@
+/** Each status in words, from the most urgent. */
+export const STATUS = { serious: "Serious problem", caution: "Caution", ok: "No problem found" };
+
 export const percent = (value, digits = 1) => (value == null ? "–" : `${(100 * value).toFixed(digits)}%`);
 
 export const count = (value) => value.toLocaleString("en-US");

@@ -1,48 +1,51 @@
-// The table of all runs, each at its newest result.
+// The table of all runs, each at its newest result. It names no winner: runs may differ in their rows, groups and labels.
 import { html } from "./dom.js";
-import { compare, count, nearest, percent, shorten, shortNames } from "./format.js";
+import { compare, count, interval, nearest, percent, shorten, shortNames, STATUS } from "./format.js";
 import { sortButton } from "./table.js";
 
-const at = (run, key, coverage) => (run.error || run.problem ? null : run[key][nearest(run.requested, coverage)]);
-const lowest = (key) => (run, coverage) => at(run, "lowest", coverage)?.[key];
+export const isEmpty = (entry) => Boolean(entry.error || entry.problem);
+const series = (key) => (run, coverage) => (isEmpty(run) ? null : run[key]?.[nearest(run.requested, coverage)]);
+const lowest = (key) => (run, coverage) => series("lowest")(run, coverage)?.[key];
+const counted = (number) => (number == null ? "–" : count(number));
+
+/** Serious comes first, then caution, then ok, then the runs without a status. */
+const rank = (run) => (run.status && !isEmpty(run) ? Object.keys(STATUS).indexOf(run.status) : null);
+
+/** For sorting, from the run that needs attention most: by status, and then by the accuracy of its lowest group. */
+export const byUrgency = (a, b) => isEmpty(a) - isEmpty(b) || compare(rank(a), rank(b), 1)
+  || compare(...[a, b].map((run) => lowest("accuracy")(run, run.status_coverage ?? 0.8)), 1);
 
 const COLUMNS = [
   { key: "run", title: "Run", value: (run) => run.run },
-  { key: "epoch", title: "Epoch", value: (run) => run.epoch, format: (epoch) => epoch ?? "–" },
+  { key: "status", title: "Status", value: rank, format: (at) => Object.values(STATUS)[at] ?? "–" },
+  { key: "epoch", title: "Epoch", value: (run) => run.epoch, format: counted },
   { key: "label", title: "Label", value: (run) => run.label, format: (label) => shorten(label ?? "–") },
-  { key: "worst", title: "Lowest accuracy", best: -1, value: lowest("accuracy") },
+  { key: "worst", title: "Lowest accuracy", value: lowest("accuracy") },
+  { key: "interval", title: "95% interval", value: lowest("low"), format: (low, run, coverage) => interval(low, lowest("high")(run, coverage)) },
   { key: "group", title: "In the group", value: lowest("name"), format: (name) => shorten(name ?? "–") },
-  { key: "kept", title: "Its kept rows", value: lowest("kept"), format: (rows) => (rows == null ? "–" : count(rows)) },
-  { key: "average", title: "Average", best: -1, value: (run, coverage) => at(run, "average", coverage) },
+  { key: "kept", title: "Its answers", value: lowest("kept"), format: counted },
+  { key: "average", title: "Average", value: series("average") },
+  { key: "found", title: "Positives found", value: series("sensitivity") },
 ];
 
 function flags(run, runs, coverage) {
   const note = (text, isAlarm, title) => html("em", { class: isAlarm ? "alarm" : "", title }, text);
-  if (run.error || run.problem) return note("no results", true);
+  if (isEmpty(run)) return note("no results", true);
   const unanswered = lowest("unanswered")(run, coverage), trained = runs.find((other) => other.run === run.repairs);
-  return [run.serious && (run.firm === false ? note("not firm yet") : note("alarm", true)),
+  return [run.num_groups === 1 && note("no groups"), run.weighted && note("weighted", false, "The figures of all rows use group_weights"),
     unanswered > 0 && note(`no answers for ${count(unanswered)} group(s)`, true),
-    run.losses.length > 0 && note("costs a class", true, run.losses.join(" ")),
-    trained && trained.id !== run.id && note("of an earlier result")];
+    run.losses.length > 0 && note("has a cost", true, run.losses.join(" ")), trained && trained.id !== run.id && note("of an earlier result")];
 }
 
-/** Runs are compared only on the `label` that is shown, and one that leaves a group without answers is never the best. */
-export function runsTable({ runs, coverage, label, sort, shown, onSort, onPick }) {
-  const columns = COLUMNS.filter(({ key }) => key !== "label" || runs.some((run) => run.label));
-  const { value, best: isRanked } = columns.find((column) => column.key === sort.key) ?? COLUMNS[0];
+export function runsTable({ runs, coverage, sort, shown, onSort, onPick }) {
+  const columns = COLUMNS.filter(({ value }) => runs.some((run) => value(run, coverage) != null));
+  const { value } = COLUMNS.find((column) => column.key === sort.key) ?? COLUMNS[0];
   const names = shortNames(runs.map(({ run }) => run), 56);
-  const competes = (run) => (run.label ?? "") === label && !lowest("unanswered")(run, coverage);
-  const rows = [...runs].sort((a, b) => (isRanked ? competes(b) - competes(a) : 0)
-    || compare(value(a, coverage), value(b, coverage), sort.direction) || compare(a.run, b.run, 1));
-  const best = (column) => Math.max(...runs.filter(competes).map((run) => column.value(run, coverage) ?? -Infinity));
-  const cell = (run) => (column) => {
-    const found = column.value(run, coverage), isBest = column.key === "worst" && competes(run) && found === best(column);
-    return html("td", { class: `run-${column.key}${isBest ? " best" : ""}` }, (column.format ?? percent)(found));
-  };
-  return html("table", {},
-    html("thead", {}, html("tr", {}, columns.map((column) =>
-      sortButton({ ...column, kind: `run-${column.key}` }, sort, () => onSort(column.key, column.best ?? 1))))),
-    html("tbody", {}, rows.map((run) => html("tr", { class: shown.includes(run.run) ? "shown" : "" },
+  const rows = [...runs].sort((a, b) => compare(value(a, coverage), value(b, coverage), sort.direction) || byUrgency(a, b));
+  const cell = (run) => ({ key, value, format = (share) => percent(share) }) => html("td", { class: `run-${key}` }, format(value(run, coverage), run, coverage));
+  return html("table", {}, html("caption", {}, `Each run’s newest result, with ${percent(coverage)} answered`),
+    html("thead", {}, html("tr", {}, columns.map((column) => sortButton({ ...column, kind: `run-${column.key}` }, sort, () => onSort(column.key))))),
+    html("tbody", {}, rows.map((run) => html("tr", { class: `${run.status ?? ""} ${shown.includes(run.run) ? "shown" : ""}` },
       html("th", { scope: "row", class: "name" },
         html("button", { type: "button", title: run.run, "data-key": `run ${run.run}`, onclick: () => onPick(run.run) }, names.get(run.run)),
         flags(run, runs, coverage)),

@@ -1,12 +1,12 @@
 // The entry point of the TensorBoard tab: choosing runs and an epoch, and following training as it goes.
 import { html, refill, select } from "./dom.js";
-import { naturally, nearest, percent } from "./format.js";
+import { naturally, nearest } from "./format.js";
 import { readLink, writeLink } from "./link.js";
-import { runsTable } from "./runs.js";
-import { createView } from "./view.js";
+import { byUrgency, isEmpty, runsTable } from "./runs.js";
+import { createView, fold } from "./view.js";
 
 const POLL_MS = 3000;
-const STAGES = { val: "validation during fit", validate: "validate", test: "test" };
+const STAGES = { val: "validation", validate: "trainer.validate", test: "test" };
 const SNIPPET = `from lightning_selective import SelectiveCallback
 
 trainer = Trainer(callbacks=[SelectiveCallback()])
@@ -48,7 +48,6 @@ function describeEntry(entry, total) {
   return entry.error ? `step ${entry.step}` : `${entry.place} of ${total}, ${new Date(1000 * entry.time).toLocaleTimeString("en-GB")}`;
 }
 
-const isEmpty = (entry) => entry.error || entry.problem;
 const where = (entry) => (entry.epoch == null ? `step ${entry.step}` : `epoch ${entry.epoch}`);
 
 /** All that the reader might mistake about what is shown of a run. */
@@ -74,21 +73,25 @@ export function render() {
   document.documentElement.lang = "en";
   followTheme();
   const link = readLink();
-  // `place` is null while the slider follows the newest epoch. `other` is null until it has been chosen.
+  // `place` is null while the slider follows the newest epoch.
   const state = { run: link.run ?? null, other: link.other ?? null, tag: link.tag ?? null, label: link.label ?? "",
-    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "worst:-1", notice: null };
-  let series = [], newest = [], places = [], turn = 0, shownLabel = "";
+    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "status:1", notice: null };
+  let series = [], newest = [], places = [], turn = 0;
   const cache = new Map();
-  const choose = (update) => { Object.assign(state, { notice: null }, update); refresh(); };
+  const listed = (name) => newest.find(({ run }) => run === name), modelOf = (name) => listed(name)?.repairs ?? name;
+  function choose(update) {
+    const leavesRepair = update.run && listed(state.other)?.repairs && modelOf(update.run) !== modelOf(state.other);
+    Object.assign(state, { notice: null }, leavesRepair && { other: null }, update);
+    refresh();
+  }
   const onPlace = (place) => choose({ place: place === places.at(-1) ? null : place });
 
   const slider = html("input", { type: "range", id: "epoch-slider", min: 0, step: 1, oninput: () => onPlace(places[slider.valueAsNumber]) });
   const [caption, position] = [html("label", { for: "epoch-slider" }, "Epoch"), html("output", { id: "epoch-value" })];
   const choices = html("div", { class: "choices" }), notes = html("div", { id: "notes", role: "status" });
-  const [heading, allRuns] = [html("summary"), html("div", { id: "all-runs", role: "region", "aria-label": "All runs", tabindex: 0 })];
-  const sweep = html("details", { id: "sweep", open: true }, heading, allRuns);
+  const allRuns = html("div", { id: "all-runs", role: "region", "aria-label": "All runs", tabindex: 0 }), sweep = fold("", allRuns);
   const view = createView({ onPlace, onLabel: (label) => choose({ label }), link, onChange: (values) => { writeLink(values); drawRuns(); },
-    controls: [html("div", { class: "slider" }, caption, slider, position)], before: [notes, sweep] });
+    controls: [html("div", { class: "slider" }, caption, slider, position)], before: notes, after: sweep });
   const empty = html("section", { id: "empty", hidden: true }, html("h1", {}, "No selective results yet"),
     html("p", {}, "Add the callback to your Trainer. This tab fills in after the first validation epoch."), html("pre", {}, SNIPPET));
   view.element.hidden = true;
@@ -97,9 +100,10 @@ export function render() {
   function drawRuns() {
     const [key, direction] = state.order.split(":"), sort = { key, direction: Number(direction) };
     sweep.hidden = newest.length < 2;
-    heading.textContent = `All ${newest.length} runs at their newest, at ${percent(view.coverage())} coverage`;
-    refill(allRuns, runsTable({ runs: newest, coverage: view.coverage(), label: shownLabel, sort, shown: [state.run, state.other], onPick: (run) => choose({ run }),
-      onSort: (picked, first) => choose({ order: `${picked}:${picked === key ? -sort.direction : first}` }) }));
+    sweep.firstChild.textContent = `All ${newest.length} runs, ${newest.filter(({ status }) => status === "serious").length} with a serious problem`;
+    refill(allRuns, runsTable({ runs: newest, coverage: view.coverage(), sort, shown: [state.run, state.other],
+      onPick: (run) => { choose({ run }); window.scrollTo(0, 0); },
+      onSort: (picked) => choose({ order: `${picked}:${picked === key ? -sort.direction : 1}` }) }));
   }
 
   function drawChoices(tags, labels) {
@@ -121,8 +125,6 @@ export function render() {
     return cache.get(key);
   }
 
-  const listed = (name) => newest.find(({ run }) => run === name);
-
   /** A run at the entry that `pick` chooses from its history. */
   async function load(name, label, pick) {
     const parameters = { run: name, tag: state.tag, label };
@@ -137,18 +139,14 @@ export function render() {
 
   /** A repair is shown only beside the very evaluation that it repaired. */
   function beside({ name, entry }) {
-    const isPair = [name, state.other].some((run) => listed(run)?.repairs) && (listed(name).repairs ?? name) === (listed(state.other)?.repairs ?? state.other);
+    const isPair = [name, state.other].some((run) => listed(run)?.repairs) && modelOf(name) === modelOf(state.other);
     if (entry.epoch != null) return near(entry.place);
     return isPair ? (history) => history.find((each) => each.id === entry.id && each.step === entry.step) : near(state.place);
   }
 
-  /** A run is chosen for the reader only once. After that, it gives way only to the run that resumes it. */
+  /** The run that needs attention is chosen for the reader only once. After that, it gives way only to the run that resumes it. */
   function settleRuns() {
-    if (state.run === null && newest.length) {
-      const trained = newest.filter((run) => !run.repairs).sort((a, b) => Boolean(isEmpty(a)) - Boolean(isEmpty(b)) || b.time - a.time);
-      state.run = (trained[0] ?? newest[0]).run;
-      state.other ??= newest.find(({ run, repairs }) => repairs === state.run && run.includes("second opinion", repairs.length))?.run ?? null;
-    }
+    state.run ??= newest.toSorted((a, b) => Boolean(a.repairs) - Boolean(b.repairs) || byUrgency(a, b))[0]?.run ?? null;
     for (const key of ["run", "other"]) {
       const heir = newest.find(({ resumes }) => resumes.includes(state[key]));
       if (heir) [state.notice, state[key]] = [`${state[key]} was resumed as ${heir.run}, which is shown with all its epochs.`, heir.run];
@@ -173,7 +171,7 @@ export function render() {
       if (label !== state.label && first.entry) first = await load(state.run, label, (history) => history.find(({ key }) => key === first.entry.key));
       const runs = state.other && first.entry ? [first, await load(state.other, label, beside(first))] : [first], ofLabel = await listRuns(label);
       if (mine !== turn) return;
-      [newest, shownLabel] = [ofLabel, label];
+      newest = ofLabel;
       show(runs, [...new Set([...tags, state.tag])]);
     } catch (error) {
       if (mine !== turn) return;
@@ -195,7 +193,8 @@ export function render() {
     showPosition(first);
     refill(notes, state.notice && html("p", {}, state.notice), runs.map((run) => runNotes(run, first, state)));
     drawChoices(tags, costs.map(({ label }) => label));
-    view.show(sound, { costs: sound[0] === first ? costs : [] });
+    const subtitle = ({ epoch }) => `, ${describeTag(state.tag)}${epoch == null ? "" : `, epoch ${epoch}`}`;
+    view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry) })), { costs: sound[0] === first ? costs : [] });
     drawRuns();
     writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
   }

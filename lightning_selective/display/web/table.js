@@ -11,10 +11,11 @@ const COLUMNS = [
   { key: "name", title: "Group", value: ({ group }) => group.name },
   { key: "run", title: "Run", value: ({ run }) => run.title, format: String },
   { key: "count", title: "Rows", value: ({ group }) => group.count, format: count },
-  { key: "full", title: "At\u00a0100%", help: "Accuracy without abstention", value: ({ group }) => fullAccuracy(group) },
+  { key: "full", title: "Accuracy if all are answered", value: ({ group }) => fullAccuracy(group) },
+  { key: "coverage", title: "Share answered", help: "The group’s coverage", value: series("coverage") },
+  { key: "accuracy", title: "Accuracy of the answers", value: series("accuracy") },
+  // The style sheet hides the columns from here on, until the reader asks for all.
   { key: "kept", title: "Kept", help: "Rows at or above the threshold", value: series("kept"), format: count },
-  { key: "coverage", title: "Coverage", value: series("coverage") },
-  { key: "accuracy", title: "Accuracy", help: "Of the kept rows", value: series("accuracy") },
   { key: "interval", title: "95% interval", value: series("low"),
     format: (low, { group, at }) => interval(low, group.high[at]) },
   { key: "agnostic", title: "If treated alike", help: "Group-agnostic reference: accuracy if abstention ignored the group", value: series("agnostic") },
@@ -46,10 +47,8 @@ export function table({ runs, names, colours, hidden, coverage, sort, onSort, on
     html("th", { scope: "row", class: "name" },
       html("label", { title: group.name }, checkbox(`${order} ${group.name}`, `Draw ${group.name}`, [group.name]),
         swatch({ colour: colours.get(group.name) ?? "var(--muted)", dash: runDash(order) }), html("span", {}, names.get(group.name))),
-      group === run.summary.groups[run.summary.worst] && !group.small && html("em", {}, "worst at 100%"),
       group.small && html("em", { title: "Under min_rows, so it is not judged" }, "few rows"),
-      group.below_reference && html("em", { class: group.serious && run.summary.firm !== false ? "alarm" : "", title: "Significantly below its group-agnostic reference" },
-        group.serious ? "below reference" : "minor gap"));
+      group.below_reference && html("em", { class: "reference", title: "Significantly below its group-agnostic reference" }, "below reference"));
   const cell = (row) => (column) =>
     html("td", { class: column.key }, column.format ? column.format(column.value(row), row) : percent(column.value(row)));
 
