@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from certify.test_triage import clinic
+from display.browser import NAMES, check_numbers
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.compat.proto import summary_pb2
@@ -29,33 +29,8 @@ from lightning_selective import evaluate
 from lightning_selective.cli import main
 from lightning_selective.functional import selective_curves
 
-NAMES = ["<img src=x onerror=alert(1)>", "</script>", "a&amp;b", "plain"]
 RUN = "erm <b>&amp;"
 ROWS = loader(*data(400), batch_size=100)
-
-
-@pytest.fixture
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        assert not os.environ.get("CI"), "CI must install Chromium"
-        pytest.skip("there is no chromium on PATH")
-    playwright.expect.set_options(timeout=20_000)
-    with (
-        playwright.sync_playwright() as driver,
-        contextlib.closing(driver.chromium.launch(executable_path=chromium)) as browser,
-    ):
-        page, problems = browser.new_page(viewport={"width": 1280, "height": 720}), []
-        page.on("dialog", lambda dialog: problems.append("a name ran as a script"))
-        page.on("pageerror", lambda error: "selective" in (error.stack or "") and problems.append(error))
-        # TensorBoard's own page may ask for fonts. Nothing leaves this machine, and the tab must not ask.
-        page.route(
-            re.compile(r"^https?://(?!127\.0\.0\.1)"),
-            lambda route: (route.request.frame.parent_frame and problems.append(route.request.url), route.abort()),
-        )
-        page.expect = playwright.expect
-        yield page
-        assert not problems
 
 
 @contextlib.contextmanager
@@ -85,34 +60,6 @@ def tensorboard(logdir, *flags):
             yield found[0]
         finally:
             os.killpg(server.pid, signal.SIGKILL)
-
-
-def check_numbers(page, view, curves, at):
-    threshold = view.locator("#facts .threshold").first
-    page.expect(threshold).to_have_attribute("title", str(curves.thresholds[at].numpy()))
-    chance = float(re.search(r"top probability above ([\d.]+)", threshold.text_content())[1])
-    assert chance == pytest.approx(float((2 * curves.thresholds[at]).sigmoid()), abs=1e-4)
-    fields = {
-        "accuracy": curves.group_accuracy,
-        "agnostic": curves.agnostic_accuracy,
-        "robin_hood": curves.robin_hood_accuracy,
-    }
-    fields |= {
-        "agnostic_gap": curves.agnostic_gap,
-        "tpr": curves.group_tpr,
-        "fpr": curves.group_fpr,
-        "interval": curves.group_accuracy_low,
-    }
-    order = [NAMES.index(name) for name in view.locator("#groups tbody label span").all_text_contents()]
-    assert view.locator("td.kept").all_text_contents() == [str(int(curves.group_kept[group, at])) for group in order]
-    found = [float(text[:-1]) for text in view.locator("#classes td.sensitivity").all_text_contents()[1:]]
-    assert sorted(found) == pytest.approx(sorted((100 * curves.group_sensitivity[:, at]).tolist()), abs=0.051)
-    for column, values in fields.items():
-        shown = [
-            float(re.split("[%–]", text.replace("−", "-"))[0])
-            for text in view.locator(f"td.{column}").all_text_contents()
-        ]
-        assert shown == pytest.approx((100 * values[order, at]).tolist(), abs=0.051)
 
 
 def test_a_task_without_classes_says_nothing_of_them(page):
