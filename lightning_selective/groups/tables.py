@@ -1,12 +1,15 @@
 """``dataset_groups``: columns that lie beside a dataset, one value for each of its rows."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lightning_selective import tables as files
 from lightning_selective.functional import options
 from lightning_selective.functional.rows import cluster_codes
 from lightning_selective.groups.cells import Key, column_names, columns_of, is_table
@@ -48,7 +51,7 @@ def read_tables(scheme: Groups, dataset_groups: Any) -> dict[str, list[Table]]:
     tables = {}
     for stage, given in dataset_groups.items():
         options.check_choice("each key of dataset_groups", stage, ("train", "val", "test"))
-        several = isinstance(given, list | tuple) and len(given) > 0 and (is_table(given[0]) or np.ndim(given[0]) > 0)
+        several = isinstance(given, list | tuple) and len(given) > 0 and _is_whole(given[0])
         try:
             tables[stage] = [_read(scheme, each) for each in (given if several else [given])]
         except ValueError as error:
@@ -56,7 +59,29 @@ def read_tables(scheme: Groups, dataset_groups: Any) -> dict[str, list[Table]]:
     return tables
 
 
+def _is_whole(item: Any) -> bool:
+    """Whether an item of a list is a whole table, column or file, and not the group of one row."""
+    return is_table(item) or np.ndim(item) > 0 or str(item).lower().endswith((".csv", ".parquet"))
+
+
+def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
+    """Read each column as numbers, unless that would merge values (long ids, 1.1 and 1.10) or they name groups."""
+    file = files.Table(path, list(map(str, scheme.keys)))
+    names = file.other_columns([])
+    file.read(names, optional=names)
+    columns = {}
+    for name in names:
+        columns[name] = text = file.text(name, allow_blank=True)
+        with contextlib.suppress(files.DataError):
+            numbers = file.numbers(name, blank=np.nan)
+            if len(np.unique(numbers)) == text.nunique() and not text.isin(scheme.names).all():
+                columns[name] = numbers
+    return columns
+
+
 def _read(scheme: Groups, given: Any) -> Table:
+    if isinstance(given, str | Path):
+        given = _read_file(scheme, Path(given))
     metadata = copy.deepcopy(given) if is_table(given) else None
     if metadata is None:
         if not scheme.keys:

@@ -5,6 +5,7 @@ import re
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -46,7 +47,8 @@ class SelectiveCallback(internals.Callback):
         group_names: The groups' names. Groups given as strings must be listed here.
         group_key: Where the groups are: a position, key or field of the batch, or a key of the step's returned dict.
         dataset_groups: For batches without groups: ``"train"``, ``"val"`` or ``"test"`` to one group per row of that
-            dataset, or to a table of the columns of ``groups``. With several loaders, give a list of those.
+            dataset, or to a table of the columns of ``groups``, or the path of a CSV or Parquet file of them. With
+            several loaders, give a list of those.
         coverages: The average coverages at which scalars are logged.
         group_weights: The groups' shares or counts in the population that averages should describe.
         dro: True, or a `GroupDRO`, to take over the training step's loss. True stands for ``rebalance=True``.
@@ -157,10 +159,13 @@ class SelectiveCallback(internals.Callback):
 
     @property
     def dataset_groups(self) -> Mapping[str, Any] | None:
-        return self._given_tables
+        """To change it, assign a whole new dict."""
+        return self._given_tables and MappingProxyType(self._given_tables)
 
     @dataset_groups.setter
     def dataset_groups(self, given: Mapping[str, Any] | None) -> None:
+        if self._run is not None:
+            raise RuntimeError("Assign `dataset_groups` before the run starts, or in the datamodule's `setup`.")
         self._tables = read_tables(self._scheme, given)
         self._given_tables = given
 

@@ -5,12 +5,15 @@ import importlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from lightning_fabric.utilities import seed
 from torch import Tensor
 
 from lightning_selective.metrics.processes import Processes
+from lightning_selective.monitor.tracing.isolation import scratch_state
 from lightning_selective.monitor.tracing.patches import Patches
 
 if TYPE_CHECKING:
@@ -168,6 +171,34 @@ def as_validation(trainer: "Trainer") -> Iterator[None]:
             yield
     finally:
         trainer.testing = True
+
+
+random_state = seed._collect_rng_states
+
+
+def own_validation_loaders(trainer: Any, randomness: Any) -> tuple[list[Any], float]:
+    """Inside `as_validation`: the module's or datamodule's loaders, and the first one's number of batches.
+
+    If ``setup("test")`` left their data out, the other stages are set up, and undone again. They start from the
+    `random_state` ``randomness``, so that a ``setup`` which draws a split draws the one that ``fit`` drew.
+    """
+    loop, module = trainer.validate_loop, trainer.lightning_module
+    source = loop._data_source.instance
+    if not loop._data_source.is_defined():
+        raise ValueError("No head belongs to the weights under test, and there is no `val_dataloader`.")
+    for stage in (None, "validate", "fit"):
+        try:
+            with scratch_state(module) if source is module else mock.patch.dict(vars(source)):
+                seed._set_rng_states(randomness)
+                if stage is not None:
+                    source.setup(stage)
+                loop.setup_data()
+                found = loop._combined_loader.flattened
+                next(iter(found[0]))  # a loader of None fails only here
+            return found, loop.max_batches[0]
+        except Exception as error:
+            reason = repr(error)
+    raise ValueError(f"No head belongs to the weights under test, and `val_dataloader` gave no batch: {reason}.")
 
 
 def holds_values(weight: Tensor) -> bool:

@@ -55,6 +55,7 @@ class Run:
         """An epoch has begun, and its evaluations start at its first step, with the weights under test in place."""
         self._fit_head: FitHead | None = None
         """Fits a head on the last validation's rows."""
+        self._randomness = internals.random_state(include_cuda=False)
         self.has_reports = False
         self._step = 0
         """The step at which the last reports were logged."""
@@ -158,9 +159,7 @@ class Run:
         self._active, self._is_due, self._fit_head = [], True, None
         self._shows_rows = shows_rows and not trainer.sanity_checking
         if self.settings.repair is not None and stage == "val":
-            batches = trainer.num_val_batches[0]
-            limit = None if batches == torch.inf else int(batches)
-            known = stage_loaders, limit, type(trainer.lightning_module), trainer.world_size
+            known = stage_loaders, trainer.num_val_batches[0], type(trainer.lightning_module), trainer.world_size
             self.callback._validation_loader = None if fetches_batches else known
 
     def _start_evaluations(self) -> None:
@@ -281,19 +280,20 @@ class Run:
         return head
 
     def _validate_again(self) -> FitHead | None:
-        """Inside a test, run the validation step on the remembered loader, and leave no trace of it on the module."""
+        """Inside a test, run the validation step on the remembered loader or the module's own, and leave no trace."""
         trainer, module = self.trainer, self.trainer.lightning_module
         known = self.callback._validation_loader
-        if known is None or known[2:] != (type(module), trainer.world_size):
-            raise ValueError("No head belongs to the weights under test, and no validation loader is known.")
-        stage_loaders, limit, *_ = known
-        num_args = 3 if len(stage_loaders) > 1 else min(2, len(self._parameters("val")))
         with (
             internals.as_validation(trainer),
             self.follower.aside(),
             isolation.forked_randomness(module.device),
             isolation.scratch_state(module, weights=False),
         ):
+            if known is None or known[2:] != (type(module), trainer.world_size):
+                known = internals.own_validation_loaders(trainer, self._randomness)
+            stage_loaders, batches = known[:2]
+            limit = None if batches == torch.inf else int(batches)
+            num_args = 3 if len(stage_loaders) > 1 else min(2, len(self._parameters("val")))
             evaluation = Evaluation(self, 0, wants_features=True)
             evaluation.start_epoch(stage_loaders, None)
             self._active = [evaluation]

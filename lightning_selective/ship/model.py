@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_selective import migrations
@@ -152,24 +153,35 @@ class SelectiveModel(nn.Module):
             return decided[0]
         return tuple(torch.stack(columns, 1) for columns in zip(*decided, strict=True))
 
-    def to_onnx(self, path: FilePath, *example: Tensor, confidence: bool = False) -> None:
+    def to_onnx(self, path: FilePath, *example: Tensor, confidence: bool = False, **keywords: Tensor) -> None:
         """Export it with the outputs ``prediction`` and ``abstain``, and with `claim` in the file's metadata.
 
         Args:
             path: Of the file, or a URL. Writing it needs the packages ``onnx`` and ``onnxscript``.
             *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
+                It takes any length too, unless the model fixes it or the input is an image, with four axes or more.
             confidence: Add the output ``confidence``.
+            **keywords: The inputs that the model takes by name. All inputs keep the names that ``forward`` gives them.
         """
         with torch.no_grad():
-            self(*example)  # the exporter would hide a refusal inside an error of its own
+            self(*example, **keywords)  # the exporter would hide a refusal inside an error of its own
         names = ["prediction", "abstain", "confidence"] if confidence else ["prediction", "abstain"]
+        count = len(example)
+        input_names = inspect.getfullargspec(self.forward).args[:count]
+        input_names += [f"inputs_{at}" for at in range(len(input_names), count)]  # those that `*args` takes
+        inputs = ((example, keywords),)  # as one argument, or the exporter would unpack the dict
         exported = nn.Module()
         exported.source = self
-        exported.forward = lambda *inputs: self.with_confidence(*inputs)[: len(names)]
-        shapes = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
+        exported.forward = lambda given: self.with_confidence(*given[0], **given[1])[: len(names)]
         with running.evaluation_mode(exported):
             program: Any = torch.onnx.export(
-                exported, example, output_names=names, dynamic_shapes=(shapes,), dynamo=True, verbose=False
+                exported,
+                inputs,
+                input_names=[*input_names, *keywords],
+                output_names=names,
+                dynamic_shapes=apply_to_collection(inputs, Tensor, _free_axes),
+                dynamo=True,
+                verbose=False,
             )
         for graph in (program.model.graph, *program.model.functions.values()):
             for node in graph.all_nodes():  # the exporter notes each node's stack trace, with this machine's paths
@@ -359,6 +371,12 @@ class SelectiveModel(nn.Module):
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}"
+
+
+def _free_axes(example: Tensor) -> dict[int, Any]:
+    """The axes whose size an exported file leaves open. The exporter fixes an ``AUTO`` one if the model does."""
+    lengths = range(example.ndim) if example.ndim < 4 else []
+    return dict.fromkeys(lengths, torch.export.Dim.AUTO) | {0: torch.export.Dim.DYNAMIC}
 
 
 def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:
