@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_selective import migrations
@@ -30,7 +29,7 @@ from lightning_selective.functional.inputs import check_preds
 from lightning_selective.functional.options import InputType
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of, without_rows
-from lightning_selective.ship import parity, running
+from lightning_selective.ship import lengths, parity, running
 
 STATE_VERSION = 4
 _ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
@@ -159,30 +158,28 @@ class SelectiveModel(nn.Module):
         Args:
             path: Of the file, or a URL. Writing it needs the packages ``onnx`` and ``onnxscript``.
             *example: The model's inputs, with two rows or more. The file takes any number of rows, and holds none.
-                It takes any length too, unless the model fixes it or the input is an image, with four axes or more.
+                With ``[N, T]`` token ids it takes any length too, if ``onnxruntime`` confirms that. If not, it warns.
             confidence: Add the output ``confidence``.
             **keywords: The inputs that the model takes by name. All inputs keep the names that ``forward`` gives them.
         """
         with torch.no_grad():
             self(*example, **keywords)  # the exporter would hide a refusal inside an error of its own
-        names = ["prediction", "abstain", "confidence"] if confidence else ["prediction", "abstain"]
         count = len(example)
         input_names = inspect.getfullargspec(self.forward).args[:count]
         input_names += [f"inputs_{at}" for at in range(len(input_names), count)]  # those that `*args` takes
-        inputs = ((example, keywords),)  # as one argument, or the exporter would unpack the dict
         exported = nn.Module()
         exported.source = self
-        exported.forward = lambda given: self.with_confidence(*given[0], **given[1])[: len(names)]
+        exported.forward = lambda inputs: self.with_confidence(*inputs[0], **inputs[1])
         with running.evaluation_mode(exported):
-            program: Any = torch.onnx.export(
+            program = lengths.export(
                 exported,
-                inputs,
+                (example, keywords),
+                [*example, *keywords.values()],
                 input_names=[*input_names, *keywords],
-                output_names=names,
-                dynamic_shapes=apply_to_collection(inputs, Tensor, _free_axes),
-                dynamo=True,
-                verbose=False,
+                output_names=["prediction", "abstain", "confidence"],
             )
+        if not confidence:
+            program.model.graph.outputs.pop()
         for graph in (program.model.graph, *program.model.functions.values()):
             for node in graph.all_nodes():  # the exporter notes each node's stack trace, with this machine's paths
                 node.metadata_props.clear()
@@ -371,12 +368,6 @@ class SelectiveModel(nn.Module):
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}"
-
-
-def _free_axes(example: Tensor) -> dict[int, Any]:
-    """The axes whose size an exported file leaves open. The exporter fixes an ``AUTO`` one if the model does."""
-    lengths = range(example.ndim) if example.ndim < 4 else []
-    return dict.fromkeys(lengths, torch.export.Dim.AUTO) | {0: torch.export.Dim.DYNAMIC}
 
 
 def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:

@@ -41,3 +41,23 @@ def test_a_text_model_takes_any_length_under_its_own_names(positional, keywords)
         outputs = session.run(None, {name: each.numpy() for name, each in batch.items()})
         for actual, expected in zip(outputs, shipped.with_confidence(**batch), strict=True):
             torch.testing.assert_close(torch.tensor(actual), expected, atol=1e-4, rtol=1e-4)
+
+
+class Truncates(Text):
+    def forward(self, ids):
+        return self.out(self.words(ids[:, :14] if ids.shape[1] > 14 else ids).sum(1))
+
+
+class Pools(Text):
+    def forward(self, ids):
+        return self.out(nn.functional.adaptive_avg_pool1d(self.words(ids).mT, 3).amax(2))
+
+
+@pytest.mark.parametrize("model", [Truncates, Pools])
+def test_a_length_that_the_exporter_bakes_in_is_refused_and_not_miscounted(model):
+    runtime = pytest.importorskip("onnxruntime")
+    with pytest.warns(UserWarning, match="only the length 12"):
+        SelectiveModel(model(), 1.0).to_onnx("text.onnx", torch.randint(30, (4, 12)))
+    session = runtime.InferenceSession("text.onnx")
+    assert session.get_inputs()[0].shape[1] == 12
+    assert [each.name for each in session.get_outputs()] == ["prediction", "abstain"]
