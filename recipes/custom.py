@@ -31,7 +31,7 @@ FOR_TEXTS = {
 def settings_for(config: Any) -> dict[str, Any]:
     if bool(config.text) == bool(config.image):
         raise DataError("Name the column of inputs with either --text or --image.")
-    return FOR_TEXTS if config.text else {"kind": "image", "model": "resnet50.tv_in1k"}
+    return FOR_TEXTS if config.text else {"kind": "image", "model": "resnet50.a1_in1k"}
 
 
 def read_values(rows: Table, column: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -178,11 +178,11 @@ def test_an_archive_unpacks_under_names_that_windows_allows():
 
 
 AS_ON_WINDOWS = """
-import os, sys, tempfile
+import os, sys
 from lightning_selective.cli import main
 
 def refuse_to_reopen(event, arguments):
-    if event == "open" and str(arguments[0]).startswith(tempfile.gettempdir()) and os.path.isfile(arguments[0]):
+    if event == "open" and str(arguments[0]).startswith(os.environ["TMPDIR"]) and os.path.isfile(arguments[0]):
         raise PermissionError("The file is in use by another process")
 
 sys.addaudithook(refuse_to_reopen)
