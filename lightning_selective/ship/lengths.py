@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_selective.errors import warn
 
 
-def export(module: nn.Module, inputs: Any, tensors: list[Tensor], **names: list[str]) -> Any:
+def export(module: nn.Module, inputs: Any, tensors: list[Tensor], **names: Any) -> Any:
     """Export ``module(inputs)``, whose last output is the confidence. ``tensors`` are those of ``inputs``.
 
     The exporter drops what it assumed about a length, as in a pooling window or an ``if``, and the file then gives
