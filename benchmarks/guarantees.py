@@ -13,7 +13,6 @@ from benchmarks.answers import compare_methods
 from benchmarks.measure import real_data, report, two_class_rows
 from lightning_selective import certify_threshold, evaluate, verdict
 from lightning_selective.functional import selective_curves
-from lightning_selective.judge.verdicts import is_firm
 
 NULL_DESIGNS: dict[str, dict[str, Any]] = {
     "4 equal groups": {"sizes": [500] * 4, "accuracy": [0.9, 0.8, 0.7, 0.6]},
@@ -40,18 +39,20 @@ def false_alarm_rate(design: str, trials: int) -> float:
 
 
 def alarms_over_a_run(runs: int, epochs: int = 30) -> tuple[float, float]:
-    """The shares of runs with no disparity that ever alarm, and that ever show a firm alarm.
+    """The shares of runs with no disparity that ever alarm, and that ever have another status than "ok".
 
     Each epoch rescores the same 2,000 rows, whose margins drift a little from one epoch to the next.
     """
     random, groups, ever, firm = np.random.default_rng(0), torch.arange(2000) % 4, 0, 0
     for _ in range(runs):
-        noise, found = random.normal(size=2000), []
-        for _ in range(epochs):
+        noise, alarms, statuses = random.normal(size=2000), [], set()
+        for look in range(1, epochs + 1):
             noise = 0.8 * noise + 0.6 * random.normal(size=2000)
-            found.append(verdict(selective_curves(torch.from_numpy(1 + noise), torch.ones(2000), groups, 4)))
-        ever += any(each.alarm for each in found)
-        firm += any(is_firm(each, look) for look, each in enumerate(found, 1))
+            report = evaluate(1 + noise, torch.ones(2000), groups).with_fields(look=look)
+            alarms.append(report.verdict.alarm)
+            statuses.add(report.verdict.status)
+        ever += any(alarms)
+        firm += statuses != {"ok"}
     return ever / runs, firm / runs
 
 
@@ -220,7 +221,7 @@ def run(device: str) -> None:
     for design in NULL_DESIGNS:
         report(f"false alarms in 2,000 data sets: {design}", f"{false_alarm_rate(design, 2000):.1%}")
     ever, firm = alarms_over_a_run(400)
-    report("400 runs of 30 epochs with no disparity", f"{ever:.1%} ever alarm, {firm:.1%} ever show a firm alarm")
+    report("400 runs of 30 epochs with no disparity", f"{ever:.1%} ever alarm, {firm:.1%} ever leave ok")
     for population in POPULATIONS:
         for rows in (4000, 40_000):
             result = certification(population, rows, 1000)

@@ -218,7 +218,19 @@ def pickled_report(state: dict[str, Any]) -> dict[str, Any]:
         state["held_out"] = rows._replace(target=target)
     if state.get("doubts") and not state.get("refusal"):
         state["refusal"] = f"How the rows were read is in doubt: {' '.join(state['doubts'])}"
+    state.pop("verdict", None)  # it was cached, and is made again
+    state["curves"] = curves_from_0_3(state["curves"], state["task"].group_weights)
     return state
+
+
+def pickled_verdict(state: dict[str, Any]) -> dict[str, Any]:
+    """Today's attributes. Up to version 0.3 there was no status, so it is the nearest to what that version said."""
+    if "status" in state:
+        return state
+    groups = state["groups"]
+    if state.get("useless") or state.get("sacrificed_class") is not None or any(group.serious for group in groups):
+        return state | {"status": "serious"}
+    return state | {"status": "caution"}  # those versions did not run the tests that "ok" needs
 
 
 def has_searched_counts(searched: Sequence[int], curves: Any) -> bool:
@@ -242,12 +254,14 @@ def groups_state(state: dict[str, Any]) -> dict[str, Any]:
 def upgrade_summary(stored: Any) -> Any:
     """Today's summary, from one of any earlier version."""
     version = stored["version"]
-    if version not in (1, 2, 3):
+    if version not in (1, 2, 3, 4):
         raise ValueError(f"There has been no version {version}.")
     summary = summary_from_version_1(stored) if version == 1 else stored
-    if version < 3:
-        for each in (summary, *filter(None, summary["labels"].values())):
+    for each in (summary, *filter(None, summary["labels"].values())):
+        if version < 3:
             add_version_3_to_summary(each)
+        if version < 4:
+            each.update(version=4, status=None, status_coverage=None)
     return summary
 
 
@@ -356,6 +370,17 @@ def curves_from_0_1(curves: Any) -> Any:
         group_design_effect=unknown.new_ones(*unknown.shape, 2),
         group_is_small=torch.zeros(len(unknown), dtype=torch.bool),
     )
+
+
+def curves_from_0_3(curves: Any, weights: Sequence[float] | None = None) -> Any:
+    """Up to that version, curves lacked the groups' shares, and had design effects only for the reference."""
+    if len(curves.group_share):
+        return curves
+    share = curves.group_count / curves.outcome_count.sum()
+    if weights is not None:
+        share = share.new_tensor(weights) * (share > 0)
+        share /= share.sum()
+    return curves._replace(group_share=share, group_accuracy_effect=curves.group_design_effect.amax(2))
 
 
 # Remedies

@@ -15,7 +15,7 @@ from lightning_selective import migrations
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.promises import RuleCheck, check
-from lightning_selective.certify.release import judge
+from lightning_selective.certify.release import certified_coverage, judge
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
 from lightning_selective.display.scalars import group_columns, scalars_of
@@ -33,7 +33,7 @@ from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.comparison import Comparison, check_same_order, compare
-from lightning_selective.judge.sentences import Setting, advise, advise_without_classes
+from lightning_selective.judge.sentences import Context, Setting
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -89,7 +89,11 @@ class Report:
     """Where the report is read, which decides what advice fits."""
     repair: Repair = Repair()  # noqa: RUF009  (a tuple)
     in_use: tuple[str, ...] = ()
-    """The remedies that the callback applies already, as `advise` takes them."""
+    """The remedies that the callback applies already, as `Context` names them."""
+    coverage: float = verdicts.USUAL_COVERAGE
+    """Where the verdict is judged, unless a threshold is certified."""
+    look: int = 0
+    """During ``fit``, which validation this is, counted from 1."""
     table: Any = None
     """The user's table of metadata, in which groups can be searched for. It is never pickled."""
     example: Any = None
@@ -110,17 +114,34 @@ class Report:
 
     @cached_property
     def verdict(self) -> verdicts.Verdict:
-        """Whether abstention serves any group, or class, worse than chance explains."""
+        """One status at one coverage, which is the certified one if there is one, and what to do about it."""
         if self.problem is not None:
-            return verdicts.Verdict((), (f"There are no results. {self.problem}",))
+            return verdicts.Verdict((), verdicts.without_results(f"There are no results. {self.problem}"))
         if self.labels:
             return verdicts.over_labels({name: each.verdict for name, each in self.labels.items()}, self.leading_label)
-        advice = advise(self.setting, self.in_use, self.rule.decision_threshold, self.rule.head is not None)
-        if not self.rule.has_classes:
-            advice = advise_without_classes(self.setting)
-        by_class = None if self.has_positives else self.class_counts
+        done, coverage, judged = list(self.in_use), self.coverage, self.curves
+        if self.rule.head is not None:
+            done.append("second opinion" if self.rule.confidence == "second_opinion" else "refit")
+        if self.certificate is not None:
+            done.append("certified" if self.certificate.certified else "failed certificate")
+        certified = None if self.held_out is None else certified_coverage(self)
+        if certified is not None:
+            coverage, judged = certified, self.curves_at(tuple(dict.fromkeys([1.0, certified])))
+        by_class = None
+        if not self.has_positives and self.class_counts is not None and self.predicted is not None:
+            by_class = self.class_counts.numpy(), self.predicted.numpy()
+        context = Context(
+            setting=self.setting,
+            done=done,
+            has_classes=self.rule.has_classes,
+            decision_threshold=self.rule.decision_threshold,
+            is_own_confidence=self.rule.confidence == "own" and self.rule.score_cut is None,
+            look=self.look,
+            num_labels=len(self.task.labels or [None]),
+            by_class=by_class,
+        )
         return verdicts.judge_curves(
-            self.curves, self.group_names, verdicts.ALPHA, self.task.min_gap, advice, by_class, self.predicted
+            self.curves, judged, self.group_names, coverage, verdicts.ALPHA, self.task.min_gap, context
         )
 
     def certify(
@@ -150,6 +171,8 @@ class Report:
             class_accuracy=class_accuracy,
             coverages=coverages,
         )
+        for each in (self, report):
+            vars(each).pop("verdict", None)  # it is judged again, at the certified coverage
         return report.certificate
 
     def triage(
@@ -292,7 +315,7 @@ class Report:
         return framed(review_page(self, "this evaluation", judge(self)))
 
     def __str__(self) -> str:
-        return "\n".join(printable(line) for line in [*self.verdict.lines, self.reading] if line)
+        return f"{self.verdict}\n{printable(self.reading)}".rstrip()
 
     def __repr__(self) -> str:
         return f"<Report: {printable(self.verdict.lines[0])}>"
@@ -343,13 +366,13 @@ class Report:
 
     @property
     def leading_label(self) -> str:
-        """The label to open on: of those with a serious finding, the one that loses most sensitivity at 80%."""
+        """The label to open on: of those with the worst status, the one that loses most sensitivity at 80%."""
 
-        def urgency(label: str) -> tuple[bool, bool, float]:
+        def urgency(label: str) -> tuple[int, bool, float]:
             report = self.labels[label]
             usual = int((report.curves.requested_coverage - 0.8).abs().argmin())
             before, after = report.curves.sensitivity[[0, usual]].nan_to_num(0.0).tolist()
-            return report.verdict.serious, not report.verdict.useless, before - after
+            return verdicts.STATUSES.index(report.verdict.status), not report.verdict.useless, before - after
 
         return max(self.labels, key=urgency)
 

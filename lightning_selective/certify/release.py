@@ -105,7 +105,7 @@ def judge(
             f"{len(unchecked)} of the {len(reports)} labels were not checked: {listing(unchecked, 20)}."
         )
     elif unchecked and report.verdict.serious:
-        reservations.append(report.verdict.lines[0])
+        reservations.append(" ".join(report.verdict.lines[:2]))
     if report.refusal and checks and all(check.passed for check in checks):  # a stored certificate may be older
         checks.append(Check("rows that may certify", report.refusal, False))
     if found:
@@ -149,7 +149,7 @@ def _judge_label(report: Report, limits: Limits, rules: Sequence[Triage]) -> tup
             reservations.append(f"The certificate promises only {accuracy} accuracy, which guessing gives too.")
     # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
     if report.verdict.serious and (checks or not rules):
-        reservations.append(report.verdict.lines[0])
+        reservations.append(" ".join(report.verdict.lines[:2]))
     for rule in rules:
         shares = " and ".join(f"{100 * share:.10g}% {QUANTITIES[name]}" for name, share in rule.limits.items())
         success = f"A rule that sends {percent(rule.review)} of the rows to a person is certified"

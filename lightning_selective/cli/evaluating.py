@@ -79,7 +79,7 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
         min_gap=arguments.min_gap,
     )
     searched = {name: numbers_or_text(rows.table_with(name), name) for name in rows.searched}
-    report = report.with_fields(setting="audit", table=searched)
+    report = report.with_fields(setting="audit", coverage=arguments.coverage, table=searched)
     if arguments.score:  # thresholds are distances from the cut, and no probabilities
         for each in (report, *report.labels.values()):
             cut = arguments.decision_threshold[(each.rule.column or 0) % len(arguments.decision_threshold)]

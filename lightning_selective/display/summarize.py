@@ -127,7 +127,12 @@ def _finite(values: np.ndarray) -> Any:
 
 def _verdict_fields(verdict: verdicts.Verdict) -> dict[str, Any]:
     """Give all that a summary stores of the verdict on the whole."""
-    return {"verdict": list(verdict.lines), "serious": verdict.serious}
+    return {
+        "verdict": list(verdict.lines),
+        "serious": verdict.serious,
+        "status": verdict.status,
+        "status_coverage": verdict.coverage,
+    }
 
 
 def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -> list[dict[str, Any]]:
@@ -154,7 +159,7 @@ def summarize_report(report: Report, position: RunPosition | None = None, covera
         if each.problem is None:
             summary: Any = summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only)
             if is_in_fit:
-                summary["firm"] = verdicts.is_firm(each.verdict, position.look, len(each.task.labels or [0]))
+                summary["firm"] = each.verdict.serious  # the status allows for the earlier looks already
         else:
             summary = summarize(each.curves, each.group_names, only=[1.0])
         summary.update(

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 from lightning_selective import migrations
 
-VERSION = 3
+VERSION = 4
 PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
 BINARY_RATES = ("sensitivity", "specificity", "positive_coverage", "sensitivity_low", "sensitivity_high")
@@ -84,6 +84,10 @@ class Summary(TypedDict):
     margin_edges: Series
     groups: list[GroupSummary]
     verdict: list[str]
+    """With a status, the first three say who is served worst, what abstaining does to them, and what to do."""
+    status: str | None
+    """One of "ok", "caution" and "serious". None in a summary from before version 4."""
+    status_coverage: float | None
     rates: dict[str, Series]
     rules: list[str] | None
     """Each threshold in words, as a probability if it is on one."""

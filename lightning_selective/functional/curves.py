@@ -94,6 +94,10 @@ class SelectiveCurves(NamedTuple):
     """``[G, T]``."""
     group_sensitivity_high: Tensor = _UNRECORDED
     """``[G, T]``."""
+    group_share: Tensor = _UNRECORDED
+    """``[G]``: each group's share of all rows, with any ``group_weights``."""
+    group_accuracy_effect: Tensor = _UNRECORDED
+    """``[G, T]``: how many rows count as one when a group's accuracy is tested against the other rows'."""
 
     def __repr__(self) -> str:
         groups, points = self.group_accuracy.shape
@@ -101,6 +105,11 @@ class SelectiveCurves(NamedTuple):
 
     def _large(self, values: Tensor) -> Tensor:
         return values.masked_fill(self.group_is_small[:, None], torch.nan) if len(self.group_is_small) else values
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether ``group_weights`` give the groups other shares than their rows do."""
+        return bool(((self.group_share - self.group_count / self.outcome_count.sum()).abs() > 1e-6).any())
 
     @property
     def worst_group_accuracy(self) -> Tensor:
@@ -134,9 +143,11 @@ class SelectiveCurves(NamedTuple):
 
 
 def on_host(curves: SelectiveCurves) -> SelectiveCurves:
-    """Move the curves to the CPU, and fill in the counts that curves from version 0.1 lack."""
+    """Move the curves to the CPU, and fill in what the curves of earlier versions lack."""
     curves = SelectiveCurves(*(field.cpu() for field in curves))
-    return curves if len(curves.outcome_count) else migrations.curves_from_0_1(curves)
+    if not len(curves.outcome_count):
+        curves = migrations.curves_from_0_1(curves)
+    return migrations.curves_from_0_3(curves)
 
 
 def wilson_interval(rate: Tensor, size: Tensor, z: float = 1.959963984540054) -> tuple[Tensor, Tensor]:
@@ -192,6 +203,12 @@ def curves_from_counts(
         effective_size = size / accuracy_design_effect(moments, unweighted)
         effective_positives /= accuracy_design_effect(positive_moments, table[1])
         gap_effect = gap_design_effect(moments, unweighted)
+
+    # A group is compared with the other rows, whose clusters decide if the group holds most of the samples.
+    effect = (size / effective_size).nan_to_num(1.0)
+    part = size[:-1] / size[-1]
+    of_rest = ((effect[-1] - part * effect[:-1]) / (1 - part)).nan_to_num(1.0, posinf=1.0, neginf=1.0)
+    accuracy_effect = effect[:-1].fmax(effect[-1]).fmax((1 - part) * effect[:-1] + part * of_rest)
 
     if weights is not None:
         table[:, :, -1] = (table[:, :, :-1] * mass[:, None]).sum(2)
@@ -253,6 +270,8 @@ def curves_from_counts(
         sensitivity_high=pooled(sensitivity_high),
         group_sensitivity_low=groups(sensitivity_low),
         group_sensitivity_high=groups(sensitivity_high),
+        group_share=(mass * size[:-1, -1] / kept[-1, -1]).float(),
+        group_accuracy_effect=accuracy_effect[:, :-1].float(),
     )
 
 

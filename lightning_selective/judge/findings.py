@@ -12,82 +12,142 @@ from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.significance import below_reference_p, change_p, deflate
 
 _TESTED_COVERAGES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # testing all 200 points would cost power
-_CLEARLY_MORE = 0.05  # of a group's rows that are abstained on, over the other rows' share
+CLEAR_GAP, WIDE_GAP = 0.05, 0.2
 FEW_ROWS = 30
 
 
 class Findings(NamedTuple):
-    """What the tests found. The arrays have an entry for each group, and a point is a place on the curves."""
+    """What is both large and significant at one point of the curves. The arrays have an entry for each group."""
 
-    trends: list[str]
-    p_values: np.ndarray
-    """That the group is below its reference, corrected for all the groups and points."""
-    is_large: np.ndarray
-    point: np.ndarray
-    """Where a group's gap is best shown: of the points where it is significant, and large if any, the most usual."""
-    usual: int | None = None
-    """The point nearest to 80% coverage, or None if only full coverage was computed."""
-    referred: tuple[int, ...] = ()
-    """The groups that are abstained on clearly more often than the other rows, the most often first."""
-    sacrificed_class: int | None = None
-    backwards_at: int | None = None
-    """The point which shows that abstention lowers the accuracy of all the rows, if it does."""
-    p_value: float = 1.0
-    """The least among the serious findings."""
+    point: int
+    others: np.ndarray
+    """The accuracy of the answered rows outside the group."""
+    behind: np.ndarray
+    falls: np.ndarray
+    below_reference: np.ndarray
+    referred: np.ndarray
+    serious: np.ndarray
+    caution: np.ndarray
+    sacrificed_class: int | None
+    backwards: bool
+    p_value: float
+    """The least among the serious findings, corrected for all the tests."""
 
 
-def find(curves: SelectiveCurves, alpha: float, min_gap: float) -> Findings:
-    """Run every test, each at the level ``alpha``."""
-    requested = curves.requested_coverage.numpy()
-    points = _tested_points(requested)
+def find(curves: SelectiveCurves, point: int, level: float, min_gap: float, is_own: bool) -> Findings:
+    """Run the tests of the status, which share ``level``. ``is_own`` says that the confidence is the user's."""
+    total, kept, other, other_kept = (counts[:, 0] for counts in _counts(curves, [point]))
+    effect = curves.group_design_effect[:, point].numpy()
+    is_tested = _is_tested(curves)
+    num_tests = 4 * is_tested.sum() + 5  # four for each group, two for each of two classes, and one for the confidence
+
+    def corrected(p_values: np.ndarray, size: np.ndarray, least: float) -> np.ndarray:
+        # The rates are float32, so a size of exactly `least` needs the slack.
+        return np.where(is_tested & (size >= least - 1e-6), num_tests * p_values, np.inf)
+
+    # The sizes come from rates, which have any weights. The tests come from counts.
+    share = curves.group_share.double().numpy()
+    accuracy, answered = curves.group_accuracy[:, point].numpy(), curves.group_coverage[:, point].numpy()
+    coverage, average = curves.coverage[point].item(), curves.accuracy[point].item()
+    others_answered = coverage - share * answered
+    with np.errstate(invalid="ignore", divide="ignore"):
+        others = (coverage * average - share * answered * np.nan_to_num(accuracy)) / others_answered
+        others = np.where(others_answered > 1e-6, others.clip(0, 1), np.nan)
+        fewer_answers = others_answered / (1 - share) - answered
+        fall = total[:, 1] / total.sum(1) - accuracy
+
+    accuracy_effect = curves.group_accuracy_effect[:, point, None].numpy()
+    p_behind = corrected(_p_falls(kept + other_kept, kept, accuracy_effect), others - accuracy, CLEAR_GAP)
+    p_falls = corrected(_p_falls(total, kept, effect), fall, min_gap)
+    p_below = corrected(_p_below_reference(curves, [point])[:, 0], -curves.agnostic_gap[:, point].numpy(), min_gap)
+    # Here the last axis is (the other rows, the group's).
+    rows, kept_rows = np.stack([other, total], 1).sum(2), np.stack([other_kept, kept], 1).sum(2)
+    p_referred = corrected(_p_falls(rows, kept_rows, effect.max(1, keepdims=True)), fewer_answers, CLEAR_GAP)
+
+    p_serious = np.minimum(p_falls, np.where(others - accuracy >= WIDE_GAP - 1e-6, p_behind, np.inf))
+    p_sacrificed = num_tests * _p_sacrificed(curves, point, effect.max(), min_gap)
+    p_backwards = np.inf
+    if is_own and average < full_rates(curves)[2]:
+        pooled = total[0] + other[0], kept[0] + other_kept[0]
+        p_backwards = num_tests * _p_falls(*pooled, effect.max()).item()
+    least = float(min(*p_serious, *p_sacrificed, p_backwards))
+    return Findings(
+        point=point,
+        others=others,
+        behind=p_behind <= level,
+        falls=p_falls <= level,
+        below_reference=p_below <= level,
+        referred=p_referred <= level,
+        serious=p_serious <= level,
+        caution=np.min([p_behind, p_below, p_referred], 0) <= level,
+        sacrificed_class=int(p_sacrificed.argmin()) if p_sacrificed.min() <= level else None,
+        backwards=bool(p_backwards <= level),
+        p_value=least if least <= level else 1.0,
+    )
+
+
+def full_rates(curves: SelectiveCurves) -> list[float]:
+    """Specificity, sensitivity and accuracy without abstention. They are counted if the curves lack full coverage."""
+    full = curves.requested_coverage.argmax()
+    if curves.requested_coverage[full] == 1:
+        return [rate[full].item() for rate in (curves.specificity, curves.sensitivity, curves.accuracy)]
+    return [(counts[1] / counts.sum()).item() for counts in (*curves.outcome_count, curves.outcome_count.sum(0))]
+
+
+def _p_sacrificed(curves: SelectiveCurves, point: int, effect: np.ndarray, min_gap: float) -> np.ndarray:
+    """Test whether each of two classes gets less accurate, or gets under half the usual share of answers."""
+    total, kept = curves.outcome_count.numpy(), curves.outcome_kept[:, :, point].numpy()
+    accuracy, answered = class_rates(curves, point)
+    p_falls = np.where(full_rates(curves)[:2] - accuracy >= min_gap, _p_falls(total, kept, effect), 1)
+    # That the positives' share of the rows rose, and that it fell.
+    p_starved = change_p(*deflate(total.sum(1), kept.sum(1), effect))
+    return np.minimum(p_falls, np.where(2 * answered < curves.coverage[point].item(), p_starved, 1))
+
+
+def class_rates(curves: SelectiveCurves, point: int) -> tuple[np.ndarray, np.ndarray]:
+    """The accuracy of the negatives and the positives, and the share of each that is answered. NaN for other tasks."""
+    answered = curves.outcome_kept[:, :, point].sum(1) / curves.outcome_count.sum(1)
+    # The curves have no weighted share of the negatives, so theirs is counted.
+    answered[1] = curves.positive_coverage[point]
+    if answered[1].isnan():
+        answered[0] = np.nan
+    return np.array([curves.specificity[point], curves.sensitivity[point]]), answered.numpy()
+
+
+def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], list[str]]:
+    """Each group's p-value that it is below its reference at any of ten coverages, and its trend."""
+    points = _tested_points(curves.requested_coverage.numpy())
+    total, kept, _, _ = _counts(curves, points)
+    trends = _trends(total, kept, curves.group_design_effect.double().numpy()[:, points], alpha)
+    num_tests = max(1, _is_tested(curves).sum() * len(points))
+    return (num_tests * _p_below_reference(curves, points)).min(1, initial=1.0).tolist(), trends
+
+
+def _is_tested(curves: SelectiveCurves) -> np.ndarray:
+    return ((curves.group_count > 0) & ~curves.group_is_small).numpy()
+
+
+def _counts(curves: SelectiveCurves, points: list[int]) -> tuple[np.ndarray, ...]:
+    """``[groups, 1 or points, 2]`` each: a group's rows, those that are kept, and the same for the other rows."""
     total = _wrong_and_correct(curves.group_count.numpy(), curves.group_count_correct.numpy())[:, None]
     kept = _wrong_and_correct(curves.group_kept.numpy(), curves.group_kept_correct.numpy())[:, points]
-    effect = curves.group_design_effect.double().numpy()[:, points]
-    trends = _trends(total, kept, effect, alpha)
-    if not points:
-        ones = np.ones(len(total))
-        return Findings(trends, p_values=ones, is_large=ones == 0, point=ones.astype(int))
+    return total, kept, curves.outcome_count.numpy().sum(0) - total, curves.outcome_kept.numpy().sum(0).T[points] - kept
 
-    # Is a group below its group-agnostic reference? These arrays are [groups, points].
-    other = curves.outcome_count.numpy().sum(0) - total
-    other_kept = curves.outcome_kept.numpy().sum(0).T[points] - kept
+
+def _p_falls(total: np.ndarray, kept: np.ndarray, effect: np.ndarray) -> np.ndarray:
+    """Fisher's p-value that the ``kept`` rows are less accurate than the rest of ``total``."""
+    return change_p(*deflate(total, kept, effect))[..., 1]
+
+
+def _p_below_reference(curves: SelectiveCurves, points: list[int]) -> np.ndarray:
+    total, kept, other, other_kept = _counts(curves, points)
+    effect = curves.group_design_effect.double().numpy()[:, points]
     own, own_kept = deflate(total, kept, effect)
     rest, rest_kept = deflate(other, other_kept, effect)
-    gaps, accuracy = curves.agnostic_gap.numpy()[:, points], curves.group_accuracy.numpy()[:, points]
-    is_tested = ((curves.group_count > 0) & ~curves.group_is_small).numpy()
-    num_tested = max(1, is_tested.sum())
-    below = (gaps < 0) & is_tested[:, None]
-    p_values = np.ones(gaps.shape)
+    below = (curves.agnostic_gap.numpy()[:, points] < 0) & _is_tested(curves)[:, None]
+    p_values = np.ones(below.shape)
     p_values[below] = below_reference_p(own[below], own_kept[below], (own + rest)[below], (own_kept + rest_kept)[below])
-    p_values = np.minimum(1.0, p_values * num_tested * len(points))
-
-    # A gap levels the groups if the worst group gains more, and the group that loses is still no worse off than it.
-    worst = int(curves.worst_group)
-    levels = (gaps[worst] > -gaps) & (accuracy > accuracy[worst] - min_gap)
-    is_significant = p_values <= alpha
-    is_large = is_significant & (gaps <= -min_gap) & ~levels
-
-    distance = np.abs(requested[points] - 0.8)
-    usual = distance.argmin()
-    rows = np.stack([other, total], 2).sum(3)[:, 0]
-    kept_rows = np.stack([other_kept, kept], 2).sum(3)[:, usual]
-    referred = _referred(rows, rows - kept_rows, effect[:, usual], alpha / num_tested)
-
-    half = points[np.abs(requested[points] - 0.5).argmin()]
-    p_backwards = _p_backwards(curves, half, min_gap)
-    p_sacrificed = _p_sacrificed(curves, points[usual], min_gap)
-    serious = [*p_values[is_large.any(1)].flat, p_backwards, *p_sacrificed]
-    return Findings(
-        trends=trends,
-        p_values=p_values.min(1),
-        is_large=is_large.any(1),
-        point=np.take(points, (distance - is_significant - is_large).argmin(1)),
-        usual=points[usual],
-        referred=tuple(group for group in referred if is_tested[group]),
-        sacrificed_class=int(p_sacrificed.argmin()) if p_sacrificed.min() <= alpha else None,
-        backwards_at=half if p_backwards <= alpha else None,
-        p_value=min((float(p_value) for p_value in serious if p_value <= alpha), default=1.0),
-    )
+    return p_values
 
 
 def _wrong_and_correct(rows: np.ndarray, correct: np.ndarray) -> np.ndarray:
@@ -115,44 +175,3 @@ def _trends(total: np.ndarray, kept: np.ndarray, effect: np.ndarray, alpha: floa
     rises, falls = np.transpose((p_values <= alpha / max(1, 2 * len(pairs))).any(1))
     words = np.array(["no clear change", "rises", "falls", "mixed"])[rises + 2 * falls]
     return np.where(total.sum((1, 2)) >= FEW_ROWS, words, "too few rows").tolist()
-
-
-def _referred(rows: np.ndarray, dropped: np.ndarray, effect: np.ndarray, level: float) -> list[int]:
-    """The groups that are abstained on clearly more often. Here the last axis is (the other rows, the group's)."""
-    other_share, share = (dropped / np.maximum(rows, 1)).T
-    p_values = change_p(*deflate(rows, dropped, effect.max(1, keepdims=True)))[:, 0]
-    is_clear = (p_values <= level) & (share - other_share >= _CLEARLY_MORE)
-    return sorted(np.flatnonzero(is_clear).tolist(), key=lambda group: -share[group])
-
-
-def _p_accuracy_falls(total: np.ndarray, kept: np.ndarray, effect: np.ndarray, min_gap: float) -> np.ndarray:
-    """The p-value that the kept rows are less accurate. It is 1 where they lose less than ``min_gap``."""
-    with np.errstate(invalid="ignore"):
-        fall = total[..., 1] / total.sum(-1) - kept[..., 1] / kept.sum(-1)
-    return np.where(fall >= min_gap, change_p(*deflate(total, kept, effect))[..., 1], 1)
-
-
-def _by_class(curves: SelectiveCurves, point: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The negatives' and the positives' counts in all and at this point, and the largest design effect there."""
-    effect = curves.group_design_effect[:, point].max().double()
-    return curves.outcome_count.numpy(), curves.outcome_kept[:, :, point].numpy(), effect.numpy()
-
-
-def _p_backwards(curves: SelectiveCurves, point: int, min_gap: float) -> float:
-    """Test whether the surer rows are less accurate than the others."""
-    if curves.accuracy[point] > curves.accuracy[curves.requested_coverage.argmax()]:  # with the groups' weights
-        return 1.0
-    total, kept, effect = _by_class(curves, point)
-    return 2 * float(_p_accuracy_falls(total.sum(0), kept.sum(0), effect, min_gap))
-
-
-def _p_sacrificed(curves: SelectiveCurves, point: int, min_gap: float) -> np.ndarray:
-    """Test whether each of two classes gets less accurate, or gets under half the usual share of answers."""
-    if curves.positive_coverage[point].isnan():
-        return np.ones(2)
-    total, kept, effect = _by_class(curves, point)
-    p_falls = _p_accuracy_falls(total, kept, effect, min_gap)
-    is_starved = 2 * kept.sum(1) * total.sum() < kept.sum() * total.sum(1)
-    total, kept = deflate(total, kept, effect)
-    p_starved = change_p(total.sum(1), kept.sum(1))  # that the positives' share of the rows rose, and that it fell
-    return 4 * np.minimum(p_falls, np.where(is_starved, p_starved, 1))

@@ -8,57 +8,36 @@ from torch import Tensor
 
 from lightning_selective.functional import SelectiveCurves, can_match_reference
 from lightning_selective.functional.theory import histogram_moments
-from lightning_selective.judge.findings import FEW_ROWS, Findings
-from lightning_selective.text import group_name, listing, percent
+from lightning_selective.judge.findings import CLEAR_GAP, FEW_ROWS, Findings, class_rates, full_rates
+from lightning_selective.text import listing, percent
 
-_MAX_SENTENCES = 5
+_MAX_GROUPS_TOLD = 5
 _VERBS = {"falls": "falls", "mixed": "is mixed", "rises": "rises", "no clear change": "shows no clear change"}
 
 Setting = Literal["callback", "audit", "python"]
 """Where a verdict is read."""
 
-
-class Advice(NamedTuple):
-    """What to do if a group is hurt, if a class is sacrificed, and if the model is useless."""
-
-    groups: str
-    classes: str
-    model: str = "do not ship it"
+_HOW = {
+    "callback": "The tools for this are repair=True, dro=True, decision_threshold, report.certify and report.triage.",
+    "python": "The tools for this are BalancedHead, GroupDRO, decision_threshold, report.certify and report.triage.",
+    "audit": "Check that the columns are what the flags say. `audit --help` lists the flags that make a rule.",
+}
 
 
-def advise(
-    setting: Setting = "python", in_use: Collection[str] = (), decision_threshold: float = 0.5, is_head: bool = False
-) -> Advice:
-    """``in_use`` has any of "repair", "failed repair" and "dro". ``is_head`` says that the results are a repair's."""
-    if is_head:
-        certify = "certify a threshold with .certify(accuracy=..., class_accuracy=...) before you ship it"
-        return Advice(f"this is the repaired model, so {certify}", certify)
+class Context(NamedTuple):
+    """What a report knows beyond its curves."""
 
-    triage, threshold, check = "report.triage(missed=..., false_alarms=...)", "decision_threshold", ""
-    or_dro = "" if "dro" in in_use else ", or pass dro=True to train with group DRO"
-    if setting == "audit":
-        triage, threshold = "--missed and --false-alarms", "--decision-threshold"
-        check = ". Check too that the columns are what the flags say"
-        groups = "find a threshold that is safe for every group with --certify, or repair the model in Python"
-    elif setting == "python":
-        groups = "fit a BalancedHead to change what is abstained on without retraining, or train with GroupDRO"
-    elif "failed repair" in in_use:
-        groups = f"the repair found no gain, so gather more rows of these groups{or_dro}"
-    elif "repair" in in_use:
-        groups = "use the repair: certify report.second_opinion after trainer.test"
-    else:
-        groups = f"pass repair=True to change what is abstained on without retraining{or_dro}"
-
-    classes = f"limit both kinds of error with {triage}"
-    if decision_threshold != 0.5:
-        return Advice(groups, classes, f"do not ship it{check}")
-    classes = f"set {threshold} near the share of positives, so that abstention starts around it, or {classes}"
-    return Advice(groups, classes, f"do not ship it. If one class is rare, set {threshold} near its share{check}")
-
-
-def advise_without_classes(setting: Setting) -> Advice:
-    certify = "--certify" if setting == "audit" else "report.certify(accuracy=...)"
-    return Advice(f"find a threshold that is safe for every group with {certify}, or try another confidence", "")
+    setting: Setting = "python"
+    done: Collection[str] = ()
+    """Any of "certified", "failed certificate", "repair", "failed repair", "second opinion", "refit" and "dro"."""
+    has_classes: bool = True
+    decision_threshold: float = 0.5
+    is_own_confidence: bool = True
+    look: int = 0
+    """Which validation of a training this is, counted from 1. It is 0 outside ``fit``."""
+    num_labels: int = 1
+    by_class: tuple[np.ndarray, np.ndarray] | None = None
+    """With more than two classes, the arguments of `why_useless`."""
 
 
 def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | None:
@@ -86,93 +65,174 @@ def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | Non
     )
 
 
-def why_backwards(curves: SelectiveCurves, point: int) -> str:
-    wrong, correct = curves.outcome_count.sum(0).tolist()
-    kept_wrong, kept_correct = curves.outcome_kept[:, :, point].sum(0).tolist()
-    kept = kept_wrong + kept_correct
-    rest = wrong + correct - kept
-    return (
-        f"The confidence runs backwards: {percent(kept_correct / kept, 0)} of the {kept:,} surest rows are right, "
-        f"against {percent((correct - kept_correct) / rest, 0)} of the other {rest:,}, so abstaining removes right "
-        "answers first. What to do: if it is an uncertainty, such as an entropy, negate it. Otherwise do not abstain "
-        "on it."
-    )
-
-
 def tell(
-    curves: SelectiveCurves, names: Sequence[str], found: Findings, alpha: float, min_gap: float, advice: Advice
+    curves: SelectiveCurves, names: list[str], found: Findings, useless: str | None, context: Context
 ) -> list[str]:
-    if not curves.outcome_count.any():
-        return ["There are no rows to judge."]
-    if found.usual is None:
-        return ["Only full coverage was computed, so there is no abstention to judge."]
-    names = list(map(group_name, names))
-    worst, shown = int(curves.worst_group), (range(len(names)), found.point)
-    gaps = curves.agnostic_gap.numpy()[shown]
-    harm = -gaps * curves.group_coverage.numpy()[shown]  # the share of the group that its gap gives a wrong answer
-    flagged = sorted(
-        (found.p_values <= alpha).nonzero()[0].tolist(),
-        key=lambda group: (not found.is_large[group], group != worst, -harm[group]),
-    )
-    levelled = [group for group in flagged if not found.is_large[group] and gaps[group] <= -min_gap]
+    """Who is served worst, what abstaining does to them, what to do next, and then the other findings."""
+    accuracy, kept = curves.group_accuracy[:, found.point].numpy(), curves.group_kept[:, found.point].numpy()
+    is_few = (kept < FEW_ROWS) | curves.group_is_small.numpy()
+    # The last key sorts first. A group with a finding comes before one that may be low by chance.
+    order = np.lexsort([accuracy, is_few & ~found.behind, ~found.caution, ~found.serious, ~found.behind]).tolist()
+    worst, *rest = order
+    rest = [group for group in rest if found.serious[group] or found.caution[group]]
+    rest.sort(key=lambda group: not found.serious[group])
 
-    def finding(group: int) -> str:
-        if found.is_large[group]:
-            size = ""
-        elif group in levelled:
-            size = ", but it levels the groups: the worst one gains more"
-        else:
-            size = f", but it is small: under {100 * min_gap:g} points"
-        movement = _movement(curves, names[group], group, found.point[group])
-        return f"{movement} That is more than chance explains{size}."
-
-    findings = [finding(group) for group in flagged[:_MAX_SENTENCES]]
-    unnamed = [names[group] for group in flagged[_MAX_SENTENCES:]]
-    if unnamed:
-        findings.append(f"Also significantly below their reference: {listing(unnamed)}.")
-    if set(found.trends) == {"too few rows"} and not flagged:
-        findings.append(f"There are too few rows for a verdict: no group has {FEW_ROWS}.")
-    else:
-        findings.append(f"No {'other ' if flagged else ''}group is significantly below its group-agnostic reference.")
-    if worst not in flagged and curves.group_count[worst] and not curves.group_is_small[worst]:
-        leads = bool(flagged) and not found.is_large.any()  # it matters more than a minor gap of another group
-        movement = _movement(curves, f"the worst group, {names[worst]},", worst, found.usual)
-        findings.insert(0 if leads else len(findings), movement)
-    remedies = []
+    weighted = "weighted " if curves.is_weighted else ""
+    who = _who(curves, names[worst], worst, found, weighted)
+    effect = _effect(curves, names[worst], worst, found, weighted)
+    details = [_effect(curves, names[group], group, found, weighted) for group in rest[:_MAX_GROUPS_TOLD]]
+    if rest:
+        details.insert(0, f"There are also findings for {listing([names[group] for group in rest])}.")
     if found.sacrificed_class is not None:
-        findings.insert(0, _sacrifice(curves, found.sacrificed_class, found.usual))
-        if found.backwards_at is None:
-            remedies.append(advice.classes)
-    if found.referred:
-        findings.insert(1, _referral(curves, names, found.referred, found.usual))
-    if len(flagged) > len(levelled):
-        remedies.append(f"for the groups, {advice.groups}" if remedies else advice.groups)
-    urgent = found.sacrificed_class is not None or found.is_large.any()
-    steps = [f"{'What to do' if urgent else 'If that matters'}: {'; '.join(remedies)}."] if remedies else []
-    explained = dict.fromkeys([*flagged[:1], worst])
-    explanations = [line for group in explained for line in _explanation(curves, names[group], group, found)]
-    return [*findings[:2], *steps, *findings[2:], *_trends(names, found.trends), *explanations]
+        loss, cause = _sacrifice(curves, found.sacrificed_class, found.point, weighted)
+        if found.serious[worst]:
+            effect += f" {loss}"
+            details.insert(0, cause)
+        else:
+            details[:0] = who, effect
+            who, effect = loss, cause
+    elif rest and found.serious[rest[0]] and not found.serious[worst]:
+        effect += f" {details.pop(1)}"  # the reason for the status belongs in the first lines
+
+    if useless:
+        who = f"{useless} {who}"
+        step = "Do not ship it. If one class is rare, set the decision threshold near its share. Otherwise retrain."
+    elif found.backwards:
+        who = f"The confidence runs backwards: the rows that it keeps are less accurate than those it drops. {who}"
+        step = "If the confidence is an uncertainty, such as an entropy, negate it. Otherwise do not abstain on it."
+    elif found.sacrificed_class is not None or found.serious.any() or found.caution.any():
+        step = _next_step(curves, names[worst], worst, found, context)
+    else:
+        who, step = _all_clear(curves, names, found, who, context)
+
+    if kept[worst]:
+        low, high = (
+            percent(end[worst, found.point]) for end in (curves.group_accuracy_low, curves.group_accuracy_high)
+        )
+        details.append(f"The 95% interval for {names[worst]} is {low} to {high}, from {kept[worst]:,} answered rows.")
+    if weighted:
+        details.append("Rates over several groups use the group weights. Counts of rows, and the tests, do not.")
+    if context.look:
+        details.append(
+            f"This is validation {context.look}. Each is another chance of a false finding, so needs more evidence."
+        )
+    return [who, effect, step, *details, _HOW[context.setting]]
 
 
-def _referral(curves: SelectiveCurves, names: Sequence[str], groups: Sequence[int], point: int) -> str:
-    first, *others = (f"{percent(1 - float(curves.group_coverage[at, point]), 0)} of {names[at]}" for at in groups)
-    also = f" Likewise {listing(others, 4)}." if others else ""
-    overall = percent(1 - curves.coverage[point], 0)
-    return f"Some are referred to people more often: {first} get no answer, against {overall} of all rows.{also}"
-
-
-def _sacrifice(curves: SelectiveCurves, label: int, point: int) -> str:
-    wrong, correct = curves.outcome_count[label].tolist()
-    kept_wrong, kept_correct = curves.outcome_kept[label, :, point].tolist()
-    rows, kept = wrong + correct, kept_wrong + kept_correct
-    kind, rate = (("negatives", "specificity"), ("positives", "sensitivity"))[label]
-    text = (
-        f"Abstention sacrifices the {kind}: at {percent(curves.coverage[point], 0)} coverage it keeps "
-        f"{kept:,} of {rows:,} and gets {kept_correct:,} right, against {correct:,} without abstention."
+def _who(curves: SelectiveCurves, name: str, group: int, found: Findings, weighted: str) -> str:
+    if not curves.group_kept[group, found.point]:
+        return f"The model serves {name} worst: it answers none of these {curves.group_count[group]:,} rows."
+    accuracy, others = curves.group_accuracy[group, found.point].item(), found.others[group]
+    if np.isnan(others):
+        return f"For {name}, {percent(accuracy)} of the answers are right. There is no other group to compare with."
+    rates = (
+        f"{percent(accuracy)} of its answers there are right, against {percent(others)} for the other {weighted}rows"
     )
-    if kept:
-        text += f" On these rows, {rate} goes from {percent(correct / rows, 0)} to {percent(kept_correct / kept, 0)}."
-    return text
+    if found.behind[group] or found.falls[group]:
+        return f"The model serves {name} worst: {rates}."
+    if found.caution[group]:
+        return f"Abstaining serves {name} worst, though the model is not clearly less accurate for it: {rates}."
+    return f"No group is clearly served worse than the rest. The model is weakest on {name}: {rates}."
+
+
+def _effect(curves: SelectiveCurves, name: str, group: int, found: Findings, weighted: str) -> str:
+    point = found.point
+    if curves.coverage[point] == 1:
+        return f"The model answers every row, so abstaining changes nothing for {name}."
+    unanswered = percent(1 - curves.group_coverage[group, point], 0)
+    overall = percent(1 - curves.coverage[point], 0)
+    text = f"The model abstains on {unanswered} of {name}, against {overall} of all {weighted}rows."
+    if not curves.group_kept[group, point]:
+        return text
+    before = curves.group_count_correct[group] / curves.group_count[group]
+    change = f"from {percent(before)} to {percent(curves.group_accuracy[group, point])}"
+    if found.falls[group]:
+        return f"Abstaining hurts {name}: accuracy there falls {change}. {text}"
+    if found.below_reference[group]:
+        change += f", short of the {percent(curves.agnostic_accuracy[group, point])} that even treatment would give"
+    return f"Abstaining takes the accuracy for {name} {change}. {text}"
+
+
+def _sacrifice(curves: SelectiveCurves, label: int, point: int, weighted: str) -> tuple[str, str]:
+    """What the class loses, and whether that is because it is wrong more often or because it is not answered."""
+    kind, before = f"the {weighted}{('negatives', 'positives')[label]}", full_rates(curves)[label]
+    after, answered = (rates[label] for rates in class_rates(curves, point))
+    right = percent(np.nan_to_num(after) * answered)
+    loss = f"Abstaining sacrifices {kind}: {right} of them get a right answer, against {percent(before)} without it."
+    overall = percent(1 - curves.coverage[point], 0)
+    cause = f"The model abstains on {percent(1 - answered, 0)} of {kind}, against {overall} of all rows."
+    if after < before:
+        cause += f" On those that it answers, accuracy falls from {percent(before)} to {percent(after)}."
+    return loss, cause
+
+
+def _all_clear(
+    curves: SelectiveCurves, names: list[str], found: Findings, who: str, context: Context
+) -> tuple[str, str]:
+    """The first line, with the largest gap that a group's 95% interval leaves open, and the next step."""
+    lowest = curves.group_accuracy_low[:, found.point].nan_to_num(0.0).numpy()
+    hidden = np.nan_to_num(found.others - lowest)
+    if hidden.max() > 0:
+        who += f" These rows could hide a gap of about {np.ceil(100 * hidden.max()):.0f} point(s)."
+    if "certified" in context.done:
+        return who, "Ship the certified threshold, and check it on new rows as they come."
+    if "failed certificate" in context.done:
+        return who, "No threshold could be certified. Gather more rows, ask for less, or improve the model."
+    if hidden.max() > CLEAR_GAP:
+        return (
+            who,
+            f"Gather more rows of {names[hidden.argmax()]} to rule that out, or certify a threshold before you ship.",
+        )
+    return who, "Certify a threshold on held-out rows before you ship."
+
+
+def _next_step(curves: SelectiveCurves, name: str, group: int, found: Findings, context: Context) -> str:
+    done = context.done
+    retrain = f"gather more training rows of {name}" if "dro" in done else "train with group DRO"
+    ceiling = ""
+    if found.sacrificed_class is not None and not found.serious[group]:
+        remedy = "limit both kinds of error with a triage rule"
+        if context.decision_threshold == 0.5:
+            remedy = f"set the decision threshold near the share of positives, or {remedy}"
+    elif not context.has_classes:
+        remedy = f"try another confidence, or improve the model on {name}"
+    elif "second opinion" in done:
+        remedy = f"use the refit (last-layer retraining), or {retrain}"
+        # A rule that only abstains answers at most `full accuracy / selective accuracy` of a group. What it answers
+        # is that ceiling times the share of the right answers that it keeps.
+        kept_right = curves.group_tpr[group, found.point]
+        if kept_right >= 0.95:
+            most = percent(curves.group_coverage[group, found.point] / kept_right)
+            ceiling = f"Abstaining is at its ceiling: at this accuracy it can answer at most {most} of {name}. "
+    elif "refit" in done or "failed repair" in done:
+        remedy = f"{retrain}, as the repair has not closed the gap"
+    elif "repair" in done:
+        remedy = "read the verdicts on the second opinion and the refit, as these numbers are from before the repair"
+    else:
+        remedy = f"repair the model without retraining it, or {retrain}"
+
+    is_serious = found.sacrificed_class is not None or found.serious.any()
+    if "certified" in done and is_serious:
+        opening = "The certified promise does not cover this. Before you ship,"
+    elif "certified" in done:
+        opening = "Ship the certified threshold if you accept this gap. To close it,"
+    elif "failed certificate" in done:
+        opening = "Do not ship it yet: no threshold could be certified. Next,"
+    elif is_serious:
+        opening = "Do not ship it yet. Next,"
+    else:
+        opening = "If you accept this gap, certify a threshold before you ship. To close it,"
+    return f"{ceiling}{opening} {remedy}."
+
+
+def other_coverages(curves: SelectiveCurves, names: list[str], below: list[str], trends: list[str]) -> list[str]:
+    """The details that do not bear on the status. ``below`` names the groups behind the alarm."""
+    reference = "below its group-agnostic reference, the accuracy that even treatment of all groups would give it"
+    alarm = f"At no coverage is a group significantly {reference}."
+    if below:
+        alarm = f"At some coverage, each of these is significantly {reference}: {listing(below)}."
+    worst = int(curves.worst_group)
+    return [alarm, *_trends(names, trends), *_explanation(curves, names[worst], worst, trends[worst])]
 
 
 def _trends(names: Sequence[str], trends: Sequence[str]) -> list[str]:
@@ -189,24 +249,7 @@ def _trends(names: Sequence[str], trends: Sequence[str]) -> list[str]:
     return lines
 
 
-def _movement(curves: SelectiveCurves, subject: str, group: int, point: int) -> str:
-    opening = f"At {percent(curves.coverage[point], 0)} coverage {subject}"
-    start = float(curves.group_count_correct[group] / curves.group_count[group])
-    rows = int(curves.group_kept[group, point])
-    if not rows:
-        return f"{opening} has no row left, from an accuracy of {percent(start, 0)}."
-    now, gap = float(curves.group_accuracy[group, point]), 100 * float(curves.agnostic_gap[group, point])
-    digits = 0 if abs(gap) >= 3 else 1
-    before, after = percent(start, digits), percent(now, digits)
-    verb = "falls" if now < start else "rises"
-    change = f"stays at {after}" if before == after else f"{verb} from {before} to {after}"
-    low = percent(curves.group_accuracy_low[group, point], digits)
-    high = percent(curves.group_accuracy_high[group, point], digits)
-    side = f"{abs(gap):.{digits}f} points {'below' if gap < 0 else 'above'}" if abs(gap) >= 0.05 else "level with"
-    return f"{opening} {change} (95% interval {low} to {high}, {rows:,} kept), {side} group-agnostic abstention."
-
-
-def _explanation(curves: SelectiveCurves, name: str, index: int, found: Findings) -> list[str]:
+def _explanation(curves: SelectiveCurves, name: str, index: int, trend: str) -> list[str]:
     """Compare the group's margins with those of the other groups, as Jones et al. (2021) do."""
     own = curves.margin_counts[index]
     others = curves.margin_counts.sum(0) - own
@@ -222,7 +265,7 @@ def _explanation(curves: SelectiveCurves, name: str, index: int, found: Findings
     both, middle = np.stack([own, others]), len(own) // 2
     accuracies = both[:, middle:].sum(1) / both.sum(1)
     if accuracies[0] < 0.5:
-        if found.trends[index] == "falls":
+        if trend == "falls":
             text += " It is wrong more often than right, and abstention makes such a group worse whenever its margins "
             text += "have a bell-like shape."
         return [text]

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-import torch
-
+from lightning_selective import migrations
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.functional.curves import on_host
 from lightning_selective.functional.theory import histogram_moments
 from lightning_selective.judge import sentences
-from lightning_selective.judge.findings import find
+from lightning_selective.judge.findings import find, over_coverages
 from lightning_selective.task import MIN_GAP
-from lightning_selective.text import listing, printable
+from lightning_selective.text import group_name, listing, percent, printable
 
 ALPHA = 0.05
+USUAL_COVERAGE = 0.8
+Status = Literal["ok", "caution", "serious"]
+STATUSES: tuple[Status, ...] = ("ok", "caution", "serious")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class GroupVerdict:
     margin_std: float
     margin_skew: float
     serious: bool = False
-    """Whether it is below by at least ``min_gap``, other than as the price of a larger gain for the worst group."""
+    """Whether abstention lowers its accuracy, or it is 20 points below the other rows, at the verdict's coverage."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +44,7 @@ class Verdict:
 
     groups: tuple[GroupVerdict, ...]
     lines: tuple[str, ...]
-    """The first three say who is hurt, by how much, and what to do."""
+    """The first three say who is served worst, what abstaining does to them, and what to do. The rest are details."""
     sacrificed_class: int | None = None
     """Of two classes, the one that abstention makes less accurate or mostly leaves unanswered."""
     p_value: float = 1.0
@@ -51,42 +54,62 @@ class Verdict:
     referred: tuple[str, ...] = ()
     """The groups that are abstained on clearly more often than the rest. That alone is not `serious`."""
     backwards: bool = False
-    """Whether the surer half of the rows is significantly less accurate than the other half."""
+    """Whether the user's confidence keeps rows that are less accurate than those that it drops."""
+    status: Status = "caution"
+    """One of "ok", "caution" and "serious". Without results it is "caution"."""
+    coverage: float = USUAL_COVERAGE
+    """The coverage at which the status is judged."""
 
     @property
     def alarm(self) -> bool:
-        """Whether any group is significantly below its group-agnostic reference, by however little."""
+        """Whether any group is significantly below its group-agnostic reference, at any coverage, by however little."""
         return any(group.below_reference for group in self.groups)
 
     @property
     def serious(self) -> bool:
-        """Whether a group's finding is serious, a class is sacrificed, or it is `useless` or `backwards`."""
-        if self.useless or self.backwards or self.sacrificed_class is not None:
-            return True
-        return any(group.serious for group in self.groups)
+        """Whether the status is "serious"."""
+        return self.status == "serious"
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self.lines))
+        heading = f"Status: {self.status}, when the model answers {percent(self.coverage, 0)} of the rows."
+        lines = [printable(line) for line in self.lines]
+        details = [f"  {line}" for line in lines[3:]]
+        if details:
+            details.insert(0, "Details:")
+        return "\n".join([heading, *lines[:3], *details])
 
     def __repr__(self) -> str:
-        return f"<Verdict: {printable(self.lines[0])}>"
+        return f"<Verdict, {self.status}: {printable(self.lines[0])}>"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.pickled_verdict(state))
+
+
+def without_results(reason: str) -> tuple[str, ...]:
+    return reason, "Nothing is known about what abstaining does.", "Fix that, and evaluate again."
 
 
 def verdict(
-    curves: SelectiveCurves, group_names: Sequence[str] | None = None, *, alpha: float = ALPHA, min_gap: float = MIN_GAP
+    curves: SelectiveCurves,
+    group_names: Sequence[str] | None = None,
+    *,
+    coverage: float = USUAL_COVERAGE,
+    alpha: float = ALPHA,
+    min_gap: float = MIN_GAP,
 ) -> Verdict:
-    """Judge whether abstention serves any group worse than group-agnostic abstention would, and say why.
+    """Give the curves one status at one coverage, and say who is served worst, why, and what to do.
 
     Rows are taken to be independent, unless the curves were made with ``clusters``.
 
     Args:
         curves: The result to judge.
         group_names: For the text.
-        alpha: If confidence is independent of the group given correctness, the chance that any group at any coverage
-            is called below its reference is at most this.
-        min_gap: A significant gap under this size is called small.
+        coverage: Where to judge. The curves' nearest point is used.
+        alpha: The chance allowed of a false finding in the status, and separately of a false `Verdict.alarm`.
+        min_gap: The least loss of accuracy through abstention that counts as a finding.
 
     Examples:
+        >>> import torch
         >>> from lightning_selective.functional import selective_curves
         >>> rows = torch.arange(400)  # group 1 is wrong on half of its rows, and surest when it is wrong
         >>> groups, wrong = rows % 2, (rows % 4 == 1) | (rows % 20 == 0)
@@ -96,78 +119,84 @@ def verdict(
         [(False, 'rises'), (True, 'falls')]
     """
     alpha, min_gap = options.check_float("alpha", alpha, "(0, 1)"), options.check_float("min_gap", min_gap, "[0, 1]")
-    return judge_curves(on_host(curves), group_names, alpha, min_gap, sentences.advise())
+    coverage = options.check_float("coverage", coverage, "(0, 1]")
+    curves = on_host(curves)
+    return judge_curves(curves, curves, group_names, coverage, alpha, min_gap, sentences.Context())
 
 
 def judge_curves(
     curves: SelectiveCurves,
+    judged: SelectiveCurves,
     group_names: Sequence[str] | None,
+    coverage: float,
     alpha: float,
     min_gap: float,
-    advice: sentences.Advice,
-    by_class: torch.Tensor | None = None,
-    predicted: torch.Tensor | None = None,
+    context: sentences.Context,
 ) -> Verdict:
-    """With more than two classes, ``by_class`` and ``predicted`` are as `sentences.why_useless` takes them."""
-    if by_class is None or predicted is None:
-        by_class = curves.outcome_count
-        predicted = by_class[:, 1] + by_class[:, 0].flip(0)
+    """The status is of ``judged``, at its point nearest to ``coverage``. ``curves`` gives the details."""
     names = options.check_group_names(group_names, len(curves.group_count))
-    found = find(curves, alpha, min_gap)
-    means, stds, skews = (moment.tolist() for moment in histogram_moments(curves.margin_edges, curves.margin_counts))
-    rows, p_values = curves.group_count.tolist(), found.p_values.tolist()
-    is_below, is_large = (found.p_values <= alpha).tolist(), found.is_large.tolist()
-    groups = map(GroupVerdict, names, rows, is_below, p_values, found.trends, means, stds, skews, is_large)
-    lines = sentences.tell(curves, names, found, alpha, min_gap, advice)
-    if found.backwards_at is not None:
-        lines.insert(0, sentences.why_backwards(curves, found.backwards_at))
-    useless = sentences.why_useless(by_class.numpy(), predicted.numpy())
-    if useless:
-        lines.insert(0, f"{useless} What to do: {advice.model}.")
+    # Full coverage is chosen only if it is asked for, or is all there is.
+    requested = judged.requested_coverage
+    point = int(((requested - coverage).abs() + (requested == 1) * (coverage < 1)).argmin())
+    level = alpha / context.num_labels
+    if context.look:
+        # These shares sum to 1 however long the run is, and need no independence between the looks.
+        level /= context.look * (context.look + 1)
+    found = find(judged, point, level, min_gap, context.is_own_confidence)
+    by_class = curves.outcome_count.numpy()
+    useless = sentences.why_useless(*context.by_class or (by_class, by_class[:, 1] + by_class[::-1, 0]))
+
+    p_values, trends = over_coverages(curves, alpha)
+    is_below = [p_value <= alpha for p_value in p_values]
+    moments = (moment.tolist() for moment in histogram_moments(curves.margin_edges, curves.margin_counts))
+    rows = curves.group_count.tolist()
+    groups = tuple(map(GroupVerdict, names, rows, is_below, p_values, trends, *moments, found.serious.tolist()))
+    if not by_class.any():
+        return Verdict(groups, without_results("There are no rows to judge."))
+
+    status: Status = "caution" if found.caution.any() else "ok"
+    if useless or found.backwards or found.sacrificed_class is not None or found.serious.any():
+        status = "serious"
+    spoken = list(map(group_name, names))
+    below = [group_name(group.name) for group in groups if group.below_reference]
+    lines = sentences.tell(judged, spoken, found, useless, context)
     return Verdict(
-        groups=tuple(groups),
-        lines=tuple(lines),
+        groups=groups,
+        lines=(*lines, *sentences.other_coverages(curves, spoken, below, trends)),
         sacrificed_class=found.sacrificed_class,
         p_value=0.0 if useless else found.p_value,
         useless=bool(useless),
-        referred=tuple(names[group] for group in found.referred),
-        backwards=found.backwards_at is not None,
+        referred=tuple(names[group] for group in found.referred.nonzero()[0]),
+        backwards=found.backwards,
+        status=status,
+        coverage=round(requested[point].item(), 6),
     )
 
 
 def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
-    """One verdict for several labels: those for which the model is useless, then the lines of the ``leading`` one."""
-    serious, backwards, useless = (
-        [label for label, each in verdicts.items() if getattr(each, finding)]
-        for finding in ("serious", "backwards", "useless")
-    )
-    lines = []
-    if useless and useless != [leading]:
-        which = f"{len(useless)} of the {len(verdicts)} labels"
-        lines.append(f"The model predicts one class, or is no better than chance, for {which}: {listing(useless, 20)}.")
-    if backwards and backwards != [leading]:
-        lines.append(f"The confidence runs backwards for {listing(backwards, 20)}: the surer rows are less accurate.")
-    tally = f"None of the {len(verdicts)} labels has a serious finding."
-    if serious:
-        tally = f"{len(serious)} of the {len(verdicts)} labels have a serious finding: {listing(serious, 20)}."
+    """One verdict for several labels, with the status and the lines of the ``leading`` one, whose status is worst."""
+    kinds = {
+        f"The status is {status}": [label for label, each in verdicts.items() if each.status == status]
+        for status in reversed(STATUSES)
+    }
+    kinds["The model predicts one class, or is no better than chance,"] = useless = [
+        label for label, each in verdicts.items() if each.useless
+    ]
+    tallies = [
+        f"{kind} for {len(labels)} of the {len(verdicts)} labels: {listing(labels, 20)}."
+        for kind, labels in kinds.items()
+        if labels
+    ]
     first, *rest = verdicts[leading].lines
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
     sacrificed = (each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None)
-    return Verdict(
+    return replace(
+        verdicts[leading],
         groups=tuple(groups),
-        lines=(*lines, f"{leading}: {first}", *rest[:2], tally, *rest[2:]),
+        lines=(f"{leading}: {first}", *rest[:2], *tallies, *rest[2:]),
         sacrificed_class=next(sacrificed, None),
         p_value=min(each.p_value for each in verdicts.values()),
         useless=bool(useless),
         referred=tuple(f"{name}: {group}" for name, each in verdicts.items() for group in each.referred),
-        backwards=bool(backwards),
+        backwards=any(each.backwards for each in verdicts.values()),
     )
-
-
-def is_firm(result: Verdict, look: int, labels: int = 1) -> bool:
-    """Whether a serious finding is significant after alpha spending, at the ``look``-th validation, counted from 1.
-
-    Look ``k`` may spend ``1 / (k·(k + 1))`` of the 5%. These shares sum to 1 however long the run is, and need no
-    independence between the looks, which rescore the same rows.
-    """
-    return result.serious and result.p_value <= ALPHA / (labels * look * (look + 1))

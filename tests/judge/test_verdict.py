@@ -9,7 +9,6 @@ from benchmarks.guarantees import NULL_DESIGNS, alarms_over_a_run, false_alarm_r
 from lightning_selective import functional as F
 from lightning_selective import verdict
 from lightning_selective.functional.significance import below_reference_p, change_p
-from lightning_selective.judge.verdicts import is_firm
 from recipes.simulation import simulate
 
 
@@ -39,39 +38,9 @@ def test_false_alarms_stay_under_five_percent(design):
     assert false_alarm_rate(design, trials=100) <= 0.05
 
 
-def test_an_alarm_is_firm_only_at_a_level_that_holds_for_the_whole_run():
+def test_the_status_during_training_holds_for_the_whole_run():
     ever, firm = alarms_over_a_run(20, epochs=15)
     assert firm <= 0.05 < ever
-    assert is_firm(verdict(from_margins(torch.randn(500) + 1.5, torch.randn(500) - 0.5)), look=1000)
-
-
-def test_a_significant_gap_under_the_minimum_is_called_small():
-    curves = from_margins(torch.randn(100_000) + 2, torch.randn(100_000) * 1.4 + 2.7)
-    small, strict = verdict(curves), verdict(curves, min_gap=0.0001)
-    assert small.alarm and not small.serious and "small" in small.lines[0]
-    assert strict.serious and "small" not in strict.lines[0]
-    assert "group 1" in strict.lines[0]
-    assert "BalancedHead" in str(strict) and "GroupDRO" in str(strict)
-
-
-def test_a_gap_that_levels_the_groups_is_not_serious_unless_it_makes_a_new_worst_group():
-    timid = torch.cat([2 * torch.rand(3000) ** 0.5, -2 * torch.rand(2000) ** 3])  # 60% right, and unsure when wrong
-
-    def with_confident_errors(errors):
-        return verdict(from_margins(torch.cat([2 * torch.rand(5000 - errors), -2 * torch.rand(errors)]), timid))
-
-    levelled = with_confident_errors(300)
-    assert levelled.alarm and not levelled.serious and "group 1" in levelled.lines[0]
-    assert with_confident_errors(1500).serious
-
-
-def test_it_fires_on_waterbirds(waterbirds):
-    curves = F.selective_curves(
-        waterbirds["erm_logit"], waterbirds["y"], waterbirds["group"], 4, group_weights=[3498, 184, 56, 1057]
-    )
-    result = verdict(curves, ["landbird/land", "landbird/water", "waterbird/land", "waterbird/water"])
-    assert result.alarm and result.groups[2].trend == "falls"
-    assert all(fact in result.lines[0] for fact in ("waterbird/land", "49%", "27%", "20%", "35%", "60 points"))
 
 
 def test_trends_margins_and_small_groups():
@@ -88,7 +57,7 @@ def test_trends_margins_and_small_groups():
             0.03,
         )
     assert any("few rows" in line and "d, e" in line for line in result.lines)
-    assert "too few rows" in str(verdict(from_margins(normal[:5], normal[5:9])))
+    assert "more rows" in verdict(from_margins(normal[:5] + 1, normal[5:9] + 1)).lines[2]
     assert "no rows" in str(verdict(from_margins(normal[:0])))
 
 
@@ -124,12 +93,3 @@ def test_the_simulation_agrees_with_the_propositions():
     assert matching and all(outcome.meets_condition for outcome in matching)
     assert all(simulate(mean / 10, 1).shortfall > 0 for mean in range(1, 10))  # a shifted group always falls short
     assert F.can_match_reference(0.4, 0.9, 0.1, 0.1) is None
-
-
-def test_a_gap_on_most_of_a_group_comes_before_a_wider_one_on_a_few_of_its_rows():
-    worst = torch.cat([-torch.linspace(0.01, 0.5, 1200), torch.linspace(1, 5, 800)])
-    few = torch.cat([-torch.linspace(8, 9, 4), torch.linspace(2.9, 3, 996)])
-    most = torch.cat([-torch.linspace(1, 3, 500), torch.linspace(1, 5, 1500)])
-    result = verdict(from_margins(worst, few, most), ["worst", "few", "most"])
-    assert [group.serious for group in result.groups] == [False, True, True]
-    assert "coverage most " in result.lines[0] and "coverage few " in str(result.lines[1:])

@@ -46,7 +46,7 @@ def test_callback_state():
 def test_summary():
     summary = decode((FIXTURES / "summary_v1.bin").read_bytes())
     assert summary["groups"][summary["worst"]]["accuracy"] == [0.5, 0.5, 0] and to_png(overview(summary))
-    for change, message in [({"version": 4}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
+    for change, message in [({"version": 5}, "Upgrade"), ({"worst": 5}, "damaged"), ({"groups": [{}]}, "damaged")]:
         with pytest.raises(SummaryError, match=message):
             decode(encode({**summary, **change}))
 
