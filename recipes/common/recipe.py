@@ -30,7 +30,7 @@ class Examples:
 
     cluster: Sequence[str] | None = None
     """The independent unit of each row, such as its patient. Intervals and the verdict allow for it."""
-    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    names: dict[str, Any] = field(default_factory=dict)
     """The recipe's ``labels`` and ``attributes``, if only the data can tell them."""
 
     @property
