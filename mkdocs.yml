@@ -4,8 +4,7 @@ use_directory_urls: false # so that the site opens from disk
 theme: {name: readthedocs, highlightjs: false}
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
 nav:
-  - index.md
-  - tutorial.md
+  - Start: index.md
   - How to: [callback.md, loops.md, answers.md, groups.md, finding.md, repair.md, decisions.md, triage.md, shipping.md, audit.md, recipes.md]
   - Reference: [curves.md, api.md, keys.md, support.md, performance.md, formats.md, changelog.md]
   - development.md

@@ -1,4 +1,4 @@
-"""What the site needs beyond MkDocs: the changelog, colours for code, and a search that works from disk."""
+"""What the site needs beyond MkDocs: the README, the changelog, colours for code, and a search that works from disk."""
 
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,16 @@ from pygments.formatters import HtmlFormatter
 
 
 def on_files(files: Files, config: Any) -> None:
-    changelog = Path(config.config_file_path).with_name("CHANGELOG.md")
-    files.append(File.generated(config, "changelog.md", abs_src_path=str(changelog)))
+    root = Path(config.config_file_path).parent
+    readme = (root / "README.md").read_text("utf-8")
+    index = readme.replace("](docs/", "](").replace("](CHANGELOG.md", "](changelog.md")
+    files.append(File.generated(config, "index.md", content=index))
+    files.append(File.generated(config, "changelog.md", abs_src_path=str(root / "CHANGELOG.md")))
     files.append(File.generated(config, "theme/code.css", content=HtmlFormatter().get_style_defs(".highlight")))
+
+
+def on_page_markdown(markdown: str, **_: Any) -> str:
+    return markdown.replace("](../README.md", "](index.md")
 
 
 def on_post_build(config: Any) -> None:
