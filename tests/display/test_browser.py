@@ -1,4 +1,4 @@
-"""The tab in a real TensorBoard, and the report, in headless Chromium."""
+"""The tab in a real TensorBoard, in headless Chromium."""
 
 import contextlib
 import json
@@ -8,15 +8,13 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.request
 import zlib
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 import pytorch_lightning as pl
 import torch
-from certify.test_triage import clinic
 from display.browser import NAMES, check_numbers
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -26,8 +24,6 @@ from torch.utils.tensorboard import SummaryWriter
 from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import evaluate
-from lightning_selective.cli import main
-from lightning_selective.functional import selective_curves
 
 RUN = "erm <b>&amp;"
 ROWS = loader(*data(400), batch_size=100)
@@ -48,13 +44,14 @@ def tensorboard(logdir, *flags):
         "--reload_interval",
         "1",
     ]
+    log_path = Path(logdir).with_name("server.log")
     with (
-        open("server.log", "w") as log,
+        open(log_path, "w") as log,
         subprocess.Popen([*command, *flags], stderr=log, start_new_session=True) as server,
     ):
         try:
             deadline = time.monotonic() + 120
-            while not (found := re.search(r"http://127\S+", text := Path("server.log").read_text())):
+            while not (found := re.search(r"http://127\S+", text := log_path.read_text())):
                 assert server.poll() is None and time.monotonic() < deadline, text
                 time.sleep(0.2)
             yield found[0]
@@ -62,23 +59,137 @@ def tensorboard(logdir, *flags):
             os.killpg(server.pid, signal.SIGKILL)
 
 
-def test_a_task_without_classes_says_nothing_of_them(page):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    (logdir := tmp_path_factory.mktemp("tensorboard") / "logs").mkdir()
+    with tensorboard(logdir) as url:
+        yield logdir, url
+
+
+@pytest.fixture
+def open_tab(server, page):
+    """Tests share one TensorBoard, whose folder is ``logs``. Each sees only its own runs, by having its own stage."""
+    logdir, url = server
+    Path("logs").symlink_to(logdir)
+
+    def newest_steps(stage):
+        with urllib.request.urlopen(f"{url}data/plugin/selective/newest?tag={stage}/summary") as response:
+            return [run["step"] for run in json.load(response)]
+
+    def open_when_loaded(stage, steps, link=""):
+        deadline = time.monotonic() + 60
+        while sorted(newest_steps(stage)) != sorted(steps):
+            assert time.monotonic() < deadline, newest_steps(stage)
+            time.sleep(0.2)
+        page.goto(f"{url}?selective.tag={stage}/summary&{link}#selective")
+        return page.frame_locator("iframe")
+
+    return open_when_loaded
+
+
+def scores(wrong):
+    """Two sites of 400 rows. The rural one is wrong on so many of its surest rows."""
+    rows = torch.arange(800)
+    is_wrong = (rows % 2 == 1) & (rows >= 800 - 2 * wrong)
+    return evaluate(1 + rows / 200, (~is_wrong).long(), rows % 2, group_names=["city", "rural"])
+
+
+def check_first_screen(page, tab, report):
+    """The run, its status, the three lines and the chart are in view, on a laptop and on a phone."""
+    page.expect(tab.locator(".lead")).to_have_text(report.verdict.lines[:3])
+    page.expect(tab.locator("svg.plot:visible")).to_have_count(1)
+    for width, height, parts in ((375, 740, ["article"]), (1280, 720, ["article", "#accuracy"])):
+        page.set_viewport_size({"width": width, "height": height})
+        for part in parts:
+            page.expect(tab.locator(part)).to_be_in_viewport(ratio=1)
+        assert tab.locator("html").evaluate("it => it.scrollWidth <= it.clientWidth")
+    page.emulate_media(media="print")
+    page.expect(tab.locator("#accuracy")).to_be_in_viewport(ratio=1)
+    page.emulate_media(media="screen")
+
+
+def test_of_twenty_runs_the_first_screen_shows_the_one_that_needs_attention(page, open_tab):
+    middle, failing = "x" * 70, scores(200)
+    failing.to_tensorboard("logs/oldest", prefix="val_twenty", figure=False)
+    healthy = scores(2)
+    for number in range(19):
+        healthy.to_tensorboard(f"logs/{middle} {number} {middle}", prefix="val_twenty", figure=False)
+    tab, expect = open_tab("val_twenty", [0] * 20), page.expect
+    expect(tab.locator(".subject b")).to_have_text("oldest")
+    expect(tab.locator(".status")).to_have_text("Serious problem")
+    check_first_screen(page, tab, failing)
+    expect(tab.locator("#accuracy .key")).to_contain_text("rural")
+    expect(tab.locator("th[scope=col]:visible")).to_have_count(5)
+    jargon = r"(?i)agnostic|robin|reference|softmax|margin|sensitiv|specific|treated alike"
+    assert not re.findall(jargon, tab.locator(".one-label").inner_text())
+
+    tab.get_by_label("Show all columns").check()
+    expect(tab.locator("td.agnostic").first).to_be_visible()
+    tab.get_by_text("All 20 runs, 1 with a serious problem").click()
+    names = tab.locator("#all-runs tbody button").all_text_contents()
+    assert names[0] == "oldest" and len(set(names)) == 20 and max(map(len, names)) <= 56
+    tab.locator("#all-runs tbody button").last.click()
+    expect(tab.locator(".status")).to_have_text("No problem found")
+    expect(tab.locator("article")).to_be_in_viewport(ratio=1)
+
+
+def test_fourteen_labels_leave_the_answer_on_the_first_screen(page, open_tab):
+    target, site = torch.randint(2, (600, 14)), torch.arange(600) % 2
+    logits = 2.0 * (2 * target - 1) + torch.randn(600, 14)
+    logits[site == 1, 9] *= -1
+    report = evaluate(logits, target, site, labels=[f"<b>finding {number}" for number in range(14)])
+    report.to_tensorboard("logs/xray", prefix="val_labels", figure=False)
+    tab = open_tab("val_labels", [0])
+    page.expect(tab.locator(".subject")).to_contain_text("<b>finding 9")
+    check_first_screen(page, tab, report)
+    tab.get_by_text("All labels").click()
+    page.expect(tab.locator("#labels tbody tr:visible")).to_have_count(14)
+    tab.get_by_role("button", name="<b>finding 3").click()
+    page.expect(tab.locator(".subject")).to_contain_text("<b>finding 3")
+    page.expect(tab.locator("#facts .average")).to_have_text(f"{report.labels['<b>finding 3'].curves.accuracy[40]:.1%}")
+
+
+def test_no_run_is_called_best_and_each_shows_what_its_accuracy_hides(page, open_tab):
+    rows = torch.arange(1000)
+    target, site, sure = (rows % 25 == 0).long(), rows % 2, 1 + rows / 1000
+    sees = torch.where((target == 1) | (rows % 10 == 1), sure, -sure)
+    for name, logits, groups in (("blind", -sure, site), ("sees", sees, site), ("ungrouped", sees, None)):
+        evaluate(logits, target, groups).to_tensorboard(f"logs/{name}", prefix="val_best", figure=False)
+    tab = open_tab("val_best", [0] * 3)
+    tab.get_by_text("All 3 runs").click()
+    blind, sees, ungrouped = (tab.locator("#all-runs tr", has_text=name) for name in ("blind", "sees", "ungrouped"))
+    page.expect(blind.locator(".run-found")).to_have_text("0.0%")
+    page.expect(blind.locator(".run-status")).to_have_text("Serious problem")
+    page.expect(ungrouped).to_contain_text("no groups")
+    page.expect(sees.locator(".run-worst")).to_have_text("80.0%")
+    page.expect(sees.locator(".run-interval")).to_have_text("75.8–83.6%")  # Wilson's, for 320 of 400
+    looks = "cells => cells.map(it => getComputedStyle(it).color + getComputedStyle(it).fontWeight)"
+    assert len(set(tab.locator("td.run-worst").evaluate_all(looks))) == 1
+
+
+def test_weighted_figures_are_marked(page, open_tab):
+    x, y, g = data(400)
+    evaluate(x[:, 1] - x[:, 0], y, g, group_weights=[9, 1, 1, 1]).to_tensorboard(
+        "logs/weights", prefix="val_weights", figure=False
+    )
+    tab = open_tab("val_weights", [0])
+    for figure in ("coverage", "accuracy", "sensitivity", "specificity", "share of positives kept"):
+        page.expect(tab.locator("#facts")).to_contain_text(f"weighted {figure}")
+    everyone = tab.locator("#classes tbody tr").first
+    page.expect(everyone.locator("th")).to_have_text("all rows, weighted")
+    page.expect(everyone.locator(".positives")).to_contain_text(f"of {int(y.sum())}, unweighted")
+    page.expect(tab.locator("#accuracy .key")).to_contain_text("weighted average")
+
+
+def test_a_task_without_classes_says_nothing_of_them(page, open_tab):
     rows = torch.arange(600)
     report = evaluate(correct=(rows % 5 > 0) | (rows > 300), confidence=rows - 1e4, groups=rows % 2)
-    assert report.certify(accuracy=0.9).certified
-    report.to_html("report.html")
-    report.to_tensorboard("logs/run", figure=False)
-
-    def check(view):
-        page.expect(view.locator("#groups tbody tr")).to_have_count(2)
-        page.expect(view.locator("svg.plot")).to_have_count(5)
-        assert not re.findall(r"(?i)class|positive|softmax|margin|sensitiv", view.locator("body").inner_text())
-
-    page.goto(Path("report.html").resolve().as_uri())
-    check(page)
-    with tensorboard("logs") as url:
-        page.goto(f"{url}#selective")
-        check(page.frame_locator("iframe"))
+    report.to_tensorboard("logs/answers", prefix="val_answers", figure=False)
+    tab = open_tab("val_answers", [0])
+    page.expect(tab.locator("svg.plot")).to_have_count(5)
+    tab.get_by_text("More charts").click()
+    tab.get_by_label("Show all columns").check()
+    assert not re.findall(r"(?i)class|positive|softmax|margin|sensitiv|missed", tab.locator("body").inner_text())
 
 
 def write_raw(folder, blob):
@@ -118,6 +229,7 @@ def test_the_tab_follows_training(page):
         tab.locator("#coverage-slider").press("ArrowRight")
         check_numbers(page, tab, history[0], 99)
 
+        tab.get_by_label("Show all columns").check()
         tab.get_by_role("button", name="Kept", exact=True).press("Enter")
         kept = list(map(int, tab.locator("td.kept").all_text_contents()))
         assert kept == sorted(kept)
@@ -147,22 +259,6 @@ def test_the_tab_follows_training(page):
         expect(tab.locator("body")).to_have_css("background-color", "rgb(48, 48, 48)")
 
 
-def test_the_report_is_self_contained(page):
-    x, y, g = data(400)
-    pd.DataFrame({"z": x[:, 1].double(), "y": y, "g": [NAMES[index] for index in g]}).to_parquet("<i>.parquet")
-    assert (
-        main(["audit", "<i>.parquet", "--logits", "z", "--target", "y", "--group", "g", "--html", "report.html"]) == 0
-    )
-    requests, curves = [], selective_curves(x[:, 1].double(), y, g, 4)
-    page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
-    page.goto(Path("report.html").resolve().as_uri())
-    check_numbers(page, page, curves, 40)
-    page.locator("#coverage-slider").fill("149")
-    check_numbers(page, page, curves, 50)
-    page.expect(page.locator("h1")).to_contain_text("<i>.parquet")
-    assert len(requests) == 1 and page.locator("figure").count() == 9
-
-
 def fit(name, callback=None, model=None, rows=ROWS, extra=(), resume=None, **options):
     options = {
         "max_epochs": 3,
@@ -174,11 +270,11 @@ def fit(name, callback=None, model=None, rows=ROWS, extra=(), resume=None, **opt
     return fitter
 
 
-def test_a_sweep_a_link_and_comparing_by_epoch(page):
+def test_a_sweep_a_link_and_comparing_by_epoch(page, open_tab):
     long_names = [f"{'a very long name that only differs at its end ' * 2}{end}" for end in "abcd"]
     accuracy = {}
     for number in (1, 2, 10):
-        callback = watch(group_names=long_names)
+        callback = watch(group_names=long_names, name="sweep")
         fit(
             f"sweep{number}",
             callback,
@@ -187,39 +283,39 @@ def test_a_sweep_a_link_and_comparing_by_epoch(page):
         )
         accuracy[f"sweep{number}/version_0"] = float(callback.curves.min_group_accuracy[100])
     expect = page.expect
-    with tensorboard("logs") as url:
-        page.goto(f"{url}#selective")
-        tab = page.frame_locator("iframe")
-        names = tab.locator("#all-runs tbody button")
-        tab.get_by_role("button", name="Run", exact=True).click()
-        expect(names).to_have_text(list(accuracy))
-        place = tab.locator("#coverage-slider").bounding_box()
-        tab.locator("#coverage-slider").fill("99")
-        tab.get_by_role("button", name="Lowest accuracy").click()
-        expect(names).to_have_text(sorted(accuracy, key=accuracy.get, reverse=True))
-        expect(tab.locator("td.run-worst.best")).to_have_text(f"{max(accuracy.values()):.1%}")
-        shown = tab.locator("#groups tbody label span").all_text_contents()
-        assert sorted(name[-1] for name in shown) == list("abcd") and max(map(len, shown)) < 40
+    tab = open_tab("val_sweep", [39, 19, 1])
+    tab.get_by_text("All 3 runs").click()
+    names = tab.locator("#all-runs tbody button")
+    tab.get_by_role("button", name="Run", exact=True).click()
+    expect(names).to_have_text(list(accuracy))
+    place = tab.locator("#coverage-slider").bounding_box()["x"]
+    tab.locator("#coverage-slider").fill("99")
+    tab.get_by_role("button", name="Lowest accuracy").click()
+    expect(names).to_have_text(sorted(accuracy, key=accuracy.get))
+    expect(tab.locator("td.run-worst").last).to_have_text(f"{max(accuracy.values()):.1%}")
+    shown = tab.locator("#groups tbody label span").all_text_contents()
+    assert sorted(name[-1] for name in shown) == list("abcd") and max(map(len, shown)) < 40
 
-        tab.locator("#run").select_option("sweep1/version_0")
-        expect(tab.locator("#epoch-value")).to_have_text("3, step 39 (newest)")
-        tab.locator("#other").select_option("sweep10/version_0")
-        expect(tab.locator("#notes")).to_contain_text("has no epoch 3, and is shown at its epoch 1")
-        plot = tab.locator("#history .plot")
-        plot.hover(position={"x": plot.bounding_box()["width"] - 22, "y": 50})
-        expect(tab.locator("#history .tip")).to_contain_text("At epoch 3")
-        tip = tab.locator("#history .tip").text_content()
-        assert "sweep10" not in tip and "differs at its end" in tip
-        tab.locator("#epoch-slider").fill("0")
-        expect(tab.locator("#notes")).to_be_empty()  # although step 9 is nearest to the other run's epoch 1
-        expect(tab.locator("#epoch-value")).to_have_text("0, step 9")
-        assert tab.locator("#coverage-slider").bounding_box()["x"] == place["x"]
+    tab.locator("#run").select_option("sweep1/version_0")
+    expect(tab.locator("#epoch-value")).to_have_text("3, step 39 (newest)")
+    tab.locator("#other").select_option("sweep10/version_0")
+    expect(tab.locator("#notes")).to_contain_text("has no epoch 3, and is shown at its epoch 1")
+    tab.get_by_text("More charts").click()
+    plot = tab.locator("#history .plot")
+    plot.hover(position={"x": plot.bounding_box()["width"] - 22, "y": 50})
+    expect(tab.locator("#history .tip")).to_contain_text("At epoch 3")
+    tip = tab.locator("#history .tip").text_content()
+    assert "sweep10" not in tip and "differs at its end" in tip
+    tab.locator("#epoch-slider").fill("0")
+    expect(tab.locator("#notes")).to_be_empty()  # although step 9 is nearest to the other run's epoch 1
+    expect(tab.locator("#epoch-value")).to_have_text("0, step 9")
+    assert tab.locator("#coverage-slider").bounding_box()["x"] == place
 
-        before, link = tab.locator("main").text_content(), page.url
-        page.goto("about:blank")
-        page.goto(link)
-        expect(tab.locator("main")).to_have_text(before)
-        assert tab.locator("#coverage-slider").bounding_box() == place
+    before, link = tab.locator("main").text_content(), page.url
+    page.goto("about:blank")
+    page.goto(link)
+    expect(tab.locator("main")).to_have_text(before)
+    assert tab.locator("#coverage-slider").bounding_box()["x"] == place
 
 
 def test_nothing_stale_looks_current(page):
@@ -261,166 +357,47 @@ def test_nothing_stale_looks_current(page):
         assert [*sizes, sum(map(int, tab.locator("td.count").all_text_contents()))] == [200, 400]
 
 
-def test_a_repair_opens_beside_its_model_and_labels_can_be_chosen(page):
-    x, _, g = data(400)
-    model = Model(lambda m, b: torch.nn.functional.binary_cross_entropy_with_logits(m(b[0]), b[1]))
-    callback = watch(labels=["<b>Mass", "Edema"], name="findings")
-    trainer(callback, logger=TensorBoardLogger("logs", "xray", "")).test(
-        model, loader(x, (x[:, :2] > 0.5).float(), g), verbose=False
-    )
-    trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", "")).validate(
-        shortcut_model(), loader(*shortcut_rows(1500, 1), batch_size=500), verbose=False
-    )
-    expect = page.expect
-    with tensorboard("logs") as url:
-        page.goto(f"{url}#selective")
-        tab = page.frame_locator("iframe")
-        expect(tab.locator("#other")).to_have_value("erm + second opinion")
-        expect(tab.locator("article")).to_have_count(2)
-        expect(tab.locator("#repair")).to_contain_text("class 1 (sensitivity) at 80%")
-        expect(tab.locator("article").first).to_have_class("alarm")
-        tab.locator("#tag").select_option("test_findings/summary")
-        expect(tab.locator("#notes")).to_contain_text("erm has no results for the stage")
-        tab.locator("#other").select_option("")
-        tab.locator("#run").select_option("xray")
-        expect(tab.locator("#labels tbody tr")).to_have_count(2)
-        for label, curves in callback.curves_by_label.items():
-            tab.locator("#label").select_option(label)
-            expect(tab.locator("#facts")).to_contain_text(f"{label}: Keeping")
-            expect(tab.locator("#facts .average")).to_have_text(f"{float(curves.accuracy[40]):.1%}")
+def test_a_run_gives_way_only_to_one_that_goes_on_from_its_end(page, open_tab):
+    def train(name, **options):
+        fit(name, watch(name="resumes", dro=name == "dro"), **options)
+
+    train("a + b", extra=[ModelCheckpoint("ckpt", "{epoch}", save_top_k=-1)], max_epochs=3)
+    train("a + b", resume="ckpt/epoch=0.ckpt", max_epochs=3)  # it catches up
+    train("a + b", resume="ckpt/epoch=0.ckpt", max_epochs=4, check_val_every_n_epoch=4)  # its first result is later
+    train("dro", resume="ckpt/epoch=2.ckpt", max_epochs=4)
+    tab, expect = open_tab("val_resumes", [11, 11, 15, 15], "selective.run=a+%2B+b/version_0"), page.expect
+    expect(tab.locator(".subject")).to_have_text("a + b/version_0, validation, resumes, epoch 2")
+    expect(tab.locator("#notes")).to_be_empty()
+
+    train("a + b", resume="ckpt/epoch=2.ckpt", max_epochs=5)
+    expect(tab.locator("#notes")).to_contain_text("a + b/version_0 was resumed as a + b/version_3")
+    expect(tab.locator("#epoch-slider")).to_have_attribute("max", "4")
+    tab.locator("#run").select_option("dro/version_0")
+    expect(tab.locator("#epoch-slider")).to_have_attribute("max", "3")
+    tab.locator("#epoch-slider").fill("0")
+    expect(tab.locator("#notes")).to_contain_text("This is epoch 0 of a + b/version_0")
 
 
-def test_the_report_says_passed_or_failed_and_opens_at_the_certified_point(page, capsys):
-    x, y, g = data(4000)
-    pd.DataFrame({"z": (x[:, 1] - x[:, 0]).double(), "y": y, "g": g}).to_csv("rows.csv")
-    flags = [
-        "audit",
-        "rows.csv",
-        "--logits",
-        "z",
-        "--target",
-        "y",
-        "--group",
-        "g",
-        "--group-weights",
-        "9",
-        "1",
-        "1",
-        "1",
-    ]
-    assert main([*flags, "--min-worst-accuracy", "0.99", "--max-gap", "0.5", "--html", "failed.html"]) == 3
-    page.goto(Path("failed.html").resolve().as_uri())
-    page.expect(page.locator("#outcome h2")).to_have_text("Failed")
-    page.expect(page.locator("#outcome th")).to_have_text(["Missed", "Met"])
-    capsys.readouterr()
-    assert main([*flags, "--certify", "0.8", "--html", "passed.html", "--json"]) == 0
-    certificate = json.loads(capsys.readouterr().out)["certificate"]
-    page.goto(Path("passed.html").resolve().as_uri())
-    page.expect(page.locator("#outcome h2")).to_have_text("Passed")
-    page.expect(page.locator("#coverage-value")).to_contain_text("(certified)")
-    kept = sum(int(text.replace(",", "")) for text in page.locator("td.kept").all_text_contents())
-    assert kept == round(4000 * certificate["coverage"]) and page.locator("#accuracy path.mark").count() == 1
-    assert page.locator("#facts .threshold").text_content() in certificate["message"]
-    for part in (
-        "rows.csv: logits 'z'",
-        "4,000 rows counted",
-        "population of 0 75.0%",
-        "Weighted coverage",
-        "equalized odds difference",
-        "Robin Hood",
-    ):
-        page.expect(page.locator("main")).to_contain_text(part)
-    page.emulate_media(media="print")
-    assert page.evaluate("groups.scrollHeight <= groups.clientHeight && groups.scrollWidth <= groups.clientWidth")
-
-
-def test_a_notebook_shows_the_report(page):
-    trainer(callback := watch(group_names=NAMES)).test(Model(), ROWS, verbose=False)
-    page.set_content(callback.report._repr_html_())
-    check_numbers(page, page.frame_locator("iframe"), callback.curves, 40)
-
-
-def test_the_table_of_runs_and_runs_that_go_on(page):
-    def scores(wrong_when_sure):
-        """Group 0 is worst at 100%, but group 1 may be wrong on all that it keeps."""
-        rows = torch.arange(400)
-        group, sure = rows % 2, 1 + rows / 100
-        is_wrong = torch.where(group == 0, rows < 180, (rows >= 240) & wrong_when_sure | (rows == 399))
-        return evaluate(sure, (~is_wrong).long(), group, group_names=["low", "other"])
-
-    middle = "x" * 70
-    for number in range(18):
-        scores(number == 0).to_tensorboard(f"logs/{middle} {number} {middle}", figure=False)
-    fit("a + b", extra=[ModelCheckpoint("ckpt", "last")], max_epochs=2)
-    fit("dro", watch(dro=True), resume="ckpt/last.ckpt", max_epochs=3)
-    expect = page.expect
-    with tensorboard("logs") as url:
-        page.goto(f"{url}?selective.run=a+%2B+b/version_0&selective.coverage=0.3#selective")
-        tab = page.frame_locator("iframe")
-        rows = tab.locator("#all-runs tbody tr")
-        expect(rows).to_have_count(20)
-        expect(rows.last.locator("td")).to_have_text(["–", "0.0%", "other", "60", "50.0%"])
-        expect(tab.locator("#moved")).to_be_visible()
-        names = rows.locator("button").all_text_contents()
-        assert len(set(names)) == 20 and max(map(len, names)) <= 56
-        assert tab.locator("#all-runs").evaluate(
-            "it => it.scrollHeight <= it.clientHeight && it.scrollWidth <= it.clientWidth"
-        )
-
-        trainer(watch(repair=True), logger=TensorBoardLogger("logs", "repaired")).fit(Model(), ROWS, ROWS)
-        fit("a + b", resume="ckpt/last.ckpt", max_epochs=4)
-        expect(tab.locator("#run")).to_have_value("a + b/version_1")
-        expect(tab.locator("#notes")).to_contain_text("a + b/version_0 was resumed as a + b/version_1")
-        expect(tab.locator("#epoch-slider")).to_have_attribute("max", "3")
-        tab.locator("#run").select_option("dro/version_0")
-        expect(tab.locator("#epoch-slider")).to_have_attribute("max", "2")
-        tab.locator("#epoch-slider").fill("0")
-        expect(tab.locator("#notes")).to_contain_text("This is epoch 0 of a + b/version_0")
-
-
-def test_a_repair_is_never_shown_beside_another_test(page):
-    model, fitter = shortcut_model(), trainer(watch(repair=True), logger=TensorBoardLogger("logs", "erm", ""))
+def test_a_repair_is_named_and_stays_with_its_own_run_and_test(page, open_tab):
+    model, expect = shortcut_model(), page.expect
+    fitter = trainer(watch(repair=True, name="repair"), logger=TensorBoardLogger("logs", "erm", ""))
     with pytest.warns(UserWarning, match="without a repair head"):
         fitter.test(model, loader(*shortcut_rows(400, 5), batch_size=500), verbose=False)
     fitter.validate(model, loader(*shortcut_rows(1000, 1), batch_size=500), verbose=False)
     fitter.test(model, loader(*shortcut_rows(600, 2), batch_size=500), verbose=False)
-    with tensorboard("logs") as url:
-        page.goto(f"{url}?selective.tag=test_selective/summary#selective")
-        tab = page.frame_locator("iframe")
-        page.expect(tab.locator("article")).to_have_count(2)
-        tab.locator("#epoch-slider").fill("0")
-        page.expect(tab.locator("#notes")).to_contain_text("erm + second opinion has no result for this evaluation")
-        page.expect(tab.locator("article")).to_have_count(1)
+    scores(2).to_tensorboard("logs/unrepaired", prefix="test_repair", figure=False)
+    tab = open_tab("test_repair", [0] * 4)
+    expect(tab.locator(".subject b")).to_have_text("erm")
+    tab.locator("#other").select_option("erm + second opinion")
+    tab.get_by_text("What the repair gains").click()
+    expect(tab.locator("#repair h3")).to_contain_text("erm + second opinion: ")
+    tab.locator("#run").select_option("unrepaired")
+    expect(tab.locator(".subject b")).to_have_text(["unrepaired"])
+    expect(tab.locator("#repair")).to_be_hidden()
 
-
-def test_a_page_with_labels_triage_and_found_groups_on_a_phone_and_on_paper(page):
-    (z, y, table), (other, other_y, _) = clinic(), clinic(seed=1)
-    table["site"] = np.where(np.arange(3000) % 5, "north", NAMES[0])
-    z = z - 2.5 * ((table.site != "north") & (y == 1)).to_numpy()
-    labels = ["Edema", "<b>Mass"]
-    report = evaluate(
-        np.stack([other, z], 1), np.stack([other_y, y], 1), table[["sex", "old"]], table=table, labels=labels
-    )
-    rule, found = report.triage(missed=0.2, false_alarms=0.1, label=labels[1]), report.find_groups(label=labels[1])
-    report.to_html("page.html", title="Chest <i>", triage=rule, found=found)
-    page.set_viewport_size({"width": 375, "height": 700})
-    page.goto(Path("page.html").resolve().as_uri())
-    expect = page.expect
-    expect(page.locator("h1")).to_have_text("Chest <i>")
-    expect(page.locator("#outcome h2")).to_have_text("Passed with reservations")
-    expect(page.locator("#reservations")).to_contain_text("were not checked: Edema")
-    expect(page.locator("#reservations")).to_contain_text(f"no limit covers: class 1 with site = {NAMES[0]}")
-    expect(page.locator(".triage tbody tr").first.locator("td").nth(2)).to_contain_text(
-        f"{rule.groups[0].rows.reviewed:,}"
-    )
-    expect(page.locator(".found")).to_contain_text(f"site = {NAMES[0]}")
-    losses = {
-        label: float(each.curves.sensitivity[0] - each.curves.sensitivity[40]) for label, each in report.labels.items()
-    }
-    expect(page.locator("#labels tbody button")).to_have_text(sorted(losses, key=losses.get, reverse=True))
-    expect(page.locator("#criteria tbody tr").first).to_contain_text("old=True")
-    assert "Robin Hood" not in page.locator("#worst").text_content() and not page.locator("img").count()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    page.emulate_media(media="print")
-    expect(page.locator(".printed-label > h2:visible")).to_have_text(labels)
-    expect(page.locator(".groups:visible")).to_have_count(2)
+    tab.locator("#run").select_option("erm")
+    tab.locator("#other").select_option("erm + second opinion")
+    expect(tab.locator("article")).to_have_count(2)
+    tab.locator("#epoch-slider").fill("0")
+    expect(tab.locator("#notes")).to_contain_text("erm + second opinion has no result for this evaluation")
+    expect(tab.locator("article")).to_have_count(1)
