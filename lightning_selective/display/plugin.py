@@ -202,7 +202,7 @@ def _digest(blob: bytes, label: str | None) -> dict[str, Any]:
     shared = ("epoch", "look", "parent", "problem", "requested", "label", "remedies", "weighted", "num_groups")
     return {
         **{key: summary[key] for key in shared},
-        **{key: summary.get(key) for key in ("status", "status_coverage")},
+        **{key: summary[key] for key in ("status", "status_coverage")},
         **{key: worst[key] for key in ("name", "accuracy", "agnostic")},
         "id": summary["run"],
         "losses": summary["repair"]["losses"] if summary["repair"] else [],
