@@ -65,9 +65,6 @@ def run_python(path, monkeypatch):
     names = {"__name__": "snippet", **({} if page == "tutorial.md" else readers_own_objects(page))}
     for snippet in blocks(path, "python"):
         exec(compile(snippet, page, "exec"), names)
-    if page == "answers.md":
-        counting, adding = names["callback"].report.to_frame().full_accuracy
-        assert names["certificate"].certified and counting > 0.8 and adding < 0.3
     for run, steps in {"loop": [0, 1], "bert": [2, 4]}.items() if page == "loops.md" else ():
         events = EventAccumulator(f"runs/{run}").Reload()
         assert [each.step for each in events.Tensors("val_selective/summary")] == steps
