@@ -380,7 +380,12 @@ def curves_from_0_3(curves: Any, weights: Sequence[float] | None = None) -> Any:
     if weights is not None:
         share = share.new_tensor(weights) * (share > 0)
         share /= share.sum()
-    return curves._replace(group_share=share, group_accuracy_effect=curves.group_design_effect.amax(2))
+    negatives = curves.outcome_kept[0].sum(0) / curves.outcome_count[0].sum()  # counted, so without any weights
+    return curves._replace(
+        group_share=share,
+        group_accuracy_effect=curves.group_design_effect.amax(2),
+        negative_coverage=negatives.masked_fill(curves.positive_coverage.isnan(), float("nan")),
+    )
 
 
 # Remedies

@@ -98,6 +98,8 @@ class SelectiveCurves(NamedTuple):
     """``[G]``: each group's share of all rows, with any ``group_weights``."""
     group_accuracy_effect: Tensor = _UNRECORDED
     """``[G, T]``: how many rows count as one when a group's accuracy is tested against the other rows'."""
+    negative_coverage: Tensor = _UNRECORDED
+    """``[T]``: the share of negatives that are kept."""
 
     def __repr__(self) -> str:
         groups, points = self.group_accuracy.shape
@@ -218,7 +220,7 @@ def curves_from_counts(
     if not binary:
         by_class = by_class * torch.nan
     specificity, sensitivity = table[:, 1] / by_class
-    positive_coverage = by_class[1] / by_class[1, :, -1:]
+    negative_coverage, positive_coverage = by_class / by_class[..., -1:]
     accuracy_low, accuracy_high = wilson_interval(accuracy, effective_size)
     sensitivity_low, sensitivity_high = wilson_interval(sensitivity, effective_positives)
 
@@ -271,6 +273,7 @@ def curves_from_counts(
         group_sensitivity_low=groups(sensitivity_low),
         group_sensitivity_high=groups(sensitivity_high),
         group_share=(mass * size[:-1, -1] / kept[-1, -1]).float(),
+        negative_coverage=pooled(negative_coverage),
         group_accuracy_effect=accuracy_effect[:, :-1].float(),
     )
 

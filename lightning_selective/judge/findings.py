@@ -39,7 +39,7 @@ def find(curves: SelectiveCurves, point: int, level: float, min_gap: float, is_o
     total, kept, other, other_kept = (counts[:, 0] for counts in _counts(curves, [point]))
     effect = curves.group_design_effect[:, point].numpy()
     is_tested = _is_tested(curves)
-    num_tests = 4 * is_tested.sum() + 5  # four for each group, two for each of two classes, and one for the confidence
+    num_tests = 4 * is_tested.sum() + 6  # four for each group, and two for each class and for the confidence
 
     def corrected(p_values: np.ndarray, size: np.ndarray, least: float) -> np.ndarray:
         # The rates are float32, so a size of exactly `least` needs the slack.
@@ -68,8 +68,10 @@ def find(curves: SelectiveCurves, point: int, level: float, min_gap: float, is_o
     p_sacrificed = num_tests * _p_sacrificed(curves, point, effect.max(), min_gap)
     p_backwards = np.inf
     if is_own and average < full_rates(curves)[2]:
-        pooled = total[0] + other[0], kept[0] + other_kept[0]
-        p_backwards = num_tests * _p_falls(*pooled, effect.max()).item()
+        # The direction is that at this point. Few rows are dropped there, so an even split may give the evidence.
+        points = [point, int((curves.requested_coverage - 0.5).abs().argmin())]
+        pooled = total[0] + other[0], curves.outcome_kept.numpy().sum(0).T[points]
+        p_backwards = num_tests * _p_falls(*pooled, curves.group_design_effect[:, points].max().numpy()).min()
     least = float(min(*p_serious, *p_sacrificed, p_backwards))
     return Findings(
         point=point,
@@ -97,6 +99,8 @@ def full_rates(curves: SelectiveCurves) -> list[float]:
 def _p_sacrificed(curves: SelectiveCurves, point: int, effect: np.ndarray, min_gap: float) -> np.ndarray:
     """Test whether each of two classes gets less accurate, or gets under half the usual share of answers."""
     total, kept = curves.outcome_count.numpy(), curves.outcome_kept[:, :, point].numpy()
+    if not total.any(1).all():
+        return np.ones(2)
     accuracy, answered = class_rates(curves, point)
     p_falls = np.where(full_rates(curves)[:2] - accuracy >= min_gap, _p_falls(total, kept, effect), 1)
     # That the positives' share of the rows rose, and that it fell.
@@ -106,12 +110,8 @@ def _p_sacrificed(curves: SelectiveCurves, point: int, effect: np.ndarray, min_g
 
 def class_rates(curves: SelectiveCurves, point: int) -> tuple[np.ndarray, np.ndarray]:
     """The accuracy of the negatives and the positives, and the share of each that is answered. NaN for other tasks."""
-    answered = curves.outcome_kept[:, :, point].sum(1) / curves.outcome_count.sum(1)
-    # The curves have no weighted share of the negatives, so theirs is counted.
-    answered[1] = curves.positive_coverage[point]
-    if answered[1].isnan():
-        answered[0] = np.nan
-    return np.array([curves.specificity[point], curves.sensitivity[point]]), answered.numpy()
+    accuracy = np.array([curves.specificity[point], curves.sensitivity[point]])
+    return accuracy, np.array([curves.negative_coverage[point], curves.positive_coverage[point]])
 
 
 def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], list[str]]:

@@ -175,18 +175,14 @@ def judge_curves(
 
 def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     """One verdict for several labels, with the status and the lines of the ``leading`` one, whose status is worst."""
-    kinds = {
-        f"The status is {status}": [label for label, each in verdicts.items() if each.status == status]
-        for status in reversed(STATUSES)
-    }
-    kinds["The model predicts one class, or is no better than chance,"] = useless = [
-        label for label, each in verdicts.items() if each.useless
-    ]
-    tallies = [
-        f"{kind} for {len(labels)} of the {len(verdicts)} labels: {listing(labels, 20)}."
-        for kind, labels in kinds.items()
-        if labels
-    ]
+    tallies = []
+    for status in reversed(STATUSES):
+        labels = [label for label, each in verdicts.items() if each.status == status]
+        if labels:
+            tallies.append(f"Status {status}, for {len(labels)} of {len(verdicts)} labels: {listing(labels, 20)}.")
+    useless = [label for label, each in verdicts.items() if each.useless]
+    if useless:
+        tallies.append(f"The model predicts one class, or is no better than chance, for {listing(useless, 20)}.")
     first, *rest = verdicts[leading].lines
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
     sacrificed = (each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None)

@@ -174,9 +174,7 @@ def test_who_is_referred_is_named_without_an_alarm():
     logits = (2 * target - 1) * (0.1 + random.random(4000) ** np.where(is_old, 1.5, 1))
     report = evaluate(3 * logits, target, np.where(is_old, "over 70", "younger"))
     share = 1 - report.to_frame()["coverage"]["over 70"]
-    assert (
-        f"{share:.0%} of over 70 get no answer, against 20%" in report.verdict.lines[1] and not report.verdict.serious
-    )
+    assert f"{share:.0%} of over 70, against 20%" in report.verdict.lines[1] and report.verdict.status == "caution"
 
 
 def test_each_reservation_is_named():

@@ -138,3 +138,11 @@ def test_a_summary_of_a_repair():
     summary = decode((FIXTURES / "summary_v3.bin").read_bytes())
     assert summary["repair"]["table"][1] == ["lowest group at 80%", "35.7%", "80.0%", "96.4%"]
     assert (summary["lowest"][40]["name"], summary["positives"][40]) == ("group 3", 239) and to_png(overview(summary))
+
+
+def test_a_summary_with_a_status():
+    summary = decode((FIXTURES / "summary_v4.bin").read_bytes())
+    assert (summary["status"], summary["status_coverage"]) == ("serious", 0.8) and to_png(overview(summary))
+    for version in (1, 2, 3):
+        older = decode((FIXTURES / f"summary_v{version}.bin").read_bytes())
+        assert all(each["status"] is None for each in (older, *by_label(older).values()))
