@@ -102,19 +102,36 @@ class Rule:
 
     def describe(self, threshold: float) -> str:
         """Say what a threshold asks of a row, in probabilities if it is on them."""
-        if not self.has_classes:  # on an unknown scale, every digit may matter
-            return f"a confidence of at least {threshold}"
-        if self.confidence == "own":
-            return f"a confidence of at least {threshold:.9g}"
+        bound = self._bound(threshold)
+        if self.confidence == "own" or not self.has_classes:
+            return f"a confidence of {bound}"
         if self.confidence == "second_opinion":
-            chance = _above(top_probability(threshold / 2, 2))
-            return f"a probability {chance} from the head for the predicted class (log-odds {threshold:.5g})"
-        scale = f"(softmax response {threshold:.5g})"
+            return f"a probability {bound} from the head for the predicted class (log-odds {threshold:.5g})"
+        kind = "top probability" if self.decision_threshold == 0.5 else "probability"
+        return f"a {kind} {bound} (softmax response {threshold:.5g})"
+
+    def instruction(self, threshold: float) -> str:
+        """The same as a sentence for someone who applies the rule."""
+        bound = self._bound(threshold)
+        if self.confidence == "own" or not self.has_classes:
+            return f"Answer when the confidence is {bound}."
+        source = "the model" if self.head is None else "the repair"
+        is_symmetric = self.decision_threshold == 0.5 or self.confidence == "second_opinion"
+        about = "the predicted class" if is_symmetric else "a positive"
+        return f"Answer when the probability is {bound}, as {source} gives it for {about}."
+
+    def _bound(self, threshold: float) -> str:
+        if not self.has_classes:  # on an unknown scale, every digit may matter
+            return f"at least {threshold}"
+        if self.confidence == "own":
+            return f"at least {threshold:.9g}"
+        if self.confidence == "second_opinion":
+            return _above(top_probability(threshold / 2, 2))
         if self.decision_threshold == 0.5:
-            return f"a top probability {_above(top_probability(threshold, self.classes))} {scale}"
+            return _above(top_probability(threshold, self.classes))
         low, high = abstention_band(threshold, self.decision_threshold)
         below = "equal to 0" if probability(low) == "0" else f"below {probability(low)}"
-        return f"a probability {below} or {_above(high)} {scale}"
+        return f"{below} or {_above(high)}"
 
 
 def _above(chance: float) -> str:

@@ -150,6 +150,11 @@ class Triage(Claim):
             found.append(f"The rule {_price(self.groups, self.limits)}")
         return found
 
+    @property
+    def instruction(self) -> str:
+        """The rule as a sentence for someone who applies it."""
+        return _instruction(self.low, self.high)
+
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
         from lightning_selective.display.rule_figures import triage_figure
@@ -159,8 +164,9 @@ class Triage(Claim):
         return triage_figure(self._title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
 
     def table(self) -> list[list[str]]:
-        """Each group's held-out rows as text, under a header. The number per thousand is in brackets."""
-        header = ["group", "rows", "cleared", "reviewed", "flagged", "missed", "false alarms"]
+        """Each group's held-out rows as text, under a header that names what each share is a share of."""
+        header = ["group", "rows", "rows cleared", "rows reviewed", "rows flagged"]
+        header += ["positives missed", "negatives flagged"]
         return [header, *map(_table_row, self.groups)]
 
     def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
@@ -173,7 +179,7 @@ class Triage(Claim):
 
     def __str__(self) -> str:
         table = align(self.table())
-        return f"{printable(self.message)}\n\nOn the held-out rows, with the number per thousand in brackets:\n{table}"
+        return f"{printable(self.message)}\n\nOn the held-out rows:\n{table}"
 
     def __repr__(self) -> str:
         if not self.certified:
@@ -364,11 +370,9 @@ def triage(
     elif not certified:
         message = f"No triage rule can be certified: every row would go to review to be sure that {goal}.{obstacles}"
     else:
-        rest = "none" if low == high else "the rest"
         message = (
             f"Certified: with probability {100 * (1 - delta):.10g}%, {goal}. "
-            f"Clear {_rows_beyond('below', low, math.inf)}, flag {_rows_beyond('above', high, -math.inf)}, and review "
-            f"{rest}. That {_price(groups, limits)}{obstacles}"
+            f"{_instruction(low, high)} That {_price(groups, limits)}{obstacles}"
         )
         if positives.bound != negatives.bound:
             message += " Each group holds one class, so only that class's limit applies to it."
@@ -408,6 +412,12 @@ def _free_quantity(groups: tuple[TriageGroup, ...], limits: dict[str, float]) ->
     return name, max(defined, key=lambda group: getattr(group, name), default=groups[0])
 
 
+def _instruction(low: float, high: float) -> str:
+    cleared, flagged = _rows_beyond("below", low, math.inf), _rows_beyond("above", high, -math.inf)
+    rest = "none" if low == high else "the rest"
+    return f"Clear {cleared}, flag {flagged}, and review {rest}."
+
+
 def _rows_beyond(side: str, threshold: float, all_at: float) -> str:
     if math.isfinite(threshold):
         return f"the rows with a probability {side} {probability(threshold)}"
@@ -426,7 +436,7 @@ def _price(groups: tuple[TriageGroup, ...], limits: dict[str, float]) -> str:
 
 def _table_row(group: TriageGroup) -> list[str]:
     def cell(part: int, whole: int, of: str = "") -> str:
-        return f"{part:,}{of} ({1000 * part / whole:.0f})" if whole else "–"
+        return f"{part:,}{of} ({percent(part / whole)})" if whole else "–"
 
     rows, positives, negatives = group.rows, group.positives, group.negatives
     return [

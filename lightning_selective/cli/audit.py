@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from lightning_selective.certify.calibration import Claim
-from lightning_selective.certify.release import Check, Judgement, Limits, judge
+from lightning_selective.certify.release import Judgement, Limits, judge, with_promises
 from lightning_selective.certify.triage import Triage
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
+from lightning_selective.display.comparison import compare_labels
 from lightning_selective.display.review import review_page
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.tables import text_table
@@ -35,14 +36,16 @@ def audit_file(arguments: Namespace) -> bool:
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     found = [name for search in searches for name in search.names]
     judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
-    if arguments.rule:
-        judgement = _with_promises(judgement, report, Claim.load(arguments.rule))
+    shipped = Claim.load(arguments.rule) if arguments.rule else None
+    if shipped:
+        judgement = with_promises(judgement, report, shipped)
     if arguments.save_rule:
         _save_rule(report, rules, judgement, arguments.save_rule)
 
     if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
-        write_file(arguments.html, review_page(report, title, judgement, rules, searches, arguments.coverage))
+        page = review_page(report, title, judgement, rules, searches, arguments.coverage, comparisons, shipped)
+        write_file(arguments.html, page)
     if arguments.json:
         _print_json(report, judgement, rules, searches, comparisons)
     else:
@@ -60,14 +63,6 @@ def audit_file(arguments: Namespace) -> bool:
     return judgement.outcome != "failed"
 
 
-def _with_promises(judgement: Judgement, report: Report, rule: Any) -> Judgement:
-    """Add a check for each promise of a saved rule. What could not be checked is a reservation."""
-    result = report.check(rule)
-    limit = "that the saved rule keeps its promise"
-    checks = tuple(Check(limit, found, found not in result.broken) for found in result.broken + result.not_broken)
-    return Judgement(judgement.checks + checks, judgement.reservations + result.unchecked, judgement.strict)
-
-
 def _save_rule(report: Report, rules: list[Triage], judgement: Judgement, path: str) -> None:
     made = list(filter(None, [*rules, report.certificate]))
     if len(made) != 1 or len(report.labels) > 1:
@@ -83,12 +78,7 @@ def _compare(report: Report, keys: list[str], arguments: Namespace) -> dict[str,
     baseline, baseline_keys = _evaluate(Namespace(**vars(arguments) | {"file": arguments.baseline}))
     if keys != baseline_keys:
         raise ValueError(f"{arguments.baseline} must have the same keys in --on, in the same order. Sort both files.")
-    labels = [*report.labels] or [""]
-    delta = arguments.delta / len(labels)
-    return {
-        label: report.compare(baseline, coverage=arguments.coverage, delta=delta, label=label or None)
-        for label in labels
-    }
+    return compare_labels(report, baseline, arguments.coverage, arguments.delta)
 
 
 def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:

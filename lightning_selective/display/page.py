@@ -40,7 +40,7 @@ def standalone_page(title: str, content: dict[str, Any]) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <title>{html.escape(title)}</title>
-<style>{files["style.css"]}</style>
+<style>{files["style.css"]}{files["report.css"]}</style>
 <script type="importmap">{_script_json({"imports": imports})}</script>
 </head>
 <body>

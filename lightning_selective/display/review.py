@@ -1,23 +1,26 @@
-"""The page for a reviewer: whether the release checks passed, on what, and what the terms mean."""
+"""The page for a reviewer: the decision, and the evidence behind it."""
 
 from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_selective import __version__
+from lightning_selective.certify.certificate import Certificate
 from lightning_selective.certify.release import Judgement, certified_coverage
 from lightning_selective.certify.triage import Triage
-from lightning_selective.display.comparison import compare
+from lightning_selective.display.comparison import compare, repair_headline, with_point
+from lightning_selective.display.decision import decision, terms_of
 from lightning_selective.display.page import standalone_page
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.summary import by_label, label_costs, nearest_point
 from lightning_selective.find.found import FoundGroups
+from lightning_selective.judge.comparison import Comparison
 from lightning_selective.text import listing, percent
 
 if TYPE_CHECKING:
@@ -43,32 +46,48 @@ def review_page(
     rules: Sequence[Triage] = (),
     searches: Sequence[FoundGroups] = (),
     coverage: float = 0.8,
+    comparisons: Mapping[str, Comparison] | None = None,
+    shipped: Certificate | Triage | None = None,
 ) -> str:
-    """Return the page as HTML. It opens at ``coverage``, or where a threshold was certified."""
-    reports = report.labels or {"": report}
+    """Return the page as HTML. It opens at ``coverage``, or where a threshold was certified.
+
+    ``comparisons`` are with a baseline, by label. ``shipped`` is a saved rule whose check is in the ``judgement``.
+    """
+    reports = {} if report.problem else report.labels or {"": report}
     certified = {label: certified_coverage(each) for label, each in reports.items()}
-    points = [point for point in certified.values() if point is not None]
-    shown = {label: _with_point(each, certified[label]) for label, each in reports.items()}
-    whole = replace(report, labels=shown) if report.labels else shown[""]
-    summary = summarize_report(whole, coverages=[coverage, *points])
-    summaries = {} if report.problem else by_label(summary) or {"": summary}
-    details = {}
-    for label, each in summaries.items():
-        own, point = reports[label], certified[label]
-        each["repair"] = compare(own)
+    shown = {label: _at_certificate(each, certified[label]) for label, each in reports.items()}
+    whole = replace(report, labels=shown) if report.labels else shown.get("", report)
+    summary = summarize_report(whole, coverages=[coverage, *filter(None, certified.values())])
+    claims, details = {}, {}
+    for label, own in reports.items():
+        each, point = by_label(summary).get(label, summary), certified[label]
+        made = filter(None, [shipped, own.certificate, *rules])
+        claims[label] = [claim for claim in made if claim is own.certificate or label in ("", claim.label)]
+        comparison = (comparisons or {}).get(label)
+        repair = compare(own, point=point)
+        terms = terms_of(own, claims[label], coverage)
+        if repair:
+            terms["Repair"] = repair_headline(repair)
+        if comparison:
+            terms["Baseline"] = comparison.headline()
         details[label] = {
+            "terms": terms,
             "certificate": own.certificate and own.certificate.message,
             "certified": point and each["requested"][nearest_point(each, point)],
+            "repair": repair,
+            "baseline": comparison and comparison.lines,
             "criteria": _criteria_table(own) if own.criteria else [],
         }
+    with_rule = [label for label in reports if claims[label]]
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
         "date": datetime.date.today().isoformat(),
         "version": __version__,
         "coverage": coverage,
+        "label": min(with_rule or reports, key=lambda label: label != summary["label"], default=""),
+        "decision": decision(judgement, reports, claims)._asdict(),
         "outcome": judgement.outcome,
-        "strict": judgement.strict,
         "checks": [check._asdict() for check in judgement.checks],
         "reservations": judgement.reservations,
         "rules": list(map(_triage, rules)),
@@ -81,17 +100,13 @@ def review_page(
     return standalone_page(title, content)
 
 
-def _with_point(report: Report, coverage: float | None) -> Report:
+def _at_certificate(report: Report, coverage: float | None) -> Report:
     """Add the certified coverage to the curves, so that the page can open on it."""
     if coverage is None or report.certificate is None:
         return report
-    grid = tuple(
-        sorted({coverage, *(each for each in report.task.coverages if abs(each - coverage) > 2e-6)}, reverse=True)
-    )
-    curves = report.curves_at(grid)
-    curves.thresholds[grid.index(coverage)] = report.certificate.threshold or 0.0
-    changed = replace(report, curves=curves)
-    changed.verdict = report.verdict  # which must not depend on a point that the data chose
+    changed = with_point(report, coverage)
+    changed.curves.thresholds[changed.task.coverages.index(coverage)] = report.certificate.threshold or 0.0
+    changed.verdict = report.verdict  # the page must say what the terminal says
     return changed
 
 

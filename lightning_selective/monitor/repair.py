@@ -156,11 +156,14 @@ class Variants:
             report = report.with_fields(in_use=(*report.in_use, "failed repair"))
         opinion = self._variant(report, source, refusal, is_refit=False)
         refit = self._variant(report, source, refusal, is_refit=True)
-        labels = {
-            label: replace(each, repair=repair, second_opinion=opinion.labels[label], refit=refit.labels[label])
-            for label, each in report.labels.items()
-        }
-        return replace(report, labels=labels, repair=repair, second_opinion=opinion, refit=refit)
+
+        def link(plain: Report, opinion: Report, refit: Report) -> Report:
+            # The variants point to a copy without variants, so that no cycle keeps the rows alive.
+            opinion.as_trained = refit.as_trained = replace(plain, repair=repair)
+            return replace(opinion.as_trained, second_opinion=opinion, refit=refit)
+
+        labels = {label: link(each, opinion.labels[label], refit.labels[label]) for label, each in report.labels.items()}
+        return replace(link(report, opinion, refit), labels=labels)
 
     def _variant(self, plain: Report, source: str, refusal: str | None, is_refit: bool) -> Report:
         """The report of one use of the head, with the rule that applies it."""

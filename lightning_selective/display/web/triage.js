@@ -1,4 +1,4 @@
-// A triage rule on the page: its promise, each group's rows, and what another limit would cost.
+// A triage rule on the page: each group's rows, what another limit would cost, and the claim in full.
 import { chart, numberAxis } from "./chart.js";
 import { html, textTable } from "./dom.js";
 import { percent } from "./format.js";
@@ -11,10 +11,11 @@ const bar = (rows) => html("td", { class: "fates" },
 export function triageSection({ label, message, table, fates, limit, limits, shares, axes: [xLabel, outcome] }) {
   return html("section", { class: "triage" }, html("h2", {}, label ? `The triage rule for ${label}` : "The triage rule"),
     html("p", {}, "Each row is ", html("span", { class: "cleared" }, "cleared"), " as negative, ", html("span", { class: "reviewed" }, "reviewed"),
-      " by a person, or ", html("span", { class: "flagged" }, "flagged"), " as positive. ", message),
+      " by a person, or ", html("span", { class: "flagged" }, "flagged"), " as positive."),
     html("div", { class: "beside" },
-      html("div", {}, html("h3", {}, "On the held-out rows, with the number per thousand in brackets"), textTable(table, (at) => bar(fates[at]))),
+      textTable(table, (at) => bar(fates[at])),
       chart({ title: `What another limit would cost: ${outcome}`, xLabel: `${xLabel} (dotted: this rule)`, cursor: limit,
         xAxis: numberAxis(0, limits.at(-1), { format: (value) => percent(value, 0) }),
-        lines: [{ name: outcome, x: limits, y: shares, colour: "var(--c0)", width: 2.2, dots: true }], hoverTitle: (x) => `With a limit of ${percent(x)}` })));
+        lines: [{ name: outcome, x: limits, y: shares, colour: "var(--c0)", width: 2.2, dots: true }], hoverTitle: (x) => `With a limit of ${percent(x)}` })),
+    html("p", {}, message));
 }
