@@ -15,9 +15,6 @@ from lightning_selective.text import group_name, listing, percent
 if TYPE_CHECKING:
     from lightning_selective.report import Report
 
-Claims = Sequence[Certificate | Triage]
-"""The rules of one label, certified or not: a saved one, the report's certificate, and triage rules."""
-
 
 class Decision(NamedTuple):
     headline: str
@@ -26,15 +23,21 @@ class Decision(NamedTuple):
     reasons: Sequence[str]
 
 
-def decision(judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Claims]) -> Decision:
+def decision(judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Certificate | Triage | None]) -> Decision:
     """Ship only what passed a check, and has no serious finding that a certified rule does not cover."""
     if judgement.outcome == "failed":
         missed = [str(check) for check in judgement.checks if not check.passed]
         return Decision("Do not ship", "serious", missed or judgement.reservations)
-    exposed = [label for label, each in reports.items() if each.verdict.serious and not _is_covered(each, claims[label])]
+    # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
+    # does not abstain in the way that the status is about.
+    exposed = [
+        label
+        for label, each in reports.items()
+        if each.verdict.serious and not isinstance(claims[label], Triage)
+    ]
     if exposed:
-        which = f" for {len(exposed)} of the {len(reports)} labels: {listing(exposed, 3)}" if any(exposed) else ""
-        return Decision("Do not ship", "serious", [f"No certificate covers the serious finding{which}."])
+        which = f" for {len(exposed)} of the {len(reports)} labels ({listing(exposed, 2)})" if any(exposed) else ""
+        return Decision("Do not ship", "serious", [f"The status is serious{which}, and no certificate covers that."])
     if not judgement.checks:
         return Decision("Do not ship yet", "caution", ["Nothing is certified, and no limit was checked."])
     if judgement.reservations:
@@ -42,28 +45,11 @@ def decision(judgement: Judgement, reports: Mapping[str, Report], claims: Mappin
     return Decision("Ship", "ok", ["Every limit that was set is met."])
 
 
-def _is_covered(report: Report, claims: Claims) -> bool:
-    """Whether the rule that ships makes a promise about those whom the serious finding concerns."""
-    claim = _shipping(claims)
-    if not isinstance(claim, Certificate):
-        return claim is not None  # the finding is about abstaining around one threshold, which triage does not do
-    verdict = report.verdict
-    if verdict.useless or verdict.backwards or claim.accuracy <= report.rule.chance:
-        return False
-    if verdict.sacrificed_class is None or report.classes_are_groups or report.task.scheme.is_crossed:
-        return True
-    return any(promise["true_class"] == verdict.sacrificed_class for promise in claim.promises)
-
-
-def _shipping(claims: Claims) -> Certificate | Triage | None:
-    return next((claim for claim in claims if claim.certified), None)
-
-
-def terms_of(report: Report, claims: Claims, coverage: float) -> dict[str, str]:
+def terms_of(report: Report, claim: Certificate | Triage | None, coverage: float) -> dict[str, str]:
     """The rule of one label, its promise, and its cost on these rows. Without a rule, it answers ``coverage``."""
     if report.held_out is None:
         return {}
-    claim, rows = _shipping(claims), report.samples()
+    rows = report.samples()
     if isinstance(claim, Triage):
         rule = claim.instruction
         promise = claim.message.partition(rule)[0]

@@ -12,7 +12,7 @@ import torch
 
 from lightning_selective import __version__
 from lightning_selective.certify.certificate import Certificate
-from lightning_selective.certify.release import Judgement, certified_coverage
+from lightning_selective.certify.release import Judgement, certified_coverage, rule_to_ship
 from lightning_selective.certify.triage import Triage
 from lightning_selective.display.comparison import compare, repair_headline, with_point
 from lightning_selective.display.decision import decision, terms_of
@@ -54,15 +54,14 @@ def review_page(
     ``comparisons`` are with a baseline, by label. ``shipped`` is a saved rule whose check is in the ``judgement``.
     """
     reports = {} if report.problem else report.labels or {"": report}
-    certified = {label: certified_coverage(each) for label, each in reports.items()}
-    shown = {label: _at_certificate(each, certified[label]) for label, each in reports.items()}
+    claims = {label: rule_to_ship(each, rules, shipped) for label, each in reports.items()}
+    certified = {label: certified_coverage(each, claims[label]) for label, each in reports.items()}
+    shown = {label: _at_certificate(each, certified[label], claims[label]) for label, each in reports.items()}
     whole = replace(report, labels=shown) if report.labels else shown.get("", report)
     summary = summarize_report(whole, coverages=[coverage, *filter(None, certified.values())])
-    claims, details = {}, {}
+    details = {}
     for label, own in reports.items():
         each, point = by_label(summary).get(label, summary), certified[label]
-        made = filter(None, [shipped, own.certificate, *rules])
-        claims[label] = [claim for claim in made if claim is own.certificate or label in ("", claim.label)]
         comparison = (comparisons or {}).get(label)
         repair = compare(own, point=point)
         terms = terms_of(own, claims[label], coverage)
@@ -100,12 +99,12 @@ def review_page(
     return standalone_page(title, content)
 
 
-def _at_certificate(report: Report, coverage: float | None) -> Report:
+def _at_certificate(report: Report, coverage: float | None, claim: Any) -> Report:
     """Add the certified coverage to the curves, so that the page can open on it."""
-    if coverage is None or report.certificate is None:
+    if coverage is None:
         return report
     changed = with_point(report, coverage)
-    changed.curves.thresholds[changed.task.coverages.index(coverage)] = report.certificate.threshold or 0.0
+    changed.curves.thresholds[changed.task.coverages.index(coverage)] = claim.threshold
     changed.verdict = report.verdict  # the page must say what the terminal says
     return changed
 

@@ -9,11 +9,9 @@ import pytest
 import torch
 from toys import loader, shortcut_model, shortcut_rows, trainer, watch
 
-from display.test_browser import page  # noqa: F401
 from lightning_selective import evaluate
 from lightning_selective.cli import main
 
-# ruff: noqa: F811
 
 
 def rows(seed=0, skill=(1.5, 1.5), size=4000):
@@ -74,9 +72,11 @@ def test_a_serious_finding_ships_only_under_a_certificate_that_covers_it(page):
     command = ["audit", "rows.csv", "--logits", "z", "--target", "y", "--group", "site", "--html", "page.html"]
     assert main([*command, "--min-worst-accuracy", "0.5"]) == 0
     assert read(page)[0] == "Do not ship"
-    for accuracy, headline in {"0.4": "Do not ship", "0.6": "Ship, with reservations", "0.99": "Do not ship"}.items():
-        main([*command, "--certify", accuracy])
-        assert read(page)[0] == headline
+    for accuracy in ("0.6", "0.99"):  # the first is certified, with the gap still open
+        assert main([*command, "--certify", accuracy]) == (0 if accuracy == "0.6" else 3)
+        assert read(page)[0] == "Do not ship"
+    assert main([*command, "--missed", "0.2", "--false-alarms", "0.2"]) == 0
+    assert read(page)[0].startswith("Ship") and "Do not ship" not in page.locator("main").inner_text()
 
 
 def test_a_comparison_and_a_check_are_on_the_page(page):
@@ -85,6 +85,7 @@ def test_a_comparison_and_a_check_are_on_the_page(page):
     headline, terms = read(page, new, baseline=baseline, rule=rule)
     assert headline == "Do not ship" and terms["Baseline"] == new.compare(baseline).lines[0]
     page.expect(page.locator("#decision")).to_contain_text(new.check(rule).broken[0])
+    assert "broken" in page.locator("article .lead").last.text_content()
     page.expect(page.locator(".baseline")).to_contain_text("loses on south")
 
     headline, terms = read(page, baseline, rule=rule)
