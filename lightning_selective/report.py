@@ -15,9 +15,10 @@ from lightning_selective import migrations
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.promises import RuleCheck, check
-from lightning_selective.certify.release import certified_coverage, judge
+from lightning_selective.certify.release import certified_coverage, judge, knowing_rules, with_promises
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
+from lightning_selective.display.comparison import compare_labels
 from lightning_selective.display.scalars import group_columns, scalars_of
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.files import FilePath, write_file
@@ -98,6 +99,8 @@ class Report:
     """The user's table of metadata, in which groups can be searched for. It is never pickled."""
     example: Any = None
     """An input for the parity check of a `SelectiveModel`. It is never pickled."""
+    as_trained: "Report | None" = None
+    """In a second opinion or a refit, the report of the model without it."""
     doubts: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
@@ -291,21 +294,30 @@ class Report:
         title: str | None = None,
         triage: Triage | Mapping[str, Triage] | None = None,
         found: FoundGroups | Sequence[FoundGroups] | None = None,
+        baseline: "Report | None" = None,
+        rule: Certificate | Triage | None = None,
     ) -> None:
-        """Write the report as one self-contained page, with the latest certificate at its top.
+        """Write the report as one self-contained page, which opens with the decision on the latest certificate.
 
         Args:
             path: Of the file, or a URL.
             title: By default, the file's name.
             triage: A rule to show too, or a dict of them by label.
             found: The outcome of `find_groups` to show too, or a list of them.
+            baseline: Another model's report on the same rows, to `compare` with.
+            rule: A saved rule to `check` on these rows.
         """
         from lightning_selective.display.review import review_page
 
         rules = list(triage.values()) if isinstance(triage, Mapping) else [] if triage is None else [triage]
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
-        judgement = judge(self, rules=rules, found=[name for search in searches for name in search.names])
-        page = review_page(self, title or Path(path).stem, judgement, rules, searches)
+        report = knowing_rules(self, rules, rule)
+        judgement = judge(report, rules=rules, found=[name for search in searches for name in search.names])
+        if rule is not None:
+            judgement = with_promises(judgement, report, rule)
+        comparisons = {} if baseline is None else compare_labels(self, baseline, self.coverage, verdicts.ALPHA)
+        title = title or Path(path).stem
+        page = review_page(report, title, judgement, rules, searches, comparisons, rule)
         write_file(path, page)
 
     def _repr_html_(self) -> str:
@@ -343,7 +355,9 @@ class Report:
 
     def without_rows(self) -> "Report":
         """A small copy, which cannot certify."""
-        return self.with_fields(held_out=None, table=None, example=None, second_opinion=None, refit=None)
+        return self.with_fields(
+            held_out=None, table=None, example=None, second_opinion=None, refit=None, as_trained=None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         rows = self.held_out

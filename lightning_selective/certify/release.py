@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -118,11 +119,53 @@ def _was_made_from(rule: Triage, report: Report) -> bool:
     return rule.rule.reads_like(report.rule) and sizes == report.curves.group_count.tolist()
 
 
-def certified_coverage(report: Report) -> float | None:
-    """The coverage that curves must ask for to keep the very rows that the certificate keeps."""
-    if report.certificate is None or report.certificate.threshold is None:
+def with_promises(judgement: Judgement, report: Report, shipped: Certificate | Triage) -> Judgement:
+    """Add a check for each promise of a saved rule. What could not be checked is a reservation."""
+    result = report.check(shipped)
+    limit = "that the saved rule keeps its promise"
+    checks = tuple(Check(limit, found, found not in result.broken) for found in result.broken + result.not_broken)
+    return Judgement(judgement.checks + checks, judgement.reservations + result.unchecked, judgement.strict)
+
+
+def rule_to_ship(
+    report: Report, rules: Sequence[Triage], shipped: Certificate | Triage | None
+) -> Certificate | Triage | None:
+    """The first certified one of a label's own certificate, its triage ``rules``, and a saved rule."""
+    others = list(filter(None, [*rules, shipped]))
+    if report.task.labels and report.rule.column is not None:
+        others = [claim for claim in others if claim.label == report.task.labels[report.rule.column]]
+    return next((claim for claim in (report.certificate, *others) if claim and claim.certified), None)
+
+
+def knowing_rules(report: Report, rules: Sequence[Triage], shipped: Certificate | Triage | None) -> Report:
+    """A copy whose verdict is judged at a saved rule's threshold, and whose advice knows of all these rules."""
+    broken = shipped if shipped and report.check(shipped).broken else None
+
+    def of_label(each: Report) -> Report:
+        claim, informed = rule_to_ship(each, rules, shipped), replace(each)
+        if isinstance(claim, Triage):
+            informed.in_use += ("triage",)
+        elif claim is not None:
+            informed.certificate = claim
+        if broken and claim is broken:
+            informed.in_use += ("broken rule",)
+        copy = replace(each)
+        copy.verdict = informed.verdict
+        return copy
+
+    if report.labels:
+        return replace(report, labels={label: of_label(each) for label, each in report.labels.items()})
+    return of_label(report)
+
+
+def certified_coverage(report: Report, claim: Certificate | Triage | None = None) -> float | None:
+    """The coverage that curves must ask for to keep the very rows that ``claim``, or the report's certificate, keeps."""
+    claim = claim or report.certificate
+    if not isinstance(claim, Certificate) or claim.threshold is None:
         return None
-    return report.coverage_at(report.certificate.threshold)
+    if not np.any(report.samples().confidence >= claim.threshold):  # a saved rule may answer no new row
+        return None
+    return report.coverage_at(claim.threshold)
 
 
 # Below, ``point`` is a report's curves at just one coverage.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_selective.certify.calibration import Claim
-from lightning_selective.certify.release import Judgement, Limits, judge, with_promises
+from lightning_selective.certify.release import Judgement, Limits, judge, knowing_rules, with_promises
 from lightning_selective.certify.triage import Triage
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
@@ -35,8 +35,9 @@ def audit_file(arguments: Namespace) -> bool:
     rules, searches = _decide(report, arguments)
     limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     found = [name for search in searches for name in search.names]
-    judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
     shipped = Claim.load(arguments.rule) if arguments.rule else None
+    report = knowing_rules(report, rules, shipped)
+    judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
     if shipped:
         judgement = with_promises(judgement, report, shipped)
     if arguments.save_rule:
@@ -44,7 +45,7 @@ def audit_file(arguments: Namespace) -> bool:
 
     if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
-        page = review_page(report, title, judgement, rules, searches, arguments.coverage, comparisons, shipped)
+        page = review_page(report, title, judgement, rules, searches, comparisons, shipped)
         write_file(arguments.html, page)
     if arguments.json:
         _print_json(report, judgement, rules, searches, comparisons)

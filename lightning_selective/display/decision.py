@@ -23,7 +23,9 @@ class Decision(NamedTuple):
     reasons: Sequence[str]
 
 
-def decision(judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Certificate | Triage | None]) -> Decision:
+def decision(
+    judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Certificate | Triage | None]
+) -> Decision:
     """Ship only what passed a check, and has no serious finding that a certified rule does not cover."""
     if judgement.outcome == "failed":
         missed = [str(check) for check in judgement.checks if not check.passed]
@@ -31,9 +33,7 @@ def decision(judgement: Judgement, reports: Mapping[str, Report], claims: Mappin
     # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
     # does not abstain in the way that the status is about.
     exposed = [
-        label
-        for label, each in reports.items()
-        if each.verdict.serious and not isinstance(claims[label], Triage)
+        label for label, each in reports.items() if each.verdict.serious and not isinstance(claims[label], Triage)
     ]
     if exposed:
         which = f" for {len(exposed)} of the {len(reports)} labels ({listing(exposed, 2)})" if any(exposed) else ""

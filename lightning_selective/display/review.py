@@ -45,14 +45,14 @@ def review_page(
     judgement: Judgement,
     rules: Sequence[Triage] = (),
     searches: Sequence[FoundGroups] = (),
-    coverage: float = 0.8,
     comparisons: Mapping[str, Comparison] | None = None,
     shipped: Certificate | Triage | None = None,
 ) -> str:
-    """Return the page as HTML. It opens at ``coverage``, or where a threshold was certified.
+    """Return the page as HTML. It opens at the report's coverage, or where a threshold was certified.
 
     ``comparisons`` are with a baseline, by label. ``shipped`` is a saved rule whose check is in the ``judgement``.
     """
+    coverage = report.coverage
     reports = {} if report.problem else report.labels or {"": report}
     claims = {label: rule_to_ship(each, rules, shipped) for label, each in reports.items()}
     certified = {label: certified_coverage(each, claims[label]) for label, each in reports.items()}

@@ -29,7 +29,8 @@ class Context(NamedTuple):
 
     setting: Setting = "python"
     done: Collection[str] = ()
-    """Any of "certified", "failed certificate", "repair", "failed repair", "second opinion", "refit" and "dro"."""
+    """Any of "certified", "failed certificate", "repair", "failed repair", "second opinion", "refit", "dro",
+    "triage" and "broken rule"."""
     has_classes: bool = True
     decision_threshold: float = 0.5
     is_own_confidence: bool = True
@@ -104,6 +105,10 @@ def tell(
         step = _next_step(curves, names[worst], worst, found, context)
     else:
         who, step = _all_clear(curves, names, found, who, context)
+    if "broken rule" in context.done:
+        step = "Stop using the saved rule, as its promise is broken. Find what has changed, and make a new one."
+    elif "triage" in context.done:
+        step = "Decide by the triage rule and its limits. These figures are of abstaining without it."
 
     if kept[worst]:
         low, high = (

@@ -162,7 +162,9 @@ class Variants:
             opinion.as_trained = refit.as_trained = replace(plain, repair=repair)
             return replace(opinion.as_trained, second_opinion=opinion, refit=refit)
 
-        labels = {label: link(each, opinion.labels[label], refit.labels[label]) for label, each in report.labels.items()}
+        labels = {
+            label: link(each, opinion.labels[label], refit.labels[label]) for label, each in report.labels.items()
+        }
         return replace(link(report, opinion, refit), labels=labels)
 
     def _variant(self, plain: Report, source: str, refusal: str | None, is_refit: bool) -> Report:

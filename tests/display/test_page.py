@@ -13,7 +13,6 @@ from lightning_selective import evaluate
 from lightning_selective.cli import main
 
 
-
 def rows(seed=0, skill=(1.5, 1.5), size=4000):
     """Logits, targets and sites. ``skill`` is how far each site's classes lie from the decision threshold."""
     random = np.random.default_rng(seed)
