@@ -159,7 +159,7 @@ def knowing_rules(report: Report, rules: Sequence[Triage], shipped: Certificate 
 
 
 def certified_coverage(report: Report, claim: Certificate | Triage | None = None) -> float | None:
-    """The coverage that curves must ask for to keep the very rows that ``claim``, or the report's certificate, keeps."""
+    """The coverage that keeps the very rows that ``claim`` keeps, which by default is the report's certificate."""
     claim = claim or report.certificate
     if not isinstance(claim, Certificate) or claim.threshold is None:
         return None

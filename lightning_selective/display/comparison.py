@@ -134,8 +134,8 @@ def repair_headline(found: Comparison) -> str:
     """The first row of the table as a sentence, and the first loss."""
     (_, _, *uses), (_, before, *after) = found["table"][:2]
     changes = " and ".join(f"{accuracy} with the {use}" for use, accuracy in zip(uses, after, strict=True))
-    loss = f" {found['losses'][0]}" if found["losses"] else ""
-    return f"The lowest group's accuracy is {changes}, against {before} as trained.{loss}"
+    gain = f"The lowest group's accuracy goes from {before} to {changes}."
+    return " ".join([gain, *found["losses"][:1]])
 
 
 def as_text(found: Comparison) -> str:

@@ -32,9 +32,8 @@ def decision(
         return Decision("Do not ship", "serious", missed or judgement.reservations)
     # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
     # does not abstain in the way that the status is about.
-    exposed = [
-        label for label, each in reports.items() if each.verdict.serious and not isinstance(claims[label], Triage)
-    ]
+    judged = {label: each for label, each in reports.items() if not isinstance(claims[label], Triage)}
+    exposed = [label for label, each in judged.items() if each.verdict.serious]
     if exposed:
         which = f" for {len(exposed)} of the {len(reports)} labels ({listing(exposed, 2)})" if any(exposed) else ""
         return Decision("Do not ship", "serious", [f"The status is serious{which}, and no certificate covers that."])
@@ -42,7 +41,10 @@ def decision(
         return Decision("Do not ship yet", "caution", ["Nothing is certified, and no limit was checked."])
     if judgement.reservations:
         return Decision("Ship, with reservations", "caution", judgement.reservations)
-    return Decision("Ship", "ok", ["Every limit that was set is met."])
+    reason = "Every limit that was set is met."
+    if any(each.verdict.status == "caution" for each in judged.values()):
+        reason += " Some groups are still served worse than others: read the caution below."
+    return Decision("Ship", "ok", [reason])
 
 
 def terms_of(report: Report, claim: Certificate | Triage | None, coverage: float) -> dict[str, str]:

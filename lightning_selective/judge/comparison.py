@@ -47,7 +47,7 @@ class Comparison:
 
     def headline(self, model: str = "model") -> str:
         difference, low, high = self.lowest
-        start = f"At {100 * self.coverage:g}% coverage, the {model}'s lowest group"
+        start = f"At {round(100 * self.coverage, 1):g}% coverage, the {model}'s lowest group"
         if math.isnan(difference):
             return f"{start} cannot be compared, as too few rows of some group are answered."
         outcome = "not shown to be better or worse"

@@ -50,18 +50,18 @@ def test_a_repaired_and_certified_page_has_it_all(page):
     assert "repair=True" not in page.locator("main").inner_text()
 
     repaired = callback.report.second_opinion
-    certificate = repaired.certify(accuracy=0.7)
+    certificate = repaired.certify(accuracy=0.85)
     headline, terms = read(page, repaired)
     check_first_screen(page)
-    assert headline.startswith("Ship") and terms["Promise"].startswith("At least 70% accuracy in every group")
+    assert headline.startswith("Ship") and terms["Promise"].startswith("At least 85% accuracy in every group")
     chance = float(re.match(r"Answer when the probability is above ([\d.]+\d)", terms["Rule"])[1])
     assert chance == pytest.approx(float(torch.tensor(certificate.threshold).sigmoid()), abs=1e-4)
     assert f"{1 - certificate.coverage:.1%} of the rows" in terms["Cost"]
     assert f"with {1 - min(certificate.group_coverage):.1%}" in terms["Cost"]
     before = callback.report.to_frame(certificate.coverage - 1e-10).accuracy.min()
-    assert f"{min(certificate.group_accuracy):.1%} with the second opinion, against {before:.1%}" in terms["Repair"]
+    assert f"from {before:.1%} to {min(certificate.group_accuracy):.1%} with the second opinion" in terms["Repair"]
     page.expect(page.locator(".gain")).to_contain_text("class 1 (sensitivity)")
-    assert not re.search(r"certify|repair=True", page.locator("article").text_content())
+    assert not re.search(r"certify|repair=True", page.locator("article").inner_text())
 
 
 def test_a_serious_finding_ships_only_under_a_certificate_that_covers_it(page):
@@ -85,12 +85,12 @@ def test_a_comparison_and_a_check_are_on_the_page(page):
     assert headline == "Do not ship" and terms["Baseline"] == new.compare(baseline).lines[0]
     page.expect(page.locator("#decision")).to_contain_text(new.check(rule).broken[0])
     assert "broken" in page.locator("article .lead").last.text_content()
-    page.expect(page.locator(".baseline")).to_contain_text("loses on south")
+    page.expect(page.locator(".baseline")).to_contain_text("loses on site=south")
 
     headline, terms = read(page, baseline, rule=rule)
     chance = re.search(r"above ([\d.]+\d)", terms["Rule"])[1]
     assert headline == "Ship" and f"above {chance} " in rule.message
-    assert "certify" not in page.locator("article").text_content()
+    assert "certify" not in page.locator("article").inner_text()
     answered = np.abs(rows(1)[0]) / 2 >= rule.threshold
     page.expect(page.locator("#coverage-value")).to_contain_text(f"{answered.mean():.1%}")
 
@@ -119,7 +119,7 @@ def test_each_share_of_a_triage_rule_names_its_base(page):
     for name, share in expected.items():
         assert cells[header.index(name)].endswith(f"({share:.1%})")
     assert f"{expected['rows reviewed']:.1%} of the rows" in terms["Cost"]
-    assert "certify" not in page.locator("article").text_content()
+    assert "certify" not in page.locator("article").inner_text()
 
 
 def test_fourteen_labels_on_a_screen_a_phone_and_paper(page):

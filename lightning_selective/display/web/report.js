@@ -9,6 +9,7 @@ const TERMS = {
   "Coverage": "The share of rows that get an answer. One threshold serves all groups, so each group has its own coverage.",
   "Accuracy": "The share of the answered rows that are right.",
   "Certified": "With the stated confidence, the promise also holds on new rows that are drawn like these, if these did not help to build or choose the model.",
+  "Repair": "A small model on top of the network. Its second opinion changes which rows are answered, and its refit also changes the answers.",
   "If treated alike": "A group’s accuracy if abstaining treated its right and wrong answers like everyone’s.",
   "If levelled": "A group’s accuracy if the same abstentions were spent on levelling the groups.",
 };
