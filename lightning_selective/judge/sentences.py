@@ -1,18 +1,21 @@
 """A verdict's findings in plain words, and what to do about them."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from lightning_selective.functional import SelectiveCurves, can_match_reference
-from lightning_selective.functional.theory import histogram_moments
+from lightning_selective.functional import SelectiveCurves
 from lightning_selective.judge.findings import CLEAR_GAP, FEW_ROWS, Findings, class_rates, full_rates
-from lightning_selective.text import listing, percent
+from lightning_selective.text import group_name, listing, percent
 
 _MAX_GROUPS_TOLD = 5
-_VERBS = {"falls": "falls", "mixed": "is mixed", "rises": "rises", "no clear change": "shows no clear change"}
+_TRENDS = {
+    "falls": "As coverage drops, accuracy falls",
+    "mixed": "As coverage drops, accuracy both rises and falls",
+    "rises": "As coverage drops, accuracy rises",
+    "too few rows": "There are too few rows to rule out a gap",
+}
 
 Setting = Literal["callback", "audit", "python"]
 """Where a verdict is read."""
@@ -71,10 +74,9 @@ def tell(
 ) -> list[str]:
     """Who is served worst, what abstaining does to them, what to do next, and then the other findings."""
     accuracy, kept = curves.group_accuracy[:, found.point].numpy(), curves.group_kept[:, found.point].numpy()
-    is_few = (kept < FEW_ROWS) | curves.group_is_small.numpy()
-    # The last key sorts first. A group with a finding comes before one that may be low by chance.
-    order = np.lexsort([accuracy, is_few & ~found.behind, ~found.caution, ~found.serious, ~found.behind]).tolist()
-    worst, *rest = order
+    # A group with a finding comes before one that may be low by chance. Of equals, the least accurate is first.
+    rank = np.select([found.behind, found.serious, found.caution, kept >= FEW_ROWS], [0, 1, 2, 3], 4)
+    worst, *rest = np.lexsort([accuracy, rank]).tolist()
     rest = [group for group in rest if found.serious[group] or found.caution[group]]
     rest.sort(key=lambda group: not found.serious[group])
 
@@ -95,13 +97,15 @@ def tell(
     elif rest and found.serious[rest[0]] and not found.serious[worst]:
         effect += f" {details.pop(1)}"  # the reason for the status belongs in the first lines
 
+    has_finding = found.sacrificed_class is not None or found.serious.any() or found.caution.any()
+    also = f" {who}" if has_finding else ""
     if useless:
-        who = f"{useless} {who}"
+        who = useless + also
         step = "Do not ship it. If one class is rare, set the decision threshold near its share. Otherwise retrain."
     elif found.backwards:
-        who = f"The confidence runs backwards: the rows that it keeps are less accurate than those it drops. {who}"
+        who = f"The confidence runs backwards: the rows that it keeps are less accurate than those it drops.{also}"
         step = "If the confidence is an uncertainty, such as an entropy, negate it. Otherwise do not abstain on it."
-    elif found.sacrificed_class is not None or found.serious.any() or found.caution.any():
+    elif has_finding:
         step = _next_step(curves, names[worst], worst, found, context)
     else:
         who, step = _all_clear(curves, names, found, who, context)
@@ -133,11 +137,11 @@ def _who(curves: SelectiveCurves, name: str, group: int, found: Findings, weight
     rates = (
         f"{percent(accuracy)} of its answers there are right, against {percent(others)} for the other {weighted}rows"
     )
-    if found.behind[group] or found.falls[group]:
+    if found.behind[group]:
         return f"The model serves {name} worst: {rates}."
-    if found.caution[group]:
+    if found.caution[group] or found.falls[group]:
         return f"Abstaining serves {name} worst, though the model is not clearly less accurate for it: {rates}."
-    return f"No group is clearly served worse than the rest. The model is weakest on {name}: {rates}."
+    return f"No group is shown to be served worse than the rest. The model is weakest on {name}: {rates}."
 
 
 def _effect(curves: SelectiveCurves, name: str, group: int, found: Findings, weighted: str) -> str:
@@ -153,9 +157,12 @@ def _effect(curves: SelectiveCurves, name: str, group: int, found: Findings, wei
     change = f"from {percent(before)} to {percent(curves.group_accuracy[group, point])}"
     if found.falls[group]:
         return f"Abstaining hurts {name}: accuracy there falls {change}. {text}"
+    verb = "takes"
+    if percent(before) == percent(curves.group_accuracy[group, point]):
+        verb, change = "leaves", f"at {percent(before)}"
     if found.below_reference[group]:
         change += f", short of the {percent(curves.agnostic_accuracy[group, point])} that even treatment would give"
-    return f"Abstaining takes the accuracy for {name} {change}. {text}"
+    return f"Abstaining {verb} the accuracy for {name} {change}. {text}"
 
 
 def _sacrifice(curves: SelectiveCurves, label: int, point: int, weighted: str) -> tuple[str, str]:
@@ -230,60 +237,17 @@ def _next_step(curves: SelectiveCurves, name: str, group: int, found: Findings, 
     return f"{ceiling}{opening} {remedy}."
 
 
-def other_coverages(curves: SelectiveCurves, names: list[str], below: list[str], trends: list[str]) -> list[str]:
-    """The details that do not bear on the status. ``below`` names the groups behind the alarm."""
+def other_coverages(groups: Sequence[Any], worst: int) -> list[str]:
+    """The details that do not bear on the status, from each `GroupVerdict`."""
+    below = [group_name(group.name) for group in groups if group.below_reference]
     reference = "below its group-agnostic reference, the accuracy that even treatment of all groups would give it"
-    alarm = f"At no coverage is a group significantly {reference}."
-    if below:
-        alarm = f"At some coverage, each of these is significantly {reference}: {listing(below)}."
-    worst = int(curves.worst_group)
-    return [alarm, *_trends(names, trends), *_explanation(curves, names[worst], worst, trends[worst])]
-
-
-def _trends(names: Sequence[str], trends: Sequence[str]) -> list[str]:
-    by_trend: dict[str, list[str]] = {}
-    for name, trend in zip(names, trends, strict=True):
-        by_trend.setdefault(trend, []).append(name)
-    lines = []
-    clauses = [f"{verb} for {listing(by_trend[trend])}" for trend, verb in _VERBS.items() if trend in by_trend]
-    if clauses:
-        lines.append(f"As coverage drops, accuracy {'; '.join(clauses)}.")
-    few = by_trend.get("too few rows")
-    if few:
-        lines.append(f"Too few rows (under {FEW_ROWS}) to rule out a disparity for {listing(few)}.")
+    lines = [f"Significantly {reference}, at some coverage: {listing(below) or 'no group'}."]
+    for trend, opening in _TRENDS.items():
+        names = [group_name(group.name) for group in groups if group.trend == trend]
+        if names:
+            lines.append(f"{opening} for {listing(names)}.")
+    group = groups[worst]
+    if group.rows >= FEW_ROWS and group.margin_std > 0:
+        shape = f"mean {group.margin_mean:.2g}, spread {group.margin_std:.2g} and skew {group.margin_skew:.1f}"
+        lines.append(f"The margins (confidences, negated where wrong) of {group_name(group.name)} have {shape}.")
     return lines
-
-
-def _explanation(curves: SelectiveCurves, name: str, index: int, trend: str) -> list[str]:
-    """Compare the group's margins with those of the other groups, as Jones et al. (2021) do."""
-    own = curves.margin_counts[index]
-    others = curves.margin_counts.sum(0) - own
-    overlap = curves.group_count.sum() != curves.outcome_count.sum()  # the other groups are then not the other rows
-    if overlap or min(own.sum(), others.sum()) < FEW_ROWS:
-        return []
-
-    def shape(counts: Tensor) -> str:
-        mean, std, skew = histogram_moments(curves.margin_edges, counts)
-        return f"mean {mean:.2g}, spread {std:.2g} and skew {skew.nan_to_num():.1f}"
-
-    text = f"The margins of {name} have {shape(own)}; the other groups' have {shape(others)}."
-    both, middle = np.stack([own, others]), len(own) // 2
-    accuracies = both[:, middle:].sum(1) / both.sum(1)
-    if accuracies[0] < 0.5:
-        if trend == "falls":
-            text += " It is wrong more often than right, and abstention makes such a group worse whenever its margins "
-            text += "have a bell-like shape."
-        return [text]
-    # Estimate both densities at 0 on the narrowest window around it that holds enough rows of each.
-    holds = None
-    for width in range(1, middle // 4):
-        near = both[:, middle - width : middle + width].sum(1)
-        if near.min() >= 10:
-            holds = can_match_reference(*accuracies, *near / both.sum(1))
-            break
-    if holds:
-        text += " Enough of its margins lie near 0 to meet the necessary condition for matching the reference."
-    elif holds is not None:
-        text += " For its error rate, too few of its margins lie near 0, where abstention begins: it fails the "
-        text += "necessary condition for matching the reference."
-    return [text]

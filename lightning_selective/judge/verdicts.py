@@ -157,12 +157,10 @@ def judge_curves(
     status: Status = "caution" if found.caution.any() else "ok"
     if useless or found.backwards or found.sacrificed_class is not None or found.serious.any():
         status = "serious"
-    spoken = list(map(group_name, names))
-    below = [group_name(group.name) for group in groups if group.below_reference]
-    lines = sentences.tell(judged, spoken, found, useless, context)
+    lines = sentences.tell(judged, list(map(group_name, names)), found, useless, context)
     return Verdict(
         groups=groups,
-        lines=(*lines, *sentences.other_coverages(curves, spoken, below, trends)),
+        lines=(*lines, *sentences.other_coverages(groups, int(curves.worst_group))),
         sacrificed_class=found.sacrificed_class,
         p_value=0.0 if useless else found.p_value,
         useless=bool(useless),

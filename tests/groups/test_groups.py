@@ -313,7 +313,7 @@ def test_the_nih_table_through_a_trainer_and_through_the_audit(nih, tuned, capsy
             overall = [curves[key][at] for key in ("accuracy", "sensitivity", "specificity", "positive_coverage")]
             assert_close([*overall, *(curves["group_sensitivity"][sex][at] for sex in (0, 1))], expected, 6e-5)
     pneumothorax = callback.report.labels["Pneumothorax"].verdict
-    assert pneumothorax.lines[0].startswith("Abstention sacrifices the positives") != tuned
+    assert pneumothorax.lines[0].startswith("Abstaining sacrifices the positives") != tuned
 
 
 def test_a_certificate_that_sacrifices_a_class_says_so_first(nih):

@@ -61,13 +61,6 @@ def test_trends_margins_and_small_groups():
     assert "no rows" in str(verdict(from_margins(normal[:0])))
 
 
-@pytest.mark.parametrize(
-    ("mean", "std", "phrase"), [(0.5, 1, "fails the necessary"), (0.15, 0.25, "to meet the necessary")]
-)
-def test_it_applies_the_necessary_condition(mean, std, phrase):
-    assert phrase in str(verdict(from_margins(torch.randn(50_000) + 1, torch.randn(50_000) * std + mean)))
-
-
 def test_accuracy_from_margins_matches_a_sample_and_the_theorem():
     curves = from_margins(torch.randn(400_000) + 0.5)
     expected = F.accuracy_from_margins(torch.distributions.Normal(0.5, 1).cdf, curves.thresholds[:150])
