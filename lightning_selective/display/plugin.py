@@ -96,7 +96,7 @@ class SelectivePlugin(base_plugin.TBPlugin):
 
     def _history(self, request: Request) -> list[dict[str, Any]]:
         """Describe one run's summaries, for the epoch slider and the chart over epochs."""
-        unused = {"lowest": None, "sensitivity": None}
+        unused = {"lowest": None, "sensitivity": None, "grouping": None}
         return [_describe(entry, request.args.get("label")) | unused for entry in self._entries(request)]
 
     def _newest(self, request: Request) -> list[dict[str, Any]]:
@@ -199,17 +199,24 @@ def _digest(blob: bytes, label: str | None) -> dict[str, Any]:
         return {"error": str(error)}
     summary: Any = by_label(whole).get(label or "", whole)
     worst = summary["groups"][summary["worst"]]
-    shared = ("epoch", "look", "parent", "problem", "requested", "label", "remedies", "weighted", "num_groups")
+    shared = ("epoch", "look", "parent", "problem", "requested", "label", "remedies", "weighted")
     return {
         **{key: summary[key] for key in shared},
         **{key: summary[key] for key in ("status", "status_coverage")},
         **{key: worst[key] for key in ("name", "accuracy", "agnostic")},
+        "grouping": _grouping(summary),
         "id": summary["run"],
         "losses": summary["repair"]["losses"] if summary["repair"] else [],
         "average": summary["accuracy"],
         "sensitivity": summary["rates"].get("sensitivity"),
         "lowest": _lowest_with_intervals(summary),
     }
+
+
+def _grouping(summary: Any) -> str:
+    """A text that is the same for runs with the same groups. Of very many groups, only the number is known."""
+    names = sorted(group["name"] for group in summary["groups"])
+    return json.dumps(names if len(names) == summary["num_groups"] else summary["num_groups"])
 
 
 def _lowest_with_intervals(summary: Any) -> list[dict[str, Any]]:

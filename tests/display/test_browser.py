@@ -91,7 +91,10 @@ def scores(wrong):
     """Two sites of 400 rows. The rural one is wrong on so many of its surest rows."""
     rows = torch.arange(800)
     is_wrong = (rows % 2 == 1) & (rows >= 800 - 2 * wrong)
-    return evaluate(1 + rows / 200, (~is_wrong).long(), rows % 2, group_names=["city", "rural"])
+    predicted = rows % 4 < 2
+    return evaluate(
+        (1 + rows / 200) * (2 * predicted - 1), (predicted ^ is_wrong).long(), rows % 2, group_names=["city", "rural"]
+    )
 
 
 def check_first_screen(page, tab, report):
@@ -160,7 +163,8 @@ def test_no_run_is_called_best_and_each_shows_what_its_accuracy_hides(page, open
     blind, sees, ungrouped = (tab.locator("#all-runs tr", has_text=name) for name in ("blind", "sees", "ungrouped"))
     page.expect(blind.locator(".run-found")).to_have_text("0.0%")
     page.expect(blind.locator(".run-status")).to_have_text("Serious problem")
-    page.expect(ungrouped).to_contain_text("no groups")
+    page.expect(ungrouped).to_contain_text("other groups")
+    page.expect(sees).not_to_contain_text("other groups")
     page.expect(sees.locator(".run-worst")).to_have_text("80.0%")
     page.expect(sees.locator(".run-interval")).to_have_text("75.8–83.6%")  # Wilson's, for 320 of 400
     looks = "cells => cells.map(it => getComputedStyle(it).color + getComputedStyle(it).fontWeight)"
@@ -388,7 +392,7 @@ def test_a_repair_is_named_and_stays_with_its_own_run_and_test(page, open_tab):
     scores(2).to_tensorboard("logs/unrepaired", prefix="test_repair", figure=False)
     tab = open_tab("test_repair", [0] * 4)
     expect(tab.locator(".subject b")).to_have_text("erm")
-    tab.locator("#other").select_option("erm + second opinion")
+    tab.get_by_role("button", name="After the repair (second opinion)").click()
     tab.get_by_text("What the repair gains").click()
     expect(tab.locator("#repair h3")).to_contain_text("erm + second opinion: ")
     tab.locator("#run").select_option("unrepaired")
@@ -401,3 +405,4 @@ def test_a_repair_is_named_and_stays_with_its_own_run_and_test(page, open_tab):
     tab.locator("#epoch-slider").fill("0")
     expect(tab.locator("#notes")).to_contain_text("erm + second opinion has no result for this evaluation")
     expect(tab.locator("article")).to_have_count(1)
+    expect(tab.locator(".repaired")).to_have_count(0)

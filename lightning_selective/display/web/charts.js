@@ -68,7 +68,7 @@ export function charts(view) {
   const [{ summary }] = runs, worst = summary.groups[summary.worst];
   const runKey = runs.length > 1 ? runs.map((run, order) => ({ name: run.title, colour: "var(--soft)", dash: runDash(order) })) : [];
   const byCoverage = (id, title, lines, key = []) => chart({
-    id, title, lines, key: [...key, ...runKey], xLabel: `← abstains more     share of rows answered${summary.weighted ? ", weighted" : ""}     answers all →`,
+    id, title, lines, key: [...key, ...runKey], xLabel: `← abstains more     ${summary.weighted ? "weighted " : ""}share of rows answered`,
     onPick: onCoverage, mark: certified == null ? null : summary.coverage[nearest(summary.requested, certified)],
     cursor: summary.coverage[nearest(summary.requested, coverage)], hoverTitle: (x) => `At ${percent(x)} coverage`,
   });
@@ -96,7 +96,7 @@ export function charts(view) {
   const rateChart = (name, title) => summary.rates[name] && byCoverage(name, title, [...field(name), ...average(name)], [meanKey]);
 
   return [
-    byCoverage("accuracy", "Accuracy of the answers, by group (shaded: 95% interval)", [...accuracy, ...averages], [...groupKey, meanKey]),
+    byCoverage("accuracy", "Accuracy of the answers, by group", [...accuracy, ...averages], [...groupKey, meanKey, { name: "95% interval (shaded)", colour: "var(--rule)" }]),
     byCoverage("worst", `Worst group at 100%: ${names.get(worst.name)}`, against, references),
     runs.some((run) => run.history?.length > 1) ? historyChart(view, runKey) : byCoverage("tpr", "Right predictions kept", field("tpr")),
     rateChart("sensitivity", "Sensitivity: kept positives that are found"),

@@ -28,11 +28,11 @@ const COLUMNS = [
   { key: "found", title: "Positives found", value: series("sensitivity") },
 ];
 
-function flags(run, runs, coverage) {
+function flags(run, runs, coverage, grouping) {
   const note = (text, isAlarm, title) => html("em", { class: isAlarm ? "alarm" : "", title }, text);
   if (isEmpty(run)) return note("no results", true);
   const unanswered = lowest("unanswered")(run, coverage), trained = runs.find((other) => other.run === run.repairs);
-  return [run.num_groups === 1 && note("no groups"), run.weighted && note("weighted", false, "The figures of all rows use group_weights"),
+  return [grouping && run.grouping !== grouping && note("other groups", false, "Than those of the run that is shown"), run.weighted && note("weighted", false, "The figures of all rows use group_weights"),
     unanswered > 0 && note(`no answers for ${count(unanswered)} group(s)`, true),
     run.losses.length > 0 && note("has a cost", true, run.losses.join(" ")), trained && trained.id !== run.id && note("of an earlier result")];
 }
@@ -40,7 +40,7 @@ function flags(run, runs, coverage) {
 export function runsTable({ runs, coverage, sort, shown, onSort, onPick }) {
   const columns = COLUMNS.filter(({ value }) => runs.some((run) => value(run, coverage) != null));
   const { value } = COLUMNS.find((column) => column.key === sort.key) ?? COLUMNS[0];
-  const names = shortNames(runs.map(({ run }) => run), 56);
+  const names = shortNames(runs.map(({ run }) => run), 56), grouping = runs.find(({ run }) => run === shown[0])?.grouping;
   const rows = [...runs].sort((a, b) => compare(value(a, coverage), value(b, coverage), sort.direction) || byUrgency(a, b));
   const cell = (run) => ({ key, value, format = (share) => percent(share) }) => html("td", { class: `run-${key}` }, format(value(run, coverage), run, coverage));
   return html("table", {}, html("caption", {}, `Each run’s newest result, with ${percent(coverage)} answered`),
@@ -48,6 +48,6 @@ export function runsTable({ runs, coverage, sort, shown, onSort, onPick }) {
     html("tbody", {}, rows.map((run) => html("tr", { class: `${run.status ?? ""} ${shown.includes(run.run) ? "shown" : ""}` },
       html("th", { scope: "row", class: "name" },
         html("button", { type: "button", title: run.run, "data-key": `run ${run.run}`, onclick: () => onPick(run.run) }, names.get(run.run)),
-        flags(run, runs, coverage)),
+        flags(run, runs, coverage, grouping)),
       columns.slice(1).map(cell(run))))));
 }

@@ -1,6 +1,6 @@
 // The entry point of the TensorBoard tab: choosing runs and an epoch, and following training as it goes.
 import { html, refill, select } from "./dom.js";
-import { naturally, nearest } from "./format.js";
+import { naturally, nearest, STATUS } from "./format.js";
 import { readLink, writeLink } from "./link.js";
 import { byUrgency, isEmpty, runsTable } from "./runs.js";
 import { createView, fold } from "./view.js";
@@ -188,13 +188,21 @@ export function render() {
     slider.setAttribute("aria-valuetext", position.textContent);
   }
 
+  /** The status of each repair of the very result that is shown. A click shows it beside its model. */
+  function repairLinks({ name, entry }) {
+    const repairs = newest.filter((run) => run.repairs === name && run.id === entry.id && run.step === entry.step && !isEmpty(run));
+    return repairs.map(({ run, status, losses }) => html("p", { class: `repaired ${status}` },
+      html("button", { type: "button", onclick: () => choose({ run: name, other: run }) }, `After the repair (${run.slice(name.length + 3)})`), ": ",
+      html("b", {}, STATUS[status] ?? "no status"), losses.length > 0 && ". It has a cost"));
+  }
+
   function show(runs, tags) {
     const [first] = runs, sound = runs.filter((run) => run.entry && !isEmpty(run.entry) && !run.error), costs = first.summary?.labels ?? [];
     showPosition(first);
     refill(notes, state.notice && html("p", {}, state.notice), runs.map((run) => runNotes(run, first, state)));
     drawChoices(tags, costs.map(({ label }) => label));
     const subtitle = ({ epoch }) => `, ${describeTag(state.tag)}${epoch == null ? "" : `, epoch ${epoch}`}`;
-    view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry) })), { costs: sound[0] === first ? costs : [] });
+    view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry), repairs: repairLinks(run) })), { costs: sound[0] === first ? costs : [] });
     drawRuns();
     writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
   }

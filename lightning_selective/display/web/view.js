@@ -56,13 +56,13 @@ export function createView({ link = {}, onChange, onPlace, onLabel, controls = [
     return [html("h3", {}, `${name}: ${title}`), losses.map((text) => html("p", { class: "alarm" }, text)), textTable(cells), notes.map(line)];
   }
 
-  function verdict({ title, subtitle, summary }) {
+  function verdict({ title, subtitle, repairs, summary }) {
     const leading = state.runs.length === 1 ? LEADING_LINES : 1, [reading, ...doubts] = summary.notes;
     const rest = [...summary.verdict.slice(leading), reading].filter(Boolean);
     return html("article", { class: summary.status },
       html("p", { class: "subject" }, html("b", {}, title), subtitle, summary.label && `, label ${summary.label}`),
       html("h2", { class: "status" }, STATUS[summary.status] ?? "No status: an older version wrote this"),
-      summary.verdict.slice(0, leading).map((text) => html("p", { class: "lead" }, text)), doubts.map((text) => html("p", { class: "alarm" }, text)),
+      summary.verdict.slice(0, leading).map((text) => html("p", { class: "lead" }, text)), doubts.map((text) => html("p", { class: "alarm" }, text)), repairs,
       rest.length > 0 && html("details", { open: state.explained, ontoggle: (event) => (state.explained = event.target.open) },
         html("summary", { "data-key": `verdict ${title}` }, "Details"), rest.map(line)));
   }
