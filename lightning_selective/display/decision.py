@@ -52,10 +52,15 @@ def terms_of(report: Report, claim: Certificate | Triage | None, coverage: float
     if report.held_out is None:
         return {}
     rows = report.samples()
+    errors = ""
     if isinstance(claim, Triage):
         rule = claim.instruction
         promise = claim.message.partition(rule)[0]
         is_reviewed = (rows.score >= claim.cuts[0]) & (rows.score <= claim.cuts[1])
+        positives, negatives = rows.score[rows.target == 1], rows.score[rows.target == 0]
+        if len(positives) and len(negatives):
+            missed, flagged = np.mean(positives < claim.cuts[0]), np.mean(negatives > claim.cuts[1])
+            errors = f" It misses {percent(missed)} of the positives, and flags {percent(flagged)} of the negatives."
     else:
         threshold = report.threshold_at(coverage)
         promise = "None for new rows, as no rule is certified."
@@ -65,7 +70,7 @@ def terms_of(report: Report, claim: Certificate | Triage | None, coverage: float
         rule = report.rule.instruction(threshold)
         is_reviewed = ~(rows.confidence >= threshold)
     if not is_reviewed.any():
-        return {"Rule": rule, "Promise": promise, "Cost": "None of these rows goes to a person."}
+        return {"Rule": rule, "Promise": promise, "Cost": f"None of these rows goes to a person.{errors}"}
 
     shares = {
         group_name(name): is_reviewed[places].mean()
@@ -79,4 +84,4 @@ def terms_of(report: Report, claim: Certificate | Triage | None, coverage: float
     if len(shares) > 1:
         most = max(shares, key=shares.__getitem__)
         cost += f". Most affected is {most}, with {percent(shares[most])}"
-    return {"Rule": rule, "Promise": promise, "Cost": f"{cost}."}
+    return {"Rule": rule, "Promise": promise, "Cost": f"{cost}.{errors}"}

@@ -42,7 +42,7 @@ def test_the_thresholds_are_those_of_the_definition(decimals):
     assert (review == ((z >= low) & (z <= high))).all() and (prediction[~review] == (z > high)[~review]).all()
     chance = 1 / (1 + np.exp(-z))
     assert rule.review == review.mean() == ((chance >= rule.low) & (chance <= rule.high)).mean()
-    assert f"{review.sum():,} ({1000 * review.mean():.0f})" in str(rule) and rule.plot().axes
+    assert f"{review.sum():,} ({review.mean():.1%})" in str(rule) and rule.plot().axes
 
 
 @pytest.mark.parametrize("limits", [*guarantees.TRIAGE_LIMITS, {"false_alarms": 0.1, "review": 0.2}])

@@ -118,7 +118,7 @@ def test_each_share_of_a_triage_rule_names_its_base(page):
     cells = page.locator(".triage tbody tr").first.locator("th, td").all_text_contents()
     for name, share in expected.items():
         assert cells[header.index(name)].endswith(f"({share:.1%})")
-    assert f"{expected['rows reviewed']:.1%} of the rows" in terms["Cost"]
+        assert f"{share:.1%} of the {name.split()[0]}" in terms["Cost"]
     assert "certify" not in page.locator("article").inner_text()
 
 
@@ -141,4 +141,4 @@ def test_fourteen_labels_on_a_screen_a_phone_and_paper(page):
     check_first_screen(page)
     page.expect(page.locator(".printed-label > h2:visible")).to_have_text(labels)
     page.expect(page.locator(".printed-label figcaption:visible", has_text="Sensitivity")).to_have_count(14)
-    assert len(re.findall(rb"/Type /Page\b", page.pdf())) <= 8
+    assert len(re.findall(rb"/Type /Page\b", page.pdf())) <= 10

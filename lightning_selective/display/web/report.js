@@ -22,7 +22,7 @@ const section = (name, title, ...children) => html("section", { class: name }, h
 function releaseChecks({ outcome, checks, reservations }) {
   const row = ({ limit, found, passed }) =>
     html("tr", { class: passed ? "ok" : "serious" }, html("th", { scope: "row", class: "status" }, passed ? "Met" : "Missed"), html("td", {}, `Limit: ${limit}`), html("td", {}, found));
-  return checks.length > 0 && html("section", { id: "outcome" }, html("h2", {}, `Release checks: ${outcome}`), html("table", {}, html("tbody", {}, checks.map(row))),
+  return outcome !== "not checked" && html("section", { id: "outcome" }, html("h2", {}, `Release checks: ${outcome}`), html("table", {}, html("tbody", {}, checks.map(row))),
     reservations.length > 0 && [html("h3", {}, "Reservations"), list(reservations, "reservations")]);
 }
 
@@ -76,4 +76,6 @@ export function showReport() {
     html("footer", {}, line(`${summary.notes[0]} Made on ${report.date} by lightning-selective ${report.version}.`),
       report.weights.length > 0 && line(`Averages and overall coverages are weighted, to describe a population of ${report.weights}. Only a rule’s share of the rows is not.`))));
   if (!summary.problem) show(report.label);
+  // Paper cannot be clicked.
+  addEventListener("beforeprint", () => document.querySelectorAll(".more").forEach((each) => (each.open = true)));
 }
