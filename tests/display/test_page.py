@@ -1,5 +1,6 @@
 """The page for reviewers in headless Chromium: it opens with the decision, and has all that a decision needs."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,10 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from toys import loader, shortcut_model, shortcut_rows, trainer, watch
+from certify.test_triage import clinic
+from display.browser import NAMES, check_numbers
+from toys import Model, data, loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import evaluate
 from lightning_selective.cli import main
+from lightning_selective.functional import selective_curves
 
 
 def rows(seed=0, skill=(1.5, 1.5), size=4000):
@@ -142,3 +146,94 @@ def test_fourteen_labels_on_a_screen_a_phone_and_paper(page):
     page.expect(page.locator(".printed-label > h2:visible")).to_have_text(labels)
     page.expect(page.locator(".printed-label figcaption:visible", has_text="Sensitivity")).to_have_count(14)
     assert len(re.findall(rb"/Type /Page\b", page.pdf())) <= 10
+
+
+def test_the_report_is_self_contained(page):
+    x, y, g = data(400)
+    pd.DataFrame({"z": x[:, 1].double(), "y": y, "g": [NAMES[index] for index in g]}).to_parquet("<i>.parquet")
+    assert (
+        main(["audit", "<i>.parquet", "--logits", "z", "--target", "y", "--group", "g", "--html", "report.html"]) == 0
+    )
+    requests, curves = [], selective_curves(x[:, 1].double(), y, g, 4)
+    page.on("request", lambda request: request.url.startswith("data:") or requests.append(request.url))
+    page.goto(Path("report.html").resolve().as_uri())
+    check_numbers(page, page, curves, 40)
+    page.locator("#coverage-slider").fill("149")
+    check_numbers(page, page, curves, 50)
+    page.expect(page.locator("h1")).to_contain_text("<i>.parquet")
+    assert len(requests) == 1 and page.locator("figure").count() == 9
+
+
+def test_the_report_says_passed_or_failed_and_opens_at_the_certified_point(page, capsys):
+    x, y, g = data(4000)
+    pd.DataFrame({"z": (x[:, 1] - x[:, 0]).double(), "y": y, "g": g}).to_csv("rows.csv")
+    flags = [
+        "audit",
+        "rows.csv",
+        "--logits",
+        "z",
+        "--target",
+        "y",
+        "--group",
+        "g",
+        "--group-weights",
+        "9",
+        "1",
+        "1",
+        "1",
+    ]
+    assert main([*flags, "--min-worst-accuracy", "0.99", "--max-gap", "0.5", "--html", "failed.html"]) == 3
+    page.goto(Path("failed.html").resolve().as_uri())
+    page.expect(page.locator("#outcome h2")).to_have_text("Release checks: failed")
+    page.expect(page.locator("#outcome th")).to_have_text(["Missed", "Met"])
+    capsys.readouterr()
+    assert main([*flags, "--certify", "0.8", "--html", "passed.html", "--json"]) == 0
+    certificate = json.loads(capsys.readouterr().out)["certificate"]
+    page.goto(Path("passed.html").resolve().as_uri())
+    page.expect(page.locator("#outcome h2")).to_have_text("Release checks: passed")
+    page.expect(page.locator("#coverage-value")).to_contain_text("(certified)")
+    kept = sum(int(text.replace(",", "")) for text in page.locator("td.kept").all_text_contents())
+    assert kept == round(4000 * certificate["coverage"]) and page.locator("#accuracy path.mark").count() == 1
+    assert page.locator("#facts .threshold").text_content() in certificate["message"]
+    for part in (
+        "rows.csv: logits 'z'",
+        "4,000 rows counted",
+        "population of 0 75.0%",
+        "of these rows, unweighted",
+        "equalized odds difference",
+    ):
+        page.expect(page.locator("main")).to_contain_text(part)
+    page.emulate_media(media="print")
+    assert page.evaluate("groups.scrollHeight <= groups.clientHeight && groups.scrollWidth <= groups.clientWidth")
+
+
+def test_a_notebook_shows_the_report(page):
+    trainer(callback := watch(group_names=NAMES)).test(Model(), loader(*data(400), batch_size=100), verbose=False)
+    page.set_content(callback.report._repr_html_())
+    check_numbers(page, page.frame_locator("iframe"), callback.curves, 40)
+
+
+def test_a_page_with_labels_triage_and_found_groups_on_a_phone(page):
+    (z, y, table), (other, other_y, _) = clinic(), clinic(seed=1)
+    table["site"] = np.where(np.arange(3000) % 5, "north", NAMES[0])
+    z = z - 2.5 * ((table.site != "north") & (y == 1)).to_numpy()
+    labels = ["Edema", "<b>Mass"]
+    report = evaluate(
+        np.stack([other, z], 1), np.stack([other_y, y], 1), table[["sex", "old"]], table=table, labels=labels
+    )
+    rule, found = report.triage(missed=0.2, false_alarms=0.1, label=labels[1]), report.find_groups(label=labels[1])
+    report.to_html("page.html", title="Chest <i>", triage=rule, found=found)
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(Path("page.html").resolve().as_uri())
+    expect = page.expect
+    expect(page.locator("h1")).to_have_text("Chest <i>")
+    expect(page.locator("#outcome h2")).to_have_text("Release checks: passed with reservations")
+    expect(page.locator("#reservations")).to_contain_text("were not checked: Edema")
+    expect(page.locator("#reservations")).to_contain_text(f"no limit covers: class 1 with site = {NAMES[0]}")
+    expect(page.locator(".triage tbody tr").first.locator("td").nth(2)).to_contain_text(
+        f"{rule.groups[0].rows.reviewed:,}"
+    )
+    expect(page.locator(".found")).to_contain_text(f"site = {NAMES[0]}")
+    expect(page.locator("#criteria tbody tr").first).to_contain_text("old=True")
+    assert not page.locator("img").count()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
