@@ -268,24 +268,50 @@ class Report:
             coverage = self.coverage_at(check_float("threshold", threshold, "[-inf, inf]"))
         return pandas.DataFrame(group_columns(self, coverage), index=pandas.Index(self.group_names, name="group"))
 
-    def plot(self) -> Any:
-        """The matplotlib figure that the callback logs."""
-        from lightning_selective.display.figure import overview
+    def plot(self, panel: str | None = None, ax: Any = None, *, label: str | None = None) -> Any:
+        """A matplotlib figure of all the panels. Give ``panel`` or ``ax`` for one, in your own style and colours.
 
-        return overview(summarize_report(self))
+        Args:
+            panel: ``"accuracy"``, ``"worst_group"``, ``"sensitivity"``, ``"specificity"``, ``"labels"``,
+                ``"margins"``, ``"coverage"``, ``"right_kept"`` or ``"wrong_kept"``. With ``ax``, the first by default.
+            ax: The axes to draw on. Their figure is returned.
+            label: With several labels, which one. By default, the one that the verdict speaks of.
+        """
+        from lightning_selective.display.figure import overview, plot_panel
 
-    def to_tensorboard(self, writer: Any, step: int = 0, *, prefix: str = "val_selective", figure: bool = True) -> None:
+        if self.problem is not None and panel is not None:
+            raise ValueError(f"There are no results. {self.problem}")
+        summary = summarize_report(self if label is None else self._of_label(label))
+        if label is not None:
+            summary["label"] = label
+        if panel is None and ax is None:
+            return overview(summary)
+        return plot_panel(summary, "accuracy" if panel is None else panel, ax)[0]
+
+    def to_tensorboard(
+        self,
+        writer: Any,
+        step: int | None = None,
+        *,
+        epoch: int | None = None,
+        prefix: str = "val_selective",
+        figure: bool = True,
+    ) -> None:
         """Write all that the callback writes: the scalars, the figure, the tables and the Selective tab's data.
+
+        With a ``step`` or an ``epoch``, this is one of a training's validations. As in the callback, the status that is
+        written then allows for those that this process wrote before, so it can be milder than that of `verdict`.
 
         Args:
             writer: A `torch.utils.tensorboard.SummaryWriter`, or a folder.
-            step: The training step. Call it once for each evaluation, and on one process only.
+            step: The training step, by default the epoch or 0. Call it once for each evaluation, on one process only.
+            epoch: Counted from 0, as in Lightning. The tab pairs runs by it.
             prefix: Of the tags. Use ``"test_selective"`` for a test.
             figure: Draw the figure, which takes most of the time.
         """
         from lightning_selective.display.events import write_report
 
-        write_report(writer, self, step, prefix, figure)
+        write_report(writer, self, step, epoch, prefix, figure)
 
     def to_html(
         self,

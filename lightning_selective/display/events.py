@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import struct
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
+from os.path import abspath
 from typing import TYPE_CHECKING, Any
 
 from tensorboard.compat.proto import summary_pb2
@@ -14,7 +17,7 @@ from torch.utils.tensorboard.summary import text
 
 from lightning_selective.display import tables, worker
 from lightning_selective.display.scalars import with_prefix
-from lightning_selective.display.summarize import summarize_repair, summarize_report
+from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
 from lightning_selective.files import url_of
 from lightning_selective.functional import options
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
     from lightning_selective.report import Report
 
 Value = summary_pb2.Summary.Value
+# What this process has written. It is kept by folder, because a loop may open a new writer for each call.
+_keys_with_numbers: defaultdict[str, set[str]] = defaultdict(set)
+_validated_steps: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
 
 def is_writer(candidate: Any) -> bool:
@@ -33,6 +39,17 @@ def is_writer(candidate: Any) -> bool:
 def write(writer: Any, values: list[Any], step: int) -> None:
     """Write values as one event. ``SummaryWriter`` has no public way to write a plugin's data or a finished PNG."""
     writer._get_file_writer().add_summary(summary_pb2.Summary(value=values), step)
+
+
+def _folder_of(writer: Any) -> str:
+    return str(abspath(writer._get_file_writer().get_logdir()))
+
+
+def without_empty_series(writer: Any, scalars: Mapping[str, float]) -> dict[str, float]:
+    """Leave out each key that has only ever been NaN. A later NaN stays, so that a run that diverges shows it."""
+    keys = _keys_with_numbers[_folder_of(writer)]
+    keys.update(key for key, value in scalars.items() if not math.isnan(value))
+    return {key: value for key, value in scalars.items() if key in keys}
 
 
 def write_scalars(writer: Any, scalars: Mapping[str, float], step: int) -> None:
@@ -67,22 +84,34 @@ def has_figure(tag: str, summary: Summary) -> bool:
     return summary["problem"] is None and not tag.endswith("/refit")
 
 
-def write_report(destination: Any, report: Report, step: int, prefix: str, figure: bool) -> None:
+def write_report(
+    destination: Any, report: Report, step: int | None, epoch: int | None, prefix: str, figure: bool
+) -> None:
     """Write all that the callback writes for one evaluation to a writer or a folder. Return when it is on disk."""
     if isinstance(destination, str | PathLike):
         with SummaryWriter(url_of(destination) or fspath(destination)) as writer:
-            return write_report(writer, report, step, prefix, figure)
+            return write_report(writer, report, step, epoch, prefix, figure)
     if not is_writer(destination):
         raise TypeError(
             f"The destination must be a SummaryWriter or a folder, got {type(destination).__name__}. A Lightning "
             "logger has its writer in `logger.experiment`."
         )
-    step, coverages = options.check_int("step", step, 0), report.task.logged
-    summaries = {prefix: summarize_report(report, coverages=coverages)}
-    summaries |= {f"{prefix}/{use}": each for use, each in summarize_repair(report, coverages=coverages).items()}
-    write_scalars(destination, with_prefix(prefix, report.scalars()), step)
+    if epoch is not None:
+        epoch = options.check_int("epoch", epoch, 0)
+    step = epoch if step is None else step
+    is_in_training = step is not None and not prefix.startswith("test")
+    step, coverages = options.check_int("step", 0 if step is None else step, 0), report.task.logged
+    if is_in_training:
+        # As in the callback, each validation is another chance of a false finding, and the status allows for that.
+        steps = _validated_steps[_folder_of(destination), prefix]
+        steps[:] = [*(earlier for earlier in steps if earlier < step), step]
+        report = report.with_fields(look=report.look or len(steps))
+    position = RunPosition(epoch, report.look)
+    summaries = {prefix: summarize_report(report, position, coverages)}
+    summaries |= {f"{prefix}/{use}": each for use, each in summarize_repair(report, position, coverages).items()}
+    write_scalars(destination, without_empty_series(destination, with_prefix(prefix, report.scalars())), step)
     for tag, summary in summaries.items():
         write(destination, summary_values(tag, summary, coverages), step)
         if figure and has_figure(tag, summary):
-            write_png(destination, f"{tag}/curves", worker.draw(summary), step)
+            write_png(destination, f"{tag}/curves", worker.draw(summary, is_card=True), step)
     destination.flush()

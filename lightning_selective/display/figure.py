@@ -1,18 +1,20 @@
 """Figures of a summary, after figures 2 to 4 of Jones et al. (2021). None of them touches pyplot.
 
-Each entry of `PANELS` draws one panel on the axes that it is given. Users' names stay plain text in all of them.
+A panel sets no font, grid or palette, so it takes the style of its axes. Users' names stay plain text.
 """
 
 import io
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
 from lightning_selective.display.summary import GroupSummary, Summary, by_label, nearest_point
@@ -22,11 +24,12 @@ from lightning_selective.text import printable
 COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MUTED = "#C4C4C4"
-_AVERAGE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 1.2, "zorder": 4}
-_TICKS = (0, 0.25, 0.5, 0.75, 1), ("0%", "25%", "50%", "75%", "100%")
+_COVERAGE = "coverage (share answered)"
 
 Legend = list[tuple[str, dict[str, Any]]]
 """Each entry's text, and the style of its line."""
+Colours = dict[int, Any]
+"""The colour of each group that has one, by the group's index."""
 
 
 # The look of every figure
@@ -44,12 +47,16 @@ def label(name: str, limit: int = 32) -> str:
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[-limit // 2 + 1 :]}"
 
 
-def add_legend(where: Axes | Figure, entries: Legend, **options: Any) -> None:
+def _legend_of(where: Axes | Figure, lines: list[Line2D], **options: Any) -> None:
     """Add a legend whose labels stay text: matplotlib would drop ``_name`` and typeset ``$name$``."""
-    handles = [Line2D([], [], **style) for _, style in entries]
-    legend = where.legend(handles, ["-"] * len(entries), **{"frameon": False, "fontsize": 9, **options})
-    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=name, **PLAIN_TEXT)
+    legend = where.legend(lines, ["-"] * len(lines), **options)
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), **PLAIN_TEXT)
+
+
+def add_legend(where: Axes | Figure, entries: Legend, **options: Any) -> None:
+    lines = [Line2D([], [], label=name, **style) for name, style in entries]
+    _legend_of(where, lines, **{"frameon": False, "fontsize": 9, **options})
 
 
 def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
@@ -60,107 +67,95 @@ def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
     axes.set_axisbelow(True)
 
 
-def _style_rate_axes(axes: Axes, title: str, y_label: str) -> None:
-    style_axes(axes, title, "average coverage", y_label)
-    axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
-    axes.set_xticks(*_TICKS)
-    axes.set_yticks(*_TICKS)
-
-
-def _colours(summary: Summary) -> dict[int, str]:
+def _named_groups(summary: Summary) -> list[int]:
     """Choose the groups that get a colour and a name: all of a few, or the worst served of many."""
     groups = summary["groups"]
     if len(groups) <= len(COLOURS):
-        return dict(enumerate(COLOURS[: len(groups)]))
-    urgent = sorted(range(len(groups)), key=lambda index: groups[index]["urgency"])
-    return dict(zip(urgent, COLOURS[1:] + COLOURS[:1], strict=False))
+        return list(range(len(groups)))
+    return sorted(range(len(groups)), key=lambda index: groups[index]["urgency"])[: len(COLOURS)]
 
 
-def _line(axes: Axes, summary: Summary, series: Any, **style: Any) -> None:
-    marker = "o" if len(series) <= 12 else ""
-    axes.plot(*np.array([summary["coverage"], series], float), marker=marker, markersize=3, **style)
+def _line(axes: Axes, summary: Summary, series: Any, width: float = 1.0, **style: Any) -> Line2D:
+    """Draw a series against coverage. ``width`` multiplies that of the style in use."""
+    if len(series) <= 12:
+        style["marker"] = "."
+    points = np.array([summary["coverage"], series], float)
+    return axes.plot(*points, linewidth=width * rcParams["lines.linewidth"], **style)[0]
 
 
-def _band(axes: Axes, summary: Summary, group: GroupSummary, colour: str) -> None:
+def _reference(axes: Axes, summary: Summary, series: Any, name: str, dashes: str) -> Line2D:
+    return _line(axes, summary, series, 0.8, label=name, linestyle=dashes, color=rcParams["text.color"], zorder=4)
+
+
+def _band(axes: Axes, summary: Summary, group: GroupSummary, colour: Any) -> None:
     edges = np.array([summary["coverage"], group["low"], group["high"]], float)
     axes.fill_between(*edges, color=colour, alpha=0.14, linewidth=0)
 
 
-def _group_legend(summary: Summary) -> Legend:
-    colours, groups = _colours(summary), summary["groups"]
-    entries: Legend = [
-        (f"{label(groups[index]['name'])} (n={groups[index]['count']:,})", {"color": colour, "linewidth": 2.4})
-        for index, colour in colours.items()
-    ]
-    others, drawn = summary["num_groups"] - len(colours), len(groups) - len(colours)
-    if others:
-        amount = drawn if drawn == others else f"{drawn} of {others:,}"
-        entries.append((f"{amount} other group{'s' if others > 1 else ''}", {"color": _MUTED}))
-    return [*entries, ("average", _AVERAGE)]
+# The panels. Each returns the lines that its legend names.
 
 
-# The panels
-
-
-def _draw_rate(key: str, title: str, y_label: str, axes: Axes, summary: Summary) -> None:
+def _draw_rate(key: str, axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
     """Draw a line for each group, and one for all rows if the summary has that."""
-    colours = _colours(summary)
+    lines = []
     for index, group in enumerate(summary["groups"]):
-        width = 1.5 if index in colours else 0.7
+        width = 1.0 if index in colours else 0.5
         if index == summary["worst"]:
-            width = 2.4
+            width = 1.6
         series = {**group, **group["rates"]}[key]
-        _line(axes, summary, series, color=colours.get(index, _MUTED), linewidth=width, zorder=1 + width)
+        lines.append(_line(axes, summary, series, width, color=colours.get(index, _MUTED), zorder=2 + width))
+    named = [lines[index] for index in colours]
+    for index in colours:
+        lines[index].set_label(printable(summary["groups"][index]["name"]))
+    others = [line for line in lines if line not in named]
+    if others:
+        others[0].set_label(f"{len(others)} more")
+        named.append(others[0])
     average = {**summary, **summary["rates"]}.get(key)
     if average:
-        _line(axes, summary, average, **_AVERAGE)
-    _style_rate_axes(axes, title, y_label)
+        named.append(_reference(axes, summary, average, "average", "-."))
+    return named
 
 
-def _draw_accuracy(axes: Axes, summary: Summary, title: str = "Accuracy, with 95% intervals") -> None:
-    for index, colour in _colours(summary).items():
+def _draw_accuracy(axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
+    for index, colour in colours.items():
         if len(summary["groups"]) <= len(COLOURS) or index == summary["worst"]:
             _band(axes, summary, summary["groups"][index], colour)
-    _draw_rate("accuracy", title, "accuracy of kept rows", axes, summary)
+    return _draw_rate("accuracy", axes, summary, colours)
 
 
-def _draw_worst_group(axes: Axes, summary: Summary) -> None:
-    group: Any = summary["groups"][summary["worst"]]
-    colour = _colours(summary)[summary["worst"]]
-    entries: Legend = [
-        ("real", {"color": colour, "linewidth": 2.4}),
-        ("group-agnostic", {"color": "black", "linestyle": "--", "linewidth": 1.3}),
+def _draw_worst_group(axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
+    group, colour = summary["groups"][summary["worst"]], colours[summary["worst"]]
+    _band(axes, summary, group, colour)
+    lines = [
+        _line(axes, summary, group["accuracy"], 1.6, color=colour, label="real"),
+        _reference(axes, summary, group["agnostic"], "group-agnostic", "--"),
     ]
     if group["robin_hood"][0] is not None:  # overlapping groups have none
-        entries.append(("Robin Hood", {"color": "#555555", "linestyle": ":", "linewidth": 1.6}))
-    _band(axes, summary, group, colour)
-    for key, (_, style) in zip(("accuracy", "agnostic", "robin_hood"), entries, strict=False):
-        _line(axes, summary, group[key], **style)
-    _style_rate_axes(axes, f"Worst group: {label(group['name'], 20)}", "accuracy of kept rows")
-    add_legend(axes, entries, loc="best")
+        lines.append(_reference(axes, summary, group["robin_hood"], "Robin Hood", ":"))
+    return lines
 
 
-def _draw_coverage(axes: Axes, summary: Summary) -> None:
-    _draw_rate("coverage", "Coverage by group", "share of rows kept", axes, summary)
+def _draw_coverage(axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
+    lines = _draw_rate("coverage", axes, summary, colours)
     if summary["rates"]:
-        style: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.8}
-        _line(axes, summary, summary["rates"]["positive_coverage"], **style)
-        add_legend(axes, [("positives", style)], loc="upper left")
+        lines.append(_reference(axes, summary, summary["rates"]["positive_coverage"], "positives", ":"))
+    return lines
 
 
-def _draw_margins(axes: Axes, summary: Summary) -> None:
+def _draw_margins(axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
     # Pairs of stored bins are joined, as small groups look ragged at the full resolution.
     edges = np.array(summary["margin_edges"][::2], float)
-    for index, colour in _colours(summary).items():
+    lines = []
+    for index, colour in colours.items():
         group = summary["groups"][index]
-        if group["count"]:
-            share = np.array(group["margins"], float).reshape(-1, 2).sum(1) / group["count"]
-            axes.stairs(share, edges, color=colour, linewidth=2.2 if index == summary["worst"] else 1.3)
-    axes.axvline(0, color="black", linewidth=0.8)
-    style_axes(axes, "Margins", "← sure and wrong    sure and right →", "share of the group")
+        share = np.array(group["margins"], float).reshape(-1, 2).sum(1) / max(group["count"], 1)
+        lines += axes.step(edges, [*share, 0], where="post", color=colour, label=printable(group["name"]))
+    axes.axvline(0, color=_MUTED)
+    return lines
 
 
-def _draw_labels(axes: Axes, summary: Summary) -> None:
+def _draw_labels(axes: Axes, summary: Summary, colours: Colours) -> list[Line2D]:
     """Draw what abstaining on a fifth does to the sensitivity of each label, or of the 20 that lose most."""
     pairs = {
         name: np.array(each["rates"]["sensitivity"], float)[[0, nearest_point(each, 0.8)]]
@@ -169,65 +164,121 @@ def _draw_labels(axes: Axes, summary: Summary) -> None:
     }
     names = sorted(pairs, key=lambda name: np.nan_to_num(pairs[name][0] - pairs[name][1]))[-20:]
     for row, name in enumerate(names):
-        axes.plot(pairs[name], [row, row], color=_MUTED, marker="o", markersize=4)
-        axes.plot(pairs[name][1], row, color="black", marker="o", markersize=4)
-    style_axes(axes, "Sensitivity by label", "coverage 100% (grey) and 80% (black)", "")
-    axes.set(xlim=(-0.04, 1.04))
-    axes.set_xticks(*_TICKS)
-    axes.set_yticks(range(len(names)), [label(name, 12) for name in names], fontsize=7.5, **PLAIN_TEXT)
-    axes.tick_params(axis="y", length=0, pad=1)
+        axes.plot(pairs[name], [row, row], color=_MUTED, marker=".")
+        axes.plot(pairs[name][1], row, color=colours[summary["worst"]], marker="o")
+    axes.set_yticks(range(len(names)), list(map(printable, names)), **PLAIN_TEXT)
+    axes.set_xlim(-0.04, 1.04)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return []
 
 
-PANELS: dict[str, Callable[[Axes, Summary], None]] = {
-    "accuracy": _draw_accuracy,
-    "worst_group": _draw_worst_group,
-    "sensitivity": partial(_draw_rate, "sensitivity", "Sensitivity", "share of kept positives found"),
-    "specificity": partial(_draw_rate, "specificity", "Specificity", "share of kept negatives cleared"),
-    "labels": _draw_labels,
-    "margins": _draw_margins,
-    "coverage": _draw_coverage,
-    "right_kept": partial(_draw_rate, "tpr", "Right predictions kept", "share of right predictions"),
-    "wrong_kept": partial(_draw_rate, "fpr", "Wrong predictions kept", "share of wrong predictions"),
+class Panel(NamedTuple):
+    """How to draw a panel, and its words. ``{worst}`` in a title stands for the worst group's name."""
+
+    draw: Callable[[Axes, Summary, Colours], list[Line2D]]
+    title: str
+    y_label: str
+    x_label: str = _COVERAGE
+
+
+PANELS = {
+    "accuracy": Panel(_draw_accuracy, "Accuracy, with 95% intervals", "accuracy of the answers"),
+    "worst_group": Panel(_draw_worst_group, "Worst group: {worst}", "accuracy of the answers"),
+    "sensitivity": Panel(partial(_draw_rate, "sensitivity"), "Sensitivity", "share of kept positives found"),
+    "specificity": Panel(partial(_draw_rate, "specificity"), "Specificity", "share of kept negatives cleared"),
+    "labels": Panel(_draw_labels, "Sensitivity by label", "", "coverage 100% (grey) and 80%"),
+    "margins": Panel(_draw_margins, "Margins", "share of the group", "← sure and wrong    sure and right →"),
+    "coverage": Panel(_draw_coverage, "Coverage by group", "share of the group answered"),
+    "right_kept": Panel(partial(_draw_rate, "tpr"), "Right predictions kept", "share of right predictions"),
+    "wrong_kept": Panel(partial(_draw_rate, "fpr"), "Wrong predictions kept", "share of wrong predictions"),
 }
 
 
 def panels_of(summary: Summary) -> list[str]:
-    """Name the panels of a summary's overview: six, two more with two classes, and one fewer with none."""
-    left_out = ["margins" if summary["labels"] else "labels"]
-    if len(summary["margin_edges"]) < 2:  # a task without classes has no margins
-        left_out.append("margins")
-    if not summary["rates"]:
-        left_out += ["sensitivity", "specificity"]
-    return [name for name in PANELS if name not in left_out]
+    """Name the panels that a summary has the numbers for."""
+    has_rates, has_margins = summary["rates"], len(summary["margin_edges"]) > 1
+    needs = {"sensitivity": has_rates, "specificity": has_rates, "labels": summary["labels"], "margins": has_margins}
+    return [name for name in PANELS if needs.get(name, True)]
 
 
-# Whole figures
+def _draw(name: str, axes: Axes, summary: Summary, colours: Colours) -> tuple[str, list[Line2D]]:
+    """Draw a panel's data and axes. Return its title, and the lines for its legend."""
+    panel = PANELS[name]
+    lines = panel.draw(axes, summary, colours)
+    axes.set_xlabel(panel.x_label)
+    axes.set_ylabel(panel.y_label)
+    if panel.x_label == _COVERAGE:
+        axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return panel.title.format(worst=summary["groups"][summary["worst"]]["name"]), lines
 
 
-def plot_accuracy(summary: Summary, axes: Axes | None = None) -> tuple[Any, Axes]:
-    """Draw the accuracy panel alone, with its legend."""
-    axes = axes or new_figure(6.4, 4.8, layout="constrained").subplots()
-    _draw_accuracy(axes, summary, "Accuracy by group, with 95% intervals")
-    add_legend(axes, _group_legend(summary), loc="best")
+def plot_panel(summary: Summary, name: str, axes: Axes | None) -> tuple[Any, Axes]:
+    """Draw one panel with whole names, in the user's style and in the next colours of the axes' cycle."""
+    if name not in panels_of(summary):
+        raise ValueError(f"`panel` must be one of {panels_of(summary)}, got {name!r}.")
+    axes = axes or Figure(layout="constrained").subplots()
+    colours = {}
+    for index in [summary["worst"]] if name in ("worst_group", "labels") else _named_groups(summary):
+        (probe,) = axes.plot([], [])  # the only public way to read the cycle
+        colours[index] = probe.get_color()
+        probe.remove()
+    title, lines = _draw(name, axes, summary, colours)
+    if name != "labels":
+        _legend_of(axes, lines)
+        if summary["label"] is not None:
+            title += f" ({summary['label']})"
+    axes.set_title(printable(title), **PLAIN_TEXT)
     return axes.figure, axes
 
 
+# Whole figures, in this package's style. Long names are shortened to fit.
+
+
+def _draw_styled(name: str, axes: Axes, summary: Summary, title: str = "") -> list[Line2D]:
+    own_title, lines = _draw(name, axes, summary, dict(zip(_named_groups(summary), COLOURS, strict=False)))
+    style_axes(axes, title or label(own_title), axes.get_xlabel(), axes.get_ylabel())
+    for line in lines:
+        line.set_label(label(str(line.get_label())))
+    if name == "worst_group":
+        _legend_of(axes, lines, fontsize=9, edgecolor="none")
+    if name == "labels":
+        axes.set_yticklabels([label(text.get_text(), 12) for text in axes.get_yticklabels()], size=7.5, **PLAIN_TEXT)
+        axes.tick_params(axis="y", length=0, pad=1)
+    return lines
+
+
+def _heading(summary: Summary, title: str, limit: int) -> str:
+    if summary["label"] is not None:
+        title += f": {label(summary['label'], limit)}"
+    return title if summary["epoch"] is None else f"{title}, epoch {summary['epoch']}"
+
+
+def card(summary: Summary) -> Figure:
+    """Draw the accuracy panel alone, to be legible in TensorBoard's cards, which are some 330 pixels wide."""
+    figure = new_figure(4, 3.6, layout="constrained")
+    figure.set_dpi(200)
+    lines = _draw_styled("accuracy", figure.subplots(), summary, _heading(summary, "Accuracy", 16))
+    longest = max(len(str(line.get_label())) for line in lines)
+    columns = 2 if longest <= 18 else 1
+    _legend_of(figure, lines, loc="outside lower center", ncols=columns, frameon=False, fontsize=10, labelspacing=0.1)
+    return figure
+
+
 def overview(summary: Summary) -> Figure:
-    """Draw the figure that the callback logs."""
-    figure, names = new_figure(13.5, 8.6), panels_of(summary)
+    """Draw all the panels. With several labels, theirs takes the place of the margins."""
+    figure = new_figure(13.5, 8.6)
+    names = [name for name in panels_of(summary) if name != "margins" or not summary["labels"]]
     # The layout is fixed, as a computed one would double the time to draw.
     figure.subplots_adjust(left=0.06, right=0.98, top=0.91, bottom=0.135, wspace=0.36, hspace=0.32)
+    lines = {}
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(2, (len(names) + 1) // 2, place)
-        PANELS[name](axes, summary)
-    title = "What abstention does to each group"
-    if summary["label"] is not None:
-        title += f": {label(summary['label'], 60)}"
-    if summary["epoch"] is not None:
-        title += f", epoch {summary['epoch']}"
+        lines[name] = _draw_styled(name, figure.add_subplot(2, (len(names) + 1) // 2, place), summary)
+    title = _heading(summary, "What abstention does to each group", 60)
     figure.suptitle(title, x=0.06, y=0.985, ha="left", fontsize=14, **PLAIN_TEXT)
-    entries = _group_legend(summary)
-    add_legend(figure, entries, loc="lower center", ncols=4 if len(entries) > 5 else 5, fontsize=10)
+    named = lines["coverage"]  # this panel has every kind of line
+    _legend_of(figure, named, loc="lower center", ncols=4 if len(named) > 6 else 6, frameon=False, fontsize=10)
     return figure
 
 
@@ -236,9 +287,9 @@ def side_by_side(runs: Mapping[str, Summary]) -> Figure:
     figure = new_figure(4.6 * len(runs), 7.6, layout="constrained")
     grid = figure.subplots(2, len(runs), squeeze=False)
     for (title, summary), (top, bottom) in zip(runs.items(), grid.T, strict=True):
-        _draw_accuracy(top, summary, title)
-        _draw_worst_group(bottom, summary)
-    add_legend(figure, _group_legend(summary), loc="outside lower center", ncols=3)
+        lines = _draw_styled("accuracy", top, summary, title)
+        _draw_styled("worst_group", bottom, summary)
+    _legend_of(figure, lines, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 

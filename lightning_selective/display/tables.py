@@ -1,7 +1,9 @@
 """Tables as text, for terminals and for Markdown."""
 
 import string
+import textwrap
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from lightning_selective.display.summary import Summary, by_label, cost_at, full_accuracy, nearest_point, sensitivity_of
@@ -11,9 +13,9 @@ from lightning_selective.functional.tensors import nan_max, spread
 from lightning_selective.text import align, percent, printable
 
 Table = list[list[str]]
-_SENSITIVITY_HEADER = ("sensitivity at 100%", "sensitivity", "change", "95% interval", "positives kept")
+# The columns have the names that they have in the tab.
+_SENSITIVITY_HEADER = ("Found without abstention", "Found of those kept", "Change", "95% interval", "Positives kept")
 _ENTITIES = {ord(mark): f"&#{ord(mark)};" for mark in string.punctuation}
-NOT_FIRM = "Not firm yet: over many validations, chance alone can give a finding like this."
 
 
 def points(value: float | None, reference: float | None) -> str:
@@ -50,16 +52,13 @@ def group_table(summary: Summary, at: int) -> Table:
             name += " (worst)"
         rows.append(
             {
-                "group": name,
-                "rows": f"{group['count']:,}",
-                "at 100%": percent(full_accuracy(group)),
-                "kept": f"{group['kept'][at]:,}",
-                "accuracy": percent(accuracy),
+                "Group": name,
+                "Rows": f"{group['count']:,}",
+                "Accuracy if all are answered": percent(full_accuracy(group)),
+                "Share answered": percent(group["coverage"][at]),
+                "Accuracy of the answers": percent(accuracy),
                 "95% interval": "–" if accuracy is None else _interval(group["low"][at], group["high"][at]),
-                "vs agnostic": points(accuracy, group["agnostic"][at]),
-                "vs Robin Hood": points(accuracy, group["robin_hood"][at]),
-                "right kept": percent(group["tpr"][at]),
-                "wrong kept": percent(group["fpr"][at]),
+                "If treated alike": percent(group["agnostic"][at]),
             }
         )
     return [list(rows[0]), *(list(row.values()) for row in rows)]
@@ -69,8 +68,8 @@ def class_table(summary: Summary, at: int) -> Table:
     """Sensitivity and specificity, before abstention and with it. Empty with more than two classes."""
     if not summary["rates"]:
         return []
-    rows = [["group", *_SENSITIVITY_HEADER, "specificity at 100%", "specificity"]]
-    all_rows: Any = {**summary, "name": "all rows"}
+    rows = [["Group", *_SENSITIVITY_HEADER, "Specificity without abstention", "Specificity of those kept"]]
+    all_rows: Any = {**summary, "name": "all rows, weighted" if summary["weighted"] else "all rows"}
     for each in [all_rows, *summary["groups"]]:
         specificity = each["rates"]["specificity"]
         rows.append(
@@ -87,7 +86,7 @@ def _cells(found: dict[str, Any]) -> list[str]:
 
 def label_table(summary: Summary, coverage: float) -> Table:
     """A row for each of several labels, from the one that loses most sensitivity."""
-    rows = [["label", *_SENSITIVITY_HEADER, "group that loses most", "its sensitivity"]]
+    rows = [["Label", *_SENSITIVITY_HEADER, "Group that loses most", "Found in that group"]]
     costs = {label: cost_at(each, nearest_point(each, coverage)) for label, each in by_label(summary).items()}
     for label, cost in sorted(costs.items(), key=lambda pair: -(pair[1]["overall"]["loss"] or 0)):
         own = cost["of_group"]
@@ -96,12 +95,18 @@ def label_table(summary: Summary, coverage: float) -> Table:
     return rows if costs else []
 
 
+def _aligned(table: Table) -> str:
+    """Wrap the header, so that the table fits a terminal."""
+    header = zip_longest(*(textwrap.wrap(title, 12) for title in table[0]), fillvalue="")
+    return align([*map(list, header), *table[1:]])
+
+
 def text_table(summary: Summary, coverage: float) -> str:
     at = nearest_point(summary, coverage)
     labels, classes = label_table(summary, coverage), class_table(summary, at)
-    blocks = [f"Each label at {percent(coverage, 0)} coverage:\n{align(labels)}"] if labels else []
-    blocks.append(f"{printable(_caption(summary, at))}\n{align(group_table(summary, at))}")
-    return "\n\n".join([*blocks, align(classes)] if classes else blocks)
+    blocks = [f"Each label at {percent(coverage, 0)} coverage:\n{_aligned(labels)}"] if labels else []
+    blocks.append(f"{printable(_caption(summary, at))}\n{_aligned(group_table(summary, at))}")
+    return "\n\n".join([*blocks, _aligned(classes)] if classes else blocks)
 
 
 def _markdown(table: Table) -> str:
@@ -113,20 +118,14 @@ def markdown_tables(summary: Summary, coverages: Sequence[float]) -> str:
     blocks = []
     for coverage in coverages:
         at = nearest_point(summary, coverage)
-        # TensorBoard breaks the words of a table that is too wide, so two pairs of columns share one each.
-        narrow = [
-            [name, start, f"{kept} of {size}", f"{accuracy} ({interval})", *rest]
-            for name, size, start, kept, accuracy, interval, *rest in group_table(summary, at)
-        ]
+        tables = group_table(summary, at), class_table(summary, at), label_table(summary, coverage)
         blocks.append(escape_markdown(_caption(summary, at)))
-        blocks += map(_markdown, filter(None, (narrow, class_table(summary, at), label_table(summary, coverage))))
+        blocks += map(_markdown, filter(None, tables))
     return "\n\n".join(blocks)
 
 
 def markdown_verdict(summary: Summary) -> str:
-    lines = summary["verdict"] + summary["notes"]
-    if summary["serious"] and summary["firm"] is False:
-        lines.insert(0, NOT_FIRM)
+    lines = [f"Status: {summary['status']}.", *summary["verdict"], *summary["notes"]]
     repair = summary["repair"]
     if repair is None:
         return _paragraphs(lines)

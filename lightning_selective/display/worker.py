@@ -15,18 +15,18 @@ from lightning_selective.display.summary import Summary
 SECONDS_BETWEEN_FIGURES = 30  # a figure takes about half a second
 
 
-def draw(summary: Summary) -> bytes:
-    """Draw a summary's overview as a PNG."""
-    from lightning_selective.display.figure import overview, to_png
+def draw(summary: Summary, is_card: bool) -> bytes:
+    """Draw a summary as a PNG: one panel for TensorBoard, whose tab has the others, or else all of them."""
+    from lightning_selective.display.figure import card, overview, to_png
 
-    return to_png(overview(summary))
+    return to_png(card(summary) if is_card else overview(summary))
 
 
 class FigureWorker:
     """Draws the newest summary of each tag, and passes it to ``write(tag, png, step)`` on the caller's thread."""
 
-    def __init__(self, write: Callable[[str, bytes, int], None]) -> None:
-        self._write = write
+    def __init__(self, write: Callable[[str, bytes, int], None], is_card: bool) -> None:
+        self._write, self._is_card = write, is_card
         self.waiting: dict[str, tuple[Callable[[], Summary], int]] = {}
         """For each tag, a function that gives its newest summary, and that summary's step."""
         self._last_start = time.monotonic()
@@ -49,7 +49,7 @@ class FigureWorker:
             tag = next(iter(self.waiting))
             summarize, _ = self.waiting[tag]
             self._executor = self._executor or ProcessPoolExecutor(1, env={"OPENBLAS_NUM_THREADS": "1"})
-            future = self._executor.submit(draw, summarize())
+            future = self._executor.submit(draw, summarize(), self._is_card)
             self._job = tag, self.waiting.pop(tag), future
 
     def finish(self) -> None:
@@ -57,7 +57,7 @@ class FigureWorker:
         self._stop()
         while self.waiting:
             tag, (summarize, step) = self.waiting.popitem()
-            self._write(tag, draw(summarize()), step)
+            self._write(tag, draw(summarize(), self._is_card), step)
 
     def _stop(self) -> None:
         if self._job is not None:

@@ -50,10 +50,10 @@ class SelectiveCurve(SelectiveMetric):
 
     def plot(self, val: SelectiveCurves | None = None, ax: Any = None, *, group_names: list[str] | None = None) -> Any:
         """Draw group accuracy against average coverage on ``ax``, or on a new figure. Returns (figure, axes)."""
-        from lightning_selective.display.figure import plot_accuracy
+        from lightning_selective.display.figure import plot_panel
         from lightning_selective.display.summarize import summarize
 
-        return plot_accuracy(summarize(self.compute() if val is None else val, group_names), ax)
+        return plot_panel(summarize(self.compute() if val is None else val, group_names), "accuracy", ax)
 
 
 class _AtCoverage(SelectiveMetric):

@@ -69,12 +69,12 @@ class Publisher:
         self._trainer, self._coverages = trainer, coverages
         self._own_key = re.compile(rf"(train|val|test)_{re.escape(name)}(_\w[\w.]*)?/")
         self._draws = figure and not trainer.fast_dev_run
-        self._figures = FigureWorker(self._write_figure)
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
         self._patches = Patches()
         experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
         self._writers: list[Any] = list(filter(events.is_writer, experiments))
+        self._figures = FigureWorker(self._write_figure, is_card=bool(self._writers))
         for writer in self._writers:
             # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
@@ -157,10 +157,13 @@ def _log_with_own_keys(
     """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
     others = {key: value for key, value in metrics.items() if key not in own}
     with never_fatal(f"write its scalars to {type(logger).__name__}"):
+        scalars = {key: value for key, value in metrics.items() if key in own}
+        if is_logger(logger, "TensorBoardLogger"):
+            scalars = events.without_empty_series(logger.experiment, scalars)
         if type(logger).__name__ != "TensorBoardLogger" or logger._prefix:
             renamed = keys_for(logger, own)
-            return log_metrics({renamed.get(key, key): value for key, value in metrics.items()}, step)
-        events.write_scalars(logger.experiment, {key: metrics[key] for key in own}, step)
+            return log_metrics(others | {renamed.get(key, key): value for key, value in scalars.items()}, step)
+        events.write_scalars(logger.experiment, scalars, step)
         return log_metrics(others, step)
     if others.keys() - {"epoch"}:
         log_metrics(others, step)

@@ -330,10 +330,10 @@ class SelectiveMonitor(RowStore):
 
     def plot(self, val: Report | None = None, ax: Any = None) -> Any:
         """Draw group accuracy against coverage, for ``val`` or else the current report. Returns (figure, axes)."""
-        from lightning_selective.display.figure import plot_accuracy
+        from lightning_selective.display.figure import plot_panel
         from lightning_selective.display.summarize import summarize_report
 
-        return plot_accuracy(summarize_report(self.compute() if val is None else val), ax)
+        return plot_panel(summarize_report(self.compute() if val is None else val), "accuracy", ax)
 
 
 def _repeats_a_cluster(rows: Rows, task: Task) -> bool:

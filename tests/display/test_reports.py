@@ -1,6 +1,7 @@
 """What the callback writes, read back from real event files."""
 
 import io
+import math
 import re
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch.utils.tensorboard import SummaryWriter
 from toys import Model, assert_close, data, loader, trainer, watch
 
+from lightning_selective import evaluate
 from lightning_selective.cli import demo, main
-from lightning_selective.display.figure import PANELS, new_figure, overview, to_png
+from lightning_selective.display.figure import card, new_figure, overview, plot_panel, to_png
 from lightning_selective.display.summarize import summarize
 from lightning_selective.display.summary import SummaryError, decode, encode
 from lightning_selective.functional import selective_curves
@@ -56,7 +58,7 @@ def test_each_epoch_reaches_tensorboard_and_other_loggers():
     assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
 
     page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
-    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == [8] * (4 + 5) * 3
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == ([7] * 4 + [8] * 5) * 3
     assert not re.search("<(img|a|strong|em|h1)", page)
 
 
@@ -91,9 +93,9 @@ def test_figures_of_any_size(rows, groups):
     curves = selective_curves(x[:, 0], y, g, groups, confidence=confidence)
     summary = decode(encode(summarize(curves, [f"_$\\x{index}$" for index in range(groups)])))
     figure = overview(summary)
-    assert to_png(figure) and len(summary["groups"]) == min(groups, 100)
+    assert to_png(figure) and to_png(card(summary)) and len(summary["groups"]) == min(groups, 100)
     names = [text.get_text() for text in figure.legends[0].get_texts()]
-    assert len(names) <= 8 and names[0].startswith(f"_$\\x{int(curves.worst_group)}$")
+    assert len(names) <= 9 and names[0].startswith(f"_$\\x{int(curves.worst_group)}$")
 
 
 @pytest.mark.parametrize(
@@ -104,9 +106,85 @@ def test_a_panel_draws_each_groups_curve_on_the_given_axes(panel, field):
     x, y, g = data(400)
     curves = selective_curves(x[:, 1], y, g, 4, coverages=[1.0, 0.7])
     other, axes = new_figure(4, 3).subplots(2)
-    PANELS[panel](axes, summarize(curves))
+    plot_panel(summarize(curves), panel, axes)
     assert_close([line.get_ydata().tolist() for line in axes.lines[:4]], getattr(curves, f"group_{field}"))
     assert not other.lines
+
+
+def test_a_panel_for_a_paper_has_the_users_style_and_whole_names():
+    x, y, g = data(400)
+    names = [f"_${index} patients of the northern district's teaching hospital$" for index in range(4)]
+    report = evaluate(x[:, 1], y, g, group_names=names)
+    worst = int(report.curves.worst_group)
+    style = {"font.size": 7, "lines.linewidth": 5, "axes.prop_cycle": matplotlib.cycler(color=list("rgbm"))}
+    with matplotlib.rc_context(style):
+        figure = new_figure(6, 3)
+        left, right = figure.subplots(1, 2)
+        right.set_prop_cycle(color=list("cykr"))
+        assert report.plot(panel="worst_group", ax=left) is report.plot(ax=right) is figure
+    assert len(figure.axes) == 2 and names[worst] in left.get_title() and to_png(figure)
+    assert_close(left.lines[0].get_ydata(), report.curves.group_accuracy[worst])
+    assert left.lines[0].get_color() == "r" and [line.get_color() for line in right.lines[:4]] == list("cykr")
+    legend = right.get_legend().get_texts()
+    assert [text.get_text() for text in legend] == [*names, "average"]
+    assert {text.get_fontsize() for text in (*legend, right.xaxis.label, *right.get_xticklabels())} == {7}
+    assert min(line.get_linewidth() for line in right.lines) >= 4 and right.spines["top"].get_visible()
+    for unknown in ("worst", "labels"):
+        with pytest.raises(ValueError, match="one of .*'worst_group'.*'margins'"):
+            report.plot(panel=unknown)
+
+
+def test_a_panel_of_one_label():
+    x, y, g = data(400)
+    labels = ["an enlarged cardiomediastinum", "effusion"]
+    report = evaluate(x[:, :2], torch.stack([y, y], 1), g, labels=labels)
+    for label in labels:
+        (axes,) = report.plot("accuracy", label=label).axes
+        assert label in axes.get_title()
+        assert_close(axes.lines[0].get_ydata(), report.labels[label].curves.group_accuracy[0])
+    assert {text.get_text() for text in report.plot("labels").axes[0].get_yticklabels()} == set(labels)
+    with pytest.raises(ValueError, match="one of .*effusion"):
+        report.plot("accuracy", label="hernia")
+
+
+def test_tensorboard_gets_one_panel_and_no_series_that_is_always_nan():
+    x, y, _ = data(200)
+    rows, key = loader(x, y, y, batch_size=100), "val_selective_group_sensitivity_cov80/group 0"
+    callback = watch(figure=True)  # two groups are empty, and the others have one class each
+    (fitted := trainer(callback, logger=TensorBoardLogger(".", "tb", ""))).fit(Model(), rows, rows)
+    assert fitted.callback_metrics[key].isnan()  # a checkpoint that monitors it still finds it
+    callback.report.to_tensorboard("loop")
+    for log in (events("tb"), events("loop")):
+        tags = log.Tags()["scalars"]
+        assert key.replace("group 0", "group 1") in tags
+        assert not any(math.isnan(log.Scalars(tag)[0].value) for tag in tags)
+        assert log.Images("val_selective/curves")[0].width == 800
+    for step, groups in enumerate([y, 0 * y]):  # a series that stops having a value shows it
+        evaluate(x[:, 1], y, groups, num_groups=2).to_tensorboard("lost", step, figure=False)
+    assert math.isnan(events("lost").Scalars("val_selective_group_accuracy/group 1")[1].value)
+
+
+def test_a_loop_has_the_epochs_and_the_statuses_of_a_callback():
+    # Twelve errors among 40 rows are evidence enough at the first validation, and not at the last.
+    groups, rows = torch.arange(440) >= 400, torch.arange(440)
+    is_wrong = torch.where(groups, rows < 412, rows % 12 == 0)
+    target = rows % 2
+    logits = torch.where(is_wrong ^ (target == 1), 2.0, -2.0)
+
+    class Fixed(Model):
+        def validation_step(self, batch, batch_idx):
+            return {"logits": logits, "target": target, "group": groups.long()}
+
+    fitted = trainer(watch(2, group_key="group"), max_epochs=12, logger=TensorBoardLogger(".", "tb", ""))
+    fitted.fit(Fixed(), loader(*data(8, groups=2)), loader(*data(440, groups=2), batch_size=440))
+    for epoch in range(12):
+        evaluate(logits, target, groups.long()).to_tensorboard("loop", 50 * epoch, epoch=epoch, figure=False)
+    seen = []
+    for folder in ("tb", "loop"):
+        written = events(folder).Tensors("val_selective/summary")
+        summaries = [decode(event.tensor_proto.string_val[0]) for event in written]
+        seen.append(sorted((each["epoch"], each["look"], each["status"]) for each in summaries))
+    assert seen[0] == seen[1] and seen[1][0] == (0, 1, "serious") and seen[1][-1][2] != "serious"
 
 
 @pytest.mark.parametrize("damage", [{"accuracy": [0.5]}, {"coverage": ["a", "b"]}, {"worst": 9}, {"version": 0}])
@@ -156,7 +234,7 @@ def test_a_plain_loop_writes_what_the_callback_writes():
                 f"val_selective/{tag}" for tag in ("groups/text_summary", "summary", "verdict/text_summary")
             ]
             written = log.Tensors("val_selective/summary")
-            assert [event.step for event in written] == [0, 10] and len(log.Images("val_selective/curves")) == 1
+            assert sorted(event.step for event in written) == [0, 10] and len(log.Images("val_selective/curves")) == 1
             assert_close(decode(written[1].tensor_proto.string_val[0])["accuracy"], report.curves.accuracy)
             accuracy = report.scalars()["accuracy"]
             assert_close([event.value for event in log.Scalars("val_selective/accuracy")], [accuracy, accuracy])
