@@ -53,7 +53,6 @@ class Evaluation:
     def __init__(self, run: Any, index: int, wants_features: bool) -> None:
         """``run`` is its `Run`."""
         trainer, settings = run.trainer, run.settings
-        self._look = run.callback._position.look + 1 if trainer.state.fn == "fit" else 0
         self._run, self._trainer, self._settings, self._index = run, trainer, settings, index
         self._stage = internals.stage_of(trainer)
         module, repair = trainer.lightning_module, settings.repair
@@ -270,7 +269,7 @@ class Evaluation:
             is_validation=self._stage == "val",
             setting="callback",
             in_use=self._settings.in_use,
-            look=self._look,
+            look=self._run.callback._position.look + 1 if self._trainer.state.fn == "fit" else 0,
             example=None if self._example is None else self._example.on_host(),
             table=tables[self._index].metadata if self._index < len(tables) else None,
         )
