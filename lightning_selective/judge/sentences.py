@@ -111,7 +111,7 @@ def tell(
         who, step = _all_clear(curves, names, found, who, context)
     if "broken rule" in context.done:
         step = "Stop using the saved rule, as its promise is broken. Find what has changed, and make a new one."
-    elif "triage" in context.done:
+    elif "triage" in context.done and not useless:
         step = "Decide by the triage rule and its limits. These figures are of abstaining without it."
 
     if kept[worst]:

@@ -174,7 +174,7 @@ class Variants:
             confidence, logits = self._first
             changes = {"preds": logits.cpu()} if is_refit else {"confidence": confidence.cpu()}
             example = plain.example._replace(**changes)
-        shared = {name: getattr(plain, name) for name in ("is_validation", "setting", "table", "in_use")}
+        shared = {name: getattr(plain, name) for name in ("is_validation", "setting", "table", "in_use", "look")}
         monitor = self._refit if is_refit else self._opinion
         variant = monitor.finish(source, example=example, refusal=refusal or plain.refusal, **shared)
         if isinstance(self._head, BalancedHead):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from toys import Model, data, loader, trainer, watch
 
 from lightning_selective import evaluate, verdict
 from lightning_selective.cli import main
@@ -76,11 +77,11 @@ def test_a_second_opinion_at_its_ceiling_points_to_the_refit():
 
 
 def test_sizes_use_the_weights_and_say_so():
-    data = rows([0.99, 0.7, 0.7], 3000)
-    assert evaluate(*data, group_weights=[1, 1, 1]).verdict.status == "caution"
-    report = evaluate(*data, group_weights=[8, 1, 1])
+    sample = rows([0.99, 0.7, 0.7], 3000)
+    assert evaluate(*sample, group_weights=[1, 1, 1]).verdict.status == "caution"
+    report = evaluate(*sample, group_weights=[8, 1, 1])
     assert report.verdict.status == verdict(report.curves).status == "serious"
-    assert "weighted" in report.verdict.lines[0] and "weighted" not in str(evaluate(*data))
+    assert "weighted" in report.verdict.lines[0] and "weighted" not in str(evaluate(*sample))
 
 
 @pytest.mark.parametrize("copies", [1, 10])
@@ -126,3 +127,12 @@ def test_on_waterbirds_erm_is_serious_and_dro_is_caution(waterbirds, weights):
     for model, status in (("erm_logit", "serious"), ("dro_logit", "caution")):
         result = evaluate(waterbirds[model], waterbirds["y"], waterbirds["group"], group_weights=weights).verdict
         assert result.status == status and "group 2" in result.lines[0]
+
+
+def test_each_validation_of_a_fit_is_a_look_and_a_test_is_none():
+    callback, model, batches = watch(), Model(), loader(*data())
+    fitted = trainer(callback, max_epochs=3)
+    fitted.fit(model, batches, batches)
+    assert "This is validation 3." in str(callback.report)
+    fitted.test(model, batches, verbose=False)
+    assert "This is validation" not in str(callback.report)
