@@ -56,7 +56,7 @@ def _finish_curves(axes: Axes, y_label: str, legend: Legend) -> None:
     axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    add_legend(axes, legend, loc="best", fontsize=8)
+    add_legend(axes, legend, loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=2, fontsize=8)
 
 
 def _by_group(axes: Axes, experiment: Experiment, key: str, y_label: str) -> None:
@@ -175,7 +175,7 @@ def draw(shown: dict[int, list[Experiment]]) -> Figure:
             grid = [[row[0] for row in grid]]
         grids[number] = grid
     columns = max(2, *(len(grid[0]) for grid in grids.values()))
-    heights = [0.4 + 3.1 * len(grid) for grid in grids.values()]
+    heights = [0.4 + 3.4 * len(grid) for grid in grids.values()]
     figure = new_figure(4.2 * columns, sum(heights), layout="constrained")
     blocks = figure.subfigures(len(grids), squeeze=False, height_ratios=heights)
     for block, (number, grid) in zip(blocks.flat, grids.items(), strict=True):
