@@ -382,6 +382,15 @@ def test_a_run_gives_way_only_to_one_that_goes_on_from_its_end(page, open_tab):
     expect(tab.locator("#notes")).to_contain_text("This is epoch 0 of a + b/version_0")
 
 
+def test_a_loop_is_paired_with_a_trainer_from_its_first_epoch(page, open_tab):
+    fit("trainer", watch(name="loop"))
+    for epoch in range(3):
+        scores(epoch).to_tensorboard("logs/loop", epoch, prefix="val_loop", figure=False)
+    tab = open_tab("val_loop", [11, 2], "selective.run=loop&selective.other=trainer/version_0&selective.epoch=1")
+    page.expect(tab.locator(".subject")).to_contain_text(["step 1", "epoch 1"])
+    page.expect(tab.locator("#notes")).to_be_empty()
+
+
 def test_a_repair_is_named_and_stays_with_its_own_run_and_test(page, open_tab):
     model, expect = shortcut_model(), page.expect
     fitter = trainer(watch(repair=True, name="repair"), logger=TensorBoardLogger("logs", "erm", ""))

@@ -45,7 +45,6 @@ export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT
   const dots = ({ x, y, colour }) =>
     stretches(x, y).flat().map((at) => svg("circle", { cx: px(x[at]), cy: py(y[at]), r: 2.5, fill: colour }));
 
-  const guide = upright(xAxis.min, "guide");
   const picture = svg("svg", { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
     yAxis.ticks.flatMap((y) => [
       svg("path", { class: "grid", d: `M${LEFT} ${py(y)}H${WIDTH - RIGHT}` }),
@@ -60,8 +59,7 @@ export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT
     [...lines].sort((a, b) => (a.width ?? 1.6) - (b.width ?? 1.6)).map(stroke),
     lines.filter((line) => line.dots).flatMap(dots),
     [cursor ?? []].flat().filter((x) => x >= xAxis.min && x <= xAxis.max).map((x) => upright(x, "cursor")),
-    mark != null && [upright(mark, "mark"), svg("text", { class: "mark", x: px(mark) - 4, y: HEIGHT - BOTTOM - 6, "text-anchor": "end" }, "certified")],
-    guide);
+    mark != null && [upright(mark, "mark"), svg("text", { class: "mark", x: px(mark) - 4, y: HEIGHT - BOTTOM - 6, "text-anchor": "end" }, "certified")]);
 
   const tip = html("div", { class: "tip", hidden: true });
   const locate = (event) => {
@@ -81,7 +79,6 @@ export function chart({ id, title, xLabel, xAxis = PERCENT_AXIS, yAxis = PERCENT
       ...rows.map(({ line, value, note }) => html("div", {}, swatch(line), html("span", {}, note && `${note}, `, line.name), percent(value))));
     Object.assign(tip.style, along > 0.5 ? { left: "12%", right: "" } : { left: "", right: "4%" });
     tip.hidden = false;
-    guide.setAttribute("d", upright(snapped).getAttribute("d"));
   });
   picture.addEventListener("pointerleave", () => (tip.hidden = true));
   if (onPick) picture.addEventListener("click", (event) => onPick(locate(event)[0]));

@@ -6,18 +6,16 @@ const INK = "var(--ink)";
 const MAX_BANDS = 2; // with more groups drawn, only the worst has its interval
 export const runDash = (order) => (order ? "6 4" : null);
 
+/** The `lines(run)` of each run, dashed and named after their run if there are two. */
+const ofRuns = (runs, lines) => runs.flatMap((run, order) =>
+  lines(run).map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.title})` : line.name, dash: runDash(order) })));
+
 function groupLines({ runs, names, colours, hidden }, points) {
-  return runs.flatMap((run, order) => {
-    const shown = run.summary.groups.filter((group) => !hidden.has(group.name));
-    return shown.map((group) => {
-      const isWorst = group === run.summary.groups[run.summary.worst], colour = colours.get(group.name);
-      return {
-        name: runs.length > 1 ? `${names.get(group.name)} (${run.title})` : names.get(group.name),
-        colour: colour ?? "var(--muted)", dash: runDash(order), width: isWorst ? 2.6 : colour ? 1.6 : 0.9, faint: !colour,
-        ...points(run.summary, group, isWorst || (shown.length <= MAX_BANDS && runs.length === 1)),
-      };
-    });
-  });
+  return ofRuns(runs, ({ summary }) => summary.groups.filter((group) => !hidden.has(group.name)).map((group, _, shown) => {
+    const isWorst = group === summary.groups[summary.worst], colour = colours.get(group.name);
+    return { name: names.get(group.name), colour: colour ?? "var(--muted)", width: isWorst ? 2.6 : colour ? 1.6 : 0.9, faint: !colour,
+      ...points(summary, group, isWorst || (shown.length <= MAX_BANDS && runs.length === 1)) };
+  }));
 }
 
 function marginChart(view, runKey) {
@@ -50,9 +48,8 @@ function historyChart({ runs, coverage, onPlace }, runKey) {
     { name: "if treated alike", colour: INK, value: (entry) => at(entry, "agnostic", coverage) },
     { name: "at full coverage", colour: "var(--muted)", width: 2, value: (entry) => at(entry, "accuracy", 1) },
   ];
-  const lines = runs.flatMap(({ title, history }, order) => kinds.map((kind) => ({
-    ...kind, name: runs.length > 1 ? `${kind.name} (${title})` : kind.name, dash: runDash(order), dots: history.length <= 30,
-    x: history.map((entry) => entry.place), y: history.map(kind.value),
+  const lines = ofRuns(runs, ({ history }) => kinds.map((kind) => ({
+    ...kind, dots: history.length <= 30, x: history.map((entry) => entry.place), y: history.map(kind.value),
     notes: history.map((entry) => (entry.error || entry.problem ? "no results" : `${shorten(entry.name, 36)}${entry.source ? `, in ${shorten(entry.source, 36)}` : ""}`)),
   })));
   const own = runs[0].history.map((entry) => entry.place);
@@ -77,26 +74,19 @@ export function charts(view) {
   const accuracy = groupLines(view, ({ coverage: x }, group, banded) =>
     ({ x, y: group.accuracy, ...(banded && { low: group.low, high: group.high }) }));
   const mean = ({ weighted }) => (weighted ? "weighted average" : "average"), meanKey = { name: mean(summary), colour: INK };
-  const averages = runs.map((run, order) => ({ name: runs.length > 1 ? `${mean(run.summary)} (${run.title})` : mean(run.summary),
-    x: run.summary.coverage, y: run.summary.accuracy, colour: INK, width: 1.2, dash: runDash(order) }));
+  const average = (name) => ofRuns(runs, ({ summary }) => [{ ...meanKey, name: mean(summary), width: 1.2, x: summary.coverage, y: summary[name] ?? summary.rates[name] ?? [] }]);
   const groupKey = [...colours].filter(([name]) => !hidden.has(name)).map(([name, colour]) => ({ name: names.get(name), colour }));
   const references = [
     { name: "real", field: "accuracy", colour: colours.get(worst.name) ?? "var(--c1)", width: 2.6 },
     { name: "if treated alike (group-agnostic)", field: "agnostic", colour: INK },
     { name: "if levelled (Robin Hood)", field: "robin_hood", colour: "var(--muted)", width: 2 },
   ].filter((line) => worst[line.field].some((value) => value != null));
-  const against = runs.flatMap((run, order) => {
-    const group = run.summary.groups.find(({ name }) => name === worst.name);
-    return group ? references.map((line) => ({ ...line, name: runs.length > 1 ? `${line.name} (${run.title})` : line.name,
-      x: run.summary.coverage, y: group[line.field], dash: runDash(order),
-      ...(line.field === "accuracy" && { low: group.low, high: group.high }) })) : [];
-  });
-
-  const average = (name) => runs.map((run, order) => ({ ...averages[order], y: run.summary.rates[name] ?? [] }));
+  const against = ofRuns(runs, ({ summary }) => summary.groups.filter(({ name }) => name === worst.name).flatMap((group) =>
+    references.map((line) => ({ ...line, x: summary.coverage, y: group[line.field], ...(line.field === "accuracy" && { low: group.low, high: group.high }) }))));
   const rateChart = (name, title) => summary.rates[name] && byCoverage(name, title, [...field(name), ...average(name)], [meanKey]);
 
   return [
-    byCoverage("accuracy", "Accuracy of the answers, by group", [...accuracy, ...averages], [...groupKey, meanKey, { name: "95% interval (shaded)", colour: "var(--rule)" }]),
+    byCoverage("accuracy", "Accuracy of the answers, by group", [...accuracy, ...average("accuracy")], [...groupKey, meanKey, { name: "95% interval (shaded)", colour: "var(--rule)" }]),
     byCoverage("worst", `Worst group at 100%: ${names.get(worst.name)}`, against, references),
     runs.some((run) => run.history?.length > 1) ? historyChart(view, runKey) : byCoverage("tpr", "Right predictions kept", field("tpr")),
     rateChart("sensitivity", "Sensitivity: kept positives that are found"),

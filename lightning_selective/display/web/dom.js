@@ -1,5 +1,5 @@
 // Elements are built from nodes and text, never from HTML strings, so that names stay text.
-import { shortNames } from "./format.js";
+import { compare, percent, shortNames } from "./format.js";
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -36,6 +36,21 @@ export function textTable([header, ...rows], extra) {
     html("thead", {}, html("tr", {}, header.map((title) => html("th", { scope: "col" }, title)), extra && html("td"))),
     html("tbody", {}, rows.map(([name, ...cells], at) =>
       html("tr", {}, html("th", { scope: "row" }, name), cells.map((text) => html("td", {}, text)), extra?.(at))))));
+}
+
+export const button = (key, title, onclick, text) => html("button", { type: "button", "data-key": key, title, onclick }, text);
+
+/** A column is {key, title, help, value(row), format(value, row), before}. The first names the rows. With `onSort`, headings sort. */
+export function dataTable({ caption, columns, rows, sort, onSort, kind }) {
+  const heading = ({ key, title, help, before }) =>
+    html("th", { scope: "col", class: key, "aria-sort": key === sort?.key && (sort.direction > 0 ? "ascending" : "descending") },
+      before, onSort ? button(`sort ${key}`, help, () => onSort(key), title) : title);
+  const cell = (row) => ({ key, value, format = (share) => percent(share) }, at) =>
+    html(at ? "td" : "th", { class: at ? key : "name", scope: !at && "row" }, format(value(row), row));
+  const sorted = columns.find(({ key }) => key === sort?.key);
+  if (sorted) rows.sort((a, b) => compare(sorted.value(a), sorted.value(b), sort.direction));
+  return html("table", {}, caption && html("caption", {}, caption), html("thead", {}, html("tr", {}, columns.map(heading))),
+    html("tbody", {}, rows.map((row) => html("tr", { class: kind?.(row) }, columns.map(cell(row))))));
 }
 
 /** A part of the view. The style goes by its class, as a printed copy has no ids. */

@@ -3,7 +3,7 @@ export const STATUS = { serious: "Serious problem", caution: "Caution", ok: "No 
 
 export const percent = (value, digits = 1) => (value == null ? "–" : `${(100 * value).toFixed(digits)}%`);
 
-export const count = (value) => value.toLocaleString("en-US");
+export const count = (value) => value?.toLocaleString("en-US") ?? "–";
 
 export const difference = (value, reference) => (value == null || reference == null ? null : value - reference);
 
@@ -25,8 +25,8 @@ export const naturally = (a, b) => a.localeCompare(b, "en", { numeric: true });
 
 /** Cut from the middle, as long names often differ only at their end. */
 export function shorten(name, limit = 44) {
-  const letters = [...name], head = Math.floor(limit / 3);
-  return letters.length <= limit ? name : `${letters.slice(0, head).join("")}…${letters.slice(head - limit + 1).join("")}`;
+  const letters = [...(name ?? "–")], head = Math.floor(limit / 3);
+  return letters.length <= limit ? letters.join("") : `${letters.slice(0, head).join("")}…${letters.slice(head - limit + 1).join("")}`;
 }
 
 /** Each name's short form. Names that would become alike show the stretch where they part, or else stay whole. */

@@ -1,5 +1,5 @@
 // The entry point of the TensorBoard tab: choosing runs and an epoch, and following training as it goes.
-import { html, refill, select } from "./dom.js";
+import { button, html, refill, select } from "./dom.js";
 import { naturally, nearest, STATUS } from "./format.js";
 import { readLink, writeLink } from "./link.js";
 import { byUrgency, isEmpty, runsTable } from "./runs.js";
@@ -7,12 +7,7 @@ import { createView, fold } from "./view.js";
 
 const POLL_MS = 3000;
 const STAGES = { val: "validation", validate: "trainer.validate", test: "test" };
-const SNIPPET = `from lightning_selective import SelectiveCallback
-
-trainer = Trainer(callbacks=[SelectiveCallback()])
-
-# or, for batches of (x, y, group) with 4 groups
-trainer = Trainer(callbacks=[SelectiveCallback(4, group_key=2)])`;
+const SNIPPET = "Trainer(callbacks=[SelectiveCallback(4, group_key=2)])  # for batches of (x, y, group), with 4 groups";
 
 async function get(route, parameters = {}) {
   const response = await fetch(new URL(`${route}?${new URLSearchParams(parameters)}`, import.meta.url));
@@ -34,10 +29,10 @@ function followTheme() {
   apply();
 }
 
-/** Each entry's place: its epoch, less a fraction for all but the last validation of that epoch. Tests just count. */
+/** Each entry's place: its epoch, less a fraction for all but the last validation of that epoch. Tests count from 1, and a user's own loop from 0, as epochs do. */
 function withPlaces(history) {
   return history.map((entry, at) => {
-    if (entry.epoch == null) return { ...entry, place: at + 1 };
+    if (entry.epoch == null) return { ...entry, place: entry.id ? at + 1 : at };
     const alike = history.filter((other) => other.epoch === entry.epoch);
     return { ...entry, place: entry.epoch - (alike.length - 1 - alike.indexOf(entry)) / alike.length };
   });
@@ -45,7 +40,7 @@ function withPlaces(history) {
 
 function describeEntry(entry, total) {
   if (entry.epoch != null) return `${entry.epoch}, step ${entry.step}`;
-  return entry.error ? `step ${entry.step}` : `${entry.place} of ${total}, ${new Date(1000 * entry.time).toLocaleTimeString("en-GB")}`;
+  return !entry.id ? `step ${entry.step}` : `${entry.place} of ${total}, ${new Date(1000 * entry.time).toLocaleTimeString("en-GB")}`;
 }
 
 const where = (entry) => (entry.epoch == null ? `step ${entry.step}` : `epoch ${entry.epoch}`);
@@ -60,7 +55,7 @@ function runNotes({ name, history, entry, summary, error, missing }, first, { pl
   return [
     broken ? alarm(`${name}, ${where(broken)}: ${broken.error ?? `there are no results. ${broken.problem}`}`) : error && alarm(`${name}: ${error}`),
     broken && broken !== entry && note(`Shown is its last result, of ${where(entry)}.`),
-    !broken && entry.epoch !== first.entry.epoch && note(`${name} has no ${where(first.entry)}, and is shown at its ${where(entry)}.`),
+    !broken && entry.epoch !== first.entry.epoch && entry.place !== first.entry.place && note(`${name} has no ${where(first.entry)}, and is shown at its ${where(entry)}.`),
     entry.source && note(`This is ${where(entry)} of ${entry.source}, from whose checkpoint ${name} went on.`),
     wanted && summary && !summary.problem && summary.label !== wanted && alarm(`${name} has no label ${wanted}${summary.label ? `, and is shown for ${summary.label}` : ""}.`),
     !isVariant && all > history.length && note(`${name}: ${history.length} of its ${all} validations are here. The others are in a run that is not in this folder, `
@@ -75,7 +70,7 @@ export function render() {
   const link = readLink();
   // `place` is null while the slider follows the newest epoch.
   const state = { run: link.run ?? null, other: link.other ?? null, tag: link.tag ?? null, label: link.label ?? "",
-    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "status:1", notice: null };
+    place: link.epoch ? Number(link.epoch) : null, order: link.order ?? "run-status:1", notice: null };
   let series = [], newest = [], places = [], turn = 0;
   const cache = new Map();
   const listed = (name) => newest.find(({ run }) => run === name), modelOf = (name) => listed(name)?.repairs ?? name;
@@ -116,7 +111,7 @@ export function render() {
     const menu = (title, key, values, describe) => select(title, key, values, state[key], (value) => choose({ [key]: value }), describe);
     refill(choices, menu("Run", "run", runs), menu("Compare with", "other", ["", ...others], (run) => run || "nothing"),
       menu("Stage", "tag", tags, describeTag), labels.length > 0 && menu("Label", "label", ["", ...labels], (label) => label || "the most urgent"),
-      html("button", { type: "button", id: "print", onclick: () => window.print() }, "Print"));
+      button("print", null, () => window.print(), "Print"));
   }
 
   function cached(route, parameters) {
@@ -140,7 +135,7 @@ export function render() {
   /** A repair is shown only beside the very evaluation that it repaired. */
   function beside({ name, entry }) {
     const isPair = [name, state.other].some((run) => listed(run)?.repairs) && modelOf(name) === modelOf(state.other);
-    if (entry.epoch != null) return near(entry.place);
+    if (entry.epoch != null || !(entry.id || isPair)) return near(entry.place);
     return isPair ? (history) => history.find((each) => each.id === entry.id && each.step === entry.step) : near(state.place);
   }
 
@@ -192,8 +187,8 @@ export function render() {
   function repairLinks({ name, entry }) {
     const repairs = newest.filter((run) => run.repairs === name && run.id === entry.id && run.step === entry.step && !isEmpty(run));
     return repairs.map(({ run, status, losses }) => html("p", { class: `repaired ${status}` },
-      html("button", { type: "button", onclick: () => choose({ run: name, other: run }) }, `After the repair (${run.slice(name.length + 3)})`), ": ",
-      html("b", {}, STATUS[status] ?? "no status"), losses.length > 0 && ". It has a cost"));
+      button(run, null, () => choose({ run: name, other: run }), `After the repair (${run.slice(name.length + 3)})`), " ",
+      html("b", {}, STATUS[status]), losses.length > 0 && ". It has a cost"));
   }
 
   function show(runs, tags) {
@@ -201,7 +196,7 @@ export function render() {
     showPosition(first);
     refill(notes, state.notice && html("p", {}, state.notice), runs.map((run) => runNotes(run, first, state)));
     drawChoices(tags, costs.map(({ label }) => label));
-    const subtitle = ({ epoch }) => `, ${describeTag(state.tag)}${epoch == null ? "" : `, epoch ${epoch}`}`;
+    const subtitle = (entry) => `, ${describeTag(state.tag)}, ${where(entry)}`;
     view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry), repairs: repairLinks(run) })), { costs: sound[0] === first ? costs : [] });
     drawRuns();
     writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
