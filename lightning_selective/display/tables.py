@@ -73,14 +73,21 @@ def class_table(summary: Summary, at: int) -> Table:
     for each in [all_rows, *summary["groups"]]:
         specificity = each["rates"]["specificity"]
         rows.append(
-            [each["name"], *_cells(sensitivity_of(each, at)), percent(specificity[0]), percent(specificity[at])]
+            [
+                each["name"],
+                *_cells(sensitivity_of(each, at), each is all_rows and summary["weighted"]),
+                percent(specificity[0]),
+                percent(specificity[at]),
+            ]
         )
     return rows
 
 
-def _cells(found: dict[str, Any]) -> list[str]:
+def _cells(found: dict[str, Any], is_weighted: bool) -> list[str]:
     interval = _interval(found["low"], found["high"])
     kept = "–" if found["kept"] is None else f"{found['kept']:,} of {found['positives']:,}"
+    if is_weighted:
+        kept += ", unweighted"
     return [percent(found["before"]), percent(found["after"]), points(found["after"], found["before"]), interval, kept]
 
 
@@ -91,7 +98,7 @@ def label_table(summary: Summary, coverage: float) -> Table:
     for label, cost in sorted(costs.items(), key=lambda pair: -(pair[1]["overall"]["loss"] or 0)):
         own = cost["of_group"]
         change = "–" if own is None else f"{percent(own['before'])} to {percent(own['after'])}"
-        rows.append([label, *_cells(cost["overall"]), cost["group"] or "–", change])
+        rows.append([label, *_cells(cost["overall"], summary["weighted"]), cost["group"] or "–", change])
     return rows if costs else []
 
 

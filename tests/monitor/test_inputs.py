@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchmetrics import MetricCollection
 from toys import Model, assert_close, assert_same_curves, loader, quiet, trainer, watch
 
@@ -20,6 +21,7 @@ import lightning_selective as ls
 from lightning_selective import evaluate
 from lightning_selective import functional as F
 from lightning_selective.cli import main
+from lightning_selective.display.summary import decode
 from lightning_selective.errors import SelectiveWarning
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -322,6 +324,9 @@ def test_the_hugging_face_example_keeps_each_group_with_its_row():
     names = {"bert": bert, "train_dataset": rows, "eval_dataset": rows, "evaluate": evaluate}
     exec(re.findall(r"```python\n(.*?)```", page, re.S)[-1], names)
     assert names["trainer"].state.best_model_checkpoint is not None
+    written = EventAccumulator("runs/bert").Reload().Tensors("val_selective/summary")
+    epochs = {event.step: decode(event.tensor_proto.string_val[0])["epoch"] for event in written}
+    assert epochs == {2: 0, 4: 1}
     scalars = names["trainer"].predict(names["eval_rows"][:0:-1]).metrics
     assert (scalars["test_worst_group_accuracy"], scalars["test_accuracy"]) == pytest.approx((0, 10 / 15))
 
