@@ -175,7 +175,7 @@ def _continued(parent_name: str, parent: History, name: str, own: History) -> Hi
 
 
 def _precedes(entry: Entry, first: Entry) -> bool:
-    """Whether a parent's result is from before the checkpoint. Steps cannot tell if the new run validates less often."""
+    """Whether a parent's result is from before the checkpoint. Steps alone mislead if a run validates rarely."""
     look, first_look = (_digest(each.blob, None).get("look") for each in (entry, first))
     return entry.step < first.step and (look is None or first_look is None or look < first_look)
 

@@ -62,7 +62,7 @@ export function createView({ link = {}, onChange, onPlace, onLabel, controls = [
     return html("article", { class: summary.status },
       html("p", { class: "subject" }, html("b", {}, title), subtitle, summary.label && `, label ${summary.label}`),
       html("h2", { class: "status" }, STATUS[summary.status] ?? "No status: an older version wrote this"),
-      summary.verdict.slice(0, leading).map((text) => html("p", { class: "lead" }, text)), doubts.map((text) => html("p", { class: "alarm" }, text)), repairs,
+      summary.verdict.slice(0, leading).map((text) => html("p", { class: "lead" }, text)), [...doubts, ...(summary.repair?.losses.slice(0, 1) ?? [])].map((text) => html("p", { class: "alarm" }, text)), repairs,
       rest.length > 0 && html("details", { open: state.explained, ontoggle: (event) => (state.explained = event.target.open) },
         html("summary", { "data-key": `verdict ${title}` }, "Details"), rest.map(line)));
   }
