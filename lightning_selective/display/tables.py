@@ -170,7 +170,7 @@ def fairness_report(rates: GroupRates, group_names: Sequence[str] | None = None)
     elif unequal > 0 and nan_max(1 - rates.accuracy) > 0:
         parts.append(
             f"Base rates differ by {100 * unequal:.3g} points and the classifier is imperfect, so equalized odds and "
-            "predictive value parity cannot both hold."
+            "predictive value parity cannot both hold exactly on these rows."
         )
     parts.append("These criteria are observational: they do not by themselves show that a system is fair.")
     return "\n\n".join(parts)

@@ -125,7 +125,9 @@ def tell(
         details.append(
             f"This is validation {context.look}. Each is another chance of a false finding, so needs more evidence."
         )
-    return [who, effect, step, *details, _HOW[context.setting]]
+    if not context.done:  # otherwise the list would offer a remedy that is in use
+        details.append(_HOW[context.setting])
+    return [who, effect, step, *details]
 
 
 def _who(curves: SelectiveCurves, name: str, group: int, found: Findings, weighted: str) -> str:
