@@ -117,8 +117,8 @@ class Rule:
             return f"Answer when the confidence is {bound}."
         source = "the model" if self.head is None else "the repair"
         is_symmetric = self.decision_threshold == 0.5 or self.confidence == "second_opinion"
-        about = "the predicted class" if is_symmetric else "a positive"
-        return f"Answer when the probability is {bound}, as {source} gives it for {about}."
+        about = "being right" if is_symmetric else "a positive"
+        return f"Answer when {source} estimates that the chance of {about} is {bound}."
 
     def _bound(self, threshold: float) -> str:
         if not self.has_classes:  # on an unknown scale, every digit may matter

@@ -41,7 +41,7 @@ def decision(
         return Decision("Do not ship yet", "caution", ["Nothing is certified, and no limit was checked."])
     if judgement.reservations:
         return Decision("Ship, with reservations", "caution", judgement.reservations)
-    reason = "Every limit that was set is met."
+    reason = "It passed all requested checks."
     if any(each.verdict.status == "caution" for each in judged.values()):
         reason += " Some groups are still served worse than others: read the caution below."
     return Decision("Ship", "ok", [reason])

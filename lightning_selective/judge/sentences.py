@@ -136,9 +136,8 @@ def _who(curves: SelectiveCurves, name: str, group: int, found: Findings, weight
     accuracy, others = curves.group_accuracy[group, found.point].item(), found.others[group]
     if np.isnan(others):
         return f"For {name}, {percent(accuracy)} of the answers are right. There is no other group to compare with."
-    rates = (
-        f"{percent(accuracy)} of its answers there are right, against {percent(others)} for the other {weighted}rows"
-    )
+    where = "elsewhere (weighted average)" if weighted else "for the other rows"
+    rates = f"{percent(accuracy)} of its answers there are right, against {percent(others)} {where}"
     if found.behind[group]:
         return f"The model serves {name} worst: {rates}."
     if found.caution[group] or found.falls[group]:
@@ -152,7 +151,8 @@ def _effect(curves: SelectiveCurves, name: str, group: int, found: Findings, wei
         return f"The model answers every row, so abstaining changes nothing for {name}."
     unanswered = percent(1 - curves.group_coverage[group, point], 0)
     overall = percent(1 - curves.coverage[point], 0)
-    text = f"The model abstains on {unanswered} of {name}, against {overall} of all {weighted}rows."
+    where = "overall (weighted average)" if weighted else "of all rows"
+    text = f"The model abstains on {unanswered} of {name}, against {overall} {where}."
     if not curves.group_kept[group, point]:
         return text
     before = curves.group_count_correct[group] / curves.group_count[group]
@@ -163,7 +163,7 @@ def _effect(curves: SelectiveCurves, name: str, group: int, found: Findings, wei
     if percent(before) == percent(curves.group_accuracy[group, point]):
         verb, change = "leaves", f"at {percent(before)}"
     if found.below_reference[group]:
-        change += f", short of the {percent(curves.agnostic_accuracy[group, point])} that even treatment would give"
+        change += f" ({percent(curves.agnostic_accuracy[group, point])} if it worked equally well in every group)"
     return f"Abstaining {verb} the accuracy for {name} {change}. {text}"
 
 
@@ -187,7 +187,9 @@ def _all_clear(
     lowest = curves.group_accuracy_low[:, found.point].nan_to_num(0.0).numpy()
     hidden = np.nan_to_num(found.others - lowest)
     if hidden.max() > 0:
-        who += f" These rows could hide a gap of about {np.ceil(100 * hidden.max()):.0f} point(s)."
+        gap = int(np.ceil(100 * hidden.max()))
+        unit = "point" if gap == 1 else "points"
+        who += f" A group may yet be about {gap} {unit} less accurate."
     if "certified" in context.done:
         return who, "Ship the certified threshold, and check it on new rows as they come."
     if "failed certificate" in context.done:
@@ -221,7 +223,7 @@ def _next_step(curves: SelectiveCurves, name: str, group: int, found: Findings, 
     elif "refit" in done or "failed repair" in done:
         remedy = f"{retrain}, as the repair has not closed the gap"
     elif "repair" in done:
-        remedy = "read the verdicts on the second opinion and the refit, as these numbers are from before the repair"
+        remedy = "look at the results after the repair, as these numbers are from before it"
     else:
         remedy = f"repair the model without retraining it, or {retrain}"
 
@@ -242,7 +244,7 @@ def _next_step(curves: SelectiveCurves, name: str, group: int, found: Findings, 
 def other_coverages(groups: Sequence[Any], worst: int) -> list[str]:
     """The details that do not bear on the status, from each `GroupVerdict`."""
     below = [group_name(group.name) for group in groups if group.below_reference]
-    reference = "below its group-agnostic reference, the accuracy that even treatment of all groups would give it"
+    reference = "below its group-agnostic reference, its accuracy if abstaining worked equally well in every group"
     lines = [f"Significantly {reference}, at some coverage: {listing(below) or 'no group'}."]
     for trend, opening in _TRENDS.items():
         names = [group_name(group.name) for group in groups if group.trend == trend]

@@ -58,7 +58,7 @@ def test_a_repaired_and_certified_page_has_it_all(page):
     headline, terms = read(page, repaired)
     check_first_screen(page)
     assert headline.startswith("Ship") and terms["Promise"].startswith("At least 85% accuracy in every group")
-    chance = float(re.match(r"Answer when the probability is above ([\d.]+\d)", terms["Rule"])[1])
+    chance = float(re.match(r"Answer when .* of being right is above ([\d.]+\d)", terms["Rule"])[1])
     assert chance == pytest.approx(float(torch.tensor(certificate.threshold).sigmoid()), abs=1e-4)
     assert f"{1 - certificate.coverage:.1%} of the rows" in terms["Cost"]
     assert f"with {1 - min(certificate.group_coverage):.1%}" in terms["Cost"]

@@ -30,7 +30,7 @@ def test_a_failing_group_gets_no_all_clear(accuracy, size, status):
     result = evaluate(*rows([0.95, accuracy], [5000, size]), group_names=["town", "site"]).verdict
     assert (result.status, result.serious, result.coverage) == (status, status == "serious", 0.8)
     assert "site" in result.lines[0] and "site" in result.lines[1]
-    assert ("could hide a gap" in result.lines[0]) == (status == "ok")
+    assert ("A group may yet be" in result.lines[0]) == (status == "ok")
 
 
 def test_another_coverage_neither_sets_the_status_nor_leads():

@@ -188,7 +188,7 @@ export function render() {
     const repairs = newest.filter((run) => run.repairs === name && run.id === entry.id && run.step === entry.step && !isEmpty(run));
     return repairs.map(({ run, status, losses }) => html("p", { class: `repaired ${status}` },
       button(run, null, () => choose({ run: name, other: run }), `After the repair (${run.slice(name.length + 3)})`), " ",
-      html("b", {}, STATUS[status]), losses.length > 0 && ", but some groups or classes lose accuracy"));
+      html("b", {}, STATUS[status]), losses.length > 0 && ". Cost: some cases do worse than before"));
   }
 
   function show(runs, tags) {
