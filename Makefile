@@ -29,9 +29,9 @@ bench: .venv/has-bench
 # Plugins are off for the recipes, as .venv's huggingface_hub announces one that the old release lacks.
 test-oldest: .venv/has-test
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest $(OLDEST) 'setuptools<80'
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 --dist worksteal --ignore tests/test_recipes.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2 --dist worksteal --ignore-glob '*recipe*' $(ARGS)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/oldest-recipes $(OLDEST_RECIPES)
-	PYTHONPATH=$(CURDIR)/.venv/oldest-recipes PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -n 2 tests/test_recipes.py $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-recipes PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -n 2 tests/test_*recipe*.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
