@@ -50,12 +50,12 @@ class GroupMetric(Metric):
         self.num_groups, self.input_type = num_groups, input_type
         self.ignore_index = options.check_ignore_index(ignore_index)
         self.validate_args = options.check_bool("validate_args", validate_args)
-        self.add_state("surveys", [], dist_reduce_fx="cat")
         # A MetricCollection lets metrics share a state if theirs are equal after one batch. This state differs whenever
-        # an option does that could make them differ later.
+        # an option does that could make them differ later. It comes first, as torchmetrics 1.3 compares no other.
         digest = _digest(self.num_groups, self.input_type, self.ignore_index, self._state_options())
         self.add_state("options_digest", torch.tensor(digest), dist_reduce_fx="max")
         self.add_state("state_version", torch.tensor(STATE_VERSION), dist_reduce_fx="max")
+        self.add_state("surveys", [], dist_reduce_fx="cat")
 
     def _state_options(self) -> tuple[Any, ...]:
         """The metric's own options that decide what its state means."""
