@@ -392,3 +392,10 @@ def test_a_download_is_checked_and_never_mistaken_for_another(capsys):
             download(flags[-1], Path("checked"), f"md5:{'0' * 32}")
         download(flags[-1], Path("checked"), f"md5:{hashlib.md5(body).hexdigest()}")
     assert list(Path("checked").rglob("*.csv"))
+
+
+def test_a_remote_folder_is_refused():
+    for flag in ("--output", "--cache", "--trainer.default_root_dir"):
+        with pytest.raises(SystemExit, match=f"{flag} must be a folder on this machine"):
+            main(waterbirds.RECIPE, ["--data", ".", flag, "memory://runs"])
+    assert not list(Path().iterdir())

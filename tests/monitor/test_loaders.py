@@ -141,7 +141,7 @@ def test_an_ordinary_collator_is_read(kind):
         def validation_step(self, batch, batch_idx):
             return {"logits": X[:, :2].split(21)[batch_idx] + 0 * batch[1][:, None], "target": batch[1]}
 
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(0)
     items = range(64)
     if kind == "changes its items":
         items = [{"tokens": tokens, "label": label} for tokens, label in zip(TOKENS, Y, strict=True)]
@@ -153,7 +153,7 @@ def test_an_ordinary_collator_is_read(kind):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_random_collator_draws_what_it_would_without_the_callback(workers):
     def batches(*callbacks):
-        pl.seed_everything(0, verbose=False)
+        pl.seed_everything(0)
         own, own_torch, seen = np.random.default_rng(0), torch.Generator().manual_seed(0), []
 
         def noisy(items):

@@ -13,8 +13,6 @@ from torch import nn
 from lightning_selective import DerivedClassifier, SelectiveModel, evaluate
 from lightning_selective.cli import demo
 from lightning_selective.files import write_file
-from recipes import waterbirds
-from recipes.common.main import main
 
 resource = pytest.importorskip("resource")
 SCORES = torch.randn(400, generator=torch.Generator().manual_seed(0))
@@ -60,9 +58,6 @@ def test_a_remote_folder_is_written_to_or_refused():
     assert fsspec.filesystem("memory").du("events") > 1000
     with pytest.raises(ValueError, match="--output must be on this machine"):
         demo.run(Path("memory://demo"), 0)
-    for flag in ("--output", "--cache", "--trainer.default_root_dir"):
-        with pytest.raises(SystemExit, match=f"{flag} must be a folder on this machine"):
-            main(waterbirds.RECIPE, ["--data", ".", flag, "memory://runs"])
     assert not os.listdir()
 
 

@@ -412,7 +412,7 @@ def rows_rolled_on_a_later_batch(m, b, i):
     m.log("loss", F.cross_entropy(m(x), y))
 
 
-NAME_THE_LOGITS, NAME_THE_PREDICTION = '{"logits": logits', '{"probabilities": F.one_hot(predicted'
+NAME_THE_LOGITS, NAME_THE_PREDICTION = '{"logits": logits', '{"correct": predicted == target'
 ADVICE = {
     "numpy_without_a_loss": (NAME_THE_LOGITS, {}),
     "top_two_by_sorting": (NAME_THE_LOGITS, {}),
@@ -448,7 +448,7 @@ def returning_its_prediction(name):
         logits, target, _, *own = truth(m, b, i)
         if not own:
             return {"logits": logits, "target": target}
-        return {"probabilities": F.one_hot(own[0], K).float(), "target": target, "confidence": b["w"]}
+        return {"correct": own[0] == target, "confidence": b["w"]}
 
     return advised
 
