@@ -24,7 +24,7 @@ from toys import assert_close
 from lightning_selective import BalancedHead
 from lightning_selective.cli import main as command
 from lightning_selective.tables import DataError
-from recipes import compare
+from recipes import compare, waterbirds
 from recipes.civilcomments import WILDS_IDENTITIES
 from recipes.common import config as configuration
 from recipes.common.download import download

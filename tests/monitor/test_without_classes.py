@@ -176,3 +176,31 @@ def test_real_language_models(real_data):
         *truthful[["full_accuracy", "accuracy", "agnostic_accuracy"]],
     ]
     assert found == pytest.approx([0.607, 0.754, 0.406, 0.491, 0.575], abs=5e-4)
+
+
+ANSWERS = {
+    "argmax": lambda z, y: z.argmax(1) == y,
+    "not unequal": lambda z, y: ~(z.argmax(1) != y),
+    "as floats": lambda z, y: z.argmax(1).eq(y).float(),
+    "changed": lambda z, y: z.argmax(1) // 2 == y,
+    "exact match": lambda z, y: (torch.stack([z, z.flip(1).abs()], 1).argmax(2) == torch.stack([y, y], 1)).all(1),
+}
+
+
+@pytest.mark.parametrize("order", [lambda x: slice(None), lambda x: x[:, 0].argsort()], ids=["in order", "sorted"])
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_comparison_with_the_target_keeps_the_groups_of_its_rows(name, order):
+    torch.manual_seed(0)
+    x, y, groups = torch.randn(200, 4), torch.randint(3, (200,)), torch.randint(3, (200,))
+    model, network = Model(), torch.nn.Linear(4, 3)
+
+    def step(batch, *_):
+        rows = order(batch[0])
+        logits = network(batch[0][rows])
+        return {"correct": ANSWERS[name](logits, batch[1][rows]), "confidence": logits.softmax(1).amax(1)}
+
+    model.validation_step = step
+    callback = SelectiveCallback(3, group_key=2)
+    trainer(callback).validate(model, loader(x, y, groups, batch_size=50), verbose=False)
+    is_right = ANSWERS[name](network(x), y).bool()
+    assert callback.curves.group_count_correct.tolist() == groups[is_right].bincount(minlength=3).tolist()

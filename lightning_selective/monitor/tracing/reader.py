@@ -249,7 +249,9 @@ class StepReader:
         if self._keeps_features or self._mc_passes or self._labels:
             option = "Each of `repair`, `labels` and MC dropout"
             raise WiringError(f"{inputs.NEEDS_CLASSES.format(option)} Leave it out.")
-        reading = Reading(step.tracer.pairings.of_given(route, confidence, correct, "probabilities"), True)
+        pairing = step.tracer.pairings.of_given(route, confidence, correct, "probabilities")
+        pairing.label = step.tracer.rows_of_answers(correct)
+        reading = Reading(pairing, keeps_probabilities=True)
         reading.has_classes = False
         reading.target = reading.target.to(confidence.device)
         return reading, confidence

@@ -14,7 +14,7 @@ from lightning_selective.monitor.tracing import private, propagation
 from lightning_selective.monitor.tracing.facts import UNKNOWN, Facts, Layer, Memory, Pairing
 from lightning_selective.monitor.tracing.operations import SORTS, TESTS, Call, operation_of, tensors_among
 from lightning_selective.monitor.tracing.pairing import Pairings
-from lightning_selective.monitor.tracing.trails import Trail
+from lightning_selective.monitor.tracing.trails import Trail, ancestors, follow
 
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in _LOSSES}
@@ -78,6 +78,8 @@ class Tracer(overrides.TorchFunctionMode):
         self._logged_losses: set[Sums] = set()
         self._totals: dict[int, tuple[Any, Sums]] = {}
         """Each tensor or number that was computed from summed terms, by its id."""
+        self._compared: list[tuple[Trail, Facts]] = []
+        """The trail of each test for equality with a label, and the facts of that label."""
         self._summed: list[Facts] = []
         self._unused: dict[Trail, Facts] = {}
         """The terms that nothing has been made of yet."""
@@ -299,12 +301,29 @@ class Tracer(overrides.TorchFunctionMode):
             return [propagation.of_labels(call, self.memory)]
         pairing = self.pairings.of_elements(call)
         if pairing and pairing.terms:
-            return [_terms_of(pairing)]
+            return [self._note_comparison(call, _terms_of(pairing))]
         self._note_mixing(call)
         if call.having("pairings"):
-            return [propagation.of_terms(call)]
+            return [self._note_comparison(call, propagation.of_terms(call))]
         decision = self.pairings.decide(call) if call.name in _MAY_DECIDE else None
-        return [decision or propagation.of_scores(call)]
+        return [decision or self._note_comparison(call, propagation.of_scores(call))]
+
+    def _note_comparison(self, call: Call, result: Facts) -> Facts:
+        for target, label in call.having("origins") if call.name in ("eq", "ne") else ():
+            if target.numel() == call.output.numel():
+                self._compared.append((result.trail, label))
+        return result
+
+    def rows_of_answers(self, correct: Tensor) -> Facts:
+        """Return the facts of ``correct`` as a label. ``predicted == target`` has the rows of its target."""
+        facts = self.memory.facts_of(correct)
+        earlier = ancestors(facts.trail) if facts.layers and facts.trail else []
+        found = {(start, label.trail): label for start, label in self._compared if start in earlier}
+        if len(found) != 1:
+            return facts
+        (start, _), label = found.popitem()
+        trail = Trail(correct, [label.trail], lambda numbers: follow(facts.trail, {start: numbers.clone}))
+        return Facts(trail, label.columns, origins=label.origins)
 
     def _layer(self, call: Call) -> list[Facts]:
         tensors, first, output = [tensor for tensor, _ in call.operands], call.parts[0], call.output

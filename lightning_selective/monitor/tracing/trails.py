@@ -49,7 +49,7 @@ class Trail:
         return self.rearrange(*(each.to(self.device) for each in numbers)).reshape(self.size, -1)
 
 
-def _ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
+def ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
     """List ``trail`` and those before it, back to the ``starts``, with the oldest first."""
     found, pending = {trail}, [trail]
     while pending:
@@ -63,7 +63,7 @@ def _ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
 def follow(trail: Trail, starts: dict[Trail, Callable[[], Tensor]], exact: bool = True) -> Tensor:
     """Give each element its number in one of the ``starts``. Unless ``exact``, take the largest of several."""
     numbers: dict[Trail, Tensor] = {}
-    for each in _ancestors(trail, starts):
+    for each in ancestors(trail, starts):
         if each in starts:
             numbers[each] = starts[each]().flatten()
         elif each.parents:
@@ -86,14 +86,14 @@ def agreed(numbers: Tensor, exact: bool = True) -> Tensor:
 
 def is_unmasked(trail: Trail) -> Tensor:
     """Tell which elements no mask has set to zero."""
-    roots = {each: each.numbers for each in _ancestors(trail) if not each.parents}
+    roots = {each: each.numbers for each in ancestors(trail) if not each.parents}
     return follow(trail, roots, exact=False) != NOWHERE
 
 
 def reaching(trail: Trail, start: Trail) -> Tensor:
     """Tell which elements of ``start`` arrive in ``trail`` without being masked out or left behind."""
     arrives = {trail: trail.numbers().bool()}
-    for each in reversed(_ancestors(trail, [start])):
+    for each in reversed(ancestors(trail, [start])):
         for parent in () if each is start else set(each.parents):
             numbers = each.apply([other.numbers() if other is parent else other.blank() for other in each.parents])
             places = (numbers * arrives[each][:, None]).flatten().long()
