@@ -141,6 +141,8 @@ class SelectiveCurves(NamedTuple):
     @property
     def equalized_odds_difference(self) -> Tensor:
         """``[T]``: the larger of the spreads of ``group_sensitivity`` and of ``group_specificity``."""
+        if not len(self.outcome_count):
+            return migrations.curves_from_0_1(self).equalized_odds_difference
         return torch.maximum(spread(self._large(self.group_sensitivity)), spread(self._large(self.group_specificity)))
 
 

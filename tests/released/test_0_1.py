@@ -60,6 +60,7 @@ def test_objects_that_a_checkpoint_pickled_as_hyperparameters():
             metric.update(*rows)
         assert_close(numbers(old[name].compute()), numbers(fresh.compute()))
     assert ls.verdict(old["curves"]).alarm == old["verdict"].alarm
+    assert old["curves"].equalized_odds_difference.isnan().all()  # that version did not record positives
     assert ls.SelectiveModel(torch.nn.Identity(), old["certificate"])(torch.tensor([3.0]))[0].tolist() == [1]
     assert old["model"](torch.tensor([1.0, 3.0]))[1].tolist() == [True, False]
     assert list(old["sampler"]) == list(ls.GroupBalancedSampler(g, seed=0))
