@@ -7,8 +7,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, on tiny models
 os.environ.setdefault("MPLBACKEND", "agg")
 
-# Looking for doctests would import these, and so register their device for every test. They run in their own process.
-collect_ignore = ["stand_in_device.py", "stand_in_scenarios.py"]
+# Looking for doctests would import these, and so change every test. They run in processes of their own.
+collect_ignore = ["stand_in_device.py", "stand_in_scenarios.py", "processes"]
 
 
 @pytest.fixture(autouse=True)

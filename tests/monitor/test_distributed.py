@@ -14,7 +14,7 @@ def run_processes(*arguments):
     """Run Python with gloo on loopback, ending all of its processes if they hang."""
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]),
+        "PYTHONPATH": os.pathsep.join([str(TESTS / "processes"), str(TESTS), str(TESTS.parent)]),
         "MASTER_ADDR": "127.0.0.1",
     }
     environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
