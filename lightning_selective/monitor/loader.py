@@ -15,12 +15,12 @@ from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
 from lightning_selective.metrics.processes import SharedError, describe
 from lightning_selective.monitor import internals
+from lightning_selective.monitor.example import recorded_calls
 from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.monitor.repair import FitHead, Head, Variants, fit_head
 from lightning_selective.monitor.selection import input_keys, monitored_metric, refusal_if_seen, remember
 from lightning_selective.monitor.shards import Shard
 from lightning_selective.monitor.tracing.errors import NoGroupsError, WiringError, no_logits
-from lightning_selective.monitor.tracing.networks import recorded_calls
 from lightning_selective.monitor.tracing.reader import NO_PREDICTION, StepReader
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import untraced

@@ -18,7 +18,7 @@ from toys import Model, assert_close, cross_entropy, data, loader, quiet, shortc
 
 from lightning_selective import SelectiveCallback, SelectiveModel
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.monitor.tracing.networks import recorded_calls
+from lightning_selective.monitor.example import recorded_calls
 
 TRAIN, VAL, TEST = (loader(*shortcut_rows(rows, seed), batch_size=200) for seed, rows in enumerate((200, 400, 400)))
 KEY = "val_selective/accuracy"
@@ -155,7 +155,7 @@ class Wide(Model):
 
 
 def test_the_example_batch_stays_within_its_size_and_still_verifies(monkeypatch):
-    monkeypatch.setattr("lightning_selective.monitor.tracing.networks.MAX_BYTES", 20_000)
+    monkeypatch.setattr("lightning_selective.monitor.example.MAX_BYTES", 20_000)
     model, callback = Wide(), SelectiveCallback(figure=False, verbose=False)
     trainer(callback, max_epochs=20, limit_val_batches=0).fit(model, TRAIN)
     trainer(callback).validate(model, VAL, verbose=False)

@@ -1,31 +1,24 @@
-"""Wrapping the calls of a step's modules: to skip what need not be traced, and to record example inputs.
+"""Wrapping the calls of a step's modules, to skip what need not be traced.
 
 The first batch is traced whole, and shows which modules only turn inputs into scores. From then on the tracer steps
 aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
 """
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_selective.monitor.tracing import private
 from lightning_selective.monitor.tracing.choosing import is_internal
 from lightning_selective.monitor.tracing.facts import UNKNOWN, Facts, Layer
 from lightning_selective.monitor.tracing.patches import CALL, Patches
-from lightning_selective.monitor.tracing.step import parts_of, tensors_in
-from lightning_selective.monitor.tracing.tracer import Tracer, untraced
+from lightning_selective.monitor.tracing.step import tensors_in
+from lightning_selective.monitor.tracing.tracer import Tracer
 from lightning_selective.monitor.tracing.trails import Trail
-from lightning_selective.ship.parity import Call
 
-MAX_BYTES = 2**28
-"""The most memory that recorded example inputs may take."""
-_MOST_CALLS = 4
 _METRIC_PACKAGES = ("torchmetrics.classification", "torchmetrics.segmentation", "lightning_selective.metrics")
 # These compute differently under any torch function mode.
 _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
@@ -78,7 +71,7 @@ class Networks:
 
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module, inputs = method[0], []
-        if not _is_tracing(tracer) or _is_running_step(module):
+        if not _is_tracing(tracer) or is_running_step(module):
             return run(*args, **kwargs)
         with tracer.bookkeeping():
             inputs = [tracer.memory.facts_of(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
@@ -169,7 +162,7 @@ def _is_tracing(tracer: Tracer) -> bool:
     return not torch.compiler.is_compiling() and private.current_mode() is tracer
 
 
-def _is_running_step(module: nn.Module) -> bool:
+def is_running_step(module: nn.Module) -> bool:
     """DDP calls the module itself to run a step, with another function in the place of its ``forward``."""
     return getattr(vars(module).get("forward"), "__name__", "") == "wrapped_forward"
 
@@ -218,46 +211,3 @@ def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any,
         with tracer.bookkeeping():
             tracer.pairings.of_metric(metric, preds, target)
     return _untraced(tracer, run, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator[list[Call]]:
-    """Record example inputs, on which a shipped model can be checked.
-
-    The list gets copies of the first calls of ``module`` and its children, and then the usual ways to pass ``batch``.
-    A call that cannot be copied within `MAX_BYTES` is left out.
-    """
-    calls: list[Call] = []
-    guesses: list[Call] = []
-    copies: dict[int, Any] = {}
-    size = 0
-
-    def copy(tensor: Tensor) -> Tensor:
-        nonlocal size
-        if id(tensor) not in copies or copies[id(tensor)][0]() is not tensor:
-            if size + tensor.nbytes > MAX_BYTES:
-                raise MemoryError
-            size += tensor.nbytes
-            copies[id(tensor)] = weakref.ref(tensor), tensor.detach().clone()
-        return copies[id(tensor)][1]
-
-    def add(recorded: list[Call], args: Any, kwargs: Any, owner: Any = None) -> None:
-        with contextlib.suppress(Exception), untraced():
-            args, kwargs = apply_to_collection((args, kwargs), Tensor, copy, allow_frozen=True)
-            recorded.append(Call(args, kwargs, owner))
-
-    def record(owner: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and len(calls) < _MOST_CALLS and not _is_running_step(owner):
-            add(calls, args, kwargs, weakref.ref(owner))
-        return run(*args, **kwargs)
-
-    for whole in (*parts_of(batch)[:1], batch):
-        add(guesses, (whole,), {})
-    if isinstance(batch, Mapping):
-        add(guesses, (), dict(batch))
-    with Patches() as patches:
-        for each in (module, *module.children()):
-            if not is_compiled and not isinstance(each, torch.jit.ScriptModule):
-                patches.wrap(each, CALL, partial(record, each))
-        yield calls
-    calls += guesses
