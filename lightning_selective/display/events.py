@@ -15,7 +15,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import text
 
-from lightning_selective.display import tables, worker
+from lightning_selective.display import tables
 from lightning_selective.display.scalars import with_prefix
 from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
@@ -79,6 +79,13 @@ def write_png(writer: Any, tag: str, png: bytes, step: int) -> None:
     write(writer, [Value(tag=tag, image=image)], step)
 
 
+def draw(summary: Summary, is_card: bool) -> bytes:
+    """Draw a summary as a PNG: one panel for TensorBoard, whose tab has the others, or else all of them."""
+    from lightning_selective.display.figure import card, overview, to_png
+
+    return to_png(card(summary) if is_card else overview(summary))
+
+
 def has_figure(tag: str, summary: Summary) -> bool:
     """Of a repair's two uses, only the second opinion is drawn."""
     return summary["problem"] is None and not tag.endswith("/refit")
@@ -113,5 +120,5 @@ def write_report(
     for tag, summary in summaries.items():
         write(destination, summary_values(tag, summary, coverages), step)
         if figure and has_figure(tag, summary):
-            write_png(destination, f"{tag}/curves", worker.draw(summary, is_card=True), step)
+            write_png(destination, f"{tag}/curves", draw(summary, is_card=True), step)
     destination.flush()

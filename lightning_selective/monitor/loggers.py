@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,13 +16,13 @@ from lightning_selective.display import events
 from lightning_selective.display.scalars import is_logger, keys_for
 from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.display.summary import Summary
-from lightning_selective.display.worker import FigureWorker
 from lightning_selective.files import write_file
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.tracing.patches import Patches
 from lightning_selective.report import Report
 
+SECONDS_BETWEEN_FIGURES = 60  # drawing one holds up the training for under a second
 _MAX_PENDING = 32  # with more summaries than this to prepare, training waits, so that memory stays flat
 
 
@@ -61,7 +62,7 @@ def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
 class Publisher:
     """Calls the loggers on the training thread of rank 0, and turns whatever fails into a warning.
 
-    Summaries and figures are prepared elsewhere. They are written after the next training batch or when Lightning
+    Summaries are prepared on a thread. They are written after the next training batch or when Lightning
     logs, and the last ones when the loop returns or raises, before any ``on_fit_end``.
     """
 
@@ -74,7 +75,8 @@ class Publisher:
         self._patches = Patches()
         experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
         self._writers: list[Any] = list(filter(events.is_writer, experiments))
-        self._figures = FigureWorker(self._write_figure, is_card=bool(self._writers))
+        self._figures: dict[str, tuple[Callable[[], Summary], int]] = {}  # the newest of each tag, with its step
+        self._drawn_at = time.monotonic()
         for writer in self._writers:
             # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
@@ -105,7 +107,7 @@ class Publisher:
             values = self._thread.submit(lambda: events.summary_values(tag, summarize(), self._coverages))
             self._summaries.append((values, step))
         if has_figure and self._draws:
-            self._figures.waiting[f"{tag}/curves"] = summarize, step
+            self._figures[f"{tag}/curves"] = summarize, step
         if self._trainer.state.fn != "fit":  # nothing trains, and the user's `on_test_end` comes next
             self._write_everything()
 
@@ -117,8 +119,7 @@ class Publisher:
 
     def _write_everything(self) -> None:
         self._write_summaries(leave=0)
-        with never_fatal("write its figure"):
-            self._figures.finish()
+        self._write_figures()
         for writer in self._writers:
             _attempt(writer.flush)
 
@@ -128,6 +129,13 @@ class Publisher:
             for writer in self._writers:
                 with never_fatal("write its tables"):
                     events.write(writer, values.result(), step)
+
+    def _write_figures(self) -> None:
+        while self._figures:
+            tag, (summarize, step) = self._figures.popitem()
+            with never_fatal("write its figure"):
+                self._write_figure(tag, events.draw(summarize(), is_card=bool(self._writers)), step)
+            self._drawn_at = time.monotonic()
 
     def _write_figure(self, tag: str, png: bytes, step: int) -> None:
         is_sent = False
@@ -139,8 +147,8 @@ class Publisher:
 
     def _log_metrics(self, original: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
         self._write_summaries(leave=_MAX_PENDING)
-        with never_fatal("write its figure"):
-            self._figures.advance()
+        if time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES:
+            self._write_figures()
         own = set(filter(self._own_key.match, metrics))
         if not own:
             return original(metrics, step)

@@ -1,9 +1,6 @@
 """What the callback logs, and how it treats each logger. The real loggers run offline, without telemetry."""
 
 import json
-import os
-import subprocess
-import sys
 import threading
 import zipfile
 from pathlib import Path
@@ -14,8 +11,8 @@ import pytorch_lightning as pl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Model, assert_close, data, loader, quiet, trainer, watch
 
-from lightning_selective.display import worker
 from lightning_selective.functional import selective_curves
+from lightning_selective.monitor import loggers as publishing
 
 ROWS = loader(*data(200), batch_size=50)
 OFFLINE = {
@@ -40,7 +37,7 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.fixture
 def always_due(monkeypatch):
-    monkeypatch.setattr(worker, "SECONDS_BETWEEN_FIGURES", 0)
+    monkeypatch.setattr(publishing, "SECONDS_BETWEEN_FIGURES", 0)
 
 
 class Records(pl.loggers.Logger):
@@ -64,20 +61,6 @@ class Records(pl.loggers.Logger):
 class LogsItsOwn(Model):
     def on_validation_epoch_end(self):
         self.log("own", float(self.current_epoch))
-
-
-class SlowEpochs(pl.Callback):
-    """Makes each later epoch last until the worker has ended its job, and can kill it first."""
-
-    def __init__(self, callback, kills=False):
-        self.callback, self.kills = callback, kills
-
-    def on_train_epoch_start(self, trainer, module):
-        drawing = self.callback._run.publisher._figures
-        if drawing._job is not None:
-            for process in list(drawing._executor._processes.values()) if self.kills else ():
-                os.kill(process.pid, 9)
-            drawing._job[2].exception(timeout=120)
 
 
 def test_the_logged_keys_and_their_values():
@@ -241,7 +224,7 @@ def test_wandb_keeps_the_users_steps_and_has_the_figures_when_they_finish_it(alw
 
     callback, expected = watch(figure=True), rows_with_mine("plain")
     with quiet():
-        assert rows_with_mine("watched", callback, SlowEpochs(callback)) == expected
+        assert rows_with_mine("watched", callback) == expected
     assert len(expected) == 12 and len(list(Path("watched").glob("wandb/offline-*/files/**/*.png"))) == 3
 
 
@@ -289,27 +272,6 @@ def test_short_epochs_get_the_last_figure_and_every_summary_before_the_users_las
     ]
     assert logger.figures[0][1] == 19 and len(logger.figures) == 3
     assert logger.threads == {threading.current_thread()}
-
-
-def test_a_dead_worker_costs_neither_the_run_nor_the_last_figure(always_due):
-    callback, logger = watch(figure=True), Records()
-    trainer(callback, SlowEpochs(callback, kills=True), logger=logger, max_epochs=3).fit(Model(), ROWS, ROWS)
-    assert logger.figures == [("val_selective/curves", 11)]
-
-
-def test_the_worker_does_not_run_the_users_script_again():
-    Path("script.py").write_text(
-        "import multiprocessing\n"
-        "from test_callback_logging import *\n"
-        "open('runs', 'a').write('ran')\n"
-        "worker.SECONDS_BETWEEN_FIGURES, callback, logger = 0, watch(figure=True), Records()\n"
-        "trainer(callback, SlowEpochs(callback), logger=logger, max_epochs=2).fit(Model(), ROWS, ROWS)\n"
-        "assert [step for _, step in logger.figures] == [3, 7] and logger.threads == {threading.main_thread()}\n"
-        "assert not multiprocessing.active_children()\n"
-    )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "script.py"], env=environment, check=True, timeout=200)
-    assert Path("runs").read_text() == "ran"
 
 
 def test_a_logger_that_refuses_the_callbacks_keys_still_gets_the_users():
