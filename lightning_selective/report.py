@@ -26,12 +26,11 @@ from lightning_selective.find import found as searched_rows
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.find.search import find_groups
 from lightning_selective.functional import GroupRates, SelectiveCurves
-from lightning_selective.functional.curves import curves_from_counts, row_mass
+from lightning_selective.functional.curves import curves_from_ranking
 from lightning_selective.functional.options import Numbers, check_float
-from lightning_selective.functional.ranking import Counts, ExactRows, count
+from lightning_selective.functional.ranking import Ranking, row_mass
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
-from lightning_selective.functional.tensors import to_host
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.comparison import Comparison, check_same_order, compare
 from lightning_selective.judge.sentences import Context, Setting
@@ -363,8 +362,8 @@ class Report:
     @classmethod
     def blank(cls, task: Task, rule: Rule, source: str, problem: str) -> "Report":
         """A report without numbers, which says why."""
-        nothing = count(ExactRows(no_rows(torch.device("cpu")), len(task.scheme.names)), task.coverages, None)
-        curves = curves_from_counts(nothing, task.coverages, None, binary=False)
+        nothing = Ranking(no_rows(torch.device("cpu")), len(task.scheme.names))
+        curves = curves_from_ranking(nothing, task.coverages, None, binary=False)
         criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
         one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
@@ -457,7 +456,7 @@ class Report:
 
     def _mass_of(self, samples: CalibrationSet) -> np.ndarray:
         """How much each row counts in an average."""
-        group_mass = row_mass(self.curves.group_count.double(), torch.tensor(0), self.task.group_weights)
+        group_mass = row_mass(self.curves.group_count, 0, self.task.group_weights)
         return np.append(group_mass, 1)[samples.group]
 
     def coverage_at(self, threshold: float) -> float:
@@ -471,8 +470,8 @@ class Report:
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""
         weights, min_rows = self.task.group_weights, self.task.scheme.min_rows
-        counts = Counts(*to_host(count(ExactRows(self._rows(), len(self.group_names)), coverages, weights)))
-        return curves_from_counts(counts, coverages, weights, binary=self.has_positives, min_rows=min_rows)
+        ranking = Ranking(self._rows(), len(self.group_names))
+        return curves_from_ranking(ranking, coverages, weights, binary=self.has_positives, min_rows=min_rows)
 
     def threshold_at(self, coverage: float) -> float:
         if coverage in self.task.coverages:

@@ -2,22 +2,27 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_selective import migrations
 from lightning_selective.errors import warn
 from lightning_selective.functional import options
-from lightning_selective.functional.clusters import accuracy_design_effect, gap_design_effect
-from lightning_selective.functional.inputs import LEFT_OUT, BadValuesError, num_classes, raise_on_faults
+from lightning_selective.functional.clusters import accuracy_design_effect, against_rest, gap_design_effect
+from lightning_selective.functional.inputs import LEFT_OUT, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count
+from lightning_selective.functional.ranking import Ranking, Weights, row_mass
 from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, encode_rows, in_group
 from lightning_selective.functional.scores import settle
-from lightning_selective.functional.tensors import constant, nan_min, spread, to_device, to_host
+from lightning_selective.functional.tensors import moved, nan_min, spread
 from lightning_selective.functional.theory import agnostic_accuracy, robin_hood_accuracy
 
 _UNRECORDED = torch.empty(0)  # the default of the fields that earlier versions did not have
+_MARGIN_BINS = 40  # on each side of zero
+_MARGIN_PROBES = (1.0, 0.999, 0.99, 0.9, 0.75, 0.5, 0.25, 0.1, 0.05, 0.02, 0.01, 0.002, 1e-15)
+"""The coverages whose thresholds show the range of the confidences, even if many of them are infinite."""
 
 
 class SelectiveCurves(NamedTuple):
@@ -148,90 +153,80 @@ class SelectiveCurves(NamedTuple):
 
 def on_host(curves: SelectiveCurves) -> SelectiveCurves:
     """Move the curves to the CPU, and fill in what the curves of earlier versions lack."""
-    curves = SelectiveCurves(*(field.cpu() for field in curves))
+    curves = moved(curves, "cpu")
     if not len(curves.outcome_count):
         curves = migrations.curves_from_0_1(curves)
     return migrations.curves_from_0_3(curves)
 
 
 def wilson_interval(rate: Tensor, size: Tensor, z: float = 1.959963984540054) -> tuple[Tensor, Tensor]:
-    """Return the Wilson interval, by default at 95%, of a ``rate`` measured on ``size`` independent samples."""
+    """Return the Wilson interval, by default at 95%, of a ``rate`` measured on ``size`` independent rows."""
     centre = (rate * size + z**2 / 2) / (size + z**2)
     half = z * (size * rate * (1 - rate) + z**2 / 4).sqrt() / (size + z**2)
     return (centre - half).clamp_min(0).minimum(rate), (centre + half).clamp_max(1).maximum(rate)
 
 
-def row_mass(sizes: Tensor, unassigned: Tensor, weights: tuple[float, ...] | None) -> Tensor:
-    """Return ``[G]``: the weight of one sample of each group, given the groups' sizes as floats."""
-    if weights is None:
-        return torch.ones_like(sizes)
-    if not sizes.is_meta and unassigned:
-        raise BadValuesError(
-            f"`group_weights` needs every row to be in exactly one group, but {int(unassigned):,} row(s) are in none "
-            "or in several. Leave `group_weights` out."
-        )
-    mass = (constant(weights, sizes.dtype, sizes.device) / sizes).masked_fill(sizes == 0, 0.0)
-    if 0 in weights and sizes.any() and not mass.any():
-        raise BadValuesError("`group_weights` is 0 for every group that has rows. Give one of them a positive weight.")
-    return mass
+def _confidence_edges(probes: Tensor) -> Tensor:
+    """Return even bins from 0, or from the lowest confidence if it is negative, to the highest that is not far out."""
+    low = probes.nan_to_num(0.0, 0.0, 0.0).min().clamp_max(0)
+    finite = probes.where(probes.isfinite(), low)
+    span = min(finite.max() - low, 1.5 * (finite[:-1].max() - low)) or 1
+    return low + span * torch.linspace(0, 1, _MARGIN_BINS + 1, dtype=probes.dtype, device="cpu")
 
 
-def _warn_if_crowded(rows_in_bin: Tensor, overshoot: Tensor) -> None:
-    """Warn when a coverage was overshot because of the fixed bins, and not merely because samples are few."""
-    worst = float(overshoot.masked_fill(rows_in_bin <= 10, 0.0).max())
-    if worst > 0.005:
-        warn(
-            f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {worst:.3f} above "
-            "the one requested. The points reported are still true. For closer ones use exact=True, or spread the "
-            "confidences between 0.01 and 100 with an increasing function, such as the logit of a probability."
-        )
-
-
-def curves_from_counts(
-    counts: Counts, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool, min_rows: int = 1
+def curves_from_ranking(
+    ranking: Ranking, coverages: tuple[float, ...], weights: Weights, *, binary: bool, min_rows: int = 1
 ) -> SelectiveCurves:
-    """Turn counts that are on the CPU into rates and intervals."""
-    # The axes are [is positive, is correct, group, point]. The last group is all samples, the last point full coverage.
-    table = torch.cat([counts.kept, counts.total.unsqueeze(3)], 3).double().movedim(0, 2)
-    unweighted = table.sum(0)
-    size, positives = unweighted.sum(0), table[1].sum(0)
-    mass = row_mass(size[:-1, -1], counts.unassigned, weights)
+    """Count the rows that each coverage keeps, and turn the counts into rates and intervals, on the CPU."""
+    points = len(coverages)
+    requested = torch.from_numpy(np.array(coverages + _MARGIN_PROBES))
+    thresholds, probes = ranking.thresholds(requested, weights).tensor_split([points])
+    edges = _confidence_edges(probes)
+    # One pass counts at the thresholds, then at full coverage, and then at the inner edges of the margins' histogram.
+    counts, moments = ranking.count(torch.cat([thresholds, pad(edges[1:-1], (1, 0), value=-torch.inf)]))
+    wrong_by_bin, correct_by_bin = -pad(counts[:-1, ..., points:].sum(1), (0, 1)).diff().movedim(1, 0)
+    margins = edges - edges[0]
 
-    # Unequal weights and clusters leave fewer independent samples (Kish, 1965).
-    effective_size, effective_positives = size, positives.clone()
-    gap_effect = size.new_ones(len(mass), len(coverages), 2)
+    # The axes are [is positive, is correct, group, point]. The last group is all rows, the last point full coverage.
+    table = counts[..., : points + 1].double().movedim(0, 2)
+    size, positives = table.sum((0, 1)), table[1].sum(0)
+    mass = row_mass(size[:-1, -1], ranking.unassigned, weights)
+
+    # Clusters and unequal weights leave fewer independent rows (Kish, 1965).
+    effect, effective_positives = torch.ones_like(size), positives.clone()
+    gap_effect = size.new_ones(len(mass), points + 1, 2)
     if weights is not None:
         effective_positives[-1] = (mass @ positives[:-1]) ** 2 / (mass**2 @ positives[:-1])
-    if len(counts.moments):
-        moments, positive_moments = counts.moments.double()
-        effective_size = size / accuracy_design_effect(moments, unweighted)
-        effective_positives /= accuracy_design_effect(positive_moments, table[1])
-        gap_effect = gap_design_effect(moments, unweighted)
-
-    # A group is compared with the other rows, whose clusters decide if the group holds most of the samples.
-    effect = (size / effective_size).nan_to_num(1.0)
-    part = size[:-1] / size[-1]
-    of_rest = ((effect[-1] - part * effect[:-1]) / (1 - part)).nan_to_num(1.0, posinf=1.0, neginf=1.0)
-    accuracy_effect = effect[:-1].fmax(effect[-1]).fmax((1 - part) * effect[:-1] + part * of_rest)
-
-    if weights is not None:
         table[:, :, -1] = (table[:, :, :-1] * mass[:, None]).sum(2)
+    if moments is not None:
+        of_all, of_positives = moments[..., : points + 1]
+        effect, gap_effect = accuracy_design_effect(of_all), gap_design_effect(of_all)
+        effective_positives /= accuracy_design_effect(of_positives)
+
     by_outcome, by_class = table.sum(0), table.sum(1)
+    if not binary:
+        by_class *= torch.nan
     kept, correct = by_outcome.sum(0), by_outcome[1]
     accuracy, coverage, keep_rate = correct / kept, kept / kept[:, -1:], by_outcome / by_outcome[..., -1:]
-    if not binary:
-        by_class = by_class * torch.nan
     specificity, sensitivity = table[:, 1] / by_class
     negative_coverage, positive_coverage = by_class / by_class[..., -1:]
-    accuracy_low, accuracy_high = wilson_interval(accuracy, effective_size)
+    accuracy_low, accuracy_high = wilson_interval(accuracy, size / effect)
     sensitivity_low, sensitivity_high = wilson_interval(sensitivity, effective_positives)
 
     by_group = by_outcome[:, :-1].movedim(0, 1)
     robin_hood = robin_hood_accuracy(by_group[..., -1], by_group[..., :-1], mass, accuracy[-1, :-1])
+    if ranking.unassigned:
+        robin_hood *= torch.nan
     is_small = (size[:-1, -1] < min_rows) & (min_rows > 1)
-    requested = constant(coverages, table.dtype, table.device)
-    if not table.is_meta:
-        _warn_if_crowded(counts.rows_in_bin, coverage[-1, :-1] - requested)
+
+    # Few rows make coarse steps too, and that is no fault of the bins.
+    overshoot = (coverage[-1, :-1] - requested[:points]).max()
+    if ranking.copies is not None and overshoot > max(0.005, 10 * mass.max() / kept[-1, -1]):
+        warn(
+            f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {overshoot:.3f} "
+            "above the one requested. The points reported are still true. For closer ones use exact=True, or spread "
+            "the confidences between 0.01 and 100 with an increasing function, such as the logit of a probability."
+        )
 
     def pooled(rates: Tensor) -> Tensor:
         return rates[-1, :-1].float()
@@ -240,7 +235,7 @@ def curves_from_counts(
         return rates[:-1, :-1].float()
 
     return SelectiveCurves(
-        thresholds=counts.thresholds,
+        thresholds=thresholds,
         coverage=pooled(coverage),
         accuracy=pooled(accuracy),
         group_accuracy=groups(accuracy),
@@ -248,7 +243,7 @@ def curves_from_counts(
         group_tpr=groups(keep_rate[1]),
         group_fpr=groups(keep_rate[0]),
         agnostic_accuracy=agnostic_accuracy(by_group[..., -1], keep_rate[:, -1, :-1]).float(),
-        robin_hood_accuracy=robin_hood.masked_fill(counts.unassigned > 0, torch.nan).float(),
+        robin_hood_accuracy=robin_hood.float(),
         worst_group=(accuracy[:-1, -1].nan_to_num(2.0) + 2 * is_small).argmin(),
         group_accuracy_low=groups(accuracy_low),
         group_accuracy_high=groups(accuracy_high),
@@ -256,18 +251,18 @@ def curves_from_counts(
         group_kept_correct=correct[:-1, :-1].long(),
         group_count=size[:-1, -1].long(),
         group_count_correct=correct[:-1, -1].long(),
-        requested_coverage=requested.float(),
-        margin_edges=counts.margin_edges,
-        margin_counts=counts.margin_counts,
+        requested_coverage=requested[:points].float(),
+        margin_edges=torch.cat([-margins[1:].flip(0), margins]),
+        margin_counts=torch.cat([wrong_by_bin.flip(1), correct_by_bin], 1),
         sensitivity=pooled(sensitivity),
         specificity=pooled(specificity),
         positive_coverage=pooled(positive_coverage),
         group_sensitivity=groups(sensitivity),
         group_specificity=groups(specificity),
         group_positive_coverage=groups(positive_coverage),
-        outcome_kept=counts.kept[-1].clone(),
-        outcome_count=counts.total[-1].clone(),
-        group_design_effect=gap_effect.float(),
+        outcome_kept=counts[-1, ..., :points].clone(),
+        outcome_count=ranking.total[-1].clone(),
+        group_design_effect=gap_effect[:, :-1].float(),
         group_is_small=is_small,
         group_positives_kept=positives[:-1, :-1].long(),
         sensitivity_low=pooled(sensitivity_low),
@@ -276,17 +271,8 @@ def curves_from_counts(
         group_sensitivity_high=groups(sensitivity_high),
         group_share=(mass * size[:-1, -1] / kept[-1, -1]).float(),
         negative_coverage=pooled(negative_coverage),
-        group_accuracy_effect=accuracy_effect[:, :-1].float(),
+        group_accuracy_effect=against_rest(effect, size)[:, :-1].float(),
     )
-
-
-def curves_from_ranking(
-    ranking: Ranking, coverages: tuple[float, ...], weights: tuple[float, ...] | None, *, binary: bool
-) -> SelectiveCurves:
-    """Count on the rows' device, do the small arithmetic on the CPU, and return the result on that device."""
-    counts = Counts(*to_host(count(ranking, coverages, weights)))
-    curves = curves_from_counts(counts, coverages, weights, binary=binary)
-    return SelectiveCurves(*(to_device(field, ranking.total.device) for field in curves))
 
 
 def check_encoding(
@@ -300,10 +286,10 @@ def check_encoding(
     )
 
 
-def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True, is_own: bool = False) -> ExactRows:
-    """Rank the samples, and raise on bad values. ``is_own`` means two classes and the user's own confidence."""
-    ranking = ExactRows(rows, encoding.num_groups)
-    if validate_args and not rows.cell.is_meta:
+def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True, is_own: bool = False) -> Ranking:
+    """Rank the rows, and raise on bad values. ``is_own`` means two classes and the user's own confidence."""
+    ranking = Ranking(rows, encoding.num_groups)
+    if validate_args:
         raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
         if is_own:
             check_own_confidence(rows, encoding.num_groups)
@@ -358,7 +344,7 @@ def selective_curves(
     target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
     rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
     ranking = rank_rows(rows, encoding, validate_args, is_own=confidence is not None and num_classes(preds) == 2)
-    return curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2)
+    return moved(curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2), preds.device)
 
 
 class RiskCoverageAreas(NamedTuple):
@@ -370,43 +356,27 @@ class RiskCoverageAreas(NamedTuple):
     group_augrc: Tensor
 
 
-def _areas(curve: Tensor, confidence: Tensor, mass: Tensor, is_wrong: Tensor, curves: int) -> Tensor:
-    """Return the AURC and AUGRC of several curves, from entries ordered by curve and then by falling confidence."""
-    ends_tie = torch.ones_like(curve, dtype=torch.bool)
-    ends_tie[:-1] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
-    curve = curve[ends_tie]
-    running = torch.stack([mass, mass * is_wrong]).cumsum(1)[:, ends_tie]
-    previous = torch.nn.functional.pad(running, (1, 0))[:, :-1]
-    origin = previous[:, torch.searchsorted(curve, curve)]
-    kept, errors = running - origin
-    kept_before, errors_before = previous - origin
+def _areas(rows: Rows, masses: Tensor, chosen: Tensor) -> Tensor:
+    """Return the AURC and the AUGRC of the ``chosen`` rows."""
+    mass, is_wrong = masses[chosen], rows.cell[chosen] & 1 == 0
+    step = (-rows.confidence[chosen]).unique(return_inverse=True)[1] + 1  # the curve starts with no row kept
+    kept, errors = (step.bincount(part, 1).cumsum(0) for part in (mass, mass * is_wrong))
     risk = errors / kept
-    risk_before = torch.where(kept_before > 0, errors_before / kept_before, risk)
-    width = kept - kept_before
-    strips = torch.stack([width, width * (risk + risk_before) / 2, width * (errors + errors_before) / 2])
-    total, aurc, augrc = strips.new_zeros(3, curves).index_add_(1, curve, strips)
-    return torch.stack([aurc / total, augrc / total**2]).float()
+    risk[0] = risk[:2][-1]
+    return torch.trapezoid(torch.stack([risk, errors / kept[-1]]), kept) / kept[-1]
 
 
-def areas_from_ranking(ranking: Ranking, weights: tuple[float, ...] | None) -> RiskCoverageAreas:
-    # The long running sums need float64, which MPS lacks, and on CUDA they are not deterministic.
-    rows, sizes = ranking.occupied()
-    rows, sizes = rows.map(lambda column: column.flip(0).cpu()), sizes.flip(0).cpu().double()
-    confidence, group, wrong = rows.confidence, rows.cell.long() >> 2, 1 - (rows.cell & 1)
-    group_sizes = ranking.total[:-1].sum((1, 2)).cpu().double()
-    num_groups = len(group_sizes)
-    mass = sizes * row_mass(group_sizes, ranking.unassigned, weights)[group.clamp_max(num_groups - 1)]
-    counted = mass > 0
-    pooled = _areas(0 * group[counted], confidence[counted], mass[counted], wrong[counted], 1)
-
+def areas_from_ranking(ranking: Ranking, weights: Weights) -> RiskCoverageAreas:
+    """Return the areas on the CPU. Their long sums need float64, which MPS lacks, and on CUDA are not deterministic."""
+    rows, num_groups = ranking.rows.map(Tensor.cpu), ranking.num_groups
+    weighted, plain = (ranking.masses(each).cpu().double() for each in (weights, None))
     if rows.members is None:
-        curve, order = group.sort(stable=True)
+        group = rows.cell >> 2
+        places = group.argsort().split(group.bincount(minlength=num_groups).tolist())[:num_groups]
     else:
-        membership = torch.stack([in_group(rows, index) for index in range(num_groups)])
-        curve, order = membership.nonzero().T.contiguous()
-    per_group = _areas(curve, confidence[order], sizes[order], wrong[order], num_groups)
-    device = ranking.total.device
-    return RiskCoverageAreas(*pooled[:, 0].to(device), *per_group.to(device))
+        places = ((in_group(rows, group) & (plain > 0)) for group in range(num_groups))
+    by_group = torch.stack([_areas(rows, plain, chosen) for chosen in places], 1)
+    return RiskCoverageAreas(*_areas(rows, weighted, weighted > 0).float(), *by_group.float())
 
 
 def risk_coverage_areas(
@@ -436,4 +406,8 @@ def risk_coverage_areas(
     target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
     rows = encode_rows(encoding, preds, target, groups, confidence)
     ranking = rank_rows(rows, encoding, is_own=confidence is not None and num_classes(preds) == 2)
-    return areas_from_ranking(ranking, weights)
+    return moved(areas_from_ranking(ranking, weights), preds.device)
+
+
+def curves_from_counts(counts, coverages, weights, **options):  # noqa  (to be deleted with `Counts`)
+    return curves_from_ranking(counts.ranking, coverages, weights, **options)

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
+
+Record = TypeVar("Record", bound=tuple)
 
 
 def wide_float(device: torch.device) -> torch.dtype:
@@ -44,24 +45,9 @@ def add_counts(counts: Tensor, index: Tensor) -> Tensor:
     return counts.index_add_(0, index, counts.new_ones(1).expand(index.shape[0]))
 
 
-def tally(index: Tensor, size: int) -> Tensor:
-    """Count how often each of 0 to ``size - 1`` occurs. Off the CPU, `bincount` would wait for the device."""
-    if index.is_cpu:
-        return torch.bincount(index, minlength=size)
-    return add_counts(torch.zeros(size, dtype=torch.int64, device=index.device), index)
-
-
-def where(mask: Tensor) -> Tensor:
-    """Return the places where a flat ``mask`` is true, which NumPy finds faster. This waits for the device."""
-    return torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.nonzero()[:, 0]
-
-
-def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copy tensors of any types to the CPU in one transfer."""
-    if all(tensor.device.type in ("cpu", "meta") for tensor in tensors):
-        return list(tensors)
-    device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-    return unpack(pack(tensors, device).cpu(), [(tensor.dtype, tensor.shape) for tensor in tensors])
+def moved(record: Record, device: torch.device | str) -> Record:
+    """Return a named tuple with each of its tensors on ``device``."""
+    return type(record)(*(field.to(device) for field in record))
 
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -108,3 +94,7 @@ def without_casting(apply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Ten
         return result if result.dtype == values.dtype else values.to(result.device)
 
     return move
+
+
+def to_host(values):  # noqa  (to be deleted with `Counts`)
+    return [value.cpu() if isinstance(value, Tensor) else value for value in values]

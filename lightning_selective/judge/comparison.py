@@ -15,7 +15,7 @@ from scipy.special import ndtri
 
 from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
 from lightning_selective.functional.curves import wilson_interval
-from lightning_selective.functional.rows import Rows, first_slot
+from lightning_selective.functional.rows import Rows
 from lightning_selective.text import group_name, listing, percent, printable
 
 if TYPE_CHECKING:
@@ -191,12 +191,8 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
 
 def _design_effect(rows: CalibrationSet, is_kept: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The same that widens the curves' intervals. ``counts`` has each group's kept wrong and correct rows."""
-    cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(len(counts))).astype(np.int32)
-    packed = Rows(rows.confidence, cell, rows.members, rows.cluster).map(torch.from_numpy)  # type: ignore[arg-type]
-    moments = cluster_moments(packed, torch.zeros_like(packed.cell), len(counts), 1)[0]
-    pooled = np.count_nonzero(is_kept & ~rows.is_correct), np.count_nonzero(is_kept & rows.is_correct)
-    kept = torch.from_numpy(np.vstack([counts, pooled]).T[..., None])
-    return accuracy_design_effect(moments.double(), kept.double())[:-1, 0].numpy()
+    packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster).map(torch.from_numpy)
+    return accuracy_design_effect(cluster_moments(packed, ~is_kept, len(counts), 2)[0])[:-1, 0].numpy()
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout

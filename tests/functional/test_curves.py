@@ -54,7 +54,7 @@ def test_worked_example(coverage, weights, expected):
 @pytest.mark.parametrize("histogram", [False, True])
 def test_every_curve_matches_the_literal_definition(histogram, monkeypatch):
     if histogram:  # the path that many rows take on the CPU
-        monkeypatch.setattr(ranking, "_FEW_ROWS", 0)
+        monkeypatch.setattr(ranking, "_MANY_ROWS", 0)
     for seed in range(60):
         rows, num_groups, weights = random_case(seed + 1000 * histogram)
         wanted = [Fraction(k, 20) for k in random.Random(seed).choices(range(1, 21), k=5)]

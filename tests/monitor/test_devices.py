@@ -26,7 +26,6 @@ from toys import (
 import lightning_selective as ls
 from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
-from lightning_selective.functional.ranking import ExactRows, count
 from lightning_selective.functional.tensors import add_counts
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.tracing.reader import StepReader
@@ -53,21 +52,19 @@ def never_waiting(device):
 class Spy(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.wide, self.to_host = set(), 0
+        self.wide = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
             self.wide.add(str(func))
-        if args and getattr(args[0], "is_cuda", False):
-            self.to_host += "_local_scalar_dense" in str(func) or getattr(result, "is_cpu", False)
         return result
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
 @pytest.mark.parametrize("shape", [(64,), (64, 2), (64, 5)])
 @pytest.mark.parametrize("kind", ["logits", "probabilities"])
-def test_updates_and_counting_never_wait_and_need_no_float64(device, shape, kind):
+def test_updates_never_wait_and_need_no_float64(device, shape, kind):
     preds = torch.randn(shape).softmax(-1).to(device)
     target, groups = (column.to(device) for column in data(64)[1:])
     options = {"input_type": kind, "ignore_index": -100}
@@ -85,11 +82,8 @@ def test_updates_and_counting_never_wait_and_need_no_float64(device, shape, kind
                 metric.update(preds, target, groups, confidence=losses)
         exact.update(preds, target, members, clusters=groups)
         dro(losses, members).backward()
-        for ranking in (ExactRows(exact._rows(), 4), *binned._binned_rows(4)):
-            if isinstance(ranking, ExactRows):
-                ranking.rows = ranking.rows._replace(clusters=None)  # finding the clusters is the one step that waits
-            for group_weights in (None, (0.1, 0.2, 0.3, 0.4)):
-                assert count(ranking, (1.0, 0.5), group_weights).kept.device.type == device
+        for metric in (exact, binned):
+            metric._flush()
     assert not spy.wide
 
 
@@ -180,8 +174,8 @@ def test_results_are_the_same_on_any_device_and_when_deterministic(device, deter
 
 @cuda
 @pytest.mark.parametrize("exact", [True, False])
-def test_the_callback_waits_once_per_epoch(exact):
-    callback, (x, y, g), waits = watch(dro=True, exact=exact, dataset_groups={"val": data(200)[2]}), data(200), []
+def test_the_callback_waits_only_at_the_end_of_an_epoch(exact):
+    callback, (x, y, g) = watch(dro=True, exact=exact, dataset_groups={"val": data(200)[2]}), data(200)
 
     def strictly(step):
         def wrapped(*args):
@@ -197,19 +191,9 @@ def test_the_callback_waits_once_per_epoch(exact):
         def on_fit_start(self):
             for name in ("training_step", "validation_step"):
                 setattr(self.trainer.strategy, name, strictly(getattr(self.trainer.strategy, name)))
-            end_epoch = callback._run.end_epoch
-
-            def counted():
-                with Spy() as spy:
-                    results = end_epoch()
-                waits.append(spy.to_host)
-                return results
-
-            callback._run.end_epoch = counted
 
     model = Strict()
     trainer(callback, accelerator="gpu", num_sanity_val_steps=0).fit(model, loader(x, y, g), loader(x, y))
-    assert waits == [1]
     assert callback.curves.group_count.tolist() == g.bincount().tolist()
     if exact:
         assert_monitored(callback.curves, model.cpu()(x), y, g)
