@@ -2,12 +2,9 @@
 
 import dataclasses
 import json
-import math
 import sys
 from argparse import Namespace
 from typing import Any
-
-import torch
 
 from lightning_selective.certify.calibration import Claim
 from lightning_selective.certify.release import Judgement, Limits, judge, knowing_rules, with_promises
@@ -25,6 +22,22 @@ from lightning_selective.report import Report
 from lightning_selective.text import listing, percent, printable
 
 JSON_VERSION = 1
+_READING_OPTIONS = (
+    "logits",
+    "probabilities",
+    "score",
+    "prediction",
+    "correct",
+    "confidence",
+    "target",
+    "labels",
+    "group",
+    "attribute",
+    "flag",
+    "on",
+    "decision_threshold",
+)
+_STRICT_JSON = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 _FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 
 
@@ -86,31 +99,22 @@ def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:
     """The report, and any keys that a baseline's rows must match."""
     rows = Rows(arguments)
     report = evaluate_rows(rows, arguments)
-    for reason, count in rows.skipped.items():
-        note(f"{count:,} row(s) with {reason} are left out.")
     for label, each in (report.labels or {"": report}).items():
-        _note_misreading(f"{label}: " if label else "", each)
+        _note_misreading(label and f"{label}: ", each)
+
+    parts = [
+        f"{option.replace('_', ' ')} {listing(list(map(repr, vars(arguments)[option])), 20)}"
+        for option in _READING_OPTIONS
+        if vars(arguments)[option]
+    ]
+    for reason, count in rows.skipped.items():
+        if count:
+            note(f"{count:,} row(s) with {reason} are left out.")
+            parts.append(f"{count:,} row(s) skipped for {reason}")
+    files = " and ".join(file.name for file in (arguments.file, arguments.truth) if file)
     _, _, counted = report.reading.partition("; ")
     keys = list(rows.output.text(arguments.on[0])) if arguments.on and arguments.baseline else []
-    return report.with_fields(reading=f"Read {_describe(arguments, rows.skipped)}; {counted}"), keys
-
-
-def _describe(arguments: Namespace, skipped: dict[str, int]) -> str:
-    kind = "logits" if arguments.logits else "probabilities" if arguments.probabilities else "scores"
-    roles = {
-        kind: arguments.scores,
-        "prediction": [arguments.prediction],
-        "confidence": [arguments.confidence],
-        "correct" if arguments.correct else "target": arguments.labels or arguments.target,
-        "groups": arguments.group + arguments.attribute + arguments.flag,
-        "joined on": arguments.on,
-    }
-    parts = [f"{role} {listing(list(map(repr, names)))}" for role, names in roles.items() if any(names)]
-    if arguments.decision_threshold:
-        parts.append(f"decision threshold {listing([f'{cut:g}' for cut in arguments.decision_threshold], 20)}")
-    parts += [f"{rows:,} row(s) skipped for {reason}" for reason, rows in skipped.items()]
-    files = " and ".join(file.name for file in (arguments.file, arguments.truth) if file)
-    return f"{files}: {'; '.join(parts)}"
+    return report.with_fields(reading=f"Read {files}: {'; '.join(parts)}; {counted}"), keys
 
 
 def _note_misreading(prefix: str, report: Report) -> None:
@@ -134,16 +138,17 @@ def _note_misreading(prefix: str, report: Report) -> None:
 def _decide(report: Report, arguments: Namespace) -> tuple[list[Triage], list[FoundGroups]]:
     """The triage rules and the searches that were asked for. Certificates stay on the report."""
     rules, searches = [], []
-    limits = {name: getattr(arguments, name) for name in ("missed", "false_alarms", "review")}
-    is_triage = arguments.missed is not None or arguments.false_alarms is not None
     labels: list[str | None] = [*report.labels] or [None]
     for label in labels:
-        if is_triage:
+        review = arguments.review
+        if arguments.is_triage:
+            limits = {"missed": arguments.missed, "false_alarms": arguments.false_alarms, "review": review}
             rules.append(report.triage(**limits, delta=arguments.delta, label=label))
-        if arguments.certify is not None or (arguments.review is not None and not is_triage):
+            review = None
+        if arguments.certify is not None or review is not None:
             report.certify(
                 accuracy=arguments.certify,
-                review=None if is_triage else arguments.review,
+                review=review,
                 delta=arguments.delta,
                 min_group_coverage=arguments.min_group_coverage,
                 class_accuracy=arguments.class_accuracy,
@@ -200,22 +205,11 @@ def _print_json(
         "reading": report.reading,
         "labels": {label: _numbers(each) for label, each in report.labels.items()},
     }
-    print(json.dumps(_plain(content), allow_nan=False))
+    # Python writes NaN and infinity as words that JSON lacks. Reading its text back replaces them.
+    text = json.dumps(content, default=lambda tensor: tensor.tolist())
+    print(json.dumps(json.loads(text, parse_constant=_STRICT_JSON.get)))
 
 
 def _numbers(report: Report) -> dict[str, Any]:
     certificate = report.certificate and dataclasses.asdict(report.certificate)
     return {**report.curves._asdict(), "criteria": report.criteria, "certificate": certificate}
-
-
-def _plain(value: Any) -> Any:
-    """Strict JSON: null for NaN, and the strings "inf" and "-inf"."""
-    if isinstance(value, torch.Tensor):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    return value

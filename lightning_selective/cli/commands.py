@@ -9,7 +9,6 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,40 +28,35 @@ _NOTICE = """<!doctype html>
 """
 
 
-def _fraction(low_open: bool = False, high_open: bool = False) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = -1.0
-        if not 0 <= value <= 1 or (low_open and value == 0) or (high_open and value == 1):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a fraction between 0 and 1, such as 0.8")
-        return value
-
-    return parse
+def _fraction(text: str) -> float:
+    """Whether 0 and 1 themselves will do is for the code that takes the number to say."""
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a fraction between 0 and 1, such as 0.8")
 
 
 def _add_audit_options(audit: argparse.ArgumentParser) -> None:
+    """Every option that names columns gives a list, which is empty if the option is left out."""
+    columns: dict[str, Any] = {"nargs": "+", "metavar": "COL", "default": []}
+    column = columns | {"nargs": 1}
+    repeatable = columns | {"action": "extend"}
+    switch: dict[str, Any] = {"action": "store_true"}
+    file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+    fraction: dict[str, Any] = {"type": _fraction, "metavar": "F"}
     audit.add_argument(
-        "file",
-        type=Path,
-        nargs="?",
-        metavar="FILE",
-        help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction; - reads a pipe",
+        "file", **file, nargs="?", help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction; - reads a pipe"
     )
-    columns: dict[str, Any] = {"nargs": "+", "metavar": "COL"}
-    lists: dict[str, Any] = {**columns, "action": "extend", "default": []}
-    fraction, inner = _fraction(), _fraction(True, True)
 
     section = audit.add_argument_group("the model's output", "Give one of the first five.")
     add = section.add_mutually_exclusive_group(required=True).add_argument
     add("--logits", **columns, help="a column for each class, one column for class 1, or one column of lists")
     add("--probabilities", **columns, help="probabilities, in any of the same three forms")
     add("--score", **columns, help="any number that means class 1 when it is above --decision-threshold")
-    add("--prediction", metavar="COL", help="the predicted label; it needs --confidence")
-    add("--correct", metavar="COL", help="whether the answer is right, in a task without classes; with --confidence")
+    add("--prediction", **column, help="the predicted label; it needs --confidence")
+    add("--correct", **column, help="whether the answer is right, in a task without classes; with --confidence")
     add = section.add_argument
-    add("--confidence", metavar="COL", help="higher is surer (default: from the scores)")
+    add("--confidence", **column, help="higher is surer (default: from the scores)")
     add(
         "--decision-threshold",
         type=float,
@@ -71,132 +65,107 @@ def _add_audit_options(audit: argparse.ArgumentParser) -> None:
         help="class 1 is predicted above this probability, or this --score; one, or one for each label (default: 0.5)",
     )
 
-    section = audit.add_argument_group("the truth", "Give one of the first two, unless you give --correct.")
-    add = section.add_mutually_exclusive_group().add_argument
-    add(
-        "--target", **columns, help="the true class: one column, a 0 or 1 column for each class, or one column of lists"
-    )
+    add = audit.add_argument_group("the truth", "Give one of the first two, unless you give --correct.").add_argument
+    add("--target", **columns, help="the true class: one column, a 0 or 1 column for each class, or one of lists")
     add("--labels", **columns, help="for a multi-label task, a 0 or 1 column for each score column; blank is unknown")
-    add = section.add_argument
-    add("--classes", nargs="+", metavar="LABEL", help="text labels, in the order of the classes")
+    add("--classes", nargs="+", default=[], metavar="LABEL", help="text labels, in the order of the classes")
     add(
         "--skip-unlabelled",
         nargs="*",
         metavar="MARK",
         help="leave out and count the rows whose truth is blank or a MARK (default: -1, -100, ?, NA, unknown and such)",
     )
-    add("--truth", type=Path, metavar="FILE", help="another file that holds the truth, and perhaps the groups")
-    add("--on", **lists, help="the key that joins the two files; give two if they name it differently")
-    add("--skip-unmatched", action="store_true", help="leave out and count the rows whose key the other file lacks")
+    add("--truth", **file, help="another file that holds the truth, and perhaps the groups")
+    add("--on", **repeatable, help="the key that joins the two files; give two if they name it differently")
+    add("--skip-unmatched", **switch, help="leave out and count the rows whose key the other file lacks")
 
     add = audit.add_argument_group(
         "the groups", "Give --group, or any of --attribute and --flag. With none, the true classes are the groups."
     ).add_argument
-    add("--group", **lists, help="each combination of these columns' values is a group")
-    add("--attribute", **lists, help="each value of each of these columns is a group; blank is in none")
-    add("--flag", **lists, help="each of these columns is a group: the rows where it is true, or from 0.5")
-    add("--intersections", action="store_true", help="add the combinations of the attributes and flags")
-    add("--cross-with-label", action="store_true", help="split each group by the true class")
-    add("--cluster", metavar="COL", help="the independent unit, such as the patient")
+    add("--group", **repeatable, help="each combination of these columns' values is a group")
+    add("--attribute", **repeatable, help="each value of each of these columns is a group; blank is in none")
+    add("--flag", **repeatable, help="each of these columns is a group: the rows where it is true, or from 0.5")
+    add("--intersections", **switch, help="add the combinations of the attributes and flags")
+    add("--cross-with-label", **switch, help="split each group by the true class")
+    add("--cluster", **column, help="the independent unit, such as the patient")
     add("--min-rows", type=int, default=1, metavar="N", help="a smaller group is shown but not judged")
-    add("--skip-blank-groups", action="store_true", help="leave out the rows whose --group is blank, and count them")
+    add("--skip-blank-groups", **switch, help="leave out the rows whose --group is blank, and count them")
     add("--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for the averages")
     add("--find", nargs="*", metavar="COL", help="search these columns, or all the others, for groups that fail")
 
     add = audit.add_argument_group("reading and writing").add_argument
-    add("--baseline", type=Path, metavar="FILE", help="compare with another model: the same rows, in the same columns")
+    add("--baseline", **file, help="compare with another model: the same rows, in the same columns")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
     add("--encoding", help="of a text file, such as shift_jis (default: Unicode or Windows-1252)")
     add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, or are ordinary text")
-    add("--coverage", type=_fraction(True), default=0.8, help="of the table and the limits (default: 0.8)")
-    add(
-        "--min-gap",
-        type=fraction,
-        default=0.02,
-        metavar="G",
-        help="the verdict calls a smaller gap small (default: 0.02)",
-    )
-    add("--json", action="store_true", help="print the numbers as JSON")
+    add("--coverage", **fraction, default=0.8, help="of the table and the limits (default: 0.8)")
+    add("--min-gap", **fraction, default=0.02, help="the verdict calls a smaller gap small (default: 0.02)")
+    add("--json", **switch, help="print the numbers as JSON")
     add("--html", metavar="FILE", help="write a report for a reviewer, as one file; a URL such as s3://... will do")
     add("--title", help="of that report")
 
     add = audit.add_argument_group(
-        "release checks", f"If one is missed, the exit code is {EXIT_LIMIT_MISSED}."
+        "release checks", f"F is a fraction, such as 0.05. If a check is missed, the exit code is {EXIT_LIMIT_MISSED}."
     ).add_argument
-    add("--min-worst-accuracy", type=fraction, metavar="A", help="every group must reach A at --coverage")
-    add(
-        "--max-gap",
-        type=fraction,
-        metavar="G",
-        help="the worst group may be at most G below its group-agnostic reference",
-    )
-    add("--certify", type=inner, metavar="A", help="some threshold must be certified to give every group accuracy A")
+    add("--min-worst-accuracy", **fraction, help="every group must reach F at --coverage")
+    add("--max-gap", **fraction, help="the worst group may be at most F below its group-agnostic reference")
+    add("--certify", **fraction, help="some threshold must be certified to give every group accuracy F")
+    add("--min-group-coverage", **fraction, default=0.0, help="that threshold must keep F of each group")
     add(
         "--class-accuracy",
-        type=_fraction(False, True),
+        **fraction,
         nargs="+",
-        metavar="A",
-        help="each class must reach A too; one, or one for each class; 0 accepts a class that is lost",
+        help="each class must reach F too; one, or one for each class; 0 accepts a class that is lost",
     )
-    add("--missed", type=inner, metavar="M", help="triage: at most M of any group's positives may be cleared")
-    add("--false-alarms", type=inner, metavar="F", help="triage: at most F of any group's negatives may be flagged")
+    add("--missed", **fraction, help="triage: at most F of any group's positives may be cleared")
+    add("--false-alarms", **fraction, help="triage: at most F of any group's negatives may be flagged")
     add(
         "--review",
-        type=inner,
-        metavar="R",
-        help="at most R of the rows may go to a person; with one of the two above for triage, or alone for the best "
+        **fraction,
+        help="at most F of the rows may go to a person; with one of the two above for triage, or alone for the best "
         "accuracy that can be certified",
     )
-    add("--rule", type=Path, metavar="FILE", help="these rows must break no promise of this saved rule")
+    add("--rule", **file, help="these rows must break no promise of this saved rule")
     add("--save-rule", metavar="FILE", help="write the certificate or the triage rule as JSON, if no check is missed")
-    add("--strict", action="store_true", help="a reservation fails too")
+    add("--strict", **switch, help="a reservation fails too")
     add(
         "--delta",
-        type=inner,
+        **fraction,
         default=0.05,
         help="the chance that a certificate, a triage rule, a comparison or a found group is wrong (default: 0.05)",
     )
-    add(
-        "--min-group-coverage", type=fraction, default=0.0, metavar="C", help="that threshold must keep C of each group"
-    )
 
 
-def _conflict(arguments: argparse.Namespace) -> str | None:
-    separate = arguments.attribute or arguments.flag
-    errors = [limit for limit in (arguments.missed, arguments.false_alarms) if limit is not None]
-    has_review = arguments.review is not None
-    has_limit = {arguments.certify, arguments.min_worst_accuracy, arguments.max_gap} != {None}
-    truth = arguments.labels or arguments.target or []
-    of_classes = [truth, errors, arguments.classes, arguments.decision_threshold, arguments.cross_with_label]
-    columns = truth if arguments.truth else [*arguments.scores, *truth]
+def _find_conflict(arguments: argparse.Namespace) -> str | None:
+    """Return what is wrong with this mix of options. `evaluate`, `certify` and `triage` check their own."""
+    overlapping = arguments.attribute or arguments.flag
+    columns = arguments.scores if arguments.truth else arguments.scores + arguments.truths
+    limits = {arguments.certify, arguments.min_worst_accuracy, arguments.max_gap}
+    if not arguments.is_triage:
+        limits.add(arguments.review)
     conflicts = {
         "the following arguments are required: FILE": arguments.file is None,
-        "one of the arguments --target --labels is required": not truth and not arguments.correct,
-        "--correct needs --confidence": arguments.correct and not arguments.confidence,
-        "--correct has no classes, so it takes no --target, --labels, --classes, --decision-threshold, "
-        "--cross-with-label, --class-accuracy or triage": arguments.correct
-        and (any(of_classes) or arguments.class_accuracy is not None),
+        "give exactly one of --target, --labels and --correct": (
+            sum(map(bool, [arguments.target, arguments.labels, arguments.correct])) != 1
+        ),
+        "--prediction and --correct need --confidence": not arguments.scores and not arguments.confidence,
+        "--correct has no classes, so it takes no --classes, --cross-with-label or --class-accuracy": (
+            arguments.correct and (arguments.classes or arguments.cross_with_label or arguments.class_accuracy)
+        ),
         "a score or target column is named twice": any(
-            len(set(names)) < len(names) for names in (arguments.scores, columns)
+            len(set(names)) < len(names) for names in (columns, arguments.truths)
         ),
         "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2))
         and not (arguments.baseline and len(arguments.on) == 1),
-        "triage takes exactly two of --missed, --false-alarms and --review": errors and len(errors) + has_review != 2,
-        "triage needs --logits or --probabilities, and no --confidence": errors
-        and (arguments.score or arguments.confidence),
-        "give --certify or --review, but not both": has_review and not errors and arguments.certify is not None,
-        "give --group, or any of --attribute and --flag, but not both": arguments.group and separate,
-        "--prediction needs --confidence": arguments.prediction and not arguments.confidence,
-        "--prediction takes no --labels or --decision-threshold": arguments.prediction
-        and (arguments.labels or arguments.decision_threshold),
+        "give --group, or any of --attribute and --flag, but not both": arguments.group and overlapping,
         "--save-rule and --html name the same file": arguments.save_rule and arguments.save_rule == arguments.html,
         "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
-        "--intersections needs --attribute or --flag": arguments.intersections and not separate,
+        "--intersections needs --attribute or --flag": arguments.intersections and not overlapping,
         "--class-accuracy needs a limit on the accuracy or the gap, --certify, or --review alone": (
-            arguments.class_accuracy is not None and not has_limit and (errors or not has_review)
+            arguments.class_accuracy and limits == {None}
         ),
     }
-    return next((message for message, applies in conflicts.items() if applies), None)
+    return next(filter(conflicts.get, conflicts), None)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -204,17 +173,14 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(_parse(argv))
-    except SystemExit as stop:
-        if stop.code:
-            _withdraw_page(argv)
-        raise
     except (OSError, ImportError) as error:  # the output is at fault, so the last good page stays
         problem = str(error)
     except (ValueError, MemoryError) as error:
-        problem = str(error) if isinstance(error, ValueError) else "there is not enough memory. Use fewer rows."
+        problem = str(error) or "there is not enough memory. Use fewer rows."
         _withdraw_page(argv)
-    except Exception:
-        _withdraw_page(argv)
+    except (Exception, SystemExit) as error:
+        if error.args != (0,):  # as after --help
+            _withdraw_page(argv)
         raise
     print(f"lightning-selective: {' '.join(problem.splitlines())}", file=sys.stderr)
     return EXIT_BAD_INPUT
@@ -233,16 +199,16 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     _add_audit_options(audit)
     arguments = parser.parse_args(argv)
     if arguments.command == "audit":
-        if arguments.file is None and len(arguments.target or ()) > 1:  # as in `--target y FILE`
+        if arguments.file is None and len(arguments.target) > 1:  # as in `--target y FILE`
             arguments.file = Path(arguments.target.pop())
-        arguments.scores = arguments.logits or arguments.probabilities or arguments.score or []
-        if len(arguments.class_accuracy or ()) == 1:
-            (arguments.class_accuracy,) = arguments.class_accuracy
-        conflict = _conflict(arguments)
+        arguments.scores = arguments.logits + arguments.probabilities + arguments.score
+        arguments.truths = arguments.target + arguments.labels + arguments.correct
+        arguments.is_triage = {arguments.missed, arguments.false_alarms} != {None}
+        conflict = _find_conflict(arguments)
         if conflict:
             audit.error(conflict)
-        if arguments.correct:  # it is read, joined and skipped as any truth is
-            arguments.target = [arguments.correct]
+        if len(arguments.class_accuracy or ()) == 1:
+            (arguments.class_accuracy,) = arguments.class_accuracy
     return arguments
 
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 import unicodedata
 from argparse import Namespace
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -23,45 +24,45 @@ class Rows:
         truth: The table with the truth, which may be the same one. Any other column is looked for here first.
         truth_is_numeric: Whether the truth is columns or lists of zeros and ones, in place of a class.
         searched: The columns for ``--find``. The search looks for repeated ids in all of them, whichever it searches.
-        skipped: How many rows were left out, for each reason.
+        skipped: How many rows were left out, for each reason. A count may be 0.
     """
 
     def __init__(self, arguments: Namespace) -> None:
-        numeric = list(filter(None, [*arguments.scores, arguments.confidence]))
-        outputs = list(filter(None, [*numeric, arguments.prediction, *arguments.on[:1]]))
-        targets = arguments.labels or arguments.target
-        truths = targets + arguments.on[-1:]
-        clusters = [arguments.cluster] if arguments.cluster else []
-        others = arguments.group + arguments.attribute + arguments.flag + clusters
-        expected = outputs + truths + others
+        numeric = arguments.scores + arguments.confidence
+        outputs = numeric + arguments.prediction + arguments.on[:1]
+        truths = arguments.truths + arguments.on[-1:]
+        groups = arguments.group + arguments.attribute + arguments.flag
+        named = outputs + truths + arguments.cluster
         self._tables = [
-            Table(path, expected, decimal=arguments.decimal, encoding=arguments.encoding, quoting=arguments.quotes)
+            Table(
+                path, named + groups, decimal=arguments.decimal, encoding=arguments.encoding, quoting=arguments.quotes
+            )
             for path in filter(None, [arguments.file, arguments.truth])
         ]
         self.output, self.truth = self._tables[0], self._tables[-1]
         self.searched = list(arguments.find or [])
         if arguments.find is not None:
             for table in self._tables:
-                self.searched += table.other_columns(outputs + truths + clusters + arguments.find)
+                self.searched += table.other_columns(named + arguments.find)
 
-        self.skipped: dict[str, int] = {}
-        others += self.searched
+        self.skipped: Counter[str] = Counter()
+        others = groups + arguments.cluster + self.searched
         if arguments.truth:
             self.output.read(outputs + [name for name in others if not self.truth.has(name)], numeric, self.searched)
             self.truth.read(truths + list(filter(self.truth.has, others)), optional=self.searched)
             self._join(arguments.on[0], arguments.on[-1], arguments.skip_unmatched)
         else:
-            self.output.read(outputs + truths + others, numeric, self.searched)
-        self.truth_is_numeric = arguments.labels or len(targets) > 1 or self.truth.holds_lists(targets[0])
+            self.output.read(named + others, numeric, self.searched)
+        self.truth_is_numeric = arguments.labels or len(arguments.target) > 1 or self.truth.holds_lists(truths[0])
 
         self.marks = arguments.skip_unlabelled
         if self.marks is not None:
-            self.marks = [mark.lower() for mark in self.marks] or UNLABELLED
+            self.marks = list(map(str.lower, self.marks)) or UNLABELLED
             if not self.truth_is_numeric:
-                labels = categories(self.truth, targets[0], allow_blank=True)
+                labels = categories(self.truth, truths[0], allow_blank=True)
                 self._leave_out("no label", labels.categories.str.lower().isin(["", *self.marks])[labels.codes])
-            elif not arguments.labels:  # with several labels, each leaves out its own rows
-                self._leave_out("no label", ~(self.shares_of_truth(targets) >= 0.5).any(1))
+            elif arguments.target:  # with several labels, each leaves out its own rows
+                self._leave_out("no label", ~(self.shares_of_truth(arguments.target) >= 0.5).any(1))
         if arguments.skip_blank_groups:
             for name in arguments.group:
                 self._leave_out("a blank group", self.table_with(name).text(name, allow_blank=True) == "")
@@ -85,27 +86,28 @@ class Rows:
             problem = "is a key that the other file lacks. Write the keys alike, or pass --skip-unmatched"
             self.output.require(is_matched, output_key, problem)
             self.truth.require(np.bincount(positions, minlength=len(self.truth)), truth_key, problem)
-        unmatched = len(self.output) + len(self.truth) - 2 * is_matched.sum()
-        if unmatched:
-            self.skipped["no match in the other file"] = unmatched
+        self.skipped["no match in the other file"] = len(self.output) + len(self.truth) - 2 * is_matched.sum()
         self.output.keep(np.flatnonzero(is_matched))
         self.truth.keep(positions[is_matched])
 
     def _leave_out(self, reason: str, is_left_out: Any) -> None:
         if is_left_out.all():
             raise DataError(f"Every row of {self.output.path} has {reason}.")
-        if is_left_out.any():
-            self.skipped[reason] = self.skipped.get(reason, 0) + is_left_out.sum()
-            for table in self._tables:
-                table.keep(np.flatnonzero(~is_left_out))
+        self.skipped[reason] += is_left_out.sum()
+        for table in self._tables:
+            table.keep(np.flatnonzero(~is_left_out))
 
 
-def categories(table: Table, name: str, *, allow_blank: bool = False, advice: str = "") -> pd.Categorical:
+def categories(table: Table, name: str, *, allow_blank: bool = False) -> pd.Categorical:
     """Return a column of labels, each in one spelling. The categories are in natural order: 2 before 10."""
     codes, found = pd.factorize(table.text(name, allow_blank=True))
     spellings = list(map(canonical, found.tolist()))
     column = pd.Categorical(spellings, sorted(set(spellings), key=_natural_order))[codes]
-    table.require(allow_blank or column != "", name, f"is a missing value. Fill it in{advice}")
+    problem = (
+        "is a missing value. Fill it in. To leave out such rows, pass --skip-unlabelled for the truth, or "
+        "--skip-blank-groups for a group"
+    )
+    table.require(allow_blank or column != "", name, problem)
     return column
 
 
@@ -136,9 +138,8 @@ def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
     values = table.numbers(name, blank=np.nan, marks=marks)
     if marks == UNLABELLED:
         values = np.where(values < 0, np.nan, values)
-    is_outside = ((values < 0) | (values > 1)).reshape(len(table), -1).any(1)
     problem = "is not from 0 to 1. Leave a cell blank where it is unknown, or for the truth pass --skip-unlabelled"
-    table.require(~is_outside, name, problem)
+    table.require(~((values < 0) | (values > 1)), name, problem)
     return values
 
 

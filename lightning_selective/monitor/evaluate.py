@@ -4,13 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_selective.functional.inputs import NEEDS_CLASSES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.groups import Groups, number_groups
-from lightning_selective.groups.cells import as_numbers, column_names, columns_of, distinct, is_table
+from lightning_selective.groups import Groups, cells
 from lightning_selective.groups.columns import Cluster
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions
@@ -67,47 +67,60 @@ def evaluate(
         {'north': 1.0, 'south': 0.0}
     """
     check_outputs(preds, target, correct, confidence)
-    outputs = {"preds": preds, "target": target, "correct": correct, "confidence": confidence}
-    check_rows_match(**outputs, groups=groups, table=table, clusters=clusters)
+    check_rows_match(
+        preds=preds,
+        target=target,
+        correct=correct,
+        confidence=confidence,
+        groups=groups,
+        table=table,
+        clusters=clusters,
+    )
+
+    # The model's outputs
+    source: str = input_type or "logits"
     if correct is None:
         scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
-    else:
-        if input_type is not None:
-            raise ValueError(f"{NEEDS_CLASSES.format('`input_type`')} Leave it out.")
+    elif input_type is None:
         scores = truth = as_tensor("correct", correct)
-        classes, input_type = None, "logits"
-        if not truth.numel():
-            raise ValueError("`correct` is empty, so there is nothing to evaluate.")
-    device = scores.device
-    if classes is not None:
+        classes, source, input_type = None, "`correct` and `confidence`", "logits"
+    else:
+        raise ValueError(f"{NEEDS_CLASSES.format('`input_type`')} Leave it out.")
+    if not scores.numel():
+        raise ValueError("`preds` or `correct` is empty, so there is nothing to evaluate.")
+    if classes:
         if confidence is None:
             raise TypeError(
                 "`preds` are classes, which do not say what to abstain on. Pass scores, or add `confidence`."
             )
         if decision_threshold != 0.5:
-            raise ValueError("`preds` are classes, so `decision_threshold` has nothing to cut. Leave it out.")
-        input_type, ignore_index = "logits", LEFT_OUT
+            raise ValueError("The predictions are classes, so `decision_threshold` has nothing to cut. Leave it out.")
+        source, input_type, ignore_index = "predicted classes", "logits", LEFT_OUT
     has_tokens = labels is None and scores.ndim == 3 and truth.ndim == 2
     if has_tokens:
         scores = _with_classes_last(scores, truth)
-    class_names = classes or _class_names(scores, labels)
-    if table is not None:
-        _check_table(table, len(scores))
+    device = scores.device
+    if confidence is not None:
+        confidence = as_tensor("confidence", confidence, device)
 
-    if is_table(groups):
-        columns, table = groups, groups if table is None else table
-        described: Any = Groups.from_table(groups, by_label=class_names if cross_with_label else None)
+    # The groups
+    if table is not None and any(len(column) != len(scores) for column in cells.columns_of(table).values()):
+        raise ValueError(f"`table` must have a row for each of the {len(scores):,} predictions.")
+    width = 2 if labels is not None or scores.ndim < 2 else max(2, scores.shape[-1])
+    class_names = classes or list(map(str, range(width)))
+    columns, described = groups, None
+    if cells.is_table(groups):
+        table = groups if table is None else table
+        described = Groups.from_table(groups, by_label=class_names if cross_with_label else None)
         cross_with_label = False
     elif isinstance(groups, Groups):
         columns, described = _columns_for(groups, table, clusters), groups
-        if groups.cluster is not None:
-            clusters = None
+        clusters = clusters if groups.cluster is None else None
     elif groups is not None:
-        columns, size, group_names = _numbered(groups, num_groups, group_names)
-        crossed = len(class_names) if cross_with_label else 1
-        described, num_groups = None, num_groups or size * crossed
-    else:
-        columns = described = None
+        columns, size, group_names = _read_lone_column(groups, num_groups, group_names)
+        num_groups = num_groups or size * (len(class_names) if cross_with_label else 1)
+    elif classes and len(classes) <= MAX_CLASS_GROUPS:
+        described = Groups.of_classes(classes)
     task = Task.checked(
         scheme_of(num_groups, described, group_names, crossed=cross_with_label),
         coverages,
@@ -118,29 +131,24 @@ def evaluate(
         min_gap=min_gap,
     )
     task.check_clusters(clusters)
-    if classes is not None and len(classes) <= MAX_CLASS_GROUPS and not task.scheme.names and not task.scheme.keys:
-        task = task._replace(scheme=Groups.of_classes(classes))
-
-    own = None if confidence is None else as_tensor("confidence", confidence, device)
     units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
+
+    # All the rows are one batch.
     if correct is not None:
-        batch = from_correct(task.scheme, truth, columns, own, units)
+        batch = from_correct(task.scheme, truth, columns, confidence, units)
     elif has_tokens:
         rows = from_arguments(task.scheme, None, scores[:, 0], truth[:, 0], columns, None, units)
-        batch = _by_token(task, rows, scores, truth, own)
-    elif classes is not None and not scores.is_floating_point():
-        batch = from_arguments(task.scheme, None, scores.float(), truth, columns, own, units)
+        batch = _by_token(task, rows, scores, truth, confidence)
+    elif classes and not scores.is_floating_point():
+        batch = from_arguments(task.scheme, None, scores.float(), truth, columns, confidence, units)
         batch = batch._replace(preds=scores, classes=len(classes))
     else:
-        batch = from_arguments(task.scheme, task.labels, scores, truth, columns, own, units)
+        batch = from_arguments(task.scheme, task.labels, scores, truth, columns, confidence, units)
     if clusters is not None:
         batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
-
     monitor = SelectiveMonitor.for_task(task, Processes(device))
     monitor.add(batch.read_as(input_type, ignore_index))
-    source: str = "predicted classes" if classes else input_type or "logits"
-    if correct is not None:
-        source = "`correct` and `confidence`"
+
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
         table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}
     report = monitor.finish(source, table=copy.deepcopy(table))  # the user may change their table later
@@ -150,8 +158,8 @@ def evaluate(
 
 
 def _with_classes_last(scores: Tensor, truth: Tensor) -> Tensor:
-    """``[N, T, K]``, from that or from the ``[N, K, T]`` that PyTorch's losses take."""
-    fitting = [each for each in (scores, scores.transpose(1, 2)) if each.shape[:2] == truth.shape]
+    """Return ``[N, T, K]``, from that or from the ``[N, K, T]`` that PyTorch's losses take."""
+    fitting = [each for each in (scores, scores.mT) if each.shape[:2] == truth.shape]
     if len(fitting) != 1:
         raise ValueError(
             f"With `target` of shape {list(truth.shape)}, it is not clear which axis of `preds`, {list(scores.shape)}, "
@@ -161,12 +169,12 @@ def _with_classes_last(scores: Tensor, truth: Tensor) -> Tensor:
 
 
 def _by_token(task: Task, rows: Predictions, scores: Tensor, truth: Tensor, confidence: Tensor | None) -> Predictions:
-    """A prediction for each token, in the groups of its row. The tokens of a row are not independent."""
-    row = torch.arange(len(truth), device=truth.device).repeat_interleave(truth.shape[1])
+    """Return a prediction for each token, in the groups of its row. The tokens of a row are not independent."""
     if not task.exact:
         raise ValueError("exact=False would count the tokens of a row as independent. Use exact=True.")
     if confidence is not None and confidence.shape != truth.shape:
         raise ValueError(f"`confidence` must have the shape of `target`, got {list(confidence.shape)}.")
+    row = torch.arange(truth.numel(), device=truth.device) // truth.shape[1]
     tokens = rows.take(row)
     return tokens._replace(
         preds=scores.detach().flatten(0, 1).squeeze(1),
@@ -178,48 +186,31 @@ def _by_token(task: Task, rows: Predictions, scores: Tensor, truth: Tensor, conf
     )
 
 
-def _class_names(scores: Tensor, labels: Sequence[str] | None) -> list[str]:
-    classes = 2 if labels is not None or scores.ndim < 2 else max(2, scores.shape[-1])
-    return [str(label) for label in range(classes)]
-
-
-def _check_table(table: Any, rows: int) -> None:
-    if not is_table(table):
-        raise TypeError(f"`table` must be a DataFrame or a dict of columns, got {type(table).__name__}.")
-    for column in columns_of(table).values():
-        if len(column) != rows:
-            raise ValueError(
-                f"`table` must have a row for each of the {rows:,} predictions, but it has {len(column):,}."
-            )
-
-
 def _columns_for(groups: Groups, table: Any, clusters: Any) -> Any:
-    """The columns that a `Groups` reads. ``clusters`` may stand in for that of its cluster."""
-    columns = {} if table is None else columns_of(table, [key for key in column_names(table) if key in groups.keys])
+    """Return the columns of ``table`` that a `Groups` reads. ``clusters`` may stand in for that of its cluster."""
+    columns = {} if table is None else cells.columns_of(table)
     if groups.cluster is not None and clusters is not None:
-        given, own = distinct(clusters).codes, distinct(columns.get(groups.cluster, clusters)).codes
-        if len(given) != len(own) or not len(set(zip(given, own, strict=True))) == len(set(given)) == len(set(own)):
+        own = columns.setdefault(groups.cluster, clusters)
+        if not np.array_equal(cells.distinct(own).codes, cells.distinct(clusters).codes):
             raise ValueError(f"`clusters` and the column {groups.cluster!r} part the rows differently. Give only one.")
-        columns[groups.cluster] = clusters
-    missing = [key for key in groups.keys if key not in columns]
-    if missing:
+    if not columns.keys() >= set(groups.keys):
         error = TypeError if table is None else ValueError
-        other_way = ", or its cluster as `clusters`" if groups.cluster in missing else ""
         raise error(
-            f"The table has no column {missing[0]!r}. Pass table=<DataFrame> with the Groups' columns{other_way}."
+            f"The Groups reads the columns {list(groups.keys)}, but the table has {list(columns)[:30]}. Pass "
+            "table=<DataFrame> with all of them. A cluster may also be given as `clusters`."
         )
-    return columns or None
+    return columns if groups.keys else None
 
 
-def _numbered(groups: Any, size: int | None, names: Sequence[str] | None) -> tuple[Any, int, Sequence[str] | None]:
-    """A lone column as the monitor takes it, how many groups it has, and their names."""
+def _read_lone_column(
+    groups: Any, size: int | None, names: Sequence[str] | None
+) -> tuple[Any, int, Sequence[str] | None]:
+    """Return a column of groups as the monitor takes it, how many groups it has, and their names."""
     if names is not None:
         return groups, len(names), names
-    numbers = as_numbers(groups)
-    if numbers is not None and numbers.ndim > 1:
-        return numbers, numbers.shape[1], None
-    if numbers is not None and size is not None:
-        return numbers, size, None
-    ids, found = number_groups(groups)
+    numbers = cells.as_numbers(groups)
+    if numbers is not None and (size or numbers.ndim > 1):  # ids as they stand, or membership
+        return numbers, size or numbers.shape[1], None
+    ids, found = cells.number_groups(groups)
     is_numbered_from_0 = found == [f"group {index}" for index in range(len(found))]
     return ids, len(found), None if is_numbered_from_0 else found

@@ -1,13 +1,15 @@
 """One reader for each file format. Each returns the header, and a function that yields blocks of rows."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,10 @@ MAX_BYTES = 2**33
 MAX_ARRAY_BYTES = 2**30  # the arrays of an .npz are read whole
 _BLOCK_ROWS = 20_000
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_PLAIN_QUOTES = "If quotes are ordinary text in this file, pass --no-quotes"
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d*)?(e[+-]?\d+)?\s*")
 
-Blocks = Iterator[tuple[list[int], list[pa.Array]]]
-"""For each block of rows: their line numbers (none if the format has no lines), and the columns asked for."""
+Blocks = Iterator[tuple[Sequence[int], list[pa.Array]]]
+"""For each block of rows: their line numbers (none or zeros if there are no lines), and the columns asked for."""
 Source = tuple[list[str], Callable[[list[int]], Blocks]]
 """The header, and a function from positions in the header to the blocks of those columns."""
 
@@ -50,7 +51,7 @@ def open_source(path: Path, file: Any, expected: Sequence[str], quoting: bool | 
     magic = file.read(4)
     file.seek(0)
     if magic == b"PAR1":
-        return _read_parquet(path, file)
+        return _read_parquet(file)
     if magic == b"PK\x03\x04":
         return _read_npz(path, file)
     if re.match(b"\xd0\xcf\x11\xe0|\x93NUM|\x80[\x02-\x05]", magic):
@@ -58,39 +59,36 @@ def open_source(path: Path, file: Any, expected: Sequence[str], quoting: bool | 
 
     if magic.startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file, mode="rb")
-    text, size, longest_line = decode(path, file, encoding)
-    block_rows = min(_BLOCK_ROWS, 1 + MAX_LINE // longest_line)
+    text, size, lines = decode(path, file, encoding)
+    block_rows = min(_BLOCK_ROWS, 1 + MAX_LINE * lines // (1 + size))  # fewer if they are long
     opening = text.read(4096)
     if re.match(r'\s*\[\s*\{\s*"', opening):
         check_limit(path, size, MAX_LINE, "bytes in a JSON array (JSON Lines may be longer)")
         return _read_json(path, text, block_rows, is_array=True)
-    if re.match(r'\s*\{\s*"', opening) or path.suffix.lower() in (".jsonl", ".ndjson"):
+    if re.match(r'\s*\{\s*"', opening):
         return _read_json(path, text, block_rows, is_array=False)
     return _read_delimited(path, text, block_rows, expected, quoting)
 
 
 def decode(path: Path, file: Any, encoding: str | None = None) -> tuple[io.TextIOWrapper, int, int]:
-    """Check a binary file against the limits. Return it as text, with the bytes in all and in its longest line."""
+    """Check a binary file against the limits. Return it as text, with its numbers of bytes and of lines."""
     sample = b""
-    rows = size = line_start = 0
-    longest_line = 1
-    while block := file.read(2**22) + file.readline(2**16):
-        line_end = 10 if b"\n" in block else 13
-        ends = size + np.flatnonzero(np.frombuffer(block, np.uint8) == line_end)
-        rows += len(ends)
-        size += len(block)
-        longest_line = max(longest_line, np.diff(ends, prepend=line_start, append=size).max())
-        line_start = ends.max(initial=line_start)
-        check_limit(path, rows - 1, MAX_ROWS, "rows")
-        check_limit(path, longest_line, MAX_LINE, "bytes in a line")
-        check_limit(path, size, MAX_BYTES, "bytes")
+    lines = 0
+    while block := file.read(2**22):
+        rest_of_line = file.readline(MAX_LINE + 1)
+        check_limit(path, len(rest_of_line.partition(b"\r")[0]), MAX_LINE, "bytes in a line")
+        block += rest_of_line
+        lines += block.count(b"\n") or block.count(b"\r")
+        check_limit(path, lines - 1, MAX_ROWS, "rows")
+        check_limit(path, file.tell(), MAX_BYTES, "bytes")
         if sample.isascii() and b"\0" not in sample:  # plain ASCII says nothing about the encoding
             sample = block
     encoding = encoding or chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=2**23)["encoding"]
     if codecs.lookup(encoding or "utf-8").name == "utf-8":
         encoding = "utf-8-sig"
+    size = file.tell()
     file.seek(0)
-    return io.TextIOWrapper(file, encoding, newline=""), size, longest_line
+    return io.TextIOWrapper(file, encoding, newline=""), size, lines
 
 
 def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[str], quoting: bool | None) -> Source:
@@ -121,43 +119,38 @@ def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[s
         header.insert(0, "")  # R gives its row names no heading
     width = max(position for position, name in enumerate(header, 1) if name.strip())
 
-    def rows(lines: list[int]) -> Iterator[tuple[str, ...]]:
-        """Yield each row that has content, and add its line number to ``lines``."""
-
-        def body() -> Iterator[str]:
-            text.seek(0)
-            yield from islice(text, header_line, None)
-            if header_line + reader.line_num >= line:  # the reader wants more, in the middle of a row
-                raise DataError(f"{path}, line {line}: a quote is opened and never closed. {_PLAIN_QUOTES}.")
-
-        reader = split(body(), delimiter)
-        line = header_line + 1
+    def rows() -> Iterator[tuple[int, tuple[str, ...]]]:
+        """Yield each row that has content, with the number of its first line."""
+        text.seek(0)
+        reader = split(chain(islice(text, header_line, None), ["\n"]), delimiter)
+        last_line = header_line
         usual = 0
         for cells in reader:
-            last_line = header_line + reader.line_num
+            line, last_line = last_line + 1, header_line + reader.line_num
             if last_line > line and quoting is None and _swallows_a_row(cells, delimiter, width):
+                break
+            if not "".join(cells).strip():
+                continue
+            count = len(cells)
+            usual = usual or count
+            # Blank cells past the header are fine if the first row has them too. Otherwise a cell was split.
+            if count != width and (count < width or count != usual or "".join(cells[len(header) :]).strip()):
                 raise DataError(
-                    f"{path}, line {line}: a quote opens a cell that holds what look like further rows. "
-                    f"{_PLAIN_QUOTES}. If the cell does span lines, pass --quotes."
+                    f"{path}, line {line}: the row has {count} cell(s) but the header has {width} columns, the last of "
+                    f"them {header[width - 1]!r}. Remove notes below the table, close every quote, and quote cells "
+                    f"that hold a {delimiter!r}."
                 )
-            if "".join(cells).strip():
-                count = len(cells)
-                usual = usual or count
-                # Blank cells past the header are fine if the first row has them too. Otherwise a cell was split.
-                if count != width and (count < width or count != usual or "".join(cells[len(header) :]).strip()):
-                    raise DataError(
-                        f"{path}, line {line}: the row has {count} cell(s) but the header has {width} columns, the "
-                        f"last of them {header[width - 1]!r}. Remove notes below the table, and quote cells that hold "
-                        f"a {delimiter!r}."
-                    )
-                lines.append(line)
-                yield tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
-            line = last_line + 1
+            yield line, tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
+        if cells:  # or the last row would be the empty line that was added
+            raise DataError(
+                f"{path}, line {line}: a quote is opened and never closed, or only after what look like further rows. "
+                "If quotes are ordinary text in this file, pass --no-quotes. If the cell spans lines, pass --quotes."
+            )
 
-    def column(block: list[Any], position: int) -> pa.Array:
+    def column(block: Sequence[Any], position: int) -> pa.Array:
         return pa.array([row[position] for row in block], pa.large_string())
 
-    return header, _in_blocks(rows, column, block_rows)
+    return header, partial(_in_blocks, rows, column, block_rows)
 
 
 def _swallows_a_row(cells: list[str], delimiter: str, width: int) -> bool:
@@ -173,32 +166,27 @@ def _swallows_a_row(cells: list[str], delimiter: str, width: int) -> bool:
 def _read_json(path: Path, text: Any, block_rows: int, is_array: bool) -> Source:
     """Read one object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
 
-    def rows(lines: list[int]) -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[tuple[int, dict[str, Any]]]:
         text.seek(0)
         for number, record in enumerate(json.load(text) if is_array else text, 1):
             if not is_array:
                 if record.isspace():
                     continue
-                lines.append(number)
-                try:
+                with contextlib.suppress(ValueError):
                     record = json.loads(record)
-                except ValueError:
-                    record = None
             if not isinstance(record, dict):
                 raise DataError(f"{path}, {'row' if is_array else 'line'} {number}: not a JSON object.")
-            yield record
+            yield 0 if is_array else number, record
 
-    def column(values: list[Any], position: int) -> pa.Array:
+    def column(values: Sequence[Any], position: int) -> pa.Array:
         for key in key_paths[position]:
             values = [each.get(key) if isinstance(each, dict) else None for each in values]
         if set(map(type, values)) == {float}:
             return pa.array(values)
         return pa.array(["" if each is None else str(each) for each in values], pa.large_string())
 
-    key_paths = list(dict.fromkeys(keys for record in islice(rows([]), 100) for keys in _key_paths(record)))
-    if not key_paths:
-        raise DataError(f"{path} is empty.")
-    return list(map(".".join, key_paths)), _in_blocks(rows, column, block_rows)
+    key_paths = list(dict.fromkeys(keys for _, record in islice(rows(), 100) for keys in _key_paths(record)))
+    return list(map(".".join, key_paths)), partial(_in_blocks, rows, column, block_rows)
 
 
 def _key_paths(record: dict[str, Any], *outer: str) -> Iterator[tuple[str, ...]]:
@@ -209,20 +197,16 @@ def _key_paths(record: dict[str, Any], *outer: str) -> Iterator[tuple[str, ...]]
             yield from _key_paths(value, *outer, key)
 
 
-def _in_blocks(read_rows: Callable, column: Callable, block_rows: int) -> Callable:
-    def blocks(positions: list[int]) -> Blocks:
-        lines: list[int] = []
-        rows = read_rows(lines)
-        while block := list(islice(rows, block_rows)):
-            yield lines.copy(), [column(block, position) for position in positions]
-            lines.clear()
-
-    return blocks
+def _in_blocks(read_rows: Callable, column: Callable, block_rows: int, positions: list[int]) -> Blocks:
+    """Turn the numbered rows of a text file into blocks of columns."""
+    numbered = read_rows()
+    while block := list(islice(numbered, block_rows)):
+        lines, rows = zip(*block, strict=True)
+        yield lines, [column(rows, position) for position in positions]
 
 
-def _read_parquet(path: Path, file: Any) -> Source:
+def _read_parquet(file: Any) -> Source:
     parquet = pyarrow.parquet.ParquetFile(file)
-    check_limit(path, parquet.metadata.num_rows, MAX_ROWS, "rows")
     header = _flatten(parquet.schema_arrow.empty_table()).column_names
 
     def blocks(positions: list[int]) -> Blocks:
@@ -251,11 +235,9 @@ def _read_npz(path: Path, file: Any) -> Source:
         size = sum(entries[position].file_size for position in positions)
         check_limit(path, size, MAX_ARRAY_BYTES, "bytes of arrays")
         arrays = [np.atleast_1d(archive[entries[position].filename]) for position in positions]
-        rows = len(arrays[0])
-        if any(len(array) != rows or array.ndim > 2 for array in arrays):
+        if any(len(array) != len(arrays[0]) or array.ndim > 2 for array in arrays):
             raise DataError(f"{path}: the arrays must be [N] or [N, K], but are {[each.shape for each in arrays]}.")
-        check_limit(path, rows, MAX_ROWS, "rows")
-        for start in range(0, rows, _BLOCK_ROWS):
+        for start in range(0, len(arrays[0]), _BLOCK_ROWS):
             yield [], [to_arrow(array[start : start + _BLOCK_ROWS]) for array in arrays]
 
     return [entry.filename.removesuffix(".npy") for entry in entries], blocks

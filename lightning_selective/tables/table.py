@@ -16,7 +16,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_selective.tables.formats import MAX_BYTES, DataError, check_limit, fold, open_source, to_arrow
+from lightning_selective.tables import formats
+from lightning_selective.tables.formats import DataError, check_limit, fold
 
 MAX_KEPT_BYTES = 2**30
 PRINTED = r",\s*(device|dtype|grad_fn|requires_grad|shape)=(\(\S*\)|[^,)]*)|\b(tensor|array|(np|numpy|tf)\.\w+)\(|[()]"
@@ -53,7 +54,7 @@ class Table:
         self._decimal = decimal
         self._decimal_marks: dict[str, str] = {}
         with self._reading():
-            header, self._blocks = open_source(path, self._open(), expected, quoting, encoding)
+            header, self._blocks = formats.open_source(path, self._open(), expected, quoting, encoding)
         self.header = [name.strip() for name in header]
 
     def _open(self) -> Any:
@@ -66,7 +67,7 @@ class Table:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, copy.close)
         while copy.write(file.read(2**22)):
-            check_limit(self.path, copy.tell(), MAX_BYTES, "bytes")
+            check_limit(self.path, copy.tell(), formats.MAX_BYTES, "bytes")
         copy.seek(0)
         return copy
 
@@ -115,39 +116,34 @@ class Table:
             optional: Those to leave blank if they hold no single values, such as embeddings or images.
         """
         parts: dict[str, list[pa.Array]] = {self.first_of(name): [] for name in names}
-        named = [(name, position) for name in parts for position in self._positions(name)]
+        named = {(name, position) for name in parts for position in self._positions(name)}
         places = []
         rows = size = 0
         with self._reading():
+            # While a block is read, the table holds just its rows, so that any error can name their places.
             for lines, arrays in self._blocks([position for _, position in named]):
-                self._unit = "line" if lines else "row"
-                self._places = np.array(lines) if lines else rows + 1 + np.arange(len(arrays[0]))
+                self._unit = "line" if any(lines) else "row"
+                self._places = np.array(lines) if any(lines) else rows + 1 + np.arange(len(arrays[0]))
                 self._cells: dict[str, pa.Array] = {}
                 for (name, _), array in zip(named, arrays, strict=True):
                     if self._cells.setdefault(name, array) is not array and not array.equals(self._cells[name]):
                         raise DataError(f"{self.path} has two different columns called {name!r}. Rename one.")
                 for name, part in parts.items():
-                    part.append(to_arrow(self.numbers(name)) if name in numeric else self._as_text(name, optional))
+                    if name in numeric:
+                        part.append(formats.to_arrow(self.numbers(name)))
+                    else:
+                        part.append(_as_text(self._cells[name], name in optional))
                     self.require(part[-1].type == part[0].type, name, "is not as long as in earlier rows")
                     size += part[-1].nbytes
-                check_limit(self.path, size, MAX_KEPT_BYTES, "bytes in the columns that are read")
                 places.append(self._places)
                 rows += len(self)
+                check_limit(self.path, size, MAX_KEPT_BYTES, "bytes in the columns that are read")
+                check_limit(self.path, rows, formats.MAX_ROWS, "rows")
         if not rows:
             raise DataError(f"{self.path} has a header but no rows.")
         self._places = np.concatenate(places)
         self._cells = {name: pa.concat_arrays(parts.pop(name)) for name in list(parts)}
         return self
-
-    def _as_text(self, name: str, optional: Collection[str] = ()) -> pa.Array:
-        """Return the cells as trimmed text, which is empty for a missing value. Lists stay as they are."""
-        cells = self._cells[name]
-        if pa.types.is_floating(cells.type):
-            cells = pc.if_else(pc.is_nan(cells), None, cells)
-        try:
-            return pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
-        except pa.ArrowException:
-            return pa.repeat("", len(cells)) if name in optional else cells
 
     def __len__(self) -> int:
         return len(self._places)
@@ -162,8 +158,11 @@ class Table:
         return [f"{self._unit} {place}" for place in self._places[rows]]
 
     def require(self, is_good: Any, name: str, problem: str) -> None:
-        """Raise unless every row is good. The message shows the first bad cell of the column ``name``."""
-        rows = np.flatnonzero(np.logical_not(is_good))
+        """Raise unless ``is_good`` is true throughout. It is one value, ``[N]`` or ``[N, K]``.
+
+        The message shows the column ``name`` in the first bad row.
+        """
+        rows = np.unique(np.nonzero(np.atleast_1d(np.logical_not(is_good)))[0])
         if not len(rows):
             return
         first, *others = self.places(rows[:5])
@@ -174,8 +173,8 @@ class Table:
 
     def text(self, name: str, *, allow_blank: bool = False) -> pd.Series:
         """Return the cells without the spaces around them. "NA" and "None" are text like any other."""
-        cells = self._as_text(name)
-        self.require(cells.type in (pa.string(), pa.large_string()), name, "is not a single value")
+        cells = _as_text(self._cells[name])
+        self.require(cells.type == pa.large_string(), name, "is not a single value")
         text = cells.to_pandas()
         self.require(allow_blank or text != "", name, "is a missing value. Fill it in or remove the row")
         return text
@@ -190,46 +189,39 @@ class Table:
         """
         cells = _unprint(self._cells[name])
         if pa.types.is_nested(cells.type):
-            return self._parse_lists(name, cells)
+            lengths = np.asarray(pc.list_value_length(cells))
+            self.require((lengths == lengths[0]) & (lengths > 0), name, "is not a list as long as the others")
+            cells = cells.flatten()
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             values = np.asarray(cells, float)
+            is_blank = np.isnan(values)
         else:
-            text = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
-            if blank is not None:
-                text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(["", "nan", "na", *marks])), None, text)
+            text = _as_text(cells)
             values = self._parse(name, text)
-        if blank is None:
-            self.require(~np.isnan(values), name, "is not a number")
-            return values
-        return np.where(np.isnan(values), blank, values)
-
-    def _parse_lists(self, name: str, cells: pa.Array) -> np.ndarray:
-        lengths = np.asarray(pc.list_value_length(cells))
-        self.require((lengths == lengths[0]) & (lengths > 0), name, "is not a list as long as the others")
-        items = cells.flatten()
-        if items.type == pa.large_string():
-            items = pc.if_else(_matches(items, _NUMBER), items, None)
-        values = np.asarray(items.cast(pa.float64())).reshape(len(cells), -1)
-        self.require(~np.isnan(values).any(1), name, "holds something that is not a number")
-        return values[:, 0] if values.shape[1] == 1 else values
+            is_blank = np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(["", "nan", "na", *marks])))
+        is_good = ~np.isnan(values)
+        if blank is not None:
+            values = np.where(is_blank, blank, values)
+            is_good |= is_blank
+        problem = f"is not a number with the decimal mark {self._decimal_marks.get(name, '.')!r}"
+        self.require(is_good.reshape(len(self), -1), name, problem)
+        return values if len(values) == len(self) else values.reshape(len(self), -1)
 
     def _parse(self, name: str, text: pa.Array) -> np.ndarray:
-        """Read texts as numbers, with one decimal mark for the whole column. A null becomes NaN."""
-        commas, points = (np.asarray(pc.match_substring(text, mark).fill_null(False)) for mark in ",.")
-        mark = self._decimal or self._decimal_marks.get(name)
-        if mark is None and (commas.any() or points.any()):
-            mark = self._decimal_marks[name] = "," if commas.sum() > points.sum() else "."
-            if mark == "," and _matches(text, _THOUSANDS)[commas].all():
+        """Read texts as numbers, with one decimal mark for the whole column. Any other text becomes NaN."""
+        commas, points = (np.asarray(pc.match_substring(text, mark)) for mark in ",.")
+        if name not in self._decimal_marks and np.any(commas | points):
+            has_commas = commas.sum() > points.sum()
+            if has_commas and not self._decimal and _matches(text, _THOUSANDS)[commas].all():
                 problem = "could hold a decimal comma or a thousands separator. Pass --decimal , if decimal"
                 self.require(~commas, name, problem)
-        self.require(~(points if mark == "," else commas), name, f"is not a number with the decimal mark {mark!r}")
-        if mark == ",":
-            text = pc.replace_substring(text, ",", ".")
-        with contextlib.suppress(pa.ArrowInvalid):
+            self._decimal_marks[name] = self._decimal or ("," if has_commas else ".")
+        if self._decimal_marks.get(name) == ",":
+            text = pc.if_else(points, "", pc.replace_substring(text, ",", "."))
+        with contextlib.suppress(pa.ArrowInvalid):  # usually all are numbers
             return np.asarray(text.cast(pa.float64()))
         text = pc.replace_substring(text, "\u2212", "-")
-        self.require(_matches(text, _NUMBER), name, "is not a number")
-        return np.asarray(text.cast(pa.float64()))
+        return np.asarray(pc.if_else(_matches(text, _NUMBER), text, None).cast(pa.float64()))
 
     def choices(self, name: str, allowed: Sequence[int], *, blank: int | None = None) -> np.ndarray:
         """Return a column of whole numbers, each of which must be ``allowed``."""
@@ -245,8 +237,20 @@ class Table:
 
 
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:
-    """Return whether each text matches. A null does."""
-    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(True))
+    return np.asarray(pc.match_substring_regex(text, pattern))
+
+
+def _as_text(cells: pa.Array, is_optional: bool = False) -> pa.Array:
+    """Return the cells as trimmed text, which is empty for a missing value.
+
+    Lists and binary data stay as they are, or in an optional column become empty.
+    """
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    try:
+        return pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null(""))
+    except pa.ArrowException:
+        return _as_text(pa.nulls(len(cells))) if is_optional else cells
 
 
 def _unprint(cells: pa.Array) -> pa.Array:
@@ -256,7 +260,7 @@ def _unprint(cells: pa.Array) -> pa.Array:
         return cells
     if len(re.findall(_PAIR, first)) > 1:
         cells = pc.replace_substring_regex(cells, _PAIR, r"\1")
-    cells = pc.replace_substring_regex(cells.cast(pa.large_string()), PRINTED, "")
+    cells = pc.replace_substring_regex(cells, PRINTED, "")
     if "[" in first or first.lstrip().startswith("("):
         return pc.split_pattern_regex(pc.utf8_trim(cells, "[], \t\r\n"), r"[\s,]+")
     return cells
