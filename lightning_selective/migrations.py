@@ -43,7 +43,7 @@ MOVED = {
     "callback.run": "monitor.run",
     "callback.settings": "monitor.settings",
     "callback.switch": "monitor.dro",
-    "callback.transfer": "monitor.transfer",
+    "callback.transfer": "monitor.batches",
     "decisions.certify": "certify.certificate",
     "decisions.derived": "repair.derived",
     "decisions.head": "repair.head",

@@ -13,14 +13,12 @@ from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.display.comparison import repair_table
-from lightning_selective.display.scalars import MAX_GROUP_SCALARS, names_in_keys
 from lightning_selective.display.summarize import RunPosition
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals, settings
-from lightning_selective.monitor.dro import NO_GROUP, warn_if_often_absent
 from lightning_selective.monitor.repair import Head
 from lightning_selective.monitor.run import Run
 from lightning_selective.repair.dro import GroupDRO, add_group
@@ -33,6 +31,16 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 STATE_VERSION = 1
+
+
+def _passed_to(method: Callable[[Run], None]) -> Callable[..., None]:
+    """A Lightning hook that calls this method of the callback's current `Run`."""
+
+    def hook(self: "SelectiveCallback", *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            method(self._run)
+
+    return hook
 
 
 class SelectiveCallback(internals.Callback):
@@ -198,6 +206,11 @@ class SelectiveCallback(internals.Callback):
         device, without any sampler padding. A target that the loss masks out is −100.
         """
 
+    @property
+    def _shows_predictions(self) -> bool:
+        """Whether the user has overridden `on_predictions`. If not, its rows need not be made."""
+        return getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
+
     # Checkpoints
 
     @property
@@ -271,20 +284,26 @@ class SelectiveCallback(internals.Callback):
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
         self._run = Run(self, trainer, checked, trains)
 
+    on_train_start = _passed_to(Run.start_training)
+    on_train_batch_end = _passed_to(Run.end_training_batch)
+    on_train_epoch_end = _passed_to(Run.end_training_epoch)
+    on_train_end = _passed_to(Run.repair)
+    on_validation_epoch_end = on_test_epoch_end = _passed_to(Run.end_evaluation)
+    on_validation_end = _passed_to(Run.end_validation)
+
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
-        has_reports = self._run is not None and self._run.has_reports
+        has_reports = self._run is not None and self._run.reports
         self._close()
         if self.verbose and has_reports and trainer.is_global_zero:
             with never_fatal("print its verdict"):
                 self._print_reports("test" if stage == "test" else "last validation")
 
-    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
-        self._close()
+    def _close(self, *_: Any, **__: Any) -> None:
+        if self._run is not None:
+            self._run.close()
+        self._run = None
 
-    def _close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.close()
+    on_exception = _close
 
     def _print_reports(self, what: str) -> None:
         for index, report in enumerate(self.reports):
@@ -293,55 +312,6 @@ class SelectiveCallback(internals.Callback):
                 show(f"\nVerdict on the {what} ({self.name}{loader}):\n{report}")
                 if report.second_opinion is not None:
                     show(f"\n{repair_table(report)}")
-
-    # Training
-
-    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None:
-            self._run.start_training()
-
-    def on_train_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
-        if self._run is not None:
-            self._run.end_training_batch()
-
-    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        dro, names = self.dro, self.group_names
-        if dro is None:  # the module may apply the loss itself
-            found = [module for module in pl_module.modules() if isinstance(module, GroupDRO)]
-            if len(found) != 1 or found[0].num_groups != len(names):
-                return
-            dro = found[0]
-        if self._run is not None and self._run.switch is not None:
-            self._run.switch.end_epoch()
-        dro.check()
-        with never_fatal("log the DRO weights"):
-            self._warned_absent = self._warned_absent or warn_if_often_absent(dro, names)
-            if len(names) <= MAX_GROUP_SCALARS:
-                groups = [*names_in_keys(names, trainer.loggers), NO_GROUP]
-                keys = [f"train_{self.name}_dro_weight/{group}" for group in groups]
-                internals.log_scalars(pl_module, dict(zip(keys, dro.weights.cpu(), strict=False)))
-
-    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None:
-            self._run.repair()
-
-    # Evaluation
-
-    def on_validation_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None:
-            is_overridden = getattr(self.on_predictions, "__func__", None) is not SelectiveCallback.on_predictions
-            self._run.start_epoch(shows_rows=is_overridden)
-
-    def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None:
-            self._run.end_epoch()
-
-    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._run is not None and trainer.state.fn == "validate":
-            self._run.repair()
-
-    on_test_epoch_start = on_validation_epoch_start
-    on_test_epoch_end = on_validation_epoch_end
 
 
 def _state_on_host(module: torch.nn.Module | None) -> dict[str, Tensor] | None:

@@ -14,13 +14,13 @@ from lightning_selective.functional.inputs import bad_groups_message, outside
 from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor import internals
+from lightning_selective.monitor.batches import BatchFollower
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing import isolation, loaders
 from lightning_selective.monitor.tracing.errors import WiringError, cannot_replace_loss
 from lightning_selective.monitor.tracing.networks import Networks
 from lightning_selective.monitor.tracing.replacement import LossReplacement
 from lightning_selective.monitor.tracing.rows import SQUARE
-from lightning_selective.monitor.transfer import BatchFollower
 from lightning_selective.repair.dro import GroupDRO, add_group, set_counts
 from lightning_selective.repair.sampler import GroupBalancedSampler
 
@@ -175,8 +175,7 @@ class DroTraining:
             return torch.stack([self._count_batch(loader, batch) for batch in batches]).sum(0)
 
     def _count_batch(self, loader: Any, batch: Any) -> Tensor:
-        for owner, name in internals.transfer_hooks(self._trainer):  # They may be what makes the groups.
-            batch = getattr(owner, name)(batch)
+        batch = internals.transfer(self._trainer, batch)  # The transfer hooks may be what makes the groups.
         step = self._follower.start_step("train", [loader], 0, batch)
         if len(step.columns) < len(self._scheme.keys):
             raise _cannot_count("the batches do not hold them")

@@ -1,9 +1,9 @@
-"""Everything that relies on how Lightning works inside, under either of its two package names."""
+"""What relies on how Lightning works inside, under either of its two package names."""
 
 import contextlib
 import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -18,7 +18,7 @@ from lightning_selective.monitor.tracing.patches import Patches
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
-    from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning import Trainer
 else:
 
     def _installed_bases() -> list[type]:
@@ -35,7 +35,8 @@ STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_
 _NEEDED = (
     "_active_loop",
     "_data_connector._prepare_dataloader",
-    "_logger_connector.log_eval_end_metrics",
+    "_evaluation_loop.on_run_start",
+    "_evaluation_loop.setup_data",
     "_logger_connector.log_metrics",
     "_logger_connector.update_eval_epoch_metrics",
     "_run_stage",
@@ -47,6 +48,7 @@ _NEEDED = (
     "lightning_module._on_before_batch_transfer",
     "test_loop._combined_loader",
 )
+"""The private names that this folder uses. A run checks them at its start, so that none can be missed in its middle."""
 
 
 def require_known_internals(trainer: "Trainer") -> None:
@@ -62,33 +64,28 @@ def require_known_internals(trainer: "Trainer") -> None:
 
 def data_parallel_processes(trainer: "Trainer") -> Processes:
     """The processes that get different rows. Under tensor parallelism, the others hold the same ones."""
-    strategy, world = trainer.strategy, trainer.world_size
+    strategy: Any = trainer.strategy
+    world = trainer.world_size
     shard = getattr(strategy, "distributed_sampler_kwargs", None) or {}
     processes = Processes(
         strategy.root_device, shard.get("rank", trainer.global_rank), shard.get("num_replicas", world)
     )
-    if world == 1:
+    if world == 1 or (processes.size == world and dist.is_initialized()):
         return processes
-    mesh: Any = getattr(strategy, "device_mesh", None) if processes.size < world else None
-    has_group = dist.is_available() and dist.is_initialized()
-    if not has_group or (
-        processes.size < world and "data_parallel" not in (getattr(mesh, "mesh_dim_names", None) or ())
-    ):
+    try:
+        return processes._replace(group=strategy.device_mesh["data_parallel"].get_group())
+    except (AttributeError, KeyError, RuntimeError, TypeError):
         raise ValueError(
             f"SelectiveCallback cannot combine the processes of {type(strategy).__name__}, which has no "
             "torch.distributed group for those that see different rows. Evaluate on one device, or save the "
             "predictions and use `lightning-selective audit`."
-        )
-    return processes if mesh is None else processes._replace(group=mesh["data_parallel"].get_group())
+        ) from None
 
 
 def stage_of(trainer: "Trainer") -> str:
-    return "train" if trainer.training else "test" if trainer.testing else "val"
-
-
-def is_attached(callback: Any, trainer: Any) -> bool:
-    """False while `Tuner` runs its trials, for which it swaps the trainer's callbacks out."""
-    return any(other is callback for other in trainer.callbacks)
+    if trainer.training:
+        return "train"
+    return "test" if trainer.testing else "val"
 
 
 def training_batch_number(trainer: "Trainer") -> int:
@@ -102,25 +99,12 @@ def logged_by_training_step(trainer: Any) -> list[str]:
     return [name + suffix for name in names for suffix in ("", "_step", "_epoch")]
 
 
-def upcoming_epoch(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_progress.current.processed)
-
-
 def loaders(trainer: Any, stage: str) -> list[Any]:
     """The stage's loaders after Lightning has processed them, in the order of ``dataloader_idx``."""
     loop = trainer.fit_loop if stage == "train" else trainer._active_loop
     combined = loop._combined_loader
     # Outside its sequential mode, a CombinedLoader makes one batch out of all its loaders.
     return list(combined.flattened) if combined._mode == "sequential" or len(combined.flattened) == 1 else [combined]
-
-
-def keep_loaders(trainer: "Trainer", patches: Patches, keep: Callable[[Any], bool]) -> None:
-    """Stop Lightning from putting its DistributedSampler into the loaders that ``keep`` accepts."""
-
-    def prepare(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-        return loader if keep(loader) else original(loader, *args, **kwargs)
-
-    patches.wrap(trainer._data_connector, "_prepare_dataloader", prepare)
 
 
 def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
@@ -132,25 +116,15 @@ def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
     ]
 
 
+def transfer(trainer: "Trainer", batch: Any) -> Any:
+    """A batch from a loader, as its step would get it."""
+    for owner, name in transfer_hooks(trainer):
+        batch = getattr(owner, name)(batch)
+    return batch
+
+
 def is_compiled(module: Any) -> bool:
     return getattr(module, "_compiler_ctx", None) is not None
-
-
-def allows_empty_ranks(trainer: "Trainer") -> bool:
-    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
-    return any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
-
-
-def around_evaluation_setup(trainer: "Trainer", patches: Patches, after: Callable[[bool], None]) -> None:
-    """Call ``after(has_batches)`` on every rank before each evaluation, even on a rank that will skip all hooks."""
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-
-        def run(original: Callable[[], Any], loop: Any = loop) -> Any:
-            loop.setup_data()
-            after(not loop.skip)
-            return original()
-
-        patches.wrap(loop, "run", run)
 
 
 @contextlib.contextmanager
@@ -202,40 +176,8 @@ def own_validation_loaders(trainer: Any, randomness: Any) -> tuple[list[Any], fl
 
 
 def holds_values(weight: Tensor) -> bool:
+    """FSDP frees a gathered weight after its use."""
     return type(weight) in (Tensor, torch.nn.Parameter) and weight.untyped_storage().size() > 0
-
-
-def log_scalars(module: "LightningModule", scalars: dict[str, Tensor]) -> None:
-    """Log values that are already the same on all ranks, from a hook at the end of an epoch."""
-    for key, value in scalars.items():
-        # The two flags together mean "do not reduce it, and do not warn".
-        module.log(key, value, sync_dist=True, rank_zero_only=True, add_dataloader_idx=False, batch_size=1)
-
-
-def log_evaluation(
-    trainer: "Trainer", patches: Patches, scalars: dict[str, Tensor], then: Callable[[int], None]
-) -> None:
-    """Add ``scalars`` to what this evaluation logs, and call ``then`` with the step at which they land.
-
-    `self.log` builds a metric for each key, which takes longer than all of a short validation. So they join the
-    dictionary that Lightning hands to its loggers. ``patches`` is undone once that has happened.
-    """
-    connector = trainer._logger_connector
-    step = trainer.fit_loop.epoch_loop._batches_that_stepped
-
-    def collect(original: Callable[[], Any]) -> dict[str, Tensor]:
-        logged = {**original(), **scalars}
-        trainer.logged_metrics.update(scalars)
-        return logged
-
-    def write(original: Callable[[Any], None], logged: dict[str, Tensor]) -> None:
-        patches.undo()
-        original(logged)
-        then(int(logged.get("step", step)))
-
-    trainer.callback_metrics.update(scalars)
-    patches.wrap(connector, "update_eval_epoch_metrics", collect)
-    patches.wrap(connector, "log_eval_end_metrics", write)
 
 
 @contextlib.contextmanager

@@ -2,28 +2,38 @@
 
 import contextlib
 import io
+import math
 import re
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import torch
 from PIL import Image
+from torch import Tensor
 
 from lightning_selective.display import events
-from lightning_selective.display.scalars import is_logger, keys_for
-from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
+from lightning_selective.display.scalars import (
+    MAX_GROUP_SCALARS,
+    is_logger,
+    keys_for,
+    names_in_keys,
+    scalars_of,
+    with_prefix,
+)
+from lightning_selective.display.summarize import summarize_repair, summarize_report
 from lightning_selective.display.summary import Summary
+from lightning_selective.errors import warn
 from lightning_selective.files import write_file
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
+from lightning_selective.monitor.dro import NO_GROUP
 from lightning_selective.monitor.tracing.patches import Patches
 from lightning_selective.report import Report
 
 SECONDS_BETWEEN_FIGURES = 60  # drawing one holds up the training for under a second
-_MAX_PENDING = 32  # with more summaries than this to prepare, training waits, so that memory stays flat
 
 
 def _file_name(tag: str, step: int) -> str:
@@ -60,82 +70,133 @@ def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
 
 
 class Publisher:
-    """Calls the loggers on the training thread of rank 0, and turns whatever fails into a warning.
+    """Logs the callback's results, and turns whatever fails into a warning.
 
-    Summaries are prepared on a thread. They are written after the next training batch or when Lightning
-    logs, and the last ones when the loop returns or raises, before any ``on_fit_end``.
+    Every process has the scalars, for the callbacks that monitor them. Only rank 0 calls the loggers, and only on the
+    training thread. Summaries are prepared on another thread, and written after the next training batch. Whatever is
+    left is written when the loop returns or raises, before any ``on_fit_end``.
     """
 
-    def __init__(self, trainer: Any, name: str, coverages: tuple[float, ...], figure: bool) -> None:
-        self._trainer, self._coverages = trainer, coverages
-        self._own_key = re.compile(rf"(train|val|test)_{re.escape(name)}(_\w[\w.]*)?/")
-        self._draws = figure and not trainer.fast_dev_run
+    _step = 0
+    """The step at which the last reports were logged."""
+    _has_new_reports = False
+
+    def __init__(self, trainer: Any, callback: Any, patches: Patches) -> None:
+        self._trainer, self._callback = trainer, callback
+        self._scalars: dict[str, Any] = {}  # of the last evaluation
         self._thread = ThreadPoolExecutor(1, "selective")
-        self._summaries: deque[tuple[Future[list[Any]], int]] = deque()
-        self._patches = Patches()
-        experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
-        self._writers: list[Any] = list(filter(events.is_writer, experiments))
+        self._summaries: list[tuple[Future[list[Any]], int]] = []
         self._figures: dict[str, tuple[Callable[[], Summary], int]] = {}  # the newest of each tag, with its step
         self._drawn_at = time.monotonic()
+        experiments = [getattr(logger, "experiment", None) for logger in trainer.loggers]
+        self._writers: list[Any] = list(filter(events.is_writer, experiments))
         for writer in self._writers:
             # After one failed write on TensorBoard's own thread, every later call of the logger would raise.
             with contextlib.suppress(AttributeError):  # tensorboardX is built in another way
-                self._patches.wrap(writer._get_file_writer().event_writer._async_writer._writer, "write", _attempt)
-        self._patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
-        self._patches.wrap(trainer, "_run_stage", self._run_stage)
+                patches.wrap(writer._get_file_writer().event_writer._async_writer._writer, "write", _attempt)
+        patches.wrap(trainer._logger_connector, "update_eval_epoch_metrics", self._add_scalars)
+        patches.wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
+        patches.wrap(trainer, "_run_stage", self._run_stage)
 
-    def publish(self, tag: str, result: Report, position: RunPosition, step: int) -> None:
-        """Queue a result without its repair."""
-        summarize = partial(summarize_report, result.without_rows(), position, self._coverages)
-        self._queue(tag, summarize, step, result.problem is None)
+    # Scalars
 
-    def publish_repair(self, tag: str, result: Report, position: RunPosition, step: int) -> None:
-        """Queue each use of a result's repair, if it has one."""
-        for use, summary in summarize_repair(result, position, self._coverages).items():
-            self._queue(f"{tag}/{use}", summary.copy, step, events.has_figure(f"{tag}/{use}", summary))
+    def log_weights(self, weights: Tensor, names: Sequence[str]) -> None:
+        """Log each group's DRO weight, at the end of a training epoch."""
+        if len(names) > MAX_GROUP_SCALARS:
+            return
+        for name, weight in zip([*names_in_keys(names, self._trainer.loggers), NO_GROUP], weights, strict=False):
+            # The weights are the same on all ranks. The two flags together mean "do not reduce it, and do not warn".
+            key = f"train_{self._callback.name}_dro_weight/{name}"
+            self._trainer.lightning_module.log(key, weight, sync_dist=True, rank_zero_only=True, batch_size=1)
+
+    def log_reports(self) -> None:
+        """At the end of an evaluation epoch: have the callback's reports logged along with the module's values."""
+        prefix = f"{internals.stage_of(self._trainer)}_{self._callback.name}"
+        self._scalars = dict.fromkeys(self._scalars, math.nan)  # a callback that monitors one must still find it
+        with never_fatal("log its numbers"):
+            scalars = {}
+            for suffix, report in self._reports().items():
+                if report.problem:
+                    warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {report.problem}")
+                for key, value in with_prefix(prefix, scalars_of(report, self._trainer.loggers)).items():
+                    scalars[key + suffix] = value
+            self._scalars = scalars
+        values = torch.tensor(list(self._scalars.values()), dtype=torch.float32)
+        self._scalars = dict(zip(self._scalars, values.unbind(), strict=True))
+        self._trainer.callback_metrics.update(self._scalars)
+        self._trainer.logged_metrics.update(self._scalars)
+        self._has_new_reports = True
+
+    def _reports(self) -> dict[str, Report]:
+        """The latest reports, under the ending that Lightning gives to the keys of their loaders."""
+        reports = self._callback.reports
+        suffix = "/dataloader_idx_{}" if len(reports) > 1 else ""
+        return {suffix.format(index): report for index, report in enumerate(reports) if report is not None}
+
+    def _add_scalars(self, collect: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """`self.log` builds a metric for each key, which takes longer than a short validation. So they join here."""
+        return collect() | self._scalars if self._has_new_reports else collect()
+
+    def _log_metrics(self, log: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
+        """Lightning hands all scalars to the loggers through here. New reports follow theirs, at the same step."""
+        own_key = rf"(train|val|test)_{re.escape(self._callback.name)}(_\w[\w.]*)?/"
+        own = set(filter(re.compile(own_key).match, metrics))
+        with Patches() as patches:
+            for logger in self._trainer.loggers if own else ():
+                patches.wrap(logger, "log_metrics", partial(_log_with_own_keys, logger, own))
+                patches.wrap(logger, "save", _attempt)
+            log(metrics, step)
+        if self._has_new_reports:
+            self._has_new_reports = False
+            self._step = int(metrics.get("step", self._trainer.fit_loop.epoch_loop._batches_that_stepped))
+            self.publish()
+
+    # Summaries and figures
+
+    def publish(self, only_repair: bool = False) -> None:
+        """Queue the summary and the figure of each latest report, and of each use of its repair."""
+        trainer, callback = self._trainer, self._callback
+        if not trainer.is_global_zero:
+            return
+        # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
+        is_fit = trainer.state.fn == "fit"
+        section = "val" if is_fit else trainer.state.fn.value
+        for suffix, report in self._reports().items():
+            tag = f"{section}_{callback.name}{suffix}"
+            details = callback._position, report.task.logged
+            with never_fatal("write its figures and tables"):
+                if not only_repair:
+                    self._queue(tag, partial(summarize_report, report.without_rows(), *details), report.problem is None)
+                for use, summary in summarize_repair(report, *details).items():
+                    self._queue(f"{tag}/{use}", summary.copy, events.has_figure(f"{tag}/{use}", summary))
+        # Outside `fit` nothing trains, and the user's `on_test_end` comes next.
+        if not is_fit or time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES:
+            self._write_everything()
+
+    def _queue(self, tag: str, summarize: Callable[[], Summary], has_figure: bool) -> None:
+        if self._writers:
+            values = self._thread.submit(lambda: events.summary_values(tag, summarize(), self._callback.coverages))
+            self._summaries.append((values, self._step))
+        if has_figure and self._callback.figure and not self._trainer.fast_dev_run:
+            self._figures[f"{tag}/curves"] = summarize, self._step
 
     def write_summaries(self) -> None:
         """Write all that are queued, so that the tab shows a validation as soon as training has moved on."""
-        self._write_summaries(leave=0)
-
-    def close(self) -> None:
-        self._patches.undo()
-        self._thread.shutdown()
-
-    def _queue(self, tag: str, summarize: Callable[[], Summary], step: int, has_figure: bool) -> None:
-        if self._writers:
-            values = self._thread.submit(lambda: events.summary_values(tag, summarize(), self._coverages))
-            self._summaries.append((values, step))
-        if has_figure and self._draws:
-            self._figures[f"{tag}/curves"] = summarize, step
-        if self._trainer.state.fn != "fit":  # nothing trains, and the user's `on_test_end` comes next
-            self._write_everything()
-
-    def _run_stage(self, original: Callable[[], Any]) -> Any:
-        try:
-            return original()
-        finally:
-            self._write_everything()
-
-    def _write_everything(self) -> None:
-        self._write_summaries(leave=0)
-        self._write_figures()
-        for writer in self._writers:
-            _attempt(writer.flush)
-
-    def _write_summaries(self, leave: int) -> None:
-        while self._summaries and (len(self._summaries) > leave or self._summaries[0][0].done()):
-            values, step = self._summaries.popleft()
+        while self._summaries:
+            values, step = self._summaries.pop(0)
             for writer in self._writers:
                 with never_fatal("write its tables"):
                     events.write(writer, values.result(), step)
 
-    def _write_figures(self) -> None:
+    def _write_everything(self) -> None:
+        self.write_summaries()
         while self._figures:
             tag, (summarize, step) = self._figures.popitem()
             with never_fatal("write its figure"):
                 self._write_figure(tag, events.draw(summarize(), is_card=bool(self._writers)), step)
-            self._drawn_at = time.monotonic()
+        self._drawn_at = time.monotonic()
+        for writer in self._writers:
+            _attempt(writer.flush)
 
     def _write_figure(self, tag: str, png: bytes, step: int) -> None:
         is_sent = False
@@ -145,18 +206,12 @@ class Publisher:
         if not is_sent:
             write_file(f"{internals.log_folder(self._trainer)}/figures/{_file_name(tag, step)}", png)
 
-    def _log_metrics(self, original: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
-        self._write_summaries(leave=_MAX_PENDING)
-        if time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES:
-            self._write_figures()
-        own = set(filter(self._own_key.match, metrics))
-        if not own:
-            return original(metrics, step)
-        with Patches() as patches:
-            for logger in self._trainer.loggers:
-                patches.wrap(logger, "log_metrics", partial(_log_with_own_keys, logger, own))
-                patches.wrap(logger, "save", _attempt)
-            original(metrics, step)
+    def _run_stage(self, run_loop: Callable[[], Any]) -> Any:
+        with self._thread:
+            try:
+                return run_loop()
+            finally:
+                self._write_everything()
 
 
 def _log_with_own_keys(

@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import seen
+from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.report import Report
 
 _MOST_FINGERPRINTS = 1000
-_REFUSAL = (
-    "These rows, or some of them, chose the model: they were validation rows of a `fit` that monitored {!r}. Certify "
-    "on rows that had no part in `fit`, such as a separate test set."
-)
 
 
 def input_keys(batch: Any) -> Tensor:
@@ -27,28 +24,36 @@ def input_keys(batch: Any) -> Tensor:
     return seen.keys_of(each for each in inputs if len(each) == len(inputs[0]))
 
 
-def remember(monitored: dict[str, str], metric: str, report: Report, inputs: Tensor) -> str:
-    """Add these rows' fingerprints to ``monitored``, as ``metric`` chose the model on them. Return the refusal."""
-    for keys in _views(report, inputs):
-        monitored[str(seen.Fingerprint.of(keys, 256))] = metric
-    for oldest in list(monitored)[:-_MOST_FINGERPRINTS]:
-        del monitored[oldest]
-    return _REFUSAL.format(metric)
+def refusal(
+    monitored: dict[str, str], metric: str | None, report: Report, inputs: list[Tensor], processes: Processes
+) -> str | None:
+    """Why the report's rows cannot be certified, if they choose the model now or some of them did earlier.
 
+    Rows are recognised by their inputs, whatever the weights, and by their scores, whatever the batches' form.
 
-def refusal_if_seen(monitored: dict[str, str], report: Report, inputs: Tensor) -> str | None:
-    """Why these rows cannot be certified, if ``monitored`` has a fingerprint of some of them."""
-    fingerprints = list(map(seen.Fingerprint.parse, monitored))
-    if any(seen.have_returned(keys, fingerprints) for keys in _views(report, inputs)):
-        return _REFUSAL.format(list(monitored.values())[-1])
-    return None
-
-
-def _views(report: Report, inputs: Tensor) -> list[Tensor]:
-    """Rows are recognised by their inputs, whatever the weights, and by their scores, whatever the batches' form."""
-    if 2 * int(report.curves.outcome_count.sum()) <= len(inputs):
-        inputs = inputs[:0]  # the step picks its rows from shared inputs, as with the nodes of one graph
-    return [inputs, report.score_keys()]
+    Args:
+        monitored: The fingerprints of rows that chose the model, each with its metric. With ``metric``, these join it.
+        metric: The `monitored_metric` of this evaluation.
+        inputs: The `input_keys` of this process's batches.
+    """
+    own = [keys for keys in inputs if len(keys)] or [torch.empty(0, dtype=torch.int64)]
+    all_inputs = torch.cat(processes.exchange(torch.cat(own).cpu()))
+    if 2 * int(report.curves.outcome_count.sum()) <= len(all_inputs):
+        all_inputs = all_inputs[:0]  # the step picks its rows from shared inputs, as with the nodes of one graph
+    views = all_inputs, report.score_keys()
+    if metric is None:
+        fingerprints = list(map(seen.Fingerprint.parse, monitored))
+        if not any(seen.have_returned(keys, fingerprints) for keys in views):
+            return None
+        metric = list(monitored.values())[-1]
+    else:
+        monitored.update({str(seen.Fingerprint.of(keys, 256)): metric for keys in views})
+        for oldest in list(monitored)[:-_MOST_FINGERPRINTS]:
+            del monitored[oldest]
+    return (
+        f"These rows, or some of them, chose the model: they were validation rows of a `fit` that monitored "
+        f"{metric!r}. Certify on rows that had no part in `fit`, such as a separate test set."
+    )
 
 
 def monitored_metric(trainer: Any, index: int) -> str | None:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from lightning_selective.functional import options
 from lightning_selective.groups.tables import Table
-from lightning_selective.monitor.tracing.reader import PredictFn
 from lightning_selective.repair.dro import GroupDRO, add_group
 from lightning_selective.repair.head import BalancedHead
 from lightning_selective.task import NEEDS_GROUPS, Task
@@ -18,7 +17,7 @@ class Settings(NamedTuple):
     tables: dict[str, list[Table]]
     """``dataset_groups``: for each stage, a table for each loader."""
     group_fn: Callable[[Any], Any] | None = None
-    predict_fn: PredictFn | int | None = None
+    predict_fn: Callable[[Any, Any, Any], Any] | int | None = None
     mc_passes: int | None = None
     """None without MC dropout."""
     repair: BalancedHead | None = None

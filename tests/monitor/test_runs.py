@@ -39,14 +39,14 @@ def fit_and_test(*callbacks):
 # What breaks in the second epoch, and whether the plain numbers are lost with it.
 FAILURES = {
     "monitor.monitor.SelectiveMonitor.for_task": True,
-    "monitor.loader.input_keys": True,
+    "monitor.selection.input_keys": True,
     "monitor.monitor.SelectiveMonitor._checked_report": True,
-    "monitor.loader.remember": True,
-    "monitor.run.scalars_of": True,
+    "monitor.selection.refusal": True,
+    "monitor.loggers.scalars_of": True,
     "repair.fingerprints.weights_of": False,
     "repair.sample.Sample.add": False,
     "repair.head.BalancedHead.fit": False,
-    "monitor.loggers.Publisher.publish": False,
+    "monitor.loggers.summarize_repair": False,
     "monitor.callback.show": False,
 }
 
