@@ -15,10 +15,10 @@ from tensorboard.util.tensor_util import make_tensor_proto
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import text
 
-from lightning_selective.display import tables
 from lightning_selective.display.scalars import with_prefix
 from lightning_selective.display.summarize import RunPosition, summarize_repair, summarize_report
 from lightning_selective.display.summary import PLUGIN_NAME, Summary, encode
+from lightning_selective.display.tables import Block, markdown, tables_at
 from lightning_selective.files import url_of
 from lightning_selective.functional import options
 
@@ -68,9 +68,13 @@ def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> li
         # A second `trainer.test` at the same step would replace the first, so each gets a copy.
         values.append(Value(tag=f"{tag}/summary/{summary['run']}", metadata=metadata, tensor=tensor))
     if summary["problem"] is None:
-        values += text(f"{tag}/groups", tables.markdown_tables(summary, coverages or (1.0,))).value
-    values += text(f"{tag}/verdict", tables.markdown_verdict(summary)).value
-    return values
+        tables = (markdown(tables_at(summary, coverage)) for coverage in coverages or (1.0,))
+        values += text(f"{tag}/groups", "\n\n".join(tables)).value
+    verdict: list[Block] = [f"Status: {summary['status']}.", *summary["verdict"], *summary["notes"]]
+    repair = summary["repair"]
+    if repair:
+        verdict += [repair["title"], *repair["losses"], repair["table"], *repair["notes"]]
+    return [*values, *text(f"{tag}/verdict", markdown(verdict)).value]
 
 
 def write_png(writer: Any, tag: str, png: bytes, step: int) -> None:
@@ -114,8 +118,8 @@ def write_report(
         steps[:] = [*(earlier for earlier in steps if earlier < step), step]
         report = report.with_fields(look=report.look or len(steps))
     position = RunPosition(epoch, report.look)
-    summaries = {prefix: summarize_report(report, position, coverages)}
-    summaries |= {f"{prefix}/{use}": each for use, each in summarize_repair(report, position, coverages).items()}
+    summaries = {f"{prefix}/{use}": each for use, each in summarize_repair(report, position, coverages).items()}
+    summaries[prefix] = summarize_report(report, position, coverages)
     write_scalars(destination, without_empty_series(destination, with_prefix(prefix, report.scalars())), step)
     for tag, summary in summaries.items():
         write(destination, summary_values(tag, summary, coverages), step)

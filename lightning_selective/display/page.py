@@ -4,19 +4,19 @@ import base64
 import html
 import json
 import re
-from importlib import resources
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-MEDIA_TYPES = {"js": "text/javascript", "css": "text/css"}
+MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
 DATA_TAG = '<script type="application/json" id="report">'
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' data:; style-src 'unsafe-inline'"
 
 
+@cache
 def web_files() -> dict[str, str]:
-    folder = resources.files("lightning_selective.display") / "web"
-    return {
-        file.name: file.read_text("utf-8") for file in folder.iterdir() if file.name.rpartition(".")[2] in MEDIA_TYPES
-    }
+    files = Path(__file__).with_name("web").iterdir()
+    return {file.name: file.read_text("utf-8") for file in files if file.suffix in MEDIA_TYPES}
 
 
 def _script_json(value: object) -> str:

@@ -5,38 +5,38 @@ from __future__ import annotations
 import datetime
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 
 from lightning_selective import __version__
 from lightning_selective.certify.certificate import Certificate
 from lightning_selective.certify.release import Judgement, certified_coverage, rule_to_ship
 from lightning_selective.certify.triage import Triage
-from lightning_selective.display.comparison import compare, repair_headline, with_point
-from lightning_selective.display.decision import decision, terms_of
+from lightning_selective.display.comparison import MEANINGS, compare, with_point
 from lightning_selective.display.page import standalone_page
 from lightning_selective.display.summarize import summarize_report
-from lightning_selective.display.summary import by_label, label_costs, nearest_point
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.judge.comparison import Comparison
-from lightning_selective.text import listing, percent
+from lightning_selective.text import group_name, listing, percent
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
 
-# Each criterion's meaning, and the rates that it may be about.
-_CRITERIA = {
-    "demographic_parity_difference": ("how often a class is predicted", ["selection_rate"]),
-    "demographic_parity_ratio": ("the lowest of those rates over the highest; 1 is parity", []),
-    "accuracy_difference": ("accuracy", ["accuracy"]),
-    "equal_opportunity_difference": ("the share of positives found", ["tpr"]),
-    "false_positive_difference": ("the share of negatives wrongly flagged", ["fpr"]),
-    "equalized_odds_difference": ("the larger of the two above", ["tpr", "fpr"]),
-    "ppv_difference": ("how often a positive prediction is right", ["ppv"]),
-    "npv_difference": ("how often a negative prediction is right", ["npv"]),
+_CRITERIA = {  # what each compares
+    "demographic_parity_difference": "how often a class is predicted",
+    "demographic_parity_ratio": "the lowest of those rates over the highest; 1 is parity",
+    "accuracy_difference": "accuracy",
+    "equal_opportunity_difference": "the share of positives found",
+    "false_positive_difference": "the share of negatives wrongly flagged",
+    "equalized_odds_difference": "the larger of the two above",
+    "ppv_difference": "how often a positive prediction is right",
+    "npv_difference": "how often a negative prediction is right",
 }
+
+Claim = Certificate | Triage | None
+"""The rule that one label would ship with."""
 
 
 def review_page(
@@ -46,53 +46,36 @@ def review_page(
     rules: Sequence[Triage] = (),
     searches: Sequence[FoundGroups] = (),
     comparisons: Mapping[str, Comparison] | None = None,
-    shipped: Certificate | Triage | None = None,
+    shipped: Claim = None,
 ) -> str:
     """Return the page as HTML. It opens at the report's coverage, or where a threshold was certified.
 
     ``comparisons`` are with a baseline, by label. ``shipped`` is a saved rule whose check is in the ``judgement``.
     """
-    coverage = report.coverage
     reports = {} if report.problem else report.labels or {"": report}
     claims = {label: rule_to_ship(each, rules, shipped) for label, each in reports.items()}
     certified = {label: certified_coverage(each, claims[label]) for label, each in reports.items()}
     shown = {label: _at_certificate(each, certified[label], claims[label]) for label, each in reports.items()}
     whole = replace(report, labels=shown) if report.labels else shown.get("", report)
-    summary = summarize_report(whole, coverages=[coverage, *filter(None, certified.values())])
-    details = {}
-    for label, own in reports.items():
-        each, point = by_label(summary).get(label, summary), certified[label]
-        comparison = (comparisons or {}).get(label)
-        repair = compare(own, point=point)
-        terms = terms_of(own, claims[label], coverage)
-        if repair:
-            terms["Repair"] = repair_headline(repair)
-        if comparison:
-            terms["Baseline"] = comparison.headline()
-        details[label] = {
-            "terms": terms,
-            "certificate": own.certificate and own.certificate.message,
-            "certified": point and each["requested"][nearest_point(each, point)],
-            "repair": repair,
-            "baseline": comparison and comparison.lines,
-            "criteria": _criteria_table(own) if own.criteria else [],
-        }
+    summary = summarize_report(whole, coverages=[report.coverage, *filter(None, certified.values())])
+    details = {
+        label: _details(each, claims[label], certified[label], (comparisons or {}).get(label))
+        for label, each in reports.items()
+    }
     with_rule = [label for label in reports if claims[label]]
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
-        "date": datetime.date.today().isoformat(),
-        "version": __version__,
-        "coverage": coverage,
+        "made": f"Made on {datetime.date.today()} by lightning-selective {__version__}.",
+        "coverage": report.coverage,
         "label": min(with_rule or reports, key=lambda label: label != summary["label"], default=""),
-        "decision": decision(judgement, reports, claims)._asdict(),
+        "decision": _decision(judgement, reports, claims),
         "outcome": judgement.outcome,
-        "checks": [check._asdict() for check in judgement.checks],
+        "checks": judgement.checks,
         "reservations": judgement.reservations,
         "rules": list(map(_triage, rules)),
         "searches": [found.lines for found in searches],
         "weights": listing([f"{name} {percent(share)}" for name, share in shares], 100),
-        "costs": label_costs(summary),
         "details": details,
         "summary": summary,
     }
@@ -109,44 +92,105 @@ def _at_certificate(report: Report, coverage: float | None, claim: Any) -> Repor
     return changed
 
 
+def _decision(
+    judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Claim]
+) -> tuple[str, str, Sequence[str]]:
+    """Give a headline, a status for its colour, and the reasons.
+
+    Ship only what passed a check, and has no serious finding that a certified rule does not cover.
+    """
+    if judgement.outcome == "failed":
+        missed = [str(check) for check in judgement.checks if not check.passed]
+        return "Do not ship", "serious", missed or judgement.reservations
+    # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
+    # does not abstain in the way that the status is about.
+    statuses = {label: each.verdict.status for label, each in reports.items() if not isinstance(claims[label], Triage)}
+    exposed = [label for label in statuses if statuses[label] == "serious"]
+    if exposed:
+        which = f" for {len(exposed)} of the {len(reports)} labels ({listing(exposed, 2)})" if any(exposed) else ""
+        return "Do not ship", "serious", [f"The status is serious{which}, and no certificate covers that."]
+    if not judgement.checks:
+        return "Do not ship yet", "caution", ["Nothing is certified, and no limit was checked."]
+    if judgement.reservations:
+        return "Ship, with reservations", "caution", judgement.reservations
+    reason = "It passed all requested checks."
+    if "caution" in statuses.values():
+        reason += " Some groups are still served worse than others: read the caution below."
+    return "Ship", "ok", [reason]
+
+
+def _details(report: Report, claim: Claim, certified: float | None, baseline: Comparison | None) -> dict[str, Any]:
+    """All that the page says of one label beyond its curves. ``certified`` is the coverage of its threshold."""
+    terms, repair = _terms(report, claim), compare(report, certified)
+    if repair:
+        (_, _, *uses), (_, before, *after) = repair["table"][:2]
+        changes = [f"{value} with the {use} ({MEANINGS[use]})" for use, value in zip(uses, after, strict=True)]
+        cost = " Some cases do worse than before: see below." if repair["losses"] else ""
+        terms["Repair"] = f"The lowest group goes from {before} to {', or '.join(changes)}.{cost}"
+    if baseline:
+        terms["Baseline"] = baseline.headline()
+    return {
+        "terms": terms,
+        "certificate": report.certificate and report.certificate.message,
+        "certified": certified,
+        "repair": repair,
+        "baseline": baseline and baseline.lines,
+        "criteria": [
+            [name.replace("_", " "), _CRITERIA[name], f"{float(value):.3f}"]
+            for name, value in report.criteria.items()
+            if not math.isnan(value)
+        ],
+    }
+
+
+def _terms(report: Report, claim: Claim) -> dict[str, str]:
+    """One label's rule, its promise, and its cost on these rows. Without a rule, the report's coverage is answered."""
+    if report.held_out is None:
+        return {}
+    rows = report.samples()
+    errors = ""
+    if isinstance(claim, Triage):
+        rule = claim.instruction
+        promise = claim.message.partition(rule)[0]
+        is_reviewed = (rows.score >= claim.cuts[0]) & (rows.score <= claim.cuts[1])
+        positives, negatives = rows.score[rows.target == 1], rows.score[rows.target == 0]
+        if len(positives) and len(negatives):
+            missed, flagged = np.mean(positives < claim.cuts[0]), np.mean(negatives > claim.cuts[1])
+            errors = f" It misses {percent(missed)} of the positives, and flags {percent(flagged)} of the negatives."
+    else:
+        threshold = report.threshold_at(report.coverage)
+        promise = "None for new rows, as no rule is certified."
+        if claim is not None and claim.threshold is not None:
+            threshold = claim.threshold
+            promise = f"At least {claim.goal}, on new rows like these, with {100 * (1 - claim.delta):g}% confidence."
+        rule = report.rule.instruction(threshold)
+        is_reviewed = ~(rows.confidence >= threshold)
+    if not is_reviewed.any():
+        return {"Rule": rule, "Promise": promise, "Cost": f"None of these rows goes to a person.{errors}"}
+
+    shares = {
+        group_name(name): is_reviewed[places].mean()
+        for name, places in zip(rows.group_names, rows.of_groups(), strict=True)
+        if len(places) >= max(1, report.task.scheme.min_rows)
+    }
+    which = "the rows" if report.task.group_weights is None else "these rows, unweighted"
+    cost = f"A person must decide {percent(is_reviewed.mean())} of {which}"
+    if report.has_positives and np.any(rows.target):
+        cost += f", and {percent(is_reviewed[rows.target == 1].mean())} of the positives"
+    if len(shares) > 1:
+        most = max(shares, key=shares.__getitem__)
+        cost += f". Most affected is {most}, with {percent(shares[most])}"
+    return {"Rule": rule, "Promise": promise, "Cost": f"{cost}.{errors}"}
+
+
 def _triage(rule: Triage) -> dict[str, Any]:
     tradeoff = rule.tradeoff
     return {
         "label": rule.label,
         "message": rule.message,
         "table": rule.table(),
-        "fates": [astuple(group.rows) for group in rule.groups],
         "limit": rule.limits[tradeoff.varied],
         "limits": tradeoff.limits,
         "shares": [None if math.isnan(share) else share for share in tradeoff.shares],
         "axes": tradeoff.axis_labels,
     }
-
-
-def _criteria_table(report: Report) -> list[list[str]]:
-    """List each classic criterion that applies, with the two groups that its gap lies between."""
-    rows = []
-    for name, (meaning, rates) in _CRITERIA.items():
-        value = float(report.criteria[name])
-        if not math.isnan(value):
-            rows.append([name.replace("_", " "), meaning, f"{value:.3f}", *_extremes(report, rates)])
-    return [["criterion", "what it compares", "value", "lowest", "highest"], *rows] if rows else []
-
-
-def _extremes(report: Report, rates: list[str]) -> list[str]:
-    if report.rates is None or not rates:
-        return ["", ""]
-    size = len(report.rates.count)
-    table = torch.cat([getattr(report.rates, rate).reshape(size, -1) for rate in rates], 1)
-    low, high = table.nan_to_num(math.inf).min(0), table.nan_to_num(-math.inf).max(0)
-    widest, classes = int((high.values - low.values).argmax()), table.shape[1] // len(rates)
-    about = f" for class {widest % classes}" if classes > 1 else ""
-    ends = [(_attribute(report, int(end.indices[widest]), size), float(end.values[widest])) for end in (low, high)]
-    return [f"{name} ({percent(rate)}{about})" for name, rate in ends]
-
-
-def _attribute(report: Report, index: int, size: int) -> str:
-    """Groups that are crossed with the class are compared by what they share, such as "F" of "ill/F" and "well/F"."""
-    names = report.group_names[index::size]
-    endings = {name.partition("/")[2] for name in names}
-    return endings.pop() if len(names) > 1 and len(endings) == 1 and "" not in endings else " with ".join(names)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import product
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lightning_selective.functional import options
 
@@ -36,7 +36,10 @@ _AT_COVERAGE = {
     "specificity": "group_specificity",
     "positive_coverage": "group_positive_coverage",
 }
-_AT_FULL_COVERAGE = ("accuracy", "sensitivity", "specificity")
+# The overall keys, which are named after fields of `SelectiveCurves`. The gaps are those of the worst group.
+_OVERALL = ("accuracy", "worst_group_accuracy", "min_group_accuracy", "selective_equalized_odds")
+_GAPS = ("agnostic_gap", "robin_hood_gap")
+_AT_FULL_COVERAGE = ("worst_group_accuracy", "accuracy", "sensitivity", "specificity")
 _keys_as_files: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
@@ -78,18 +81,35 @@ def names_in_keys(names: Sequence[str], loggers: Sequence[Any]) -> Sequence[str]
 
 
 def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
-    """A key with a slash has a section of its own, such as ``group_accuracy/NAME``."""
-    points = {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in report.task.logged}
-    groups = names_in_keys(report.group_names, loggers)
+    """A key with a slash has a section of its own, such as ``group_accuracy/NAME``.
+
+    With several labels, each key is the worst over them, and a group or a label has keys at one coverage only.
+    """
+    coverages, fields = report.task.logged, ["accuracy", "coverage", "tpr", "fpr"]
+    if report.rule.classes == 2:
+        fields += _BINARY_RATES
     if report.labels:
-        labels = names_in_keys(list(report.labels), loggers)
-        values = _over_labels(dict(zip(labels, report.labels.values(), strict=True)), points, groups)
-    else:
-        values = _overall(report, points) | _by_group(report, points, groups)
-    for name, variant in (("second_opinion", report.second_opinion), ("refit", report.refit)):
-        if variant is not None:
-            each = [_overall(one, points) for one in variant.labels.values() or [variant]]
-            values |= {f"{name}/{key}": _worst(key, (own[key] for own in each)) for key in each[0]}
+        coverages, fields = sorted(coverages, key=lambda each: abs(each - 0.8))[:1], ["accuracy", "sensitivity"]
+    points = _points(report, coverages)
+    reports = report.labels.values() or [report]
+    overall = list(map(_overall, reports))
+    values = _worst(overall)
+
+    if len(report.group_names) <= MAX_GROUP_SCALARS:
+        columns = [("accuracy", "", 0), *((field, *point) for field in fields for point in points.items())]
+        names = names_in_keys(report.group_names, loggers)
+        for field, suffix, at in columns:
+            by_label = np.stack([getattr(each.curves, f"group_{field}").numpy()[:, at] for each in reports])
+            values |= _named(f"group_{field}{suffix}", names, np.fmin.reduce(by_label).tolist())
+    if 0 < len(report.labels) <= MAX_GROUP_SCALARS:
+        names = names_in_keys(list(report.labels), loggers)
+        at_points = [key + suffix for suffix in points for key in ("worst_group_accuracy", "sensitivity")]
+        for key in ("worst_group_accuracy", *at_points):
+            values |= _named(f"label_{key}", names, [each[key] for each in overall])
+    for use, repaired in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+        if repaired:
+            own = _worst(list(map(_overall, repaired.labels.values() or [repaired])))
+            values |= _named(use, own, own.values())
     return values
 
 
@@ -97,60 +117,39 @@ def with_prefix(prefix: str, scalars: dict[str, float]) -> dict[str, float]:
     return {f"{prefix}{'_' if '/' in key else '/'}{key}": value for key, value in scalars.items()}
 
 
-def _overall(report: Report, points: dict[str, int]) -> dict[str, float]:
-    curves, worst = report.curves, int(report.curves.worst_group)
-    series = {
-        "accuracy": curves.accuracy,
-        "worst_group_accuracy": curves.worst_group_accuracy,
-        "min_group_accuracy": curves.min_group_accuracy,
-        "agnostic_gap": curves.agnostic_gap[worst],
-        "robin_hood_gap": curves.robin_hood_gap[worst],
-        "selective_equalized_odds": curves.selective_equalized_odds,
-    }
-    at_full_coverage = ["accuracy", "worst_group_accuracy"]
+def _points(report: Report, coverages: Sequence[float]) -> dict[str, int]:
+    """The ending of the keys at each coverage, and that coverage's place in the curves."""
+    return {f"_cov{100 * coverage:.10g}": report.task.coverages.index(coverage) for coverage in coverages}
+
+
+def _named(section: str, names: Iterable[str], values: Iterable[float]) -> dict[str, float]:
+    return {f"{section}/{name}": value for name, value in zip(names, values, strict=True)}
+
+
+def _overall(report: Report) -> dict[str, float]:
+    """The keys of one label that name no group."""
+    curves, keys = report.curves, [*_OVERALL, *_GAPS]
     if report.rule.classes == 2:
-        series |= {key: getattr(curves, key) for key in (*_BINARY_RATES, "equalized_odds_difference")}
-        at_full_coverage += ["sensitivity", "specificity"]
-    listed = {key: values.tolist() for key, values in series.items()}
-    values = {key: listed[key][0] for key in at_full_coverage}
-    values |= {key + suffix: each[at] for suffix, at in points.items() for key, each in listed.items()}
-    return values | {key: float(value) for key, value in report.criteria.items()}
+        keys += [*_BINARY_RATES, "equalized_odds_difference"]
+    points, values = _points(report, report.task.logged), {}
+    for key in keys:
+        series = getattr(curves, key).numpy()
+        if key in _GAPS:
+            series = series[int(curves.worst_group)]
+        if key in _AT_FULL_COVERAGE:
+            values[key] = series[0]
+        values |= {key + suffix: series[at] for suffix, at in points.items()}
+    return {key: float(value) for key, value in (values | report.criteria).items()}
 
 
-def _by_group(report: Report, points: dict[str, int], names: Sequence[str], brief: bool = False) -> dict[str, float]:
-    if len(names) > MAX_GROUP_SCALARS:
-        return {}
-    fields = ["accuracy", "coverage", "tpr", "fpr"]
-    if report.rule.classes == 2:
-        fields += _BINARY_RATES
-    if brief:
-        fields = ["accuracy", "sensitivity"]
-    columns = {"group_accuracy": report.curves.group_accuracy[:, 0].tolist()}
-    for field, (suffix, at) in product(fields, points.items()):
-        columns[f"group_{field}{suffix}"] = getattr(report.curves, f"group_{field}").numpy()[:, at].tolist()
-    return {f"{key}/{name}": value for key, each in columns.items() for name, value in zip(names, each, strict=True)}
-
-
-def _over_labels(labels: dict[str, Report], points: dict[str, int], groups: Sequence[str]) -> dict[str, float]:
-    """Each key is the worst over the labels. A group or a label has keys of its own at one coverage only."""
-    coverages = next(iter(labels.values())).task.coverages
-    usual = dict(sorted(points.items(), key=lambda point: abs(coverages[point[1]] - 0.8))[:1])
-    each = {
-        name: _overall(report, points) | _by_group(report, usual, groups, brief=True) for name, report in labels.items()
-    }
-    values = {key: _worst(key, (own[key] for own in each.values())) for key in next(iter(each.values()))}
-    own_keys = [
-        "worst_group_accuracy",
-        *(key + suffix for suffix in usual for key in ("worst_group_accuracy", "sensitivity")),
-    ]
-    if len(labels) <= MAX_GROUP_SCALARS:
-        values |= {f"label_{key}/{name}": own[key] for key in own_keys for name, own in each.items()}
+def _worst(labels: list[dict[str, float]]) -> dict[str, float]:
+    """Each key's worst value over the labels. It is NaN only if it is NaN for all."""
+    values = dict(labels[0])
+    for own in labels[1:]:
+        for key in values:
+            worse = np.fmax if "difference" in key or "equalized_odds" in key else np.fmin
+            values[key] = float(worse(values[key], own[key]))
     return values
-
-
-def _worst(key: str, values: Iterable[float]) -> float:
-    lower_is_better = "/" not in key and ("difference" in key or "equalized_odds" in key)
-    return (max if lower_is_better else min)((value for value in values if not math.isnan(value)), default=math.nan)
 
 
 def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
@@ -163,13 +162,8 @@ def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
         raise ValueError(f"There are no results. {report.problem}")
     if coverage in report.task.coverages:
         curves, at = report.curves, report.task.coverages.index(coverage)
-    elif report.held_out is not None:
-        curves, at = report.curves_at((1.0, coverage)), 1
     else:
-        raise ValueError(
-            f"`coverage` {coverage} was not computed, and the rows are not kept. Give a multiple of 0.005, or list it "
-            "in `coverages`."
-        )
+        curves, at = report.curves_at((1.0, coverage)), 1
     series = {column: getattr(curves, field) for column, field in _AT_COVERAGE.items()}
     if not report.rule.has_classes:
         series = {column: values for column, values in series.items() if column not in _BINARY_RATES}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +46,15 @@ class RunPosition(NamedTuple):
         return self.parent if self.epoch is None else self.run
 
 
+_NO_RUN = RunPosition()
+_OF_GROUP = {  # each key of a group that is no series, and its field in `SelectiveCurves`
+    "count": "group_count",
+    "count_correct": "group_count_correct",
+    "margins": "margin_counts",
+    "small": "group_is_small",
+}
+
+
 def summarize(
     curves: SelectiveCurves,
     group_names: Sequence[str] | None = None,
@@ -53,7 +63,7 @@ def summarize(
     rule: Rule | None = None,
     only: Sequence[float] | None = None,
 ) -> Summary:
-    """Summarize curves that belong to no run. ``only`` picks some of the coverages."""
+    """Summarize curves, leaving out what only a report or a run knows. ``only`` picks some of the coverages."""
     curves = on_host(curves)
     verdict = verdict or verdicts.verdict(curves, group_names)
     requested = curves.requested_coverage.double().numpy().round(6)
@@ -61,14 +71,10 @@ def summarize(
     if only is not None:
         points = points[np.isin(requested[points], np.round(only, 6))]
 
-    def counts(values: Tensor) -> Any:
-        return values.numpy()[points].tolist()
-
     def series(values: Tensor) -> Any:
-        return _finite(values.numpy()[points].astype(float).round(6))
+        return _listed(values.numpy()[points])
 
-    sizes, correct = curves.group_count.tolist(), curves.group_count_correct.tolist()
-    accuracy = [right / size if size else None for right, size in zip(correct, sizes, strict=True)]
+    accuracy = _listed((curves.group_count_correct / curves.group_count).numpy())
     severity = [group.below_reference + group.serious for group in verdict.groups]
     urgency = by_urgency(int(curves.worst_group), accuracy, severity)[:MAX_GROUPS]
     is_binary = not (curves.sensitivity.isnan() & curves.specificity.isnan()).all()
@@ -77,14 +83,10 @@ def summarize(
         {
             **{key: getattr(verdict.groups[index], key) for key in ("name", "below_reference", "trend", "serious")},
             **{key: series(getattr(curves, field)[index]) for key, field in GROUP_SERIES.items()},
-            "count": sizes[index],
-            "count_correct": correct[index],
-            "kept": counts(curves.group_kept[index]),
-            "margins": curves.margin_counts[index].tolist(),
-            "small": bool(curves.group_is_small[index]),
+            **{key: getattr(curves, field)[index].tolist() for key, field in _OF_GROUP.items()},
             "urgency": urgency.index(index),
             "rates": {rate: series(getattr(curves, f"group_{rate}")[index]) for rate in rates},
-            "positives": counts(curves.group_positives_kept[index]) if "sensitivity_low" in rates else None,
+            "positives": series(curves.group_positives_kept[index]) if "sensitivity_low" in rates else None,
         }
         for index in sorted(urgency)
     ]
@@ -92,11 +94,10 @@ def summarize(
     rules = None
     if rule is not None and not np.isnan(thresholds).any():
         rules = [rule.describe(threshold) for threshold in thresholds.tolist()]
-    summary: Any = dict.fromkeys(Summary.__annotations__)  # what only a report or a run knows stays None
+    summary: Any = dict.fromkeys(Summary.__annotations__)
     summary.update(
-        _verdict_fields(verdict),
         version=VERSION,
-        num_groups=len(sizes),
+        num_groups=len(accuracy),
         groups=groups,
         worst=sorted(urgency).index(urgency[0]),
         requested=requested[points].tolist(),
@@ -106,87 +107,78 @@ def summarize(
         coverage=series(curves.coverage),
         accuracy=series(curves.accuracy),
         rates={rate: series(getattr(curves, rate)) for rate in rates},
-        positives=counts(curves.outcome_kept[1].sum(0)) if rates else None,
-        lowest=_lowest(curves, [group.name for group in verdict.groups], points),
-        margin_edges=_finite(curves.margin_edges.numpy()),
-        weighted=False,
-        notes=[],
+        positives=series(curves.outcome_kept[1].sum(0)) if rates else None,
+        lowest=_lowest(curves, verdict, points),
+        margin_edges=[edge if math.isfinite(edge) else None for edge in curves.margin_edges.tolist()],
         labels={},
-        remedies=[],
     )
     return summary
 
 
-def _finite(values: np.ndarray) -> Any:
-    """Make a list for JSON, with None in place of NaN and infinities."""
-    listed = values.tolist()
-    for missing in np.flatnonzero(~np.isfinite(values)).tolist():
-        listed[missing] = None
-    return listed
+def _listed(values: np.ndarray) -> Any:
+    """Make a list for JSON. Rates get six decimals, and NaN becomes None."""
+    if values.dtype.kind == "f":
+        values = values.astype(float).round(6)
+    return np.where(np.isfinite(values), values, None).tolist()
 
 
-def _verdict_fields(verdict: verdicts.Verdict) -> dict[str, Any]:
-    """Give all that a summary stores of the verdict on the whole."""
-    return {
-        "verdict": list(verdict.lines),
-        "serious": verdict.serious,
-        "status": verdict.status,
-        "status_coverage": verdict.coverage,
-    }
-
-
-def _lowest(curves: SelectiveCurves, names: Sequence[str], points: np.ndarray) -> list[dict[str, Any]]:
-    kept, accuracy = curves.group_kept.numpy(), curves.group_accuracy.numpy()
+def _lowest(curves: SelectiveCurves, verdict: verdicts.Verdict, points: np.ndarray) -> list[dict[str, Any]]:
+    """Describe the lowest group that is judged, at each of the ``points``."""
     is_judged = ((curves.group_count > 0) & ~curves.group_is_small).numpy()[:, None]
-    is_answered = is_judged & (kept > 0)
+    accuracy = curves.group_accuracy.numpy()[:, points]  # NaN where a group has no answers
+    is_answered = is_judged & np.isfinite(accuracy)
     groups = np.where(is_answered, accuracy, 2).argmin(0)
-    unanswered = (is_judged & ~is_answered).sum(0).tolist()
+    keys = ("accuracy", "low", "high", "kept")
+    series = {key: _listed(getattr(curves, GROUP_SERIES[key]).numpy()[groups, points]) for key in keys}
     lowest = []
-    for at, group in zip(points.tolist(), groups[points].tolist(), strict=True):
-        found = {"name": names[group], "accuracy": round(float(accuracy[group, at]), 6), "kept": int(kept[group, at])}
-        if not is_answered[group, at]:
+    for at, unanswered in enumerate((is_judged & ~is_answered).sum(0).tolist()):
+        found = {"name": verdict.groups[groups[at]].name} | {key: series[key][at] for key in keys}
+        if not is_answered[groups[at], at]:
             found = dict.fromkeys(found)
-        lowest.append(found | {"unanswered": unanswered[at]})
+        lowest.append(found | {"unanswered": unanswered})
     return lowest
 
 
-def summarize_report(report: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()) -> Summary:
+def summarize_report(report: Report, position: RunPosition = _NO_RUN, coverages: Sequence[float] = ()) -> Summary:
     """Summarize a report. Several labels are each stored at every second percent and at ``coverages``, to save room."""
-    position = position or RunPosition()
-    is_in_fit = position.epoch is not None
-
-    def of_label(each: Report, only: list[float] | None) -> Any:
-        if each.problem is None:
-            summary: Any = summarize(each.curves, verdict=each.verdict, rule=each.rule, only=only)
-            if is_in_fit:
-                summary["firm"] = each.verdict.serious  # the status allows for the earlier looks already
-        else:
-            summary = summarize(each.curves, each.group_names, only=[1.0])
-        summary.update(
-            position._asdict() | _verdict_fields(each.verdict),
-            look=position.look if is_in_fit else None,
-            problem=each.problem,
-            remedies=[remedy for remedy in each.in_use if remedy in ("repair", "dro")],
-            weighted=each.task.group_weights is not None,
-            notes=[each.reading],
-        )
-        return summary
-
-    if report.problem is not None or not report.labels:
-        return of_label(report, None)
-    only = [*(step / 50 for step in range(1, 51)), *coverages]
-    labels = {label: of_label(each, only) | {"label": label} for label, each in report.labels.items()}
+    if report.problem or not report.labels:
+        return _of_label(report, position, None)
+    only = [*np.linspace(0.02, 1, 50), *coverages]
+    labels = {label: _of_label(each, position, only) | {"label": label} for label, each in report.labels.items()}
     leading = report.leading_label
     return labels[leading] | {"verdict": list(report.verdict.lines), "labels": labels | {leading: None}}
 
 
+def _of_label(report: Report, position: RunPosition, only: list[float] | None) -> Any:
+    verdict, is_in_fit = report.verdict, position.epoch is not None
+    if report.problem:
+        summary = summarize(report.curves, report.group_names, only=[1.0])
+    else:
+        summary = summarize(report.curves, verdict=verdict, rule=report.rule, only=only)
+    return {
+        **summary,
+        **position._asdict(),
+        "look": position.look if is_in_fit else None,
+        "verdict": list(verdict.lines),
+        "status": verdict.status,
+        "status_coverage": verdict.coverage,
+        "serious": verdict.serious,
+        "firm": verdict.serious if is_in_fit else None,  # the status allows for the earlier looks already
+        "problem": report.problem,
+        "remedies": [remedy for remedy in report.in_use if remedy in ("repair", "dro")],
+        "weighted": report.task.group_weights is not None,
+        "notes": [report.reading],
+    }
+
+
 def summarize_repair(
-    report: Report, position: RunPosition | None = None, coverages: Sequence[float] = ()
+    report: Report, position: RunPosition = _NO_RUN, coverages: Sequence[float] = ()
 ) -> dict[str, Summary]:
     """A summary for each use of the report's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
-    uses = {"second_opinion": report.second_opinion, "refit": report.refit}
-    summaries = {use: summarize_report(each, position, coverages) for use, each in uses.items() if each is not None}
-    for use, summary in summaries.items():
-        for label, each in (by_label(summary) or {"": summary}).items():
-            each["repair"] = compare(report.labels.get(label, report), [use])
+    summaries = {}
+    for use, repaired in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+        if repaired:
+            summary = summaries[use] = summarize_report(repaired, position, coverages)
+            for label, each in (by_label(summary) or {"": summary}).items():
+                each["repair"] = compare(repaired.labels.get(label, repaired))
     return summaries

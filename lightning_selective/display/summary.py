@@ -7,8 +7,9 @@ import contextlib
 import json
 import zlib
 from collections.abc import Sequence
-from types import NoneType
 from typing import Any, TypedDict
+
+import numpy as np
 
 from lightning_selective import migrations
 
@@ -17,6 +18,7 @@ PLUGIN_NAME = "selective"
 MAX_GROUPS = 100  # a summary of more groups holds those that need attention most
 BINARY_RATES = ("sensitivity", "specificity", "positive_coverage", "sensitivity_low", "sensitivity_high")
 GROUP_SERIES = {  # each key of a group, and its field in `SelectiveCurves`
+    "kept": "group_kept",
     "accuracy": "group_accuracy",
     "low": "group_accuracy_low",
     "high": "group_accuracy_high",
@@ -108,8 +110,8 @@ class Summary(TypedDict):
     """The run whose checkpoint this one resumed."""
     positives: list[int] | None
     lowest: list[dict[str, Any]]
-    """At each coverage: the ``name``, ``accuracy`` and ``kept`` rows of the lowest group that is judged, and how many
-    such groups are ``unanswered``. It covers the groups that are not stored too."""
+    """At each coverage: the ``name``, ``accuracy``, ``low``, ``high`` and ``kept`` rows of the lowest group that is
+    judged, and how many such groups are ``unanswered``. It covers the groups that are not stored too."""
     repair: Comparison | None
     remedies: list[str]
     """Which of ``"repair"`` and ``"dro"`` the callback had on."""
@@ -142,7 +144,7 @@ def decode(blob: bytes) -> Summary:
 def upgraded(stored: Any) -> Summary:
     """Bring a stored summary of any version into today's form, and check it."""
     problem = "This summary is damaged and cannot be shown."
-    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    with contextlib.suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
         if stored["version"] > VERSION:
             problem = (
                 f"This summary has format version {stored['version']}, and this lightning-selective reads up to "
@@ -157,23 +159,16 @@ def upgraded(stored: Any) -> Summary:
 
 
 def _is_whole(summary: Any) -> bool:
-    """Whether it has every key, and a number or None at every point of every series."""
-
-    def has_numbers(series: list[Any], length: int) -> bool:
-        return all(len(values) == length and {*map(type, values)} <= {int, float, NoneType} for values in series)
-
-    points, groups = len(summary["requested"]), summary["groups"]
-    series = [summary[key] for key in ("requested", "coverage", "accuracy")]
-    series += [group[key] for group in groups for key in ("kept", *GROUP_SERIES)]
-    series += [values for each in (summary, *groups) for values in each["rates"].values()]
+    """Whether it has every key, and series of one length. NumPy raises if they differ or do not hold numbers."""
+    groups = summary["groups"]
+    series = [summary[key] for key in ("requested", "coverage", "accuracy", "thresholds")]
+    for group in groups:
+        series += [*(group[key] for key in GROUP_SERIES), *group["rates"].values()]
     return (
         summary.keys() >= Summary.__required_keys__
         and all(group.keys() >= GroupSummary.__required_keys__ for group in groups)
-        and points == len(summary["thresholds"]) == len(summary["lowest"]) > 0
         and summary["worst"] in range(len(groups))
-        and isinstance(summary["verdict"], list)
-        and has_numbers(series, points)
-        and has_numbers([group["margins"] for group in groups], len(summary["margin_edges"]) - 1)
+        and np.array(series, float).shape[1] > 0
     )
 
 
@@ -190,42 +185,13 @@ def by_label(summary: Summary) -> dict[str, Summary]:
     return {label: each or summary for label, each in summary["labels"].items()}
 
 
-# What abstention costs in sensitivity. The page, the tab and the text tables all show these numbers.
+def labels_by_loss(summary: Summary, coverage: float) -> list[tuple[Any, int]]:
+    """Each label's summary and its point nearest to ``coverage``, from the label that loses most sensitivity there."""
 
+    def change(label: tuple[Any, int]) -> float:
+        each, at = label
+        sensitivity = each["rates"]["sensitivity"]
+        return (sensitivity[at] or 0) - (sensitivity[0] or 0)  # with no positive kept, all of it is lost
 
-def sensitivity_of(rows: Summary | GroupSummary, at: int) -> dict[str, Any]:
-    """Compare the sensitivity of all rows, or of a group, at the point ``at`` with that at full coverage."""
-    unknown = [None] * len(rows["accuracy"])
-    rate, low, high = (rows["rates"].get(f"sensitivity{end}", unknown) for end in ("", "_low", "_high"))
-    positives = rows["positives"] or unknown
-    before = rate[0]
-    return {
-        "before": before,
-        "after": rate[at],
-        "low": low[at],
-        "high": high[at],
-        "kept": positives[at],
-        "positives": positives[0],
-        "loss": None if before is None else before - (rate[at] or 0.0),  # with no positive kept, all of it is lost
-    }
-
-
-def cost_at(summary: Summary, at: int) -> dict[str, Any]:
-    """Give the sensitivity of all rows, and the name and sensitivity of the group that loses most, if any loses."""
-    groups = {group["name"]: sensitivity_of(group, at) for group in summary["groups"] if not group["small"]}
-    losers = [name for name in groups if (groups[name]["loss"] or 0) > 0]
-    name: Any = max(losers, key=lambda name: groups[name]["loss"], default=None)
-    return {"overall": sensitivity_of(summary, at), "group": name, "of_group": groups.get(name)}
-
-
-def label_costs(summary: Summary) -> list[dict[str, Any]]:
-    """Give `cost_at` for each label and each coverage."""
-    return [
-        {
-            "label": label,
-            "serious": each["serious"],
-            "requested": each["requested"],
-            "points": [cost_at(each, at) for at in range(len(each["requested"]))],
-        }
-        for label, each in by_label(summary).items()
-    ]
+    labels = [(each, nearest_point(each, coverage)) for each in by_label(summary).values() if each["rates"]]
+    return sorted(labels, key=change)

@@ -401,7 +401,7 @@ def test_a_repair_is_named_and_stays_with_its_own_run_and_test(page, open_tab):
     scores(2).to_tensorboard("logs/unrepaired", prefix="test_repair", figure=False)
     tab = open_tab("test_repair", [0] * 4)
     expect(tab.locator(".subject b")).to_have_text("erm")
-    tab.get_by_role("button", name="After the repair (second opinion)").click()
+    tab.get_by_role("button", name="(second opinion)").click()
     tab.get_by_text("What the repair gains").click()
     expect(tab.locator("#repair h3")).to_contain_text("erm + second opinion: ")
     tab.locator("#run").select_option("unrepaired")

@@ -148,6 +148,19 @@ def test_fourteen_labels_on_a_screen_a_phone_and_paper(page):
     assert len(re.findall(rb"/Type /Page\b", page.pdf())) <= 10
 
 
+def test_the_table_of_labels_names_the_group_that_loses_most(page):
+    logits, target, table = rows(skill=(2, 0.2))
+    logits = np.stack([rows()[0], logits - 0.8], 1)
+    report = evaluate(logits, np.stack([target] * 2, 1), table, labels=["even", "uneven"])
+    read(page, report)
+    frame = report.labels["uneven"].to_frame()
+    name = (frame.full_sensitivity - frame.sensitivity).idxmax()
+    row = page.locator("#labels tbody tr", has_text="uneven")
+    page.expect(row.locator(".group")).to_have_text(name)
+    change = f"{frame.full_sensitivity[name]:.1%} to {frame.sensitivity[name]:.1%}"
+    page.expect(row.locator(".of_group")).to_contain_text(change)
+
+
 def test_the_report_is_self_contained(page):
     x, y, g = data(400)
     pd.DataFrame({"z": x[:, 1].double(), "y": y, "g": [NAMES[index] for index in g]}).to_parquet("<i>.parquet")
@@ -234,6 +247,7 @@ def test_a_page_with_labels_triage_and_found_groups_on_a_phone(page):
         f"{rule.groups[0].rows.reviewed:,}"
     )
     expect(page.locator(".found")).to_contain_text(f"site = {NAMES[0]}")
-    expect(page.locator("#criteria tbody tr").first).to_contain_text("old=True")
+    parity = float(report.labels[labels[1]].criteria["demographic_parity_difference"])
+    expect(page.locator("#criteria tbody tr").first).to_contain_text(f"{parity:.3f}")
     assert not page.locator("img").count()
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -58,7 +58,7 @@ def test_each_epoch_reaches_tensorboard_and_other_loggers():
     assert "val_selective/worst_group_accuracy_cov80" in Path("csv/version_0/metrics.csv").read_text()
 
     page = markdown_to_safe_html(log.Tensors("val_selective/groups/text_summary")[-1].tensor_proto.string_val[0])
-    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == ([7] * 4 + [8] * 5) * 3
+    assert [row.count("<td") for row in page.split("<tr>") if "<td" in row] == ([7] * 4 + [7] * 5) * 3
     assert not re.search("<(img|a|strong|em|h1)", page)
 
 
@@ -95,7 +95,8 @@ def test_figures_of_any_size(rows, groups):
     figure = overview(summary)
     assert to_png(figure) and to_png(card(summary)) and len(summary["groups"]) == min(groups, 100)
     names = [text.get_text() for text in figure.legends[0].get_texts()]
-    assert len(names) <= 9 and names[0].startswith(f"_$\\x{int(curves.worst_group)}$")
+    assert not any(axes.get_legend() for axes in figure.axes)  # it would cover the curves
+    assert len(names) <= 10 and f"_$\\x{int(curves.worst_group)}$" in names
 
 
 @pytest.mark.parametrize(
@@ -251,7 +252,7 @@ def test_the_table_as_numbers_is_at_the_very_coverage(coverage):
     assert columns["kept"] == g[kept].bincount().tolist()
     assert_close(columns["accuracy"], [right[kept][g[kept] == group].mean() for group in range(4)])
     assert_close(columns["full_sensitivity"], [right[(g == group) & (y == 1)].mean() for group in range(4)])
-    with pytest.raises(ValueError, match="was not computed"):
+    with pytest.raises(ValueError, match="exact=False"):
         report_of(exact=False).to_frame(0.3125)
 
 

@@ -30,12 +30,12 @@ export function select(title, key, values, chosen, onChoose, describe = String) 
     values.map((value) => html("option", { value, title: value, selected: value === chosen }, names.get(describe(value))))));
 }
 
-/** A table of text, whose first row is its header. `extra(at)` may add a cell to each other row. */
-export function textTable([header, ...rows], extra) {
+/** A table of text, whose first row is its header. */
+export function textTable([header, ...rows]) {
   return html("div", { class: "scrolls" }, html("table", { class: "text" },
-    html("thead", {}, html("tr", {}, header.map((title) => html("th", { scope: "col" }, title)), extra && html("td"))),
-    html("tbody", {}, rows.map(([name, ...cells], at) =>
-      html("tr", {}, html("th", { scope: "row" }, name), cells.map((text) => html("td", {}, text)), extra?.(at))))));
+    html("thead", {}, html("tr", {}, header.map((title) => html("th", { scope: "col" }, title)))),
+    html("tbody", {}, rows.map(([name, ...cells]) =>
+      html("tr", {}, html("th", { scope: "row" }, name), cells.map((text) => html("td", {}, text)))))));
 }
 
 export const button = (key, title, onclick, text) => html("button", { type: "button", "data-key": key, title, onclick }, text);

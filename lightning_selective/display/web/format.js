@@ -21,6 +21,9 @@ export function nearest(values, wanted) {
   return values.reduce((best, _, at) => (distance(at) < distance(best) ? at : best), 0);
 }
 
+/** One label's summary, from that of several labels, which is itself the summary of the most urgent. */
+export const ofLabel = (whole, label) => (Object.hasOwn(whole.labels, label) && whole.labels[label]) || whole;
+
 export const naturally = (a, b) => a.localeCompare(b, "en", { numeric: true });
 
 /** Cut from the middle, as long names often differ only at their end. */

@@ -1,5 +1,6 @@
 // The entry point of the self-contained page: the decision, then the evidence for it.
 import { html, part, refill, select, textTable } from "./dom.js";
+import { ofLabel } from "./format.js";
 import { triageSection } from "./triage.js";
 import { createView, fold } from "./view.js";
 
@@ -20,7 +21,7 @@ const definitions = (terms) => Object.entries(terms).map(([term, meaning]) => [h
 const section = (name, title, ...children) => html("section", { class: name }, html("h2", {}, title), children);
 
 function releaseChecks({ outcome, checks, reservations }) {
-  const row = ({ limit, found, passed }) =>
+  const row = ([limit, found, passed]) =>
     html("tr", { class: passed ? "ok" : "serious" }, html("th", { scope: "row", class: "status" }, passed ? "Met" : "Missed"), html("td", {}, `Limit: ${limit}`), html("td", {}, found));
   return outcome !== "not checked" && html("section", { id: "outcome" }, html("h2", {}, `Release checks: ${outcome}`), html("table", {}, html("tbody", {}, checks.map(row))),
     reservations.length > 0 && [html("h3", {}, "Reservations"), list(reservations, "reservations")]);
@@ -36,17 +37,17 @@ function evidence({ repair, baseline, certificate }) {
 }
 
 const criteria = (rows) => rows.length > 0 && fold("Classic fairness criteria, without abstention",
-  line("Each compares the two groups that differ most. They do not by themselves show that a system is fair."), textTable(rows));
+  line("Each compares the two groups that differ most. They do not by themselves show that a system is fair."), textTable([["criterion", "what it compares", "value"], ...rows]));
 
 export function showReport() {
-  const report = JSON.parse(document.getElementById("report").textContent), { title, summary, details, costs } = report;
-  const { headline, status, reasons: [reason, ...otherReasons] } = report.decision;
+  const report = JSON.parse(document.getElementById("report").textContent), { title, summary, details } = report;
+  const [headline, status, [reason, ...otherReasons]] = report.decision;
   const labels = Object.keys(summary.labels), terms = part("dl", "terms"), more = part("div", "evidence"), classic = part("div", "criteria");
   const view = createView({ onLabel: show, after: [more, releaseChecks(report)] });
 
   function show(label) {
     const own = details[label], { certified } = own;
-    view.show([{ name: title, summary: summary.labels[label] ?? summary }], { certified, coverage: certified ?? report.coverage, costs });
+    view.show([{ name: title, summary: ofLabel(summary, label) }], { certified, coverage: certified ?? report.coverage, whole: summary });
     refill(terms, labels.length > 0 && definitions({ Label: select("", "label", labels, label, show) }), definitions(own.terms));
     refill(more, evidence(own));
     refill(classic, criteria(own.criteria));
@@ -73,7 +74,7 @@ export function showReport() {
     !summary.problem && view.element, classic,
     report.searches.map(([first, ...lines]) => section("found", "Failing groups that nobody named", line(first), list(lines))),
     fold("Terms", html("dl", {}, definitions(TERMS))), copies,
-    html("footer", {}, line(`${summary.notes[0]} Made on ${report.date} by lightning-selective ${report.version}.`),
+    html("footer", {}, line(`${summary.notes[0]} ${report.made}`),
       report.weights.length > 0 && line(`Averages and overall coverages are weighted, to describe a population of ${report.weights}. Only a rule’s share of the rows is not.`))));
   if (!summary.problem) show(report.label);
   // Paper cannot be clicked.

@@ -30,8 +30,8 @@ function flags(run, runs, grouping) {
   if (isEmpty(run)) return note("no results", true);
   const unanswered = lowest("unanswered")(run), trained = runs.find((other) => other.run === run.repairs);
   return [grouping && run.grouping !== grouping && note("other groups", false, "Than those of the run that is shown"), run.weighted && note("weighted", false, "The figures of all rows use group_weights"),
-    unanswered > 0 && note(`no answers for ${count(unanswered)} group(s)`, true),
-    run.losses.length > 0 && note("has a cost", true, run.losses.join(" ")), trained && trained.id !== run.id && note("of an earlier result")];
+    unanswered > 0 && note(`no answers for ${count(unanswered)} of its groups`, true),
+    run.repair?.losses.length > 0 && note("has a cost", true, run.repair.losses.join(" ")), trained && trained.id !== run.id && note("of an earlier result")];
 }
 
 export function runsTable({ runs, coverage, sort, shown, onSort, onPick }) {

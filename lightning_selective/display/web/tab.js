@@ -1,12 +1,13 @@
 // The entry point of the TensorBoard tab: choosing runs and an epoch, and following training as it goes.
 import { button, html, refill, select } from "./dom.js";
-import { naturally, nearest, STATUS } from "./format.js";
+import { naturally, nearest, ofLabel, STATUS } from "./format.js";
 import { readLink, writeLink } from "./link.js";
 import { byUrgency, isEmpty, runsTable } from "./runs.js";
 import { createView, fold } from "./view.js";
 
 const POLL_MS = 3000;
 const STAGES = { val: "validation", validate: "trainer.validate", test: "test" };
+const REPAIRS = { second: "With a new choice of what to answer (second opinion):", refit: "With a retrained last layer (refit):" };
 const SNIPPET = "Trainer(callbacks=[SelectiveCallback(4, group_key=2)])  # for batches of (x, y, group), with 4 groups";
 
 async function get(route, parameters = {}) {
@@ -125,7 +126,8 @@ export function render() {
     const parameters = { run: name, tag: state.tag, label };
     const history = withPlaces(await cached("history", parameters)), entry = pick(history);
     if (!entry) return { name, history, missing: history.length ? "has no result for this evaluation" : `has no results for the stage “${describeTag(state.tag)}”` };
-    return { name, history, entry, ...(await get("summary", { ...parameters, key: entry.key })) };
+    const { whole, error } = await get("summary", { ...parameters, key: entry.key });
+    return { name, history, entry, error, whole, summary: whole && ofLabel(whole, label) };
   }
 
   /** The entry nearest to `place`. Without one, the newest that has results, so that a diverged run is not a blank. */
@@ -186,18 +188,18 @@ export function render() {
   /** The status of each repair of the very result that is shown. A click shows it beside its model. */
   function repairLinks({ name, entry }) {
     const repairs = newest.filter((run) => run.repairs === name && run.id === entry.id && run.step === entry.step && !isEmpty(run));
-    return repairs.map(({ run, status, losses }) => html("p", { class: `repaired ${status}` },
-      button(run, null, () => choose({ run: name, other: run }), `After the repair (${run.slice(name.length + 3)})`), " ",
-      html("b", {}, STATUS[status]), losses.length > 0 && ". Cost: some cases do worse than before"));
+    return repairs.map(({ run, status, repair }) => html("p", { class: `repaired ${status}` },
+      button(run, null, () => choose({ run: name, other: run }), REPAIRS[run.slice(name.length + 3).split(" ")[0]]), " ",
+      html("b", {}, STATUS[status]), repair?.losses.length > 0 && ", but some cases do worse"));
   }
 
   function show(runs, tags) {
-    const [first] = runs, sound = runs.filter((run) => run.entry && !isEmpty(run.entry) && !run.error), costs = first.summary?.labels ?? [];
+    const [first] = runs, sound = runs.filter((run) => run.entry && !isEmpty(run.entry) && !run.error);
     showPosition(first);
     refill(notes, state.notice && html("p", {}, state.notice), runs.map((run) => runNotes(run, first, state)));
-    drawChoices(tags, costs.map(({ label }) => label));
+    drawChoices(tags, Object.keys(first.whole?.labels ?? {}));
     const subtitle = (entry) => `, ${describeTag(state.tag)}, ${where(entry)}`;
-    view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry), repairs: repairLinks(run) })), { costs: sound[0] === first ? costs : [] });
+    view.show(sound.map((run) => ({ ...run, subtitle: subtitle(run.entry), repairs: repairLinks(run) })), { whole: sound[0]?.whole });
     drawRuns();
     writeLink({ run: state.run, other: state.other, tag: state.tag, label: state.label || null, epoch: state.place, order: state.order });
   }

@@ -3,17 +3,11 @@ import { chart, numberAxis } from "./chart.js";
 import { html, textTable } from "./dom.js";
 import { percent } from "./format.js";
 
-const FATES = ["cleared", "reviewed", "flagged"];
-
-const bar = (rows) => html("td", { class: "fates" },
-  html("div", {}, rows.map((size, at) => html("span", { class: FATES[at], style: { flexGrow: size } }))));
-
-export function triageSection({ label, message, table, fates, limit, limits, shares, axes: [xLabel, outcome] }) {
+export function triageSection({ label, message, table, limit, limits, shares, axes: [xLabel, outcome] }) {
   return html("section", { class: "triage" }, html("h2", {}, label ? `The triage rule for ${label}` : "The triage rule"),
-    html("p", {}, "Each row is ", html("span", { class: "cleared" }, "cleared"), " as negative, ", html("span", { class: "reviewed" }, "reviewed"),
-      " by a person, or ", html("span", { class: "flagged" }, "flagged"), " as positive."),
+    html("p", {}, "Each row is cleared as negative, reviewed by a person, or flagged as positive."),
     html("div", { class: "beside" },
-      textTable(table, (at) => bar(fates[at])),
+      textTable(table),
       chart({ title: `What another limit would cost: ${outcome}`, xLabel: `${xLabel} (dotted: this rule)`, cursor: limit,
         xAxis: numberAxis(0, limits.at(-1), { format: (value) => percent(value, 0) }),
         lines: [{ name: outcome, x: limits, y: shares, colour: "var(--c0)", width: 2.2, dots: true }], hoverTitle: (x) => `With a limit of ${percent(x)}` })),

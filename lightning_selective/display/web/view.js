@@ -22,7 +22,7 @@ function assignColours({ groups }, hidden) {
 export function createView({ link = {}, onChange, onPlace, onLabel, controls = [], before = [], after = [] } = {}) {
   const [key, direction] = (link.sort ?? "full:1").split(":");
   const state = { runs: [], coverage: Number(link.coverage) || null, hidden: new Set(link.hide?.split("\n")),
-    sort: { key, direction: Number(direction) }, explained: false, certified: null, costs: [] };
+    sort: { key, direction: Number(direction) }, explained: false, certified: null, whole: null };
   const wanted = () => state.coverage ?? judgedAt(state.runs[0]?.summary);
   const change = (update) => (...values) => {
     update(...values);
@@ -87,13 +87,13 @@ export function createView({ link = {}, onChange, onPlace, onLabel, controls = [
     slider.max = summary.requested.length - 1;
     slider.value = summary.requested.length - 1 - at;
     caption.textContent = summary.weighted ? "Share answered, weighted" : "Share answered";
-    shown.textContent = `${percent(coverage)}${coverage === state.certified ? " (certified)" : ""}`;
+    shown.textContent = `${percent(coverage)}${state.certified && at === nearest(summary.requested, state.certified) ? " (certified)" : ""}`;
     slider.setAttribute("aria-valuetext", shown.textContent);
     const names = shortNames(state.runs.flatMap((run) => run.summary.groups.map(({ name }) => name)), 36);
     const view = { ...state, ...actions, coverage, names, colours: assignColours(summary, state.hidden) };
     moved.hidden = at === nearest(summary.requested, judgedAt(summary));
     moved.textContent = `The verdict is for ${percent(judgedAt(summary), 0)} answered, and does not follow the slider.`;
-    refill(labels, state.costs.length > 0 && labelTable({ costs: state.costs, coverage, summary, onPick: onLabel }));
+    refill(labels, state.whole?.label != null && labelTable({ whole: state.whole, coverage, summary, onPick: onLabel }));
     refill(classes, classTable(view));
     refill(facts, state.runs.map(fact));
     refill(rows, table(view), summary.groups.length < summary.num_groups && line(`These are the worst served of ${count(summary.num_groups)} groups.`));
@@ -105,7 +105,7 @@ export function createView({ link = {}, onChange, onPlace, onLabel, controls = [
   return {
     element,
     coverage: wanted,
-    /** `options` may set the `coverage`, the `certified` coverage, the labels' `costs`, and whether the whole verdict is `explained`. */
+    /** `options` may set the `coverage`, the `certified` coverage, the `whole` summary of several labels, and whether the whole verdict is `explained`. */
     show(runs, options = {}) {
       const titles = shortNames(runs.map(({ name }) => name), 56);
       Object.assign(state, { runs: runs.map((run) => ({ ...run, title: titles.get(run.name) })) }, options);
