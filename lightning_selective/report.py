@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.certify.calibration import CalibrationSet
-from lightning_selective.certify.certificate import Certificate, certify
+from lightning_selective.certify.certificate import Certificate, ClassAccuracy, certify
 from lightning_selective.certify.promises import RuleCheck, check
-from lightning_selective.certify.release import certified_coverage, judge, knowing_rules, with_promises
+from lightning_selective.certify.release import Judgement
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
 from lightning_selective.display.comparison import compare_labels
@@ -100,6 +100,8 @@ class Report:
     """An input for the parity check of a `SelectiveModel`. It is never pickled."""
     as_trained: "Report | None" = None
     """In a second opinion or a refit, the report of the model without it."""
+    claims: tuple[Certificate | Triage, ...] = ()
+    """Beside its own certificate, the rules that a release check is about, of any label."""
     doubts: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
@@ -124,10 +126,14 @@ class Report:
         done, coverage, judged = list(self.in_use), self.coverage, self.curves
         if self.rule.head is not None:
             done.append("second opinion" if self.rule.confidence == "second_opinion" else "refit")
-        if self.certificate is not None:
-            done.append("certified" if self.certificate.certified else "failed certificate")
-        certified = None if self.held_out is None else certified_coverage(self)
-        if certified is not None:
+        if isinstance(self.claim, Certificate):
+            done.append("certified")
+        elif self.certificate:
+            done.append("failed certificate")
+        if isinstance(self.claim, Triage):
+            done.append("triage")
+        certified = self.certified_coverage
+        if certified:
             coverage, judged = certified, self.curves_at(tuple(dict.fromkeys([1.0, certified])))
         by_class = None
         if not self.has_positives and self.class_counts is not None and self.predicted is not None:
@@ -153,7 +159,7 @@ class Report:
         review: float | None = None,
         delta: float = 0.05,
         min_group_coverage: float = 0.0,
-        class_accuracy: float | Sequence[float] | None = None,
+        class_accuracy: ClassAccuracy = None,
         coverages: Numbers | None = None,
         label: str | None = None,
     ) -> Certificate:
@@ -163,19 +169,12 @@ class Report:
         ``accuracy`` is then the best that every group can be promised. Groups under ``min_rows`` are exempt, and the
         certificate says so.
         """
-        report = self._of_label(label)
-        self.certificate = report.certificate = certify(
-            self.evidence(label),
-            accuracy=accuracy,
-            review=review,
-            delta=delta,
-            min_group_coverage=min_group_coverage,
-            class_accuracy=class_accuracy,
-            coverages=coverages,
-        )
-        for each in (self, report):
+        rows = self.evidence(label)
+        certificate = certify(rows, accuracy, review, delta, min_group_coverage, class_accuracy, coverages)
+        for each in (self, self._of_label(label)):
+            each.certificate = certificate
             vars(each).pop("verdict", None)  # it is judged again, at the certified coverage
-        return report.certificate
+        return certificate
 
     def triage(
         self,
@@ -197,7 +196,7 @@ class Report:
             delta: The chance allowed that a limit is missed.
             label: With several labels, which one.
         """
-        return triage(self.evidence(label), missed=missed, false_alarms=false_alarms, review=review, delta=delta)
+        return triage(self.evidence(label), {"missed": missed, "false_alarms": false_alarms, "review": review}, delta)
 
     def check(self, rule: Certificate | Triage) -> RuleCheck:
         """Test the promises of a shipped rule on these new rows, which must be a random sample.
@@ -265,6 +264,8 @@ class Report:
             return pandas.concat(frames, names=["label"])
         if threshold is not ...:  # None is what a failed certificate has, and is refused
             coverage = self.coverage_at(check_float("threshold", threshold, "[-inf, inf]"))
+            if not coverage:
+                raise ValueError(f"No row has a confidence of at least `threshold`, {threshold:g}.")
         return pandas.DataFrame(group_columns(self, coverage), index=pandas.Index(self.group_names, name="group"))
 
     def plot(self, panel: str | None = None, ax: Any = None, *, label: str | None = None) -> Any:
@@ -334,22 +335,20 @@ class Report:
         """
         from lightning_selective.display.review import review_page
 
-        rules = list(triage.values()) if isinstance(triage, Mapping) else [] if triage is None else [triage]
+        if isinstance(triage, Triage):
+            triage = {"": triage}
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
-        report = knowing_rules(self, rules, rule)
-        judgement = judge(report, rules=rules, found=[name for search in searches for name in search.names])
-        if rule is not None:
-            judgement = with_promises(judgement, report, rule)
+        judgement = Judgement(self, rules=list((triage or {}).values()), searches=searches, shipped=rule)
         comparisons = {} if baseline is None else compare_labels(self, baseline, self.coverage, verdicts.ALPHA)
         title = title or Path(path).stem
-        page = review_page(report, title, judgement, rules, searches, comparisons, rule)
+        page = review_page(judgement.report, title, judgement, judgement.rules, searches, comparisons, rule)
         write_file(path, page)
 
     def _repr_html_(self) -> str:
         from lightning_selective.display.page import framed
         from lightning_selective.display.review import review_page
 
-        return framed(review_page(self, "this evaluation", judge(self)))
+        return framed(review_page(self, "this evaluation", Judgement(self)))
 
     def __str__(self) -> str:
         return f"{self.verdict}\n{printable(self.reading)}".rstrip()
@@ -400,6 +399,31 @@ class Report:
         return self.task.classes_are_groups
 
     @property
+    def by_label(self) -> dict[str, "Report"]:
+        """The report of each label, or this one under ""."""
+        return self.labels or {"": self}
+
+    @property
+    def label(self) -> str | None:
+        """Which of several labels the curves are of."""
+        labels, column = self.task.labels, self.rule.column
+        return None if labels is None or column is None else labels[column]
+
+    @property
+    def claim(self) -> Certificate | Triage | None:
+        """The rule that this label ships with: the first certified one of its certificate and its ``claims``."""
+        own = [self.certificate, *(claim for claim in self.claims if claim.label == self.label)]
+        return next((claim for claim in own if claim and claim.certified), None)
+
+    @property
+    def certified_coverage(self) -> float | None:
+        """The coverage at the threshold that ships. None if there is none, or if it answers none of these rows."""
+        threshold = getattr(self.claim, "threshold", None)
+        if threshold is None or self.held_out is None:
+            return None
+        return self.coverage_at(threshold) or None
+
+    @property
     def has_positives(self) -> bool:
         return not bool(self.curves.specificity[0].isnan() & self.curves.sensitivity[0].isnan())
 
@@ -433,12 +457,11 @@ class Report:
     def evidence(self, label: str | None = None) -> CalibrationSet:
         """The calibration set of one label. Every claim starts here, so that the same refusals protect them all."""
         report = self._of_label(label)
-        column, labels = report.rule.column, self.task.labels
         return report.samples()._replace(
             exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
             example=self.example,
             refusal=self.refusal or report.refusal or report.search_refusal(),
-            label=None if labels is None or column is None else labels[column],
+            label=report.label,
             is_crossed=self.task.scheme.is_crossed,
             group_weights=self.task.group_weights,
         )
@@ -454,6 +477,13 @@ class Report:
         )
         return correct / kept, kept / total
 
+    def class_accuracy(self, at: int) -> Tensor:
+        """``[K]``: the accuracy of each true class at the point ``at`` of the curves."""
+        rows = self.samples().answered(float(self.curves.thresholds[at]))
+        by_class = np.bincount(2 * rows.target + rows.is_correct, self._mass_of(rows), 2 * self.rule.classes)
+        wrong, correct = torch.from_numpy(by_class).view(-1, 2).T
+        return correct / (wrong + correct)
+
     def _mass_of(self, samples: CalibrationSet) -> np.ndarray:
         """How much each row counts in an average."""
         group_mass = row_mass(self.curves.group_count, 0, self.task.group_weights)
@@ -463,9 +493,7 @@ class Report:
         """The coverage that curves must ask for to keep the very rows that ``threshold`` keeps."""
         samples = self.samples()
         coverage = np.average(samples.confidence >= threshold, weights=self._mass_of(samples))
-        if not coverage:
-            raise ValueError(f"No row has a confidence of at least `threshold`, {threshold:g}, so none is answered.")
-        return 1.0 if coverage == 1 else float(coverage) - 1e-10
+        return float(coverage) if coverage in (0, 1) else float(coverage) - 1e-10
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""
@@ -480,7 +508,7 @@ class Report:
 
     def score_keys(self) -> Tensor:
         """A hash of each counted row's class and confidence, to know the rows again by. It is of the first label."""
-        first = next(iter(self.labels.values()), self)
+        first = next(iter(self.by_label.values()))
         if first.held_out is None:
             return torch.empty(0, dtype=torch.int64)
         return searched_rows.score_keys(first.samples())
@@ -490,7 +518,7 @@ class Report:
         searched = getattr(self.task.scheme, "searched", None)
         if searched is None or self.held_out is None:
             return None
-        for each in self.labels.values() or [self]:
+        for each in self.by_label.values():
             if isinstance(searched, str):
                 were_searched = searched_rows.matches(searched, each.samples(), each.table)
             else:

@@ -1,11 +1,11 @@
-"""The calibration set: the held-out rows that a certificate, a triage rule or a search for groups rests on."""
+"""The calibration set, which is the held-out rows that a claim rests on, and what all claims have in common."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_selective import migrations
@@ -15,7 +15,10 @@ from lightning_selective.functional import options
 from lightning_selective.functional.clusters import effective_sample_sizes
 from lightning_selective.functional.curves import check_encoding, rank_rows
 from lightning_selective.functional.rows import NO_CLUSTER, Rows, encode_rows, first_slot
-from lightning_selective.text import listing
+from lightning_selective.text import group_name, listing
+
+Promise = dict[str, Any]
+"""See `Claim.promises`."""
 
 
 class CalibrationSet(NamedTuple):
@@ -49,30 +52,21 @@ class CalibrationSet(NamedTuple):
     """The mix of groups in which a limit on review must hold."""
 
     @classmethod
-    def decode(cls, rows: Rows, rule: Rule, group_names: Sequence[str], **context: Any) -> "CalibrationSet":
-        """Unpack the rows that are counted, perhaps as views of them. ``context`` has the fields from ``exempt`` on."""
-        rows = rows.to(torch.device("cpu"))
-        cell = rows.cell.numpy()
-        places = np.arange(len(cell))
-        counted = cls(
-            confidence=rows.confidence.numpy(),
-            is_correct=cell & 1 == 1,
-            target=cell >> 1 & 1 if rows.target is None else rows.target.long().numpy(),
-            group=cell >> 2,
-            members=None if rows.members is None else rows.members.numpy(),
-            cluster=None if rows.clusters is None else rows.clusters.numpy(),
-            table_row=places if rows.table_rows is None else rows.table_rows.numpy(),
-            rule=rule,
-            group_names=group_names,
-            **context,
-        )
+    def decode(cls, rows: Rows, rule: Rule, group_names: Sequence[str]) -> "CalibrationSet":
+        """Unpack the rows that are counted, perhaps as views of them."""
+        columns: list = [None if column is None else column.cpu().numpy() for column in rows]
+        confidence, cell, members, cluster, target, table_row = columns
+        target = cell >> 1 & 1 if target is None else target.astype(int)
+        if table_row is None:
+            table_row = np.arange(len(cell))
+        counted = cls(confidence, cell & 1 == 1, target, cell >> 2, members, cluster, table_row, rule, group_names)
         is_counted = cell < first_slot(len(group_names))
         if not is_counted.all():
             counted = counted.take(is_counted)
         if counted.cluster is None:
             return counted
         # A row without a cluster is a cluster of its own.
-        ids = np.where(counted.cluster == NO_CLUSTER, NO_CLUSTER + places[: counted.size], counted.cluster)
+        ids = np.where(counted.cluster == NO_CLUSTER, NO_CLUSTER + np.arange(counted.size), counted.cluster)
         return counted._replace(cluster=np.unique(ids, return_inverse=True)[1])
 
     @classmethod
@@ -93,9 +87,8 @@ class CalibrationSet(NamedTuple):
         encoding = check_encoding(num_groups, rule.input_type, ignore_index, rule.decision_threshold)
         names = options.check_group_names(group_names, encoding.num_groups)
         rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
-        is_own = confidence is not None and rule.confidence != "second_opinion"
-        rank_rows(rows, encoding, is_own=is_own and rule.classes == 2)  # raises on bad values
-        return cls.decode(rows._replace(target=target), rule, names, refusal=refusal)
+        rank_rows(rows, encoding, is_own=rule.confidence == "own" and rule.classes == 2)  # raises on bad values
+        return cls.decode(rows._replace(target=target), rule, names)._replace(refusal=refusal)
 
     @property
     def size(self) -> int:
@@ -107,12 +100,20 @@ class CalibrationSet(NamedTuple):
         return np.where(self.target == self.is_correct, self.confidence, -self.confidence)
 
     def take(self, chosen: np.ndarray) -> "CalibrationSet":
-        fields: list = [value[chosen] if isinstance(value, np.ndarray) else value for value in self]
-        return CalibrationSet(*fields)
+        """The rows that these indices, or this mask, choose."""
+        return self._make(value[chosen] if isinstance(value, np.ndarray) else value for value in self)
 
     def by_class(self) -> np.ndarray:
         """``[K, 2]``: the wrong and the correct rows of each class."""
         return np.bincount(2 * self.target + self.is_correct, minlength=2 * self.rule.classes).reshape(-1, 2)
+
+    def answered(self, threshold: float) -> "CalibrationSet":
+        return self.take(self.confidence >= threshold)
+
+    @property
+    def covered(self) -> np.ndarray:
+        """The groups that are not exempt."""
+        return np.setdiff1d(range(len(self.group_names)), self.exempt)
 
     def of_groups(self) -> list[np.ndarray]:
         """The indices of each group's rows, in order."""
@@ -122,11 +123,30 @@ class CalibrationSet(NamedTuple):
         is_member = np.unpackbits(self.members, axis=1, bitorder="little").view(bool)
         return [np.flatnonzero(is_member[:, group] | (self.group == group)) for group in range(size)]
 
-    def effective_sizes(self, places: np.ndarray) -> np.ndarray:
-        """Return the effective sample size of the first 0, 1, 2, ... of these rows."""
-        if self.cluster is None:
-            return np.arange(len(places) + 1.0)
-        return effective_sample_sizes(self.cluster[places])
+    def of_promises(self, promises: Sequence[Promise]) -> list[np.ndarray]:
+        """The indices of the rows that each promise is about. A group that these rows lack has none."""
+        members: dict = dict(zip(self.group_names, self.of_groups(), strict=True)) | {None: np.arange(self.size)}
+        parts = []
+        for promise in promises:
+            places = members.get(promise["group"], np.arange(0))
+            if promise["true_class"] is not None:
+                places = places[self.target[places] == promise["true_class"]]
+            parts.append(places)
+        return parts
+
+    def count(self, parts: Sequence[np.ndarray], thresholds: ArrayLike = -np.inf) -> np.ndarray:
+        """``[3, parts, *thresholds]``: the answered rows, their accuracy, and their effective sample size.
+
+        Each of ``parts`` has the indices of some rows. By default all are answered. The accuracy of no rows is NaN.
+        """
+        counts = []
+        for places in parts:
+            falling = places[np.argsort(-self.confidence[places], kind="stable")]
+            kept = len(places) - self.confidence[falling[::-1]].searchsorted(thresholds)
+            correct = np.append(np.nan, self.is_correct[falling].cumsum())[kept]
+            effective = kept if self.cluster is None else effective_sample_sizes(self.cluster[falling])[kept]
+            counts.append([kept, correct / kept, effective])
+        return np.stack(counts, 1)
 
     def every_group(self) -> str:
         """Say whom a claim is for."""
@@ -151,7 +171,7 @@ class CalibrationSet(NamedTuple):
             )
         return text
 
-    def promise(self, loss: str, limit: float, group: int | None = None, true_class: int | None = None) -> dict:
+    def promise(self, loss: str, limit: float, group: int | None = None, true_class: int | None = None) -> Promise:
         """One of `Claim.promises`."""
         weights = None
         if loss == "review" and self.group_weights is not None:
@@ -160,18 +180,33 @@ class CalibrationSet(NamedTuple):
         return {"loss": loss, "limit": round(limit, 12), "group": name, "true_class": true_class, "weights": weights}
 
 
+def subject_of(promise: Promise) -> str:
+    """Name the rows that a promise is about."""
+    if promise["group"] is not None:
+        return group_name(promise["group"])
+    return "all groups" if promise["true_class"] is None else f"class {promise['true_class']}"
+
+
 def places_of(codes: np.ndarray, size: int) -> list[np.ndarray]:
     """For each code under ``size``, the indices that hold it."""
     order = codes.argsort(kind="stable")
     return np.split(order, codes[order].searchsorted(np.arange(1, size + 1)))[:size]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Claim:
     """What a certificate and a triage rule have in common."""
 
-    _: KW_ONLY
-    promises: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    certified: bool = False
+    """Whether there is a guarantee. If not, ``message`` says why."""
+    delta: float = 0.05
+    """The chance allowed that a promise is false."""
+    label: str | None = None
+    """With several labels, the one that it is about."""
+    goal: str = ""
+    """All that was asked for, in words."""
+    message: str = ""
+    promises: tuple[Promise, ...] = field(default=(), hash=False)
     """Each says that the mean of a 0 or 1 ``loss`` is at most ``limit`` in a ``group`` and ``true_class``.
 
     None stands for every group or class. The loss is ``"error"`` among the answered rows, ``"missed"``,

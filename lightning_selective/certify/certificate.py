@@ -1,25 +1,23 @@
 """One threshold at which every group reaches a target accuracy, with a guarantee, or the reason why there is none."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 
-from lightning_selective.certify.calibration import CalibrationSet, Claim
+from lightning_selective.certify.calibration import CalibrationSet, Claim, Promise, subject_of
 from lightning_selective.certify.rule import Rule
-from lightning_selective.certify.thresholds import Candidates
+from lightning_selective.certify.thresholds import in_order, lower_bound, place_candidates
 from lightning_selective.functional import inputs, options
-from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.scores import settle
 from lightning_selective.judge.findings import FEW_ROWS
 from lightning_selective.judge.sentences import why_useless
-from lightning_selective.text import hundredths, listing, percent
+from lightning_selective.text import group_name, listing, percent
 
+ClassAccuracy = float | Sequence[float] | None
+"""A target for the answered rows of each true class: one for all, or one each, with 0 for none."""
 TELLING_ROWS = 10  # fewer kept rows than this say little about a group or a class
 _STEPS = 10_000  # with a budget for review, the promised accuracy is rounded down to one in this many
 _GOOD_AUC = 0.6
@@ -29,7 +27,6 @@ _GOOD_AUC = 0.6
 class Certificate(Claim):
     """The outcome of `certify_threshold`. ``str()`` explains it. Per-group fields are None unless ``certified``."""
 
-    certified: bool = False
     threshold: float | None = None
     """Keep a row when its confidence is at least this: by default its softmax response, which is no probability.
 
@@ -44,8 +41,6 @@ class Certificate(Claim):
     """The group that most stands in the way, if nothing is certified and it is a group that does."""
     more_data_could_help: bool = False
     accuracy: float = 0.0
-    delta: float = 0.05
-    message: str = ""
     own_confidence: bool = False
     """Whether ``threshold`` is on a ``confidence`` that was passed in, and not on the softmax response."""
     rule: Rule | None = None
@@ -54,9 +49,6 @@ class Certificate(Claim):
     """A class that fares badly at the threshold, although every group reaches the target."""
     review: float | None = None
     """The limit on the share of abstentions, if that was given. ``accuracy`` is then the best that can be promised."""
-    goal: str = ""
-    """All that was asked for, in words."""
-    label: str | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -76,12 +68,12 @@ def certify_threshold(
     accuracy: float,
     delta: float = 0.05,
     min_group_coverage: float = 0.0,
-    coverages: Numbers | None = None,
+    coverages: options.Numbers | None = None,
     confidence: Tensor | None = None,
     group_names: Sequence[str] | None = None,
-    input_type: InputType | None = None,
+    input_type: options.InputType | None = None,
     ignore_index: int | None = -100,
-    class_accuracy: float | Sequence[float] | None = None,
+    class_accuracy: ClassAccuracy = None,
     decision_threshold: float = 0.5,
     clusters: Tensor | None = None,
 ) -> Certificate:
@@ -130,8 +122,8 @@ def certify(
     review: float | None = None,
     delta: float = 0.05,
     min_group_coverage: float = 0.0,
-    class_accuracy: float | Sequence[float] | None = None,
-    coverages: Numbers | None = None,
+    class_accuracy: ClassAccuracy = None,
+    coverages: options.Numbers | None = None,
 ) -> Certificate:
     """Find the lowest threshold that reaches ``accuracy``, or the best accuracy within a budget for ``review``.
 
@@ -139,224 +131,220 @@ def certify(
     """
     if (accuracy is None) == (review is None):
         raise ValueError("Give either `accuracy`, the target for every group, or `review`, the most to abstain on.")
+    level = delta = options.check_float("delta", delta, "(0, 1)")
+    min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
     if review is None:
         accuracy = options.check_float("accuracy", accuracy, "(0, 1)")
     else:
         review = options.check_float("review", review, "(0, 1)")
-    delta = options.check_float("delta", delta, "(0, 1)")
-    min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
-    size, classes = len(rows.group_names), rows.rule.classes
-    class_targets = check_class_targets(class_accuracy, classes)
-    if len(rows.exempt) == size and (review or not any(class_targets)):
+        accuracy = rows.rule.chance + 1 / _STEPS  # the least that is worth promising
+        level /= 2  # half for the budget, and half for the accuracy
+    class_targets = check_class_targets(class_accuracy, rows.rule)
+    if not len(rows.covered) and (review or not class_targets):
         raise ValueError("No group has `min_rows` rows, so there is nothing to certify. Lower `min_rows`.")
 
-    goal = f" in {rows.every_group()}"
-    if any(class_targets):
-        goal += ", and " + listing([f"{100 * each:.10g}% in class {k}" for k, each in enumerate(class_targets) if each])
-    if min_group_coverage:
-        goal += f", with at least {100 * min_group_coverage:.10g}% of each one's held-out rows kept"
-    if review:
-        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
-    if rows.cluster is not None:
-        goal += ", with each cluster as one observation"
-
-    # The tables of the candidates, and these, have a part for each group and then each class.
-    candidates = Candidates(rows, coverages, review, delta)
-    names = [*rows.group_names, *(f"class {label}" for label in range(classes))]
-    targets = np.array([accuracy or rows.rule.chance + 1 / _STEPS] * size + class_targets)
-    targets[list(rows.exempt)] = 0
-    bound = np.flatnonzero(targets)
-    is_allowed = (candidates.kept >= candidates.total * min_group_coverage * (1 - 1e-12))[bound].all(0)
-    passing = np.flatnonzero(candidates.passes(targets).all(0) & is_allowed)[::-1]
+    # Test each promise at each candidate threshold. The tables are [promises, thresholds].
+    rows = in_order(rows)
+    promises = _promises(rows, accuracy, class_targets)
+    targets = 1 - np.vstack([promise["limit"] for promise in promises])
+    thresholds, tested = place_candidates(rows, coverages, review, level)
+    level /= len(thresholds)
+    _, observed, trials = tested.count(tested.of_promises(promises), thresholds)
+    passes = _passes(observed, trials, targets, level, hands_on=tested.size < rows.size)
+    counts = rows.count(rows.of_promises(promises), [*thresholds, -np.inf])
+    is_allowed = (counts[0] >= counts[0, :, -1:] * min_group_coverage * (1 - 1e-12)).all(0)
 
     # The passing candidate with the most coverage wins, or with a budget the one with the best bound.
-    at = passing[0] if len(passing) else -1
-    promised = accuracy
+    passing = np.flatnonzero(passes & is_allowed[:-1])
+    winner = max(passing, default=-1)
     if review and len(passing):
-        floors = candidates.lower_bounds()[bound[bound < size]].min(0)
-        at = passing[floors[passing].argmax()]
-        promised = math.floor(floors[at] * _STEPS) / _STEPS
-    total, kept, correct = candidates.total[:, 0], candidates.kept[:, at], candidates.correct[:, at]
+        floors = lower_bound(observed, trials, level)[: len(rows.covered)].min(0)
+        winner = max(reversed(passing), key=floors.item)
+        accuracy = int(floors[winner] * _STEPS) / _STEPS
+    threshold = float(thresholds[winner])
 
-    # The guards refuse whatever the tests say.
-    reason = rows.refusal or useless_model(rows)
-    blocking, could_help = size, False
-    # Where nothing passes, a class that every candidate loses is the deeper cause.
-    is_always_lost = is_lost(candidates.kept, candidates.correct)[size:].any(0).all()
-    if not reason and class_accuracy is None and rows.size and (len(passing) or is_always_lost):
-        reason = lost_class(rows, kept[size:], correct[size:])
-    if not reason and not len(passing):
-        reason, blocking, could_help = _diagnose(candidates, names, size, targets, is_allowed)
-    certificate = partial(
-        Certificate,
+    goal = _goal(rows, accuracy, class_targets, min_group_coverage, review)
+    refused = Certificate(
         delta=delta,
-        own_confidence=rows.rule.confidence == "own",
-        review=review,
         label=rows.label,
+        goal=goal,
         is_clustered=rows.cluster is not None,
         example=rows.example,
+        accuracy=accuracy,
+        own_confidence=rows.rule.confidence == "own",
+        rule=rows.rule,
+        review=review,
     )
-    if reason:
-        least_goal = "an accuracy better than guessing" if rows.rule.has_classes else "any accuracy"
-        goal = (f"{100 * accuracy:.10g}% accuracy" if accuracy else least_goal) + goal
-        return certificate(
-            blocking_group=blocking if blocking < size else None,
-            more_data_could_help=could_help,
-            accuracy=accuracy or 0.0,
-            message=f"No threshold can be certified for {goal}. {reason}",
-            rule=rows.rule,
-            goal=goal,
-        )
+    # The guards refuse whatever the tests say.
+    reason = rows.refusal or neglected_class(rows, threshold if class_accuracy is None else None)
+    if not reason and len(passing):
+        return _grant(refused, rows, threshold, class_targets)
+    if not reason:
+        part, reason, could_help = _diagnose(counts, targets, is_allowed)
+        reason = f"{subject_of(promises[part])} blocks: {reason}"
+        if passes.any() or not is_allowed[:-1].any():
+            reason += " A lower `min_group_coverage` would allow other thresholds."
+        group = rows.covered.item(part) if part < len(rows.covered) else None
+        refused = replace(refused, blocking_group=group, more_data_could_help=could_help)
+    return replace(refused, message=f"No threshold can be certified for {goal}. {reason}")
 
-    assert promised is not None
-    promises = [rows.promise("error", 1 - promised, group) for group in bound[bound < size]]
-    promises += [rows.promise("error", 1 - each, true_class=k) for k, each in enumerate(class_targets) if each]
+
+def check_class_targets(given: ClassAccuracy, rule: Rule) -> dict[int, float]:
+    """The classes that have a target, each with its own."""
+    if given is None:
+        return {}
+    if not rule.has_classes:
+        raise ValueError(f"{inputs.NEEDS_CLASSES.format('`class_accuracy`')} Leave it out.")
+    if np.shape(given) not in ((), (rule.classes,)):
+        raise ValueError(f"`class_accuracy` must be one number, or {rule.classes}: one for each class. Got {given}.")
+    each = [options.check_float("class_accuracy", value, "[0, 1)") for value in np.full(rule.classes, given).tolist()]
+    return {label: target for label, target in enumerate(each) if target}
+
+
+def _promises(rows: CalibrationSet, accuracy: float, class_targets: dict[int, float]) -> list[Promise]:
+    """Those about errors: of each group that is not exempt, and then of each class that has a target."""
+    promises = [rows.promise("error", 1 - accuracy, group) for group in rows.covered]
+    return promises + [rows.promise("error", 1 - each, true_class=label) for label, each in class_targets.items()]
+
+
+def _passes(observed: np.ndarray, trials: np.ndarray, targets: np.ndarray, level: float, hands_on: bool) -> np.ndarray:
+    """For each candidate, whether exact binomial tests show that every accuracy exceeds its target.
+
+    All must pass, so their number needs no correction. A candidate that passes ``hands_on`` its level to the next
+    (Wiens's fallback, 2003). That needs thresholds that were placed on other rows.
+    """
+    p_values = special.betainc(observed * trials, (1 - observed) * trials + 1, targets)
+    passes, inherited = [], 0.0
+    for largest in np.where(observed > 0, p_values, 1).max(0):
+        passes.append(largest <= level + inherited)
+        inherited = level + inherited if hands_on and passes[-1] else 0
+    return np.array(passes)
+
+
+def _diagnose(counts: np.ndarray, targets: np.ndarray, is_allowed: np.ndarray) -> tuple[int, str, bool]:
+    """The promise that most stands in the way, how near it comes, and whether more data could help.
+
+    The last column of ``counts`` is at full coverage.
+    """
+    kept, observed, trials = np.nan_to_num(counts)
+    total, noise = kept[:, -1:], trials.clip(1) ** -0.5
+    if not total.all():
+        return total.argmin(), "it has no rows. Add some, or leave it out.", False
+    # There is hope where enough answers are above the target, or within 1.65 standard errors of it.
+    is_near = (observed > targets - 1.65 * noise * np.sqrt(targets * (1 - targets))) | (kept == 0)
+    is_telling = kept >= np.where(observed > targets, TELLING_ROWS, FEW_ROWS)
+    # A small group leaves the question open, unless even its few rows are clearly below the target.
+    is_hopeful = is_near & is_allowed & (is_telling | (total < FEW_ROWS) & is_near[:, -1:])
+    could_help = bool(is_hopeful.all(0).any())
+
+    cautious = np.where(is_allowed, observed - noise - targets, -np.inf)
+    part = cautious.max(1).argmin()
+    advice = "That is too few to be sure. More data could help."
+    if not could_help:
+        part = np.lexsort([cautious.max(1), is_hopeful.sum(1)])[0]
+        advice = "No threshold brings it and all the others near the target. Improve the model, or ask for less."
+    best = part, cautious[part].argmax()
+    found = f"at its most convincing threshold, {percent(observed[best])} of its {kept[best]:,.0f} answers are right."
+    return part, f"{found} {advice}", could_help
+
+
+def _goal(
+    rows: CalibrationSet, accuracy: float, class_targets: dict[int, float], min_coverage: float, review: float | None
+) -> str:
+    """Say all that a certificate is for."""
+    goal = f"{100 * accuracy:.10g}% accuracy in {rows.every_group()}"
+    if class_targets:
+        goal += ", and " + listing([f"{100 * each:.10g}% in class {label}" for label, each in class_targets.items()])
+    if min_coverage:
+        goal += f", with at least {100 * min_coverage:.10g}% of each one's held-out rows kept"
     if review:
-        promises.append(rows.promise("review", review))
-    threshold = float(candidates.thresholds[at])
-    coverage = float(np.mean(rows.confidence >= threshold))
-    with np.errstate(invalid="ignore"):
-        shares, observed = kept / total, correct / kept
-    goal = f"{100 * promised:.10g}% accuracy{goal}"
+        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
+    return goal
+
+
+@np.errstate(invalid="ignore")  # an exempt group may have no rows
+def _grant(asked: Certificate, rows: CalibrationSet, threshold: float, class_targets: dict[int, float]) -> Certificate:
+    """Add the winning threshold, with what it promises and what it does to the held-out rows."""
+    promises = _promises(rows, asked.accuracy, class_targets)
+    if asked.review:
+        promises.append(rows.promise("review", asked.review))
+    (kept, total), (observed, _), _ = rows.count(rows.of_groups(), [threshold, -np.inf]).swapaxes(1, 2)
+    shares, answered = kept / total, rows.answered(threshold)
+    coverage, least = answered.size / rows.size, np.nan_to_num(shares, nan=2).argmin()
+
     what = "every row" if coverage == 1 else f"the rows with {rows.rule.describe(threshold)}"
-    least = bound[shares[bound].argmin()]
     message = (
-        f"Certified: with probability {100 * (1 - delta):g}%, keeping {what} gives {goal}. That is "
-        f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of {names[least]}, the least kept. "
-        f"{rows.assumptions(limits_review=review is not None)}"
+        f"Certified: with probability {100 * (1 - asked.delta):g}%, keeping {what} gives {asked.goal}. That is "
+        f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of "
+        f"{group_name(rows.group_names[least])}, the least kept. {rows.assumptions(asked.review is not None)}"
     )
-    if any(class_targets):
+    if class_targets:
         message += " A class's target needs the same mix of groups within that class."
-    sacrificed = _sacrificed(total[size:], kept[size:], correct[size:]) if rows.rule.has_classes else None
-    if sacrificed is not None:
-        part = size + sacrificed
+
+    # A class is sacrificed if it is mostly wrong, or kept at under half the usual rate.
+    class_total, answers = rows.by_class().sum(1), answered.by_class()
+    suffers = (is_lost(answers) | (2 * answers.sum(1) < coverage * class_total)) & (class_total >= FEW_ROWS)
+    sacrificed = None
+    if rows.rule.has_classes and suffers.any():
+        sacrificed = np.where(suffers, answers[:, 1] / class_total, 2).argmin().item()
         message = (
-            f"This threshold sacrifices {names[part]}: of its {total[part]:,} rows it keeps {kept[part]:,} and "
-            f"gets {correct[part]:,} right. Set `class_accuracy` to rule that out. {message}"
+            f"This threshold sacrifices class {sacrificed}: of its {class_total[sacrificed]:,} rows it keeps "
+            f"{answers[sacrificed].sum():,} and gets {answers[sacrificed, 1]:,} right. Set `class_accuracy` to rule "
+            f"that out. {message}"
         )
-    return certificate(
+    return replace(
+        asked,
         certified=True,
         threshold=threshold,
         coverage=coverage,
-        group_coverage=tuple(shares[:size].tolist()),
-        group_accuracy=tuple(observed[:size].tolist()),
-        accuracy=promised,
+        group_coverage=tuple(shares.tolist()),
+        group_accuracy=tuple(observed.tolist()),
         message=message,
         rule=replace(rows.rule, precision=rows.confidence.dtype.name, threshold=threshold),
         sacrificed_class=sacrificed,
-        goal=goal,
         promises=tuple(promises),
     )
-
-
-def check_class_targets(given: Any, classes: int) -> list[float]:
-    if classes == inputs.NO_CLASSES and given is not None:
-        raise ValueError(f"{inputs.NEEDS_CLASSES.format('`class_accuracy`')} Leave it out.")
-    each = [given or 0.0] * classes if np.ndim(given) == 0 else list(given)
-    if len(each) != classes:
-        raise ValueError(f"`class_accuracy` must be one number, or one for each of the {classes} classes, got {given}.")
-    return [options.check_float("class_accuracy", value, "[0, 1)") for value in each]
 
 
 # The guards against a model that passes by neglecting a class. Release checks use them too.
 
 
-def useless_model(rows: CalibrationSet) -> str | None:
-    """Why the model is no use at any threshold: it predicts one class, or is no better than chance."""
+def neglected_class(rows: CalibrationSet, threshold: float | None) -> str | None:
+    """Why the model is no use at any threshold, or loses one of two classes at this one, and what to do about it."""
     by_class = rows.by_class()
-    predicted = by_class[:, 1] + by_class[::-1, 0] if len(by_class) == 2 else None
-    reason = why_useless(by_class, predicted)
+    if len(by_class) != 2:
+        reason = why_useless(by_class, None)
+        return reason and f"{reason} Improve the model."
+    reason = why_useless(by_class, by_class[:, 1] + by_class[::-1, 0])
+    if not reason and threshold is not None:
+        answers = rows.answered(threshold).by_class()
+        for label in np.flatnonzero(is_lost(answers)):
+            reason = (
+                f"Of {by_class[label].sum():,} {('negatives', 'positives')[label]}, {answers[label].sum():,} are "
+                f"answered and {answers[label, 1]:,} are right. Set `class_accuracy` to require more of each class, or "
+                "to 0 to accept this."
+            )
     return reason and f"{reason} {_remedy(rows)}"
 
 
-def lost_class(rows: CalibrationSet, kept: np.ndarray, correct: np.ndarray) -> str | None:
-    """Why a threshold fails one of two classes, given how many rows of each it keeps and gets right."""
-    lost = np.flatnonzero(is_lost(kept, correct))
-    if len(kept) != 2 or not len(lost):
-        return None
-    label, totals = lost[-1], rows.by_class().sum(1)
-    cases = "positives" if label else "negatives"
-    remedy = _remedy(rows) if totals.all() else "Add rows of the class that has none."
-    return (
-        f"Of {totals[label]:,} {cases}, {kept[label]:,} are answered and {correct[label]:,} are right. {remedy} Set "
-        "`class_accuracy` to require more of each class, or to 0 to accept this."
-    )
-
-
-def is_lost(kept: np.ndarray, correct: np.ndarray) -> np.ndarray:
-    """Whether a class has no answered row, or is wrong on most of them."""
-    return (kept == 0) | (2 * correct < kept)
-
-
-def _sacrificed(total: np.ndarray, kept: np.ndarray, correct: np.ndarray) -> int | None:
-    """A class that the threshold gets mostly wrong, or keeps at under half the usual rate."""
-    suffers = is_lost(kept, correct) | (2 * kept * total.sum() < kept.sum() * total)
-    found = np.flatnonzero(suffers & (total >= FEW_ROWS)).tolist()
-    return min(found, key=lambda label: correct[label] / total[label], default=None)
+def is_lost(answers: np.ndarray) -> np.ndarray:
+    """Whether each class has no answered row, or is wrong on most of them. See `CalibrationSet.by_class`."""
+    wrong, correct = answers.T
+    return (correct < wrong) | (correct == 0)
 
 
 def _remedy(rows: CalibrationSet) -> str:
-    """Tell a misplaced decision threshold from scores that do not separate the classes."""
-    if rows.rule.classes != 2 or rows.rule.confidence != "softmax_response":
-        return "Improve the model, or with two classes move `decision_threshold`."
+    """With two classes, tell a misplaced decision threshold from scores that do not separate them."""
+    if not rows.by_class().any(1).all():
+        return "Add rows of the class that has none."
+    if rows.rule.confidence != "softmax_response":
+        return "Improve the model, or move `decision_threshold`."
     positives, negatives = rows.score[rows.target == 1], rows.score[rows.target == 0]
     auc = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic / len(positives) / len(negatives)
     if auc < _GOOD_AUC:
         return f"The scores do not rank the classes well (AUC {auc:.2f}). Improve the model."
-    reaching = np.count_nonzero(rows.score > 0)
-    how_many = f"{reaching:,} of {rows.size:,} scores reach" if reaching else "No score reaches"
     return (
-        f"{how_many} the decision threshold of {rows.rule.decision_threshold:g}, though the ranking is good (AUC "
-        f"{auc:.2f}). Move `decision_threshold`, or use triage."
+        f"{np.count_nonzero(rows.score > 0):,} of {rows.size:,} scores reach the decision threshold of "
+        f"{rows.rule.decision_threshold:g}, though the ranking is good (AUC {auc:.2f}). Move `decision_threshold`, or "
+        "use triage."
     )
-
-
-def _diagnose(
-    candidates: Candidates, names: list[str], num_groups: int, targets: np.ndarray, is_allowed: np.ndarray
-) -> tuple[str, int, bool]:
-    """Why no allowed candidate passes, the group or class that blocks, and whether more data could help."""
-    parts, passes = np.flatnonzero(targets), candidates.passes(targets)
-    part = int(parts[candidates.total[parts].argmin()])
-    if not candidates.total[part]:
-        return f"{names[part]} blocks: it has no rows. Add some, or leave it out.", part, False
-    if passes.all(0).any() or not is_allowed.any():
-        at = max(np.flatnonzero(passes.all(0)), default=-1)
-        shares = candidates.kept[parts, at] / candidates.total[parts, 0]
-        part = int(parts[shares.argmin()])
-        return f"`min_group_coverage` blocks: at best {percent(shares.min())} of {names[part]} is kept.", part, False
-
-    opening = ""
-    suits_groups = passes[:num_groups].all(0) & is_allowed
-    if suits_groups.any():
-        opening = "The groups alone could be certified, but `class_accuracy` is not met. "
-        parts, is_allowed = parts[parts >= num_groups], suits_groups
-    else:
-        parts = parts[parts < num_groups]
-    target, total = targets[parts, None], candidates.total[parts]
-    kept, correct = candidates.kept[parts], candidates.correct[parts]
-    observed = correct / kept.clip(1)
-    is_plausible = stats.binom.cdf(correct, kept, target) > 0.05
-    # A small group leaves the question open unless even its few rows are clearly below the target.
-    is_unknown = (total < FEW_ROWS) & is_plausible[:, -1:]
-    is_hopeful = (((observed > target) & (kept >= TELLING_ROWS)) | is_unknown) & is_allowed
-    could_help = is_hopeful.all(0).any()
-    if could_help:
-        p_values = stats.binom.sf(correct - 1, kept, target)
-        at = np.where(is_hopeful.all(0), p_values.max(0), np.inf).argmin()
-        weakest = p_values[:, at].argmax()
-        reason = (
-            f"at best {correct[weakest, at]:,} of its {kept[weakest, at]:,} kept rows are correct, too few to be sure "
-            f"(even without an error it takes about {math.ceil(math.log(candidates.level, target[weakest, 0])):,} "
-            "independent ones)."
-        )
-    else:
-        best = np.where((kept >= total.clip(max=TELLING_ROWS)) & is_allowed, observed, 0).max(1)
-        weakest = np.lexsort((best, is_hopeful.sum(1)))[0]
-        # Just short of the target is within the noise of the sample.
-        could_help = (is_plausible & (kept >= total.clip(max=FEW_ROWS)) & is_allowed).all(0).any()
-        most = hundredths(best[weakest], target[weakest, 0])
-        reason = f"it reaches at most {most}% accuracy at any allowed threshold that keeps enough of it."
-        if is_hopeful[weakest].any():
-            reason = "it reaches the target only at thresholds where another group does not."
-    advice = "More data could help." if could_help else "Improve the model, or lower the target."
-    return f"{opening}{names[parts[weakest]]} blocks: {reason} {advice}", int(parts[weakest]), bool(could_help)

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv
 
-from lightning_selective.certify.calibration import CalibrationSet
-from lightning_selective.text import group_name, listing, percent, printable
+from lightning_selective.certify.calibration import CalibrationSet, subject_of
+from lightning_selective.certify.thresholds import lower_bound
+from lightning_selective.text import listing, percent, printable
 
-_LOSSES = {
+LOSSES = {
     "error": "of the answered rows are wrong",
-    "missed": "of the positives are missed",
-    "false_alarms": "of the negatives are flagged",
-    "review": "of the rows go to review",
+    "missed": "of the positives are cleared (missed)",
+    "false_alarms": "of the negatives are flagged (false alarms)",
+    "review": "of all rows go to review",
 }
 
 
@@ -36,38 +36,31 @@ class RuleCheck(NamedTuple):
 def check(claim: Any, rows: CalibrationSet) -> RuleCheck:
     """Test each promise of a certificate or a triage rule, with an equal share of its ``delta``."""
     _require_checkable(claim, rows)
-    # For each loss: the rows that it is a mean over, and those that incur it.
     if claim.rule.cuts:
         is_cleared, is_flagged = rows.score < claim.rule.cuts[0], rows.score > claim.rule.cuts[1]
-        is_answered = is_cleared | is_flagged
-        losses: dict = {"missed": (True, is_cleared), "false_alarms": (True, is_flagged)}
+        losses = {"missed": is_cleared, "false_alarms": is_flagged, "review": ~(is_cleared | is_flagged)}
     else:
-        is_answered = rows.confidence >= claim.rule.threshold
-        losses = {"error": (is_answered, ~rows.is_correct)}
-    losses["review"] = (True, ~is_answered)
-    members: dict = {None: np.arange(rows.size), **dict(zip(rows.group_names, rows.of_groups(), strict=True))}
+        losses = {"error": ~rows.is_correct, "review": rows.confidence < claim.rule.threshold}
 
     broken, not_broken, unchecked = [], [], []
-    for promise in claim.promises:
-        loss, limit, group, true_class = promise["loss"], promise["limit"], promise["group"], promise["true_class"]
-        is_counted, is_loss = losses[loss]
-        is_counted = is_counted & np.where(true_class is None, True, rows.target == true_class)
-        whom = group_name(group or ("all groups" if true_class is None else f"class {true_class}"))
+    for promise, places in zip(claim.promises, rows.of_promises(claim.promises), strict=True):
+        loss, limit, whom = promise["loss"], promise["limit"], subject_of(promise)
+        strata, weights = [places], None
         # A limit on review may hold in a mix of groups. Each then has a bound of its own, and they are summed.
-        mix = promise["weights"] or rows.promise(loss, limit)["weights"] or {group: 1}
-        weights = {name: weight for name, weight in mix.items() if weight}
-        strata = [members.get(name, np.arange(0)) for name in weights]
-        strata = [places[is_counted[places]] for places in strata]
-        if not all(map(len, strata)):
-            unchecked.append(f"Not checked: in {whom}, there are no rows to show what share {_LOSSES[loss]}.")
+        mix = promise["weights"] or rows.promise(loss, limit)["weights"]
+        if mix:
+            strata = rows.of_promises([promise | {"group": name} for name in mix if mix[name]])
+            weights = list(filter(None, mix.values()))
+        threshold = claim.rule.threshold if loss == "error" else -np.inf
+        # With the loss in the place of correctness, an accuracy is its rate.
+        sizes, rates, effective = rows._replace(is_correct=losses[loss]).count(strata, threshold)
+        if not sizes.all():
+            unchecked.append(f"Not checked: in {whom}, there are no rows to show what share {LOSSES[loss]}.")
             continue
-        rates = np.array([is_loss[places].mean() for places in strata])
-        sizes = np.array([rows.effective_sizes(places)[-1] for places in strata])
-        # Clopper–Pearson's lower bound is above the limit just when the exact binomial test rejects it.
-        bounds = betaincinv(rates * sizes, (1 - rates) * sizes + 1, claim.delta / len(claim.promises) / len(strata))
-        rate, bound = np.average([rates, np.nan_to_num(bounds)], 1, list(weights.values()))
+        bounds = lower_bound(rates, effective, claim.delta / len(claim.promises) / len(strata))
+        rate, bound = np.average([rates, bounds], 1, weights)
         found = (
-            f"in {whom}, {percent(rate)} {_LOSSES[loss]} (of {sum(map(len, strata)):,}). The promise is at most "
+            f"in {whom}, {percent(rate)} {LOSSES[loss]} (of {sizes.sum():,.0f}). The promise is at most "
             f"{100 * limit:.10g}%."
         )
         if bound > limit:
@@ -77,7 +70,7 @@ def check(claim: Any, rows: CalibrationSet) -> RuleCheck:
 
     if not broken + not_broken:
         raise ValueError(f"No promise can be checked. Give the groups that were certified, by name. {unchecked[0]}")
-    unknown = members.keys() - {None, *(promise["group"] for promise in claim.promises)}
+    unknown = set(rows.group_names) - {promise["group"] for promise in claim.promises}
     if unknown:
         unchecked.append(f"Not checked: the rule promises nothing for {listing(sorted(unknown), 20)}.")
     return RuleCheck(tuple(broken), tuple(not_broken), tuple(unchecked))

@@ -1,4 +1,4 @@
-"""Where thresholds may lie, and the exact tests of a certificate's candidates. docs/decisions.md has the method."""
+"""Where thresholds may lie, and the exact bound that the claims share. docs/decisions.md has the method."""
 
 import bisect
 import hashlib
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import betainc, betaincinv
+from scipy.special import betaincinv
 
 from lightning_selective.certify.calibration import CalibrationSet, places_of
 from lightning_selective.functional import options
@@ -16,104 +16,92 @@ _SHARE_SET_ASIDE = 0.03
 _LEAST_SET_ASIDE = 60
 
 
-class Candidates:
-    """The thresholds that a certificate chooses from, highest first, and the rows above each.
+def lower_bound(share: np.ndarray, trials: np.ndarray, level: float) -> np.ndarray:
+    """Clopper–Pearson's bound, which the true share is below with a chance of at most ``level``.
 
-    Each table has a row for each group and then each class, and a column for each threshold.
-
-    Attributes:
-        total: The rows at full coverage, as one column.
-        kept: The rows at or above the threshold, of which ``correct`` are right.
-        successes: With ``failures``, the independent observations among the kept rows that were not set aside.
-        level: Each candidate's share of the chance of error.
-        is_split: Whether rows were set aside to place the thresholds.
+    It exceeds a value just when the one-sided exact binomial test rejects that value. Without a success it is 0.
     """
-
-    def __init__(
-        self, rows: CalibrationSet, coverages: options.Numbers | None, review: float | None, delta: float
-    ) -> None:
-        # By falling confidence, in an order that does not depend on the order of arrival.
-        rows = rows.take(np.lexsort([*_outcomes(rows), -rows.confidence]))
-        steps = np.clip(round(math.sqrt(rows.size) / 2), 10, 200)
-        wanted = np.arange(1, steps + 1) / steps if coverages is None else coverages
-        grid = np.unique(options.check_coverages(wanted, len(rows.group_names)))
-        most_dropped = rows.size
-        if review is not None:
-            delta /= 2  # half for the budget, and half for the accuracy
-            most_dropped = review_budget(rows, review, delta)(rows.group[::-1])
-            if coverages is None:  # a candidate also drops the row at its own coverage
-                grid = np.unique([*grid, 1 - max(0, most_dropped - 1) / max(rows.size, 1)])
-
-        # With no row set aside, the rows above an order statistic are still an independent sample given that statistic.
-        units = rows.size if rows.cluster is None else len(np.unique(rows.cluster))
-        self.is_split = review is None and len(grid) > 1 and units >= 2 * _LEAST_SET_ASIDE
-        is_aside = _set_aside(rows, units) if self.is_split else np.zeros(rows.size, dtype=bool)
-        placing = rows.confidence[is_aside] if self.is_split else rows.confidence
-        thresholds = _place(rows, placing, np.append(grid, 1))
-        is_affordable = rows.confidence[::-1].searchsorted(thresholds) <= most_dropped
-        is_affordable[-1] = not is_affordable[:-1].any()  # full coverage stands in if no candidate is within the budget
-        self.thresholds = thresholds[is_affordable]
-        self.level = delta / len(self.thresholds)
-
-        def count(places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            kept = len(places) - rows.confidence[places[::-1]].searchsorted(self.thresholds)
-            return kept, np.append(0, rows.is_correct[places].cumsum())[kept], rows.effective_sizes(places)[kept]
-
-        parts = rows.of_groups() + places_of(rows.target, rows.rule.classes)
-        self.total = np.array([[len(places)] for places in parts])
-        self.kept, self.correct, _ = np.stack([count(places) for places in parts], 1).astype(int)
-        tested, correct, effective = np.stack([count(places[~is_aside[places]]) for places in parts], 1)
-        self.successes = effective * correct / tested.clip(1)
-        self.failures = effective - self.successes
-
-    def passes(self, targets: np.ndarray) -> np.ndarray:
-        """Whether a binomial test shows that each row's accuracy exceeds its target. A target of 0 always passes."""
-        p_values = np.where(self.successes > 0, betainc(self.successes, self.failures + 1, targets[:, None]), 1.0)
-        p_values[targets == 0] = 0
-        levels = np.full(len(self.thresholds), self.level)
-        # Wiens's (2003) fallback: a candidate that passes hands its level on. That needs thresholds from other rows.
-        for at in range(len(levels) - 1):
-            if self.is_split and p_values[:, at].max() <= levels[at]:
-                levels[at + 1] += levels[at]
-        return p_values <= levels
-
-    def lower_bounds(self) -> np.ndarray:
-        """Clopper–Pearson bounds on accuracy."""
-        return np.nan_to_num(betaincinv(self.successes, self.failures + 1, self.level))
+    return np.nan_to_num(betaincinv(share * trials, (1 - share) * trials + 1, level))
 
 
-def _outcomes(rows: CalibrationSet) -> list[np.ndarray]:
-    """The columns that tell rows of equal confidence apart."""
-    members: list | np.ndarray = [] if rows.members is None else rows.members.T
-    return [rows.target, rows.is_correct, *members, rows.group]
+def review_budget(rows: CalibrationSet, limit: float, level: float) -> Callable[[np.ndarray], int]:
+    """A function from the groups of the rows that are next in line for review to how many of those rows may go.
+
+    With ``group_weights`` each group has a bound of its own, and they are summed by weight.
+    """
+    weights = rows.group_weights
+    sizes, _, effective = rows.count([np.arange(rows.size)] if weights is None else rows.of_groups())
+
+    def is_full(groups: np.ndarray) -> bool:
+        """Whether one more row, of any group, could break the limit."""
+        reviewed = len(groups) if weights is None else np.bincount(groups, minlength=len(sizes))
+        answered = lower_bound(1 - (reviewed + 1) / sizes.clip(1), effective, level / len(sizes))
+        return 1 - np.average(answered, weights=weights) > limit
+
+    return lambda groups: bisect.bisect_left(range(len(groups)), True, key=lambda size: is_full(groups[:size]))
+
+
+def _outcomes(rows: CalibrationSet) -> np.ndarray:
+    """``[columns, N]``: all that tells rows of equal confidence apart."""
+    members = [] if rows.members is None else list(rows.members.T)
+    return np.array([rows.target, rows.is_correct, *members, rows.group], "<i4")
+
+
+def in_order(rows: CalibrationSet) -> CalibrationSet:
+    """By falling confidence, in an order that does not depend on the order of arrival."""
+    return rows.take(np.lexsort([*_outcomes(rows), -rows.confidence]))
+
+
+def place_candidates(
+    rows: CalibrationSet, coverages: options.Numbers | None, review: float | None, level: float
+) -> tuple[np.ndarray, CalibrationSet]:
+    """The thresholds that a certificate chooses from, highest first, and the rows that may test them.
+
+    The rows are `in_order`. A budget for ``review`` is broken with a chance of at most ``level``.
+    """
+    kind, rising = rows.rule.confidence, rows.confidence[::-1]
+    full_coverage = np.array([0.0 if kind == "softmax_response" else -np.inf], rising.dtype)
+    if not rows.size:
+        return full_coverage, rows
+
+    steps = np.clip(round(math.sqrt(rows.size) / 2), 10, 200)
+    wanted = np.arange(1, steps + 1) / steps if coverages is None else coverages
+    grid = np.unique(options.check_coverages(wanted, len(rows.group_names)))
+    most_dropped = rows.size
+    if review:
+        most_dropped = review_budget(rows, review, level)(rows.group[::-1])
+        if coverages is None:  # a candidate also drops the row at its own coverage
+            grid = np.union1d(grid, 1 - max(0, most_dropped - 1) / rows.size)
+
+    # With no row set aside, the rows above an order statistic are still an independent sample given that statistic.
+    placing, tested = rows.confidence, rows
+    units = rows.size if rows.cluster is None else rows.cluster.max() + 1
+    if not review and len(grid) > 1 and units >= 2 * _LEAST_SET_ASIDE:
+        is_aside = _set_aside(rows, units)
+        placing, tested = placing[is_aside], rows.take(~is_aside)
+    pivots = placing[np.ceil(grid[grid < 1] * len(placing) - 1e-9).astype(int).clip(1) - 1]
+    # Of a user's own confidence, only the order is known to mean anything.
+    thresholds = cuts_above(rising, pivots, 0.0 if kind == "own" else NOISE)
+    thresholds = thresholds[rising.searchsorted(thresholds) <= most_dropped]
+    if grid[-1] == 1 or not len(thresholds):  # full coverage also stands in if nothing else is within the budget
+        thresholds = np.append(thresholds, full_coverage)
+    return thresholds, tested
 
 
 def _set_aside(rows: CalibrationSet, units: int) -> np.ndarray:
     """Draw which of the ordered rows place the thresholds, and so may not test them. Clusters go whole."""
-    outcomes = np.stack(_outcomes(rows), 1).astype("<i4")
+    outcomes = _outcomes(rows)
     # A fixed seed would always set aside the same ranks, and the tested rows would be no random sample.
-    seed = int.from_bytes(hashlib.sha256(outcomes.tobytes()).digest(), "big")
-    wanted = max(_LEAST_SET_ASIDE, round(_SHARE_SET_ASIDE * units))
-    is_drawn = np.random.RandomState(seed % 2**32).permutation(units) < wanted
+    seed = int.from_bytes(hashlib.sha256(outcomes.tobytes("F")).digest()[-4:], "big")
+    is_drawn = np.random.RandomState(seed).permutation(units) < max(_LEAST_SET_ASIDE, round(_SHARE_SET_ASIDE * units))
     if rows.cluster is None:
         return is_drawn
     # The clusters are put in the order of their contents, so that their ids do not matter.
-    is_new = np.diff(outcomes, axis=0).any(1) | (rows.confidence[1:] != rows.confidence[:-1])
+    is_new = np.diff(outcomes).any(0) | (rows.confidence[1:] != rows.confidence[:-1])
     rank = np.append(0, is_new.cumsum()).astype(">i8")  # equal rows share one, and the bytes sort as numbers do
     contents = [rank[places].tobytes() for places in places_of(rows.cluster, units)]
     position = np.argsort(sorted(range(units), key=contents.__getitem__))
     return is_drawn[position[rows.cluster]]
-
-
-def _place(rows: CalibrationSet, placing: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    """For each coverage, a threshold just above that quantile of the falling confidences ``placing``."""
-    kind = rows.rule.confidence
-    thresholds = np.full(len(grid), 0.0 if kind == "softmax_response" else -np.inf, rows.confidence.dtype)
-    if len(placing):
-        pivots = placing[np.ceil(grid[grid < 1] * len(placing) - 1e-9).astype(int).clip(1) - 1]
-        # Of a user's own confidence, only the order is known to mean anything.
-        thresholds[grid < 1] = cuts_above(rows.confidence[::-1], pivots, 0.0 if kind == "own" else NOISE)
-    return thresholds
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -127,24 +115,3 @@ def cuts_above(scores: np.ndarray, pivots: np.ndarray, noise: float = NOISE) -> 
     halfway = np.where(np.isfinite(above), below / 2 + above / 2, below + abs(below) + 1)
     halfway = np.where(np.isfinite(below), halfway, np.nan_to_num(above - abs(above) - 1))
     return np.where(lower < len(scores), np.where(halfway > below, halfway, above), np.nan)
-
-
-def review_budget(rows: CalibrationSet, limit: float, level: float) -> Callable[[np.ndarray], int]:
-    """A function from the groups of the rows that are next in line for review to how many of those rows may go.
-
-    The share that goes is bounded by Clopper–Pearson. With ``group_weights`` each group has a bound of its own, and
-    they are summed by weight.
-    """
-    weights = rows.group_weights
-    strata = [np.arange(rows.size)] if weights is None else rows.of_groups()
-    effective = np.array([rows.effective_sizes(places)[-1] for places in strata])
-    per_row = effective / np.maximum(list(map(len, strata)), 1)
-
-    def is_full(groups: np.ndarray) -> bool:
-        """Whether one more row, of any group, could break the limit."""
-        counts = len(groups) if weights is None else np.bincount(groups, minlength=len(weights))
-        reviewed = (counts + 1) * per_row
-        bounds = betaincinv(reviewed + 1, effective - reviewed, 1 - level / len(strata))
-        return bool(np.average(np.where(reviewed < effective, bounds, 1.0), weights=weights) > limit)
-
-    return lambda groups: bisect.bisect_left(range(len(groups)), True, key=lambda size: is_full(groups[:size]))

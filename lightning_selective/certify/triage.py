@@ -4,29 +4,24 @@ docs/triage.md has the method.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from scipy.special import expit, logit, ndtri
+from scipy import special, stats
 from torch import Tensor
 
 from lightning_selective.certify.calibration import CalibrationSet, Claim
+from lightning_selective.certify.promises import LOSSES
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.thresholds import cuts_above, review_budget
-from lightning_selective.functional import options
-from lightning_selective.functional.inputs import NEEDS_CLASSES
+from lightning_selective.functional import inputs, options
 from lightning_selective.text import align, percent, printable, probability
 
 QUANTITIES = {"missed": "missed cases", "false_alarms": "false alarms", "review": "rows sent to review"}
 _NEARLY_ALL = 0.8
 _TRADEOFF_LIMITS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
-_PROMISES = {
-    "missed": "of the positives are cleared (missed)",
-    "false_alarms": "of the negatives are flagged (false alarms)",
-    "review": "of all rows go to review",
-}
 
 
 @dataclass(frozen=True)
@@ -115,11 +110,9 @@ class Triage(Claim):
     """The outcome of `Report.triage`. ``str()`` explains it, and gives each group's rows.
 
     A row is cleared if its probability of class 1 is below ``low``, flagged if it is above ``high``, and otherwise
-    sent to review. `SelectiveModel` ships the rule.
+    sent to review. It is not ``certified`` if every row would go to review. `SelectiveModel` ships the rule.
     """
 
-    certified: bool
-    """False if every row would go to review, or if nothing may be certified on these rows."""
     low: float
     """−inf if nothing may be cleared."""
     high: float
@@ -128,10 +121,7 @@ class Triage(Claim):
     """The share of the held-out rows that go to review."""
     limits: dict[str, float]
     """The two of ``missed``, ``false_alarms`` and ``review`` that were given."""
-    delta: float
     rule: Rule
-    label: str | None
-    message: str
     groups: tuple[TriageGroup, ...]
     """All the rows, then each group. The guarantee is about ``limits``, not about these counts."""
     tradeoff: Tradeoff
@@ -145,15 +135,16 @@ class Triage(Claim):
     def reservations(self) -> list[str]:
         """What someone who hears only that it is certified would not expect."""
         found = [str(shortage) for shortage in self.shortages if shortage.rows < shortage.least]
-        name, group = _free_quantity(self.groups, self.limits)
-        if self.certified and getattr(group, name) >= (_NEARLY_ALL if name == "review" else 0.5):
-            found.append(f"The rule {_price(self.groups, self.limits)}")
+        share, _ = _worst(self.groups, self.tradeoff.outcome)
+        if self.certified and share >= (0.5 if "review" in self.limits else _NEARLY_ALL):
+            found.append(self._cost())
         return found
 
     @property
     def instruction(self) -> str:
         """The rule as a sentence for someone who applies it."""
-        return _instruction(self.low, self.high)
+        cleared, flagged = _rows_beyond("below", self.low, math.inf), _rows_beyond("above", self.high, -math.inf)
+        return f"Clear {cleared}, flag {flagged}, and review the rest."
 
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
@@ -161,21 +152,35 @@ class Triage(Claim):
 
         fates = {group.name: astuple(group.rows) for group in self.groups}
         curve = dict(zip(self.tradeoff.limits, self.tradeoff.shares, strict=True))
-        return triage_figure(self._title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
+        return triage_figure(self.title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
 
     def table(self) -> list[list[str]]:
         """Each group's held-out rows as text, under a header that names what each share is a share of."""
-        header = ["group", "rows", "rows cleared", "rows reviewed", "rows flagged"]
-        header += ["positives missed", "negatives flagged"]
-        return [header, *map(_table_row, self.groups)]
+        table = [["group", "rows", "rows cleared", "rows reviewed", "rows flagged"]]
+        table[0] += ["positives missed", "negatives flagged"]
+        for group in self.groups:
+            total, positives, negatives = group.rows.total, group.positives, group.negatives
+            fates = [f"{rows:,} ({percent(_share(rows, total))})" for rows in astuple(group.rows)]
+            missed = f"{positives.cleared:,} of {positives.total:,} ({percent(group.missed)})"
+            flagged = f"{negatives.flagged:,} of {negatives.total:,} ({percent(group.false_alarms)})"
+            table.append([group.name, f"{total:,}", *fates, missed, flagged])
+        return table
 
     def decide(self, preds: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's class, and whether it goes to review, from scores like those that were certified."""
         return self.rule.apply(preds)[:2]
 
     @property
-    def _title(self) -> str:
+    def title(self) -> str:
         return "Triage" if self.label is None else f"Triage of {printable(self.label)}"
+
+    def _cost(self) -> str:
+        """Say what the rule does to the quantity that has no limit."""
+        cost = f"The rule sends {percent(self.review)} of the held-out rows to review."
+        if "review" not in self.limits:
+            return cost
+        share, name = _worst(self.groups, self.tradeoff.outcome)
+        return f"{cost} In {name}, {percent(share)} {LOSSES[self.tradeoff.outcome]}, on which there is no limit."
 
     def __str__(self) -> str:
         table = align(self.table())
@@ -183,104 +188,83 @@ class Triage(Claim):
 
     def __repr__(self) -> str:
         if not self.certified:
-            return f"<{self._title}: not certified>"
-        return f"<{self._title}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
+            return f"<{self.title}: not certified>"
+        return f"<{self.title}: low {self.low:.4g}, high {self.high:.4g}, {percent(self.review)} to review>"
 
 
 class _Side:
-    """The rows as the limit on missed cases sees them, or mirrored for the limit on false alarms.
+    """The rows as the limit on false alarms sees them, or mirrored for the limit on missed cases.
 
-    A row's score rises with the probability of the class ``label``, whose rows are the cases. A case below the
-    threshold is decided wrongly.
+    The *cases* are the rows of the class that the limit protects. A case above the threshold is decided wrongly.
 
     Attributes:
-        scores: Of all the rows, sorted. ``groups`` has their groups.
-        cases: The sorted scores of each group's cases, and then of all the cases. ``effective`` has their sample sizes.
-        bound: The groups that the limit holds for.
+        promises: One for each group that the limit holds for.
+        scores: Of all the rows, rising. ``groups`` has their groups.
+        cases: For each promise, infinity and then the scores of its cases, falling.
+        sizes: How many cases each promise has. They are worth ``effective`` independent ones.
     """
 
-    def __init__(self, rows: CalibrationSet, label: int, level: float) -> None:
-        scores = rows.score * (2 * label - 1)
-        order = np.lexsort([rows.group, scores])  # so that the order of arrival does not matter
-        rows = rows.take(order)
-        self.scores = scores[order]
-        self.groups = rows.group
-        self.level = level
-        members = rows.of_groups()
-        cases = [places[rows.target[places] == label] for places in (*members, np.arange(rows.size))]
-        self.cases = [self.scores[places] for places in cases]
-        self.effective = np.array([rows.effective_sizes(places)[-1] for places in cases])
+    def __init__(self, rows: CalibrationSet, loss: str, limit: float, level: float) -> None:
+        self.label, self.limit, self.level = int(loss == "missed"), limit, level
+        self.promises = [rows.promise(loss, limit, group, self.label) for group in _groups_with(rows, self.label)]
+        if not self.promises or not rows.size:
+            raise ValueError(f"No group that `{loss}` is about has `min_rows` rows. Lower `min_rows`.")
+        scores = -rows.score if self.label else rows.score
+        order = np.lexsort([-rows.group, scores])  # so that the order of arrival does not matter
+        self.scores, self.groups = scores[order], rows.group[order]
+        parts = rows.of_promises(self.promises)
+        self.cases = [np.append(np.inf, np.sort(scores[places])[::-1]) for places in parts]
+        self.sizes, _, self.effective = rows.count(parts)
 
-        has_class = np.array([np.bincount(rows.target[places], minlength=2) > 0 for places in members])
-        can_hold = np.ones(len(members), dtype=bool)
-        if rows.is_crossed:
-            can_hold = 2 * np.arange(len(members)) // len(members) == label
-        elif has_class.any(0).all() and not has_class.all(1).any():
-            # Ids such as 2 * label + attribute cross the groups without saying so. One group without cases does not.
-            can_hold = ~has_class[:, 1 - label]
-        self.bound = np.setdiff1d(np.flatnonzero(can_hold), rows.exempt).tolist()
+    def pivots(self, limit: float) -> np.ndarray:
+        """For each promise, the score that the threshold must stay above.
 
-    def tightest(self, limit: float) -> tuple[float, float, int]:
-        """The score that the threshold must stay under, and the effective size and index of the group that sets it.
-
-        A group allows its ``k``-th lowest case, for the largest ``k`` such that at most ``limit`` of its population
-        lies below that case, except with the chance ``level``.
+        A group allows its ``k``-th highest case, for the largest ``k`` such that at most ``limit`` of its population
+        lies above that case, except with the chance ``level``.
         """
-        observations = np.floor(self.effective)
-        ranks = stats.binom.ppf(self.level, observations, limit)
-        ranks += stats.binom.cdf(ranks, observations, limit) <= self.level
-        ranks = (np.nan_to_num(ranks) * list(map(len, self.cases)) / self.effective.clip(1)).astype(int)
-        return min((self.cases[at][: ranks[at]].max(initial=-np.inf), self.effective[at], at) for at in self.bound)
+        ranks = stats.binom.ppf(self.level, np.floor(self.effective), limit) * self.sizes / self.effective.clip(1)
+        return np.array([cases[int(rank)] for cases, rank in zip(self.cases, np.nan_to_num(ranks), strict=True)])
 
     def cut(self, limit: float) -> float:
-        return self.cut_below(self.tightest(limit)[0])
+        """The lowest threshold that keeps to ``limit`` in every group."""
+        return self.cut_above(self.pivots(limit).max())
 
-    def cut_below(self, pivot: float) -> float:
-        """A threshold between the rows that tie with ``pivot`` and the next one down, or −inf if there is none."""
-        if not len(self.scores):
-            return -math.inf
-        cut = -cuts_above(-self.scores[::-1].astype(float), np.array([-pivot], dtype=float))
-        # Rounded as it will be when it is compared with such scores.
-        return np.fmax(cut, -math.inf).astype(self.scores.dtype).item()
+    def cut_above(self, pivot: float) -> float:
+        """A threshold between the rows that tie with ``pivot`` and the next one up, or infinity if there is none."""
+        return np.fmin(cuts_above(self.scores, np.array([pivot], self.scores.dtype)), np.inf).item()
 
-    def cut_and_review(self, limit: float, budget: Any) -> tuple[float, float]:
-        """The threshold for ``limit``, and the highest one above it that keeps the rows between within the budget."""
-        start = self.cut(limit)
-        first = self.scores.searchsorted(start)
-        end = first + budget(self.groups[first:])
-        if end == first:
-            return start, start
-        if end == len(self.scores):
-            return start, math.inf
-        return start, max(start, self.cut_below(self.scores[end]))
+    def band(self, limit: float, budget: Callable[[np.ndarray], int]) -> tuple[float, float]:
+        """The threshold for ``limit``, after the lowest one under it that keeps the rows between within the budget."""
+        high = self.cut(limit)
+        end = self.scores.searchsorted(high, "right")
+        start = end - budget(self.groups[:end][::-1])
+        low = self.cut_above(self.scores[start - 1]) if start else -math.inf
+        return min(low, high), high
 
-    def shortage(self, limit: float, names: list[str], cases: str) -> Shortage | None:
-        _, effective, at = self.tightest(limit)
-        least = math.ceil(math.log(self.level) / math.log1p(-limit))
-        enough = max(2 * least, 4 * ndtri(self.level) ** 2 * (1 - limit) / limit)  # by the normal approximation
-        if effective >= enough:
+    def shortage(self) -> Shortage | None:
+        """Whether the group that sets the threshold has too few cases."""
+        at = np.lexsort([self.effective, -self.pivots(self.limit)])[0]
+        least = math.ceil(math.log(self.level, 1 - self.limit))
+        enough = max(2 * least, 4 * special.ndtri(self.level) ** 2 * (1 / self.limit - 1))  # by a normal approximation
+        if self.effective[at] >= enough:
             return None
-        rows = len(self.cases[at])
-        rows_each = rows / effective if rows else 1.0
-        return Shortage(names[at], cases, rows, math.ceil(least * rows_each), math.ceil(enough * rows_each))
-
-    def count(self, at: int, low: float, high: float) -> tuple[int, int, int]:
-        """How many of a group's cases lie below ``low``, between the two, and above ``high``."""
-        cases = self.cases[at]
-        below, above = int(np.count_nonzero(cases < low)), int(np.count_nonzero(cases > high))
-        return below, len(cases) - below - above, above
+        rows_each = max(1, self.sizes[at]) / max(1, self.effective[at])
+        name, cases = self.promises[at]["group"], "positives" if self.label else "negatives"
+        return Shortage(name, cases, int(self.sizes[at]), math.ceil(least * rows_each), math.ceil(enough * rows_each))
 
 
-def triage(
-    rows: CalibrationSet,
-    *,
-    missed: float | None = None,
-    false_alarms: float | None = None,
-    review: float | None = None,
-    delta: float = 0.05,
-) -> Triage:
-    """Find the two thresholds that meet two limits with probability ``1 − delta``. See `Report.triage`."""
-    given = {"missed": missed, "false_alarms": false_alarms, "review": review}
+def _groups_with(rows: CalibrationSet, label: int) -> list[int]:
+    """The groups that are not exempt, and whose new rows can be of this class."""
+    if rows.is_crossed:
+        return [group for group in rows.covered if 2 * group // len(rows.group_names) == label]
+    has_class = np.array([np.bincount(rows.target[places], minlength=2) > 0 for places in rows.of_groups()])
+    # Ids such as 2 * label + attribute cross the groups without saying so. One group without cases does not.
+    is_crossed = has_class.any(0).all() and not has_class.all(1).any()
+    return [group for group in rows.covered if not (is_crossed and has_class[group, 1 - label])]
+
+
+def triage(rows: CalibrationSet, given: dict[str, float | None], delta: float) -> Triage:
+    """Find the two thresholds that meet the two limits that are ``given``. See `Report.triage`."""
     limits = {name: options.check_float(name, limit, "(0, 1)") for name, limit in given.items() if limit is not None}
     delta = options.check_float("delta", delta, "(0, 1)")
     if len(limits) != 2:
@@ -289,115 +273,92 @@ def triage(
             "the two thresholds, and the third quantity is made as small as they allow."
         )
     if not rows.rule.has_classes:
-        raise ValueError(f"{NEEDS_CLASSES.format('Triage')} For a limit on review, use `certify(review=...)`.")
-    if rows.rule.classes != 2:
+        raise ValueError(f"{inputs.NEEDS_CLASSES.format('Triage')} For a limit on review, use `certify(review=...)`.")
+    if rows.rule.classes != 2 or rows.rule.confidence != "softmax_response":
         raise ValueError(
-            f"Triage needs two classes, but these rows have {rows.rule.classes}. For a limit on review with any "
-            "number of classes, use `certify(review=...)`."
-        )
-    if rows.rule.confidence != "softmax_response":
-        raise ValueError(
-            "Triage needs each row's probability, but these rows are ranked by another confidence, such as the second "
-            "opinion or your own. Use the report of the model's own logits or probabilities, or `certify(review=...)`."
+            "Triage needs two classes, and the model's own logits or probabilities in place of another confidence, "
+            f"such as the second opinion or your own. These rows have {rows.rule.classes} classes and the confidence "
+            f"{rows.rule.confidence!r}. For a limit on review, use `certify(review=...)`."
         )
 
     # Each of the two limits may fail with the chance delta / 2.
-    positives, negatives = _Side(rows, 1, delta / 2), _Side(rows, 0, delta / 2)
-    budget = review_budget(rows, limits.get("review", 1), delta / 2)
-    names = [*rows.group_names, "all rows"]
-    promises, shortages = [], []
-    for name, side, label in (("missed", positives, 1), ("false_alarms", negatives, 0)):
-        if name in limits:
-            if not side.bound:
-                raise ValueError(f"No group that `{name}` is about has `min_rows` rows. Lower `min_rows`.")
-            promises += [rows.promise(name, limits[name], group, label) for group in side.bound]
-            shortages.append(side.shortage(limits[name], names, "positives" if label else "negatives"))
+    sides = [_Side(rows, loss, limit, delta / 2) for loss, limit in limits.items() if loss != "review"]
+    promises = [promise for side in sides for promise in side.promises]
+    review = limits.get("review")
     if review:
-        promises.append(rows.promise("review", limits["review"]))
+        budget = review_budget(rows, review, delta / 2)
+        promises.append(rows.promise("review", review))
 
-    def find_cuts(limits: dict[str, float]) -> tuple[float, float]:
-        if "false_alarms" not in limits:
-            return positives.cut_and_review(limits["missed"], budget)
-        if "missed" not in limits:
-            high, low = negatives.cut_and_review(limits["false_alarms"], budget)
-            return -low, -high
-        low, high = positives.cut(limits["missed"]), -negatives.cut(limits["false_alarms"])
+    def find_cuts(first_limit: float) -> tuple[float, float]:
+        if review:
+            low, high = sides[0].band(first_limit, budget)
+            return (-high, -low) if sides[0].label else (low, high)
+        positives, negatives = sides
+        low, high = -positives.cut(first_limit), negatives.cut(negatives.limit)
         if low > high:  # any threshold between them meets both limits
-            low = high = max(high, positives.cut_below((low + high) / 2))
+            low = high = max(high, -positives.cut_above(-(low + high) / 2))
         return low, high
 
+    parts = [("all rows", np.arange(rows.size)), *zip(rows.group_names, rows.of_groups(), strict=True)]
+
     def count(low: float, high: float) -> tuple[TriageGroup, ...]:
-        """All the rows, which are last in each side, and then each group."""
-        return tuple(
-            TriageGroup(
-                names[at], Outcomes(*positives.count(at, low, high)), Outcomes(*negatives.count(at, -high, -low)[::-1])
-            )
-            for at in range(-1, len(rows.group_names))
-        )
+        fate = 3 * rows.target + (rows.score >= low) + (rows.score > high)
+        tallies = ((name, np.bincount(fate[places], minlength=6).tolist()) for name, places in parts)
+        return tuple(TriageGroup(name, Outcomes(*tally[3:]), Outcomes(*tally[:3])) for name, tally in tallies)
 
     # What another value of the first limit would cost.
-    varied = next(iter(limits))
-    tried, shares = sorted({*_TRADEOFF_LIMITS, limits[varied]}), []
-    for limit in tried:
-        outcome, group = _free_quantity(count(*find_cuts(limits | {varied: limit})), limits)
-        shares.append(getattr(group, outcome))
+    (varied, _), (outcome,) = limits, QUANTITIES.keys() - limits
+    tried = tuple(sorted({*_TRADEOFF_LIMITS, limits[varied]}))
+    shares = tuple(_worst(count(*find_cuts(limit)), outcome)[0] for limit in tried)
 
     # The rule itself.
-    cuts = find_cuts(limits)
+    cuts = find_cuts(limits[varied])
     groups = count(*cuts)
     reviewed = groups[0].review
     if review and rows.group_weights is not None:
         reviewed = np.nan_to_num([group.review for group in groups[1:]]) @ rows.group_weights
     # Scores of exactly 0 or 1 lie on an infinite threshold, where they go to review whatever the limit.
-    certified = bool(reviewed < limits.get("review", 1)) and not rows.refusal
+    certified = bool(reviewed < (review or 1)) and not rows.refusal
     if not certified:
         cuts, promises = (-math.inf, math.inf), []
         groups = count(*cuts)
-    shift = logit(rows.rule.decision_threshold)
-    low, high = (float(expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
-
-    # Its text.
-    first, second = (f"at most {100 * limit:.10g}% {_PROMISES[name]}" for name, limit in limits.items())
-    goal = (
-        f"{second}, and in {rows.every_group()} {first}" if review else f"in {rows.every_group()} {first} and {second}"
-    )
-    found = tuple(filter(None, shortages))
-    obstacles = "".join(f" {shortage}" for shortage in found)
-    if not found and groups[0].review >= _NEARLY_ALL:
-        obstacles = " No group lacks cases: the scores do not separate the classes. Loosen a limit, or retrain."
-    if rows.refusal:
-        message = f"No triage rule can be certified on these rows. {rows.refusal}"
-    elif not certified:
-        message = f"No triage rule can be certified: every row would go to review to be sure that {goal}.{obstacles}"
-    else:
-        message = (
-            f"Certified: with probability {100 * (1 - delta):.10g}%, {goal}. "
-            f"{_instruction(low, high)} That {_price(groups, limits)}{obstacles}"
-        )
-        if positives.bound != negatives.bound:
-            message += " Each group holds one class, so only that class's limit applies to it."
-        ungrouped = rows.size - len(np.unique(np.concatenate(rows.of_groups())))
-        if ungrouped:
-            message += f" No group's limit covers the {ungrouped:,} row(s) that are in no group."
-        message += f" {rows.assumptions(limits_review=review is not None)}"
-    return Triage(
+    shift = special.logit(rows.rule.decision_threshold)
+    low, high = (float(special.expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
+    first, second = (f"at most {100 * limit:.10g}% {LOSSES[loss]}" for loss, limit in limits.items())
+    whom = f"in {rows.every_group()}"
+    rule = Triage(
         certified=certified,
+        delta=delta,
+        label=rows.label,
+        goal=f"{second}, and {whom} {first}" if review else f"{whom} {first} and {second}",
+        promises=tuple(promises),
+        is_clustered=rows.cluster is not None,
+        example=rows.example,
         low=low,
         high=high,
         review=groups[0].review,
         limits=limits,
-        delta=delta,
         rule=replace(rows.rule, precision=rows.confidence.dtype.name, cuts=cuts),
-        label=rows.label,
-        message=message,
         groups=groups,
-        tradeoff=Tradeoff(varied, tuple(tried), outcome, tuple(shares)),
+        tradeoff=Tradeoff(varied, tried, outcome, shares),
         cuts=cuts,
-        shortages=found,
-        exempt=tuple(names[at] for at in rows.exempt),
-        promises=tuple(promises),
-        is_clustered=rows.cluster is not None,
-        example=rows.example,
+        shortages=tuple(filter(None, map(_Side.shortage, sides))),
+        exempt=tuple(rows.group_names[group] for group in rows.exempt),
+    )
+    return replace(rule, message=_explain(rule, rows))
+
+
+def _explain(rule: Triage, rows: CalibrationSet) -> str:
+    if rows.refusal:
+        return f"No triage rule can be certified on these rows. {rows.refusal}"
+    obstacles = "".join(f" {shortage}" for shortage in rule.shortages)
+    if not obstacles and rule.review >= _NEARLY_ALL:
+        obstacles = " No group lacks cases: the scores do not separate the classes. Loosen a limit, or retrain."
+    if not rule.certified:
+        return f"No triage rule can be certified: every row would go to review to be sure that {rule.goal}.{obstacles}"
+    return (
+        f"Certified: with probability {100 * (1 - rule.delta):.10g}%, {rule.goal}. {rule.instruction} "
+        f"{rule._cost()}{obstacles} {rows.assumptions('review' in rule.limits)}"
     )
 
 
@@ -405,44 +366,14 @@ def _share(part: int, whole: int) -> float:
     return part / whole if whole else math.nan
 
 
-def _free_quantity(groups: tuple[TriageGroup, ...], limits: dict[str, float]) -> tuple[str, TriageGroup]:
-    """The name of the quantity that has no limit, and the rows that it is read from."""
-    (name,) = QUANTITIES.keys() - limits
-    defined = [group for group in groups[1:] if name != "review" and not math.isnan(getattr(group, name))]
-    return name, max(defined, key=lambda group: getattr(group, name), default=groups[0])
-
-
-def _instruction(low: float, high: float) -> str:
-    cleared, flagged = _rows_beyond("below", low, math.inf), _rows_beyond("above", high, -math.inf)
-    rest = "none" if low == high else "the rest"
-    return f"Clear {cleared}, flag {flagged}, and review {rest}."
+def _worst(groups: tuple[TriageGroup, ...], quantity: str) -> tuple[float, str]:
+    """The largest share of any group, and its name. The share that goes to review is that of all the rows."""
+    among = groups[:1] if quantity == "review" else groups[1:]
+    shares = [(getattr(group, quantity), group.name) for group in among]
+    return max(shares, key=lambda pair: (pair[0] >= 0, pair[0]))  # NaN comes last
 
 
 def _rows_beyond(side: str, threshold: float, all_at: float) -> str:
     if math.isfinite(threshold):
         return f"the rows with a probability {side} {probability(threshold)}"
     return "every row" if threshold == all_at else "no row"
-
-
-def _price(groups: tuple[TriageGroup, ...], limits: dict[str, float]) -> str:
-    """Say what the rule costs, as a sentence without its subject."""
-    name, group = _free_quantity(groups, limits)
-    price = f"sends {percent(groups[0].review)} of the held-out rows to review"
-    if name == "review":
-        return f"{price}."
-    fate, cases = ("clears", "positives") if name == "missed" else ("flags", "negatives")
-    return f"{price}, and {fate} {percent(getattr(group, name))} of the {cases} of {group.name}, which has no limit."
-
-
-def _table_row(group: TriageGroup) -> list[str]:
-    def cell(part: int, whole: int, of: str = "") -> str:
-        return f"{part:,}{of} ({percent(part / whole)})" if whole else "–"
-
-    rows, positives, negatives = group.rows, group.positives, group.negatives
-    return [
-        group.name,
-        f"{rows.total:,}",
-        *(cell(part, rows.total) for part in (rows.cleared, rows.reviewed, rows.flagged)),
-        cell(positives.cleared, positives.total, f" of {positives.total:,}"),
-        cell(negatives.flagged, negatives.total, f" of {negatives.total:,}"),
-    ]

@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 from lightning_selective.certify.calibration import Claim
-from lightning_selective.certify.release import Judgement, Limits, judge, knowing_rules, with_promises
+from lightning_selective.certify.release import Judgement, Limits
 from lightning_selective.certify.triage import Triage
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
@@ -46,13 +46,10 @@ def audit_file(arguments: Namespace) -> bool:
     report, keys = _evaluate(arguments)
     comparisons = _compare(report, keys, arguments) if arguments.baseline else {}
     rules, searches = _decide(report, arguments)
-    limits = Limits(arguments.coverage, arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
-    found = [name for search in searches for name in search.names]
+    limits = Limits(arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     shipped = Claim.load(arguments.rule) if arguments.rule else None
-    report = knowing_rules(report, rules, shipped)
-    judgement = judge(report, limits, rules=rules, found=found, strict=arguments.strict)
-    if shipped:
-        judgement = with_promises(judgement, report, shipped)
+    judgement = Judgement(report, limits, rules, searches, shipped, arguments.strict)
+    report = judgement.report
     if arguments.save_rule:
         _save_rule(report, rules, judgement, arguments.save_rule)
 

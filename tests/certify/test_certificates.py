@@ -13,7 +13,7 @@ import torch
 from scipy import stats
 
 from lightning_selective import BalancedHead, SelectiveModel, certify_threshold, evaluate
-from lightning_selective.certify.release import Limits, judge
+from lightning_selective.certify.release import Judgement, Limits
 from lightning_selective.cli import main
 
 
@@ -105,7 +105,7 @@ def test_neither_the_order_of_rows_nor_the_scale_of_confidence_matters(layout):
     assert coverages(np.random.default_rng(0).permutation(3000), np.exp(confidence) - 9, 7 - clusters) == expected
 
 
-@pytest.mark.parametrize(("shift", "cause"), [(8, "No score reaches"), (2.5, "scores reach")])
+@pytest.mark.parametrize(("shift", "cause"), [(8, " 0 of 6,000 scores reach"), (2.5, "scores reach")])
 def test_a_model_that_finds_no_one_is_not_certified_and_fails_the_release_check(shift, cause):
     rows = rare_disease(shift)
     certificates = list(every_way(*rows, accuracy=0.95))
@@ -113,10 +113,10 @@ def test_a_model_that_finds_no_one_is_not_certified_and_fails_the_release_check(
     assert f"{cause} the decision threshold of 0.5, though the ranking is good" in certificates[0].message
     report = evaluate(*rows)
     for limits in (Limits(min_worst_accuracy=0.9), Limits(max_gap=0.5)):
-        judgement = judge(report, limits)
+        judgement = Judgement(report, limits)
         assert judgement.outcome == "failed" and cause in judgement.checks[-1].found
     rule = report.triage(missed=0.3, false_alarms=0.2)
-    assert rule.certified and judge(report, rules=[rule]).outcome == "passed"
+    assert rule.certified and Judgement(report, rules=[rule]).outcome == "passed"
     assert not report.certify(review=0.2).certified
 
 
@@ -130,8 +130,10 @@ def test_the_audit_exits_with_3_for_a_lost_class_unless_it_is_accepted(limit):
 def test_class_accuracy_accepts_a_lost_class_but_no_useless_model():
     weak, useless = evaluate(*rare_disease(2.5)), evaluate(*rare_disease(8))
     limits = Limits(min_worst_accuracy=0.9, class_accuracy=0)
-    assert judge(weak, limits).outcome == "passed with reservations" and judge(useless, limits).outcome == "failed"
-    assert judge(weak, limits._replace(class_accuracy=[0, 0.5])).outcome == "failed"
+    assert (
+        Judgement(weak, limits).outcome == "passed with reservations" and Judgement(useless, limits).outcome == "failed"
+    )
+    assert Judgement(weak, limits._replace(class_accuracy=[0, 0.5])).outcome == "failed"
     assert weak.certify(accuracy=0.95, class_accuracy=0).sacrificed_class == 1
     assert not useless.certify(accuracy=0.95, class_accuracy=0).certified
 
@@ -168,7 +170,7 @@ def test_a_stored_refusal_or_doubt_certifies_nothing(fields):
         for claim in claims:
             assert claim.certified == certified == ("did not help to train or choose the model" in claim.message)
             assert certified or "chose the checkpoint" in claim.message or "a mask was lost" in claim.message
-    assert judge(each).outcome == "failed"
+    assert Judgement(each).outcome == "failed"
 
 
 def test_the_limit_on_review_holds_in_the_mix_of_group_weights():
@@ -197,7 +199,7 @@ def test_a_group_without_rows_gets_the_true_remedy():
 def test_the_nih_models_that_find_next_to_no_one(real_data, finding, accuracy):
     frame = pd.read_csv(real_data / "nih/predictions.csv")
     report = evaluate(frame[f"prob_{finding}"], frame[f"y_{finding}"], frame.sex, input_type="probabilities")
-    assert judge(report, Limits(min_worst_accuracy=0.9)).outcome == "failed"
+    assert Judgement(report, Limits(min_worst_accuracy=0.9)).outcome == "failed"
     certificate = report.certify(accuracy=accuracy)
     assert not certificate.certified and "the ranking is good" in certificate.message
     assert report.triage(missed=0.2, false_alarms=0.2).certified

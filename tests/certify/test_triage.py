@@ -13,7 +13,7 @@ from toys import quiet
 
 from benchmarks import guarantees
 from lightning_selective import Groups, SelectiveModel, evaluate
-from lightning_selective.certify.release import Limits, judge
+from lightning_selective.certify.release import Judgement, Limits
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.tables import label_table
 
@@ -90,9 +90,9 @@ def test_a_group_that_lacks_cases_is_named():
         and rule.low == -math.inf
         and f"rare has only {y[:20].sum()} positives: it takes about 17" in str(rule)
     )
-    assert judge(report, rules=[rule]).outcome == "passed with reservations"
+    assert Judgement(report, rules=[rule]).outcome == "passed with reservations"
     failed = report.triage(missed=0.2, false_alarms=0.01)
-    assert not failed.certified and judge(report, rules=[failed]).outcome == "failed"
+    assert not failed.certified and Judgement(report, rules=[failed]).outcome == "failed"
     with pytest.raises(ValueError, match="failed"):
         SelectiveModel(nn.Identity(), failed)
 
@@ -163,7 +163,7 @@ def test_a_useless_model_is_serious_and_said_first():
     ]:
         report = evaluate(preds, target, np.arange(2000) % 2)
         assert report.verdict.serious and words in report.verdict.lines[0]
-        outcomes = [judge(report, Limits(min_worst_accuracy=0.1), strict=each).outcome for each in (False, True)]
+        outcomes = [Judgement(report, Limits(min_worst_accuracy=0.1), strict=each).outcome for each in (False, True)]
         assert outcomes == ["failed", "failed"]
     assert not evaluate(*clinic()).verdict.useless
 
@@ -181,26 +181,26 @@ def test_each_reservation_is_named():
     z, y, table = clinic()
     table["rare"] = np.arange(3000) < 5
     limits = Limits(min_worst_accuracy=0.7)
-    assert judge(evaluate(z + 0.3, y, table.sex), limits).outcome == "passed"
+    assert Judgement(evaluate(z + 0.3, y, table.sex), limits).outcome == "passed"
     exempt = evaluate(z, y, Groups({"sex": ["F", "M"]}, flags=["rare"], min_rows=10), table=table)
-    assert "rare (5 rows)" in str(judge(exempt, limits).reservations)
-    assert "Class 1 is mostly wrong" in str(judge(evaluate(z - 3, y, table.sex), limits).reservations)
+    assert "rare (5 rows)" in str(Judgement(exempt, limits).reservations)
+    assert "Class 1 is mostly wrong" in str(Judgement(evaluate(z - 3, y, table.sex), limits).reservations)
     both = evaluate(np.stack([z, z], 1), np.stack([y, y], 1), labels=["a", "b"])
     both.certify(accuracy=0.6, label="a")
-    assert "1 of the 2 labels were not checked: b" in str(judge(both).reservations)
+    assert "1 of the 2 labels were not checked: b" in str(Judgement(both).reservations)
     report = evaluate(z + 0.3, y, table.sex)
     assert report.certify(accuracy=0.7).coverage == 1
-    found = judge(report, Limits(min_worst_accuracy=0.92))
+    found = Judgement(report, Limits(min_worst_accuracy=0.92))
     assert found.outcome == "passed with reservations" and "missed at the certified threshold" in found.reservations[-1]
 
 
 def test_the_true_obstacle_and_enough_digits():
     z, y, table = clinic()
     report = evaluate(z - 1, y, table.sex)
-    assert "`class_accuracy` is not met" in report.certify(accuracy=0.7, class_accuracy=0.95).message
-    assert "`min_group_coverage` blocks" in report.certify(accuracy=0.93, min_group_coverage=0.99).message
+    assert "class 1 blocks" in report.certify(accuracy=0.7, class_accuracy=0.95).message
+    assert "A lower `min_group_coverage`" in report.certify(accuracy=0.93, min_group_coverage=0.99).message
     lowest = report.to_frame()["accuracy"].min()
-    (check,) = judge(evaluate(z - 1, y, table.sex), Limits(min_worst_accuracy=round(lowest + 1e-5, 5))).checks
+    (check,) = Judgement(evaluate(z - 1, y, table.sex), Limits(min_worst_accuracy=round(lowest + 1e-5, 5))).checks
     shown, limit = (float(text.split("%")[0].split()[-1]) for text in (check.found, check.limit))
     assert not check.passed and shown < limit
 
