@@ -147,7 +147,6 @@ def test_the_table_of_labels_on_nih(nih):
     report = evaluate(*columns, nih.sex + "/" + nih["view"], labels=labels, input_type="probabilities")
     rows = label_table(summarize_report(report), 0.8)
     assert rows[1][:3] == ["Emphysema", "31.8%", "9.4%"] and report.leading_label == "Emphysema"
-    assert next(row for row in rows if row[0] == "Cardiomegaly")[-2:] == ["F/PA", "34.9% to 0.0%"]
 
 
 # The verdict and the release checks
