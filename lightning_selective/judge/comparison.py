@@ -22,6 +22,16 @@ if TYPE_CHECKING:
     from lightning_selective.certify.calibration import CalibrationSet
 
 _MOST_SENTENCES = 5  # about the groups that lose, and as many about those that gain
+_FACTS = {
+    "size": "numbers of rows",
+    "group_names": "group names",
+    "group_weights": "`group_weights`",
+    "target": "targets",
+    "group": "groups",
+    "members": "overlapping groups",
+    "cluster": "clusters",
+    "table_row": "places in the data",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,27 +114,10 @@ def _changes(start: str, frame: Any) -> list[str]:
     return largest + _naming(f"{start} also on", frame[_MOST_SENTENCES:])
 
 
-def check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
+def _check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
     """Raise unless all that is known of the rows, other than the models' outputs, is the same."""
-
-    def facts(rows: CalibrationSet) -> dict[str, Any]:
-        return {
-            "numbers of rows": rows.size,
-            "group names": rows.group_names,
-            "`group_weights`": rows.group_weights,
-            "targets": rows.target,
-            "groups": rows.group,
-            "overlapping groups": rows.members,
-            "clusters": rows.cluster,
-            "places in the data": rows.table_row,
-        }
-
-    if new.cluster is not None and baseline.cluster is not None and not np.array_equal(new.cluster, baseline.cluster):
-        # The same clusters may have other ids.
-        new, baseline = (rows._replace(cluster=pandas.factorize(rows.cluster)[0]) for rows in (new, baseline))
-    of_baseline = facts(baseline)
-    for name, fact in facts(new).items():
-        if not np.array_equal(fact, of_baseline[name]):
+    for field, name in _FACTS.items():
+        if not np.array_equal(getattr(new, field), getattr(baseline, field)):
             raise ValueError(
                 f"A comparison needs the same rows in the same order, but the {name} differ between this model "
                 f"({new.size:,} rows) and the baseline ({baseline.size:,}). Evaluate both on the same rows, "
@@ -174,25 +167,19 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     kept = np.flatnonzero(is_kept[row])
     row, group = row[kept], group[kept]
     is_correct = rows.is_correct[row]
-    counts = np.bincount(2 * group + is_correct, minlength=2 * num_groups).reshape(-1, 2)
-    wrong, correct = counts.T
-    size = wrong + correct
-    accuracy, spread = correct / size, np.sqrt(wrong * correct / size)
-    unit = row if rows.cluster is None else rows.cluster[row]
+    size = np.bincount(group, minlength=num_groups)
+    accuracy = np.bincount(group, is_correct, num_groups) / size
+    spread = np.sqrt(size * accuracy * (1 - accuracy))
+    unit = row
+    if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
+        packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster)
+        moments = cluster_moments(packed.map(torch.from_numpy), ~is_kept, num_groups, 2)[0]
+        unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
     # Entries of the same cluster are summed. Dividing by `size`, as a residual is defined, would change no cosine.
     residuals = csr_array((is_correct - accuracy[group], (unit, group)), shape=(rows.size, num_groups))
-    norm = spread
-    if rows.cluster is not None:
-        norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
-        size = size / _design_effect(rows, is_kept, counts)
+    norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
     low, high = wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z)
     return _Estimate(accuracy, accuracy - low.numpy(), high.numpy() - accuracy, spread, residuals, norm)
-
-
-def _design_effect(rows: CalibrationSet, is_kept: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The same that widens the curves' intervals. ``counts`` has each group's kept wrong and correct rows."""
-    packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster).map(torch.from_numpy)
-    return accuracy_design_effect(cluster_moments(packed, ~is_kept, len(counts), 2)[0])[:-1, 0].numpy()
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
@@ -200,8 +187,9 @@ def compare(
     new: CalibrationSet, baseline: CalibrationSet, thresholds: Sequence[float], coverage: float, delta: float
 ) -> Comparison:
     """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
-    check_same_rows(new, baseline)
-    baseline = baseline._replace(cluster=new.cluster)  # so that a code means the same cluster in both
+    if new.cluster is not None and baseline.cluster is not None:  # the same clusters may have other ids
+        new, baseline = (rows._replace(cluster=pandas.factorize(rows.cluster)[0]) for rows in (new, baseline))
+    _check_same_rows(new, baseline)
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))

@@ -1,177 +1,253 @@
 """The statistical tests behind a verdict. docs/decisions.md has the method.
 
-In every array of counts, the last axis is (wrong rows, correct rows).
+In every tensor of counts, the last axis is (wrong rows, correct rows). All the tests are exact and one-sided.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.functional.significance import below_reference_p, change_p, deflate
 
-_TESTED_COVERAGES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # testing all 200 points would cost power
 CLEAR_GAP, WIDE_GAP = 0.05, 0.2
 FEW_ROWS = 30
+_TESTED_COVERAGES = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # testing all 200 points would cost power
+_TRENDS = ("no clear change", "rises", "falls", "mixed", "too few rows")
+
+
+class JudgedGroup(NamedTuple):
+    """One group at the judged coverage. A finding is true if the difference is both large and significant."""
+
+    name: str
+    rows: int
+    before: float
+    """Its accuracy without abstention."""
+    others: float
+    """The accuracy of the answered rows outside it."""
+
+    kept: int
+    coverage: float
+    accuracy: float
+    low: float
+    high: float
+    reference: float
+    """Its group-agnostic accuracy."""
+    right_kept: float
+    """The share of its correct rows that is answered."""
+
+    is_behind: bool
+    """Whether it is less accurate than the other rows."""
+    falls: bool
+    """Whether abstaining lowers its accuracy."""
+    is_below_reference: bool
+    is_referred: bool
+    """Whether it is abstained on more often than the other rows."""
+    is_serious: bool
+
+    @property
+    def has_finding(self) -> bool:
+        return self.is_serious or self.is_behind or self.is_below_reference or self.is_referred
 
 
 class Findings(NamedTuple):
-    """What is both large and significant at one point of the curves. The arrays have an entry for each group."""
+    """What the tests found at one point of the curves."""
 
-    point: int
-    others: np.ndarray
-    """The accuracy of the answered rows outside the group."""
-    behind: np.ndarray
-    falls: np.ndarray
-    below_reference: np.ndarray
-    referred: np.ndarray
-    serious: np.ndarray
-    caution: np.ndarray
+    groups: list[JudgedGroup]
+    coverage: float
+    is_weighted: bool
     sacrificed_class: int | None
+    class_rates: list[list[float]]
+    """For each of two classes: its accuracy without abstention, its accuracy with it, and its coverage."""
     backwards: bool
     p_value: float
-    """The least among the serious findings, corrected for all the tests."""
+    """The least among the serious findings, corrected for all the tests. It is 1 if there is none."""
 
 
-def find(curves: SelectiveCurves, point: int, level: float, min_gap: float, is_own: bool) -> Findings:
-    """Run the tests of the status, which share ``level``. ``is_own`` says that the confidence is the user's."""
-    total, kept, other, other_kept = (counts[:, 0] for counts in _counts(curves, [point]))
-    effect = curves.group_design_effect[:, point].numpy()
+def find(
+    curves: SelectiveCurves, names: list[str], point: int, level: float, min_gap: float, is_own_confidence: bool
+) -> Findings:
+    """Run the tests of the status, which share ``level``. Sizes come from the rates, and so have any weights."""
     is_tested = _is_tested(curves)
-    num_tests = 4 * is_tested.sum() + 6  # four for each group, and two for each class and for the confidence
+    num_tests = 4 * int(is_tested.sum()) + 6  # four for each group, and two for each class and for the confidence
+    level /= num_tests
 
-    def corrected(p_values: np.ndarray, size: np.ndarray, least: float) -> np.ndarray:
+    def if_large(p_values: Tensor, size: Tensor, least: float) -> Tensor:
         # The rates are float32, so a size of exactly `least` needs the slack.
-        return np.where(is_tested & (size >= least - 1e-6), num_tests * p_values, np.inf)
+        return p_values.where(is_tested & (size >= least - 1e-6), 1)
 
-    # The sizes come from rates, which have any weights. The tests come from counts.
-    share = curves.group_share.double().numpy()
-    accuracy, answered = curves.group_accuracy[:, point].numpy(), curves.group_coverage[:, point].numpy()
-    coverage, average = curves.coverage[point].item(), curves.accuracy[point].item()
+    share, coverage = curves.group_share.double(), curves.coverage[point].double()
+    accuracy, answered = curves.group_accuracy[:, point], curves.group_coverage[:, point]
+    before = curves.group_count_correct / curves.group_count
     others_answered = coverage - share * answered
-    with np.errstate(invalid="ignore", divide="ignore"):
-        others = (coverage * average - share * answered * np.nan_to_num(accuracy)) / others_answered
-        others = np.where(others_answered > 1e-6, others.clip(0, 1), np.nan)
-        fewer_answers = others_answered / (1 - share) - answered
-        fall = total[:, 1] / total.sum(1) - accuracy
+    others = (coverage * curves.accuracy[point] - share * answered * accuracy.nan_to_num()) / others_answered
+    others = others.clamp(0, 1).where(others_answered > 1e-6, torch.nan)
 
-    accuracy_effect = curves.group_accuracy_effect[:, point, None].numpy()
-    p_behind = corrected(_p_falls(kept + other_kept, kept, accuracy_effect), others - accuracy, CLEAR_GAP)
-    p_falls = corrected(_p_falls(total, kept, effect), fall, min_gap)
-    p_below = corrected(_p_below_reference(curves, [point])[:, 0], -curves.agnostic_gap[:, point].numpy(), min_gap)
-    # Here the last axis is (the other rows, the group's).
-    rows, kept_rows = np.stack([other, total], 1).sum(2), np.stack([other_kept, kept], 1).sum(2)
-    p_referred = corrected(_p_falls(rows, kept_rows, effect.max(1, keepdims=True)), fewer_answers, CLEAR_GAP)
+    kept, dropped, rest_kept, _ = counts = _counts(curves, [point])[:, :, 0]
+    effect, accuracy_effect = curves.group_design_effect[:, point], curves.group_accuracy_effect[:, point, None]
+    p_behind = if_large(exact_p(less_accurate, accuracy_effect, kept, rest_kept), others - accuracy, CLEAR_GAP)
+    p_falls = if_large(exact_p(less_accurate, effect, kept, dropped), before - accuracy, min_gap)
+    p_below = if_large(exact_p(below_reference, effect, *counts), -curves.agnostic_gap[:, point], min_gap)
+    p_referred = _less_often_kept(effect.amax(1, keepdim=True), *counts)
+    p_referred = if_large(p_referred, others_answered / (1 - share) - answered, CLEAR_GAP)
+    p_serious = p_falls.minimum(if_large(p_behind, others - accuracy, WIDE_GAP))
 
-    p_serious = np.minimum(p_falls, np.where(others - accuracy >= WIDE_GAP - 1e-6, p_behind, np.inf))
-    p_sacrificed = num_tests * _p_sacrificed(curves, point, effect.max(), min_gap)
-    p_backwards = np.inf
-    if is_own and average < full_rates(curves)[2]:
-        # The direction is that at this point. Few rows are dropped there, so an even split may give the evidence.
-        points = [point, int((curves.requested_coverage - 0.5).abs().argmin())]
-        pooled = total[0] + other[0], curves.outcome_kept.numpy().sum(0).T[points]
-        p_backwards = num_tests * _p_falls(*pooled, curves.group_design_effect[:, points].max().numpy()).min()
-    least = float(min(*p_serious, *p_sacrificed, p_backwards))
+    class_rates, p_sacrificed = _test_classes(curves, point, min_gap)
+    p_backwards = _test_confidence(curves, point) if is_own_confidence else 1.0
+    least = float(min(p_serious.min(), p_sacrificed.min(), p_backwards))
+
+    by_point = (
+        curves.group_kept,
+        curves.group_coverage,
+        curves.group_accuracy,
+        curves.group_accuracy_low,
+        curves.group_accuracy_high,
+        curves.agnostic_accuracy,
+        curves.group_tpr,
+    )
+    are_found = torch.stack([p_behind, p_falls, p_below, p_referred, p_serious]) <= level
+    columns = curves.group_count, before, others, *(field[:, point] for field in by_point), *are_found
     return Findings(
-        point=point,
-        others=others,
-        behind=p_behind <= level,
-        falls=p_falls <= level,
-        below_reference=p_below <= level,
-        referred=p_referred <= level,
-        serious=p_serious <= level,
-        caution=np.min([p_behind, p_below, p_referred], 0) <= level,
+        groups=list(map(JudgedGroup, names, *map(Tensor.tolist, columns))),
+        coverage=float(coverage),
+        is_weighted=not share.float().allclose(curves.group_count / curves.outcome_count.sum(), equal_nan=True),
         sacrificed_class=int(p_sacrificed.argmin()) if p_sacrificed.min() <= level else None,
-        backwards=bool(p_backwards <= level),
-        p_value=least if least <= level else 1.0,
+        class_rates=class_rates.T.tolist(),
+        backwards=p_backwards <= level,
+        p_value=num_tests * least if least <= level else 1.0,
     )
 
 
-def full_rates(curves: SelectiveCurves) -> list[float]:
-    """Specificity, sensitivity and accuracy without abstention. They are counted if the curves lack full coverage."""
-    full = curves.requested_coverage.argmax()
-    if curves.requested_coverage[full] == 1:
-        return [rate[full].item() for rate in (curves.specificity, curves.sensitivity, curves.accuracy)]
-    return [(counts[1] / counts.sum()).item() for counts in (*curves.outcome_count, curves.outcome_count.sum(0))]
+def _without_abstention(curves: SelectiveCurves, rates: Tensor, counts: Tensor) -> Tensor:
+    """Return the ``rates`` at full coverage. If the curves lack it, the ``counts`` must do, which have no weights."""
+    highest, point = curves.requested_coverage.max(0)
+    return rates[..., point] if highest == 1 else counts[..., 1] / counts.sum(-1)
 
 
-def _p_sacrificed(curves: SelectiveCurves, point: int, effect: np.ndarray, min_gap: float) -> np.ndarray:
-    """Test whether each of two classes gets less accurate, or gets under half the usual share of answers."""
-    total, kept = curves.outcome_count.numpy(), curves.outcome_kept[:, :, point].numpy()
-    if not total.any(1).all():
-        return np.ones(2)
-    accuracy, answered = class_rates(curves, point)
-    p_falls = np.where(full_rates(curves)[:2] - accuracy >= min_gap, _p_falls(total, kept, effect), 1)
-    # That the positives' share of the rows rose, and that it fell.
-    p_starved = change_p(*deflate(total.sum(1), kept.sum(1), effect))
-    return np.minimum(p_falls, np.where(2 * answered < curves.coverage[point].item(), p_starved, 1))
+def _test_classes(curves: SelectiveCurves, point: int, min_gap: float) -> tuple[Tensor, Tensor]:
+    """Return two classes' rates, and the p-values that each gets less accurate or under half the usual coverage."""
+    total, kept = curves.outcome_count, curves.outcome_kept[..., point]
+    dropped, effect = total - kept, curves.group_design_effect[:, point].max()
+    accuracy = torch.stack([curves.specificity, curves.sensitivity])
+    before, after = _without_abstention(curves, accuracy, total), accuracy[:, point]
+    answered = torch.stack([curves.negative_coverage, curves.positive_coverage])[:, point]
+    p_falls = exact_p(less_accurate, effect, kept, dropped).where((before - after >= min_gap) & total.any(1).all(), 1)
+    p_starved = _less_often_kept(effect, kept, dropped, kept.flip(0), dropped.flip(0))
+    p_starved = p_starved.where(2 * answered < curves.coverage[point], 1)
+    return torch.stack([before, after, answered]), p_falls.minimum(p_starved)
 
 
-def class_rates(curves: SelectiveCurves, point: int) -> tuple[np.ndarray, np.ndarray]:
-    """The accuracy of the negatives and the positives, and the share of each that is answered. NaN for other tasks."""
-    accuracy = np.array([curves.specificity[point], curves.sensitivity[point]])
-    return accuracy, np.array([curves.negative_coverage[point], curves.positive_coverage[point]])
+def _test_confidence(curves: SelectiveCurves, point: int) -> float:
+    """Return the p-value that the kept rows are less accurate than the dropped ones, if they are so at ``point``."""
+    total = curves.outcome_count.sum(0)
+    if not curves.accuracy[point] < _without_abstention(curves, curves.accuracy, total):
+        return 1.0
+    # Few rows may be dropped at this point, so an even split may give the evidence too.
+    points = [point, int((curves.requested_coverage - 0.5).abs().argmin())]
+    kept = curves.outcome_kept.sum(0).T[points]
+    return float(exact_p(less_accurate, curves.group_design_effect[:, points].max(), kept, total - kept).min())
 
 
-def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], list[str]]:
-    """Each group's p-value that it is below its reference at any of ten coverages, and its trend."""
-    points = _tested_points(curves.requested_coverage.numpy())
-    total, kept, _, _ = _counts(curves, points)
-    trends = _trends(total, kept, curves.group_design_effect.double().numpy()[:, points], alpha)
-    num_tests = max(1, _is_tested(curves).sum() * len(points))
-    return (num_tests * _p_below_reference(curves, points)).min(1, initial=1.0).tolist(), trends
+def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[Tensor, list[str]]:
+    """Return each group's p-value that it is below its reference at any of ten coverages, and its trend."""
+    points = _tested_points(curves.requested_coverage.tolist())
+    counts, effect = _counts(curves, points), curves.group_design_effect[:, points]
+    is_tested = _is_tested(curves)[:, None].expand(-1, len(points))
+    is_below = is_tested & (curves.agnostic_gap[:, points] < 0)
+    p_values = torch.ones(len(effect), len(points) + 1, dtype=torch.float64)  # the last column caps them at 1
+    p_values[:, :-1][is_below] = is_tested.sum() * exact_p(below_reference, effect[is_below], *counts[:, is_below])
+
+    # Steps between neighbours catch a turn, and comparing with full coverage catches a slow drift.
+    kept = torch.cat([_wrong_and_correct(curves.group_count, curves.group_count_correct)[:, None], counts[0]], 1)
+    pairs = {*pairwise(range(len(points) + 1)), *((0, later + 1) for later in range(len(points)))}
+    earlier, later = torch.tensor([*pairs], dtype=torch.int64).view(-1, 2).T
+    stay, leave, effect = kept[:, later], kept[:, earlier] - kept[:, later], effect[:, later - 1]
+    has_fallen = stay[..., 1:] * leave[..., :1] < stay[..., :1] * leave[..., 1:]
+    p_change = exact_p(less_accurate, effect, stay.where(has_fallen, leave), leave.where(has_fallen, stay))
+    is_clear, has_fallen = 2 * len(pairs) * p_change <= alpha, has_fallen[..., 0]
+    rises, falls = (is_clear & ~has_fallen).any(1), (is_clear & has_fallen).any(1)
+    trends = (rises + 2 * falls).masked_fill(curves.group_count < FEW_ROWS, -1)
+    return p_values.amin(1), [_TRENDS[trend] for trend in trends.tolist()]
 
 
-def _is_tested(curves: SelectiveCurves) -> np.ndarray:
-    return ((curves.group_count > 0) & ~curves.group_is_small).numpy()
+def _tested_points(requested: list[float]) -> list[int]:
+    """Return up to ten points below full coverage, from the highest down. They do not depend on the data."""
+    coverages = set(requested) - {1}
+    if len(coverages) > len(_TESTED_COVERAGES):
+        coverages = {min(coverages, key=lambda each: abs(each - wanted)) for wanted in _TESTED_COVERAGES}
+    return [requested.index(coverage) for coverage in sorted(coverages, reverse=True)]
 
 
-def _counts(curves: SelectiveCurves, points: list[int]) -> tuple[np.ndarray, ...]:
-    """``[groups, 1 or points, 2]`` each: a group's rows, those that are kept, and the same for the other rows."""
-    total = _wrong_and_correct(curves.group_count.numpy(), curves.group_count_correct.numpy())[:, None]
-    kept = _wrong_and_correct(curves.group_kept.numpy(), curves.group_kept_correct.numpy())[:, points]
-    return total, kept, curves.outcome_count.numpy().sum(0) - total, curves.outcome_kept.numpy().sum(0).T[points] - kept
+def _is_tested(curves: SelectiveCurves) -> Tensor:
+    return (curves.group_count > 0) & ~curves.group_is_small
 
 
-def _p_falls(total: np.ndarray, kept: np.ndarray, effect: np.ndarray) -> np.ndarray:
-    """Fisher's p-value that the ``kept`` rows are less accurate than the rest of ``total``."""
-    return change_p(*deflate(total, kept, effect))[..., 1]
+def _wrong_and_correct(rows: Tensor, correct: Tensor) -> Tensor:
+    return torch.stack([rows - correct, correct], -1)
 
 
-def _p_below_reference(curves: SelectiveCurves, points: list[int]) -> np.ndarray:
-    total, kept, other, other_kept = _counts(curves, points)
-    effect = curves.group_design_effect.double().numpy()[:, points]
-    own, own_kept = deflate(total, kept, effect)
-    rest, rest_kept = deflate(other, other_kept, effect)
-    below = (curves.agnostic_gap.numpy()[:, points] < 0) & _is_tested(curves)[:, None]
-    p_values = np.ones(below.shape)
-    p_values[below] = below_reference_p(own[below], own_kept[below], (own + rest)[below], (own_kept + rest_kept)[below])
-    return p_values
+def _counts(curves: SelectiveCurves, points: list[int]) -> Tensor:
+    """Return ``[4, groups, points, 2]``: each group's kept and dropped rows, and the same of all the other rows."""
+    total = _wrong_and_correct(curves.group_count, curves.group_count_correct)[:, None]
+    kept = _wrong_and_correct(curves.group_kept[:, points], curves.group_kept_correct[:, points])
+    rest_kept = curves.outcome_kept.sum(0).T[points] - kept
+    return torch.stack([kept, total - kept, rest_kept, curves.outcome_count.sum(0) - total - rest_kept])
 
 
-def _wrong_and_correct(rows: np.ndarray, correct: np.ndarray) -> np.ndarray:
-    return np.stack([rows - correct, correct], -1)
+def _less_often_kept(effect: Tensor, *counts: Tensor) -> Tensor:
+    """Test whether a group's share of the kept rows is below its share of the dropped ones, given its `_counts`."""
+    kept, dropped, rest_kept, rest_dropped = torch.stack(counts).sum(-1)
+    return exact_p(less_accurate, effect, torch.stack([rest_kept, kept], -1), torch.stack([rest_dropped, dropped], -1))
 
 
-def _tested_points(requested: np.ndarray) -> list[int]:
-    """Up to ten points below full coverage, from the highest down. They depend on the request, not on the data."""
-    coverages, points = np.unique(requested, return_index=True)
-    points = points[coverages < 1][::-1]
-    if len(points) > len(_TESTED_COVERAGES):
-        distances = np.abs(np.subtract.outer(_TESTED_COVERAGES, requested[points]))
-        points = points[np.unique(distances.argmin(1))]
-    return points.tolist()
+# The exact tests
 
 
-def _trends(total: np.ndarray, kept: np.ndarray, effect: np.ndarray, alpha: float) -> list[str]:
-    """How each group's accuracy moves as the coverage drops."""
-    # Steps between neighbours catch a turn; comparing with full coverage catches a slow drift.
-    counts = np.concatenate([total, kept], 1)
-    pairs = [*pairwise(range(counts.shape[1])), *((0, later) for later in range(2, counts.shape[1]))]
-    earlier, later = np.array(pairs, dtype=int).reshape(-1, 2).T
-    before, after = deflate(counts[:, earlier], counts[:, later], effect[:, later - 1])
-    p_values = change_p(before, after)
-    rises, falls = np.transpose((p_values <= alpha / max(1, 2 * len(pairs))).any(1))
-    words = np.array(["no clear change", "rises", "falls", "mixed"])[rises + 2 * falls]
-    return np.where(total.sum((1, 2)) >= FEW_ROWS, words, "too few rows").tolist()
+def exact_p(test: Callable[..., Tensor], effect: Tensor, *counts: Tensor) -> Tensor:
+    """Run ``test`` on many tables of ``counts`` at once, and return the p-values.
+
+    Dividing by the design ``effect`` gives the independent rows that say as much (Rao and Scott, 1992). The test gets
+    each count as ``[2, tables]``, in pieces that bound the memory.
+    """
+    tables = (torch.stack(counts).double() / effect).round()
+    pieces = tables.flatten(1, -2).mT.contiguous().split(1024, 2)
+    return torch.cat([test(*piece) for piece in pieces]).view(tables.shape[1:-1])
+
+
+def less_accurate(rows: Tensor, others: Tensor) -> Tensor:
+    """Fisher's test that ``rows`` are less accurate than the ``others``."""
+    correct, chance = _hypergeometric(rows.sum(0), others.sum(0), rows[1] + others[1])
+    return (chance * (correct <= rows[1])).sum(0)
+
+
+def below_reference(kept: Tensor, dropped: Tensor, rest_kept: Tensor, rest_dropped: Tensor) -> Tensor:
+    """Return the chance of a group accuracy this low if confidence were independent of the group, given correctness.
+
+    The group's kept wrong rows and kept correct rows are then independent hypergeometric draws from all the rows.
+    """
+    draws = map(_hypergeometric, kept + dropped, rest_kept + rest_dropped, kept + rest_kept)
+    (wrong, wrong_chance), (correct, correct_chance) = draws
+    # For each number of wrong rows, find the most correct ones that give an accuracy this low.
+    place = (wrong * kept[1] / kept[0].clamp_min(1)).long() - correct[0].long()
+    at_most = correct_chance.cumsum(0).gather(0, place.clamp(0, len(correct) - 1))
+    return (wrong_chance * at_most * ((place >= 0) & (wrong > 0))).sum(0).where(kept[0] > 0, 1)
+
+
+def _hypergeometric(own: Tensor, other: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw from ``own`` and ``other`` rows. Return ``[values, tables]``: how many may be own ones, and the chances.
+
+    SciPy's ``hypergeom`` takes several times as long on 400 to 50,000 rows.
+    """
+    size = (own + other).clamp_min(1)
+    mean = drawn * own / size
+    reach = 10 * (mean * other * (size - drawn)).sqrt() / size + 30  # the tails beyond are far too small to matter
+    low = (drawn - other).maximum(mean - reach).clamp_min(0).floor()
+    widths = own.minimum(drawn).minimum(mean + reach) - low
+    values = low + torch.arange(max(widths.tolist(), default=0) + 1)[:, None]
+    # Each chance is a multiple of the one before. Past the highest possible value, that multiple is 0.
+    ratio = (own + 1 - values) * (drawn + 1 - values) / (values * (other - drawn + values))
+    ratio[0] = 1
+    chance = ratio.cumprod(0)
+    return values, chance / chance.sum(0)

@@ -2,21 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from itertools import compress
+from typing import Any
+
+from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.functional.curves import on_host
 from lightning_selective.functional.theory import histogram_moments
-from lightning_selective.judge import sentences
-from lightning_selective.judge.findings import find, over_coverages
+from lightning_selective.judge.findings import FEW_ROWS, find, over_coverages
+from lightning_selective.judge.sentences import Context, Status, tell, why_useless
 from lightning_selective.task import MIN_GAP
 from lightning_selective.text import group_name, listing, percent, printable
 
 ALPHA = 0.05
 USUAL_COVERAGE = 0.8
-Status = Literal["ok", "caution", "serious"]
 STATUSES: tuple[Status, ...] = ("ok", "caution", "serious")
+_TRENDS = {
+    "falls": "As coverage drops, accuracy falls",
+    "mixed": "As coverage drops, accuracy both rises and falls",
+    "rises": "As coverage drops, accuracy rises",
+    "too few rows": "There are too few rows to rule out a gap",
+}
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ def verdict(
     alpha, min_gap = options.check_float("alpha", alpha, "(0, 1)"), options.check_float("min_gap", min_gap, "[0, 1]")
     coverage = options.check_float("coverage", coverage, "(0, 1]")
     curves = on_host(curves)
-    return judge_curves(curves, curves, group_names, coverage, alpha, min_gap, sentences.Context())
+    return judge_curves(curves, curves, group_names, coverage, alpha, min_gap, Context())
 
 
 def judge_curves(
@@ -131,7 +139,7 @@ def judge_curves(
     coverage: float,
     alpha: float,
     min_gap: float,
-    context: sentences.Context,
+    context: Context,
 ) -> Verdict:
     """The status is of ``judged``, at its point nearest to ``coverage``. ``curves`` gives the details."""
     names = options.check_group_names(group_names, len(curves.group_count))
@@ -142,33 +150,48 @@ def judge_curves(
     if context.look:
         # These shares sum to 1 however long the run is, and need no independence between the looks.
         level /= context.look * (context.look + 1)
-    found = find(judged, point, level, min_gap, context.is_own_confidence)
+    found = find(judged, list(map(group_name, names)), point, level, min_gap, context.is_own_confidence)
     by_class = curves.outcome_count.numpy()
-    useless = sentences.why_useless(*context.by_class or (by_class, by_class[:, 1] + by_class[::-1, 0]))
+    useless = why_useless(*context.by_class or (by_class, by_class[:, 1] + by_class[::-1, 0]))
 
     p_values, trends = over_coverages(curves, alpha)
-    is_below = [p_value <= alpha for p_value in p_values]
-    moments = (moment.tolist() for moment in histogram_moments(curves.margin_edges, curves.margin_counts))
-    rows = curves.group_count.tolist()
-    groups = tuple(map(GroupVerdict, names, rows, is_below, p_values, trends, *moments, found.serious.tolist()))
+    moments = histogram_moments(curves.margin_edges, curves.margin_counts)
+    rows, is_below, p_values, *moments = map(Tensor.tolist, (curves.group_count, p_values <= alpha, p_values, *moments))
+    is_serious = [group.is_serious for group in found.groups]
+    groups = tuple(map(GroupVerdict, names, rows, is_below, p_values, trends, *moments, is_serious))
     if not by_class.any():
         return Verdict(groups, without_results("There are no rows to judge."))
 
-    status: Status = "caution" if found.caution.any() else "ok"
-    if useless or found.backwards or found.sacrificed_class is not None or found.serious.any():
+    p_value = 0.0 if useless else found.p_value
+    status: Status = "caution" if any(group.has_finding for group in found.groups) else "ok"
+    if p_value < 1:
         status = "serious"
-    lines = sentences.tell(judged, list(map(group_name, names)), found, useless, context)
     return Verdict(
         groups=groups,
-        lines=(*lines, *sentences.other_coverages(groups, int(curves.worst_group))),
+        lines=(*tell(found, status, useless, context), *_other_coverages(groups, groups[curves.worst_group])),
         sacrificed_class=found.sacrificed_class,
-        p_value=0.0 if useless else found.p_value,
+        p_value=p_value,
         useless=bool(useless),
-        referred=tuple(names[group] for group in found.referred.nonzero()[0]),
+        referred=tuple(compress(names, (group.is_referred for group in found.groups))),
         backwards=found.backwards,
         status=status,
         coverage=round(requested[point].item(), 6),
     )
+
+
+def _other_coverages(groups: Sequence[GroupVerdict], worst: GroupVerdict) -> list[str]:
+    """Give the details that do not bear on the status."""
+    below = [group_name(group.name) for group in groups if group.below_reference]
+    reference = "below its group-agnostic reference, its accuracy if abstaining worked equally well in every group"
+    lines = [f"Significantly {reference}, at some coverage: {listing(below) or 'no group'}."]
+    for trend, opening in _TRENDS.items():
+        names = [group_name(group.name) for group in groups if group.trend == trend]
+        if names:
+            lines.append(f"{opening} for {listing(names)}.")
+    if worst.rows >= FEW_ROWS and worst.margin_std > 0:
+        shape = f"mean {worst.margin_mean:.2g}, spread {worst.margin_std:.2g} and skew {worst.margin_skew:.1f}"
+        lines.append(f"The margins (confidences, negated where wrong) of {group_name(worst.name)} have {shape}.")
+    return lines
 
 
 def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:

@@ -8,7 +8,7 @@ from toys import assert_close
 from benchmarks.guarantees import NULL_DESIGNS, alarms_over_a_run, false_alarm_rate
 from lightning_selective import functional as F
 from lightning_selective import verdict
-from lightning_selective.functional.significance import below_reference_p, change_p
+from lightning_selective.judge.findings import below_reference, exact_p, less_accurate
 from recipes.simulation import simulate
 
 
@@ -24,13 +24,17 @@ def test_the_p_value_matches_enumerating_every_abstention():
     ]
     for seen in {outcome for outcome in outcomes if outcome[0]}:
         as_low = [w + c > 0 and c / (w + c) <= seen[1] / sum(seen) for w, c in outcomes]
-        assert_close(below_reference_p((3, 2), seen, (5, 6), (2, 3)), sum(as_low) / len(outcomes), 1e-12)
+        kept = torch.tensor([seen])
+        rest_kept = torch.tensor([2, 3]) - kept
+        counts = kept, torch.tensor([3, 2]) - kept, rest_kept, torch.tensor([2, 4]) - rest_kept
+        assert_close(exact_p(below_reference, 1, *counts), [sum(as_low) / len(outcomes)], 1e-12)
 
 
 def test_trend_tests_are_fishers():
-    table = [[9000, 800], [2900, 300]]
-    expected = [stats.fisher_exact(table, alternative=side).pvalue for side in ("greater", "less")]
-    assert change_p((1100, 11900), (800, 9000)) == pytest.approx(expected, abs=1e-9)
+    means = torch.tensor([[0.5, 0.5], [2, 9], [40, 20], [900, 9000]]).repeat(2, 15, 1)
+    rows, others = torch.poisson(means, torch.Generator().manual_seed(0)).long()
+    expected = [stats.fisher_exact(table, "greater").pvalue for table in torch.stack([rows, others], 1)]
+    assert exact_p(less_accurate, 1, rows, others).tolist() == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("design", NULL_DESIGNS)
