@@ -187,7 +187,8 @@ def compare(
     new: CalibrationSet, baseline: CalibrationSet, thresholds: Sequence[float], coverage: float, delta: float
 ) -> Comparison:
     """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
-    if new.cluster is not None and baseline.cluster is not None:  # the same clusters may have other ids
+    if new.cluster is not None and baseline.cluster is not None and not np.array_equal(new.cluster, baseline.cluster):
+        # The same clusters may have other ids.
         new, baseline = (rows._replace(cluster=pandas.factorize(rows.cluster)[0]) for rows in (new, baseline))
     _check_same_rows(new, baseline)
     groups = np.arange(len(new.group_names))

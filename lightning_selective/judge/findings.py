@@ -209,17 +209,17 @@ def exact_p(test: Callable[..., Tensor], effect: Tensor, *counts: Tensor) -> Ten
     """Run ``test`` on many tables of ``counts`` at once, and return the p-values.
 
     Dividing by the design ``effect`` gives the independent rows that say as much (Rao and Scott, 1992). The test gets
-    each count as ``[2, tables]``, in pieces that bound the memory.
+    each count as ``[2, tables, 1]``, in pieces that bound the memory.
     """
     tables = (torch.stack(counts).double() / effect).round()
-    pieces = tables.flatten(1, -2).mT.contiguous().split(1024, 2)
+    pieces = tables.flatten(1, -2).mT[..., None].split(512, 2)
     return torch.cat([test(*piece) for piece in pieces]).view(tables.shape[1:-1])
 
 
 def less_accurate(rows: Tensor, others: Tensor) -> Tensor:
     """Fisher's test that ``rows`` are less accurate than the ``others``."""
     correct, chance = _hypergeometric(rows.sum(0), others.sum(0), rows[1] + others[1])
-    return (chance * (correct <= rows[1])).sum(0)
+    return (chance * (correct <= rows[1])).sum(1)
 
 
 def below_reference(kept: Tensor, dropped: Tensor, rest_kept: Tensor, rest_dropped: Tensor) -> Tensor:
@@ -230,13 +230,13 @@ def below_reference(kept: Tensor, dropped: Tensor, rest_kept: Tensor, rest_dropp
     draws = map(_hypergeometric, kept + dropped, rest_kept + rest_dropped, kept + rest_kept)
     (wrong, wrong_chance), (correct, correct_chance) = draws
     # For each number of wrong rows, find the most correct ones that give an accuracy this low.
-    place = (wrong * kept[1] / kept[0].clamp_min(1)).long() - correct[0].long()
-    at_most = correct_chance.cumsum(0).gather(0, place.clamp(0, len(correct) - 1))
-    return (wrong_chance * at_most * ((place >= 0) & (wrong > 0))).sum(0).where(kept[0] > 0, 1)
+    place = (wrong * kept[1] / kept[0].clamp_min(1)).long() - correct[:, :1].long()
+    at_most = correct_chance.cumsum(1).gather(1, place.clamp(0, correct.shape[1] - 1))
+    return (wrong_chance * at_most * ((place >= 0) & (wrong > 0))).sum(1).where(kept[0, :, 0] > 0, 1)
 
 
 def _hypergeometric(own: Tensor, other: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw from ``own`` and ``other`` rows. Return ``[values, tables]``: how many may be own ones, and the chances.
+    """Draw from ``own`` and ``other`` rows. Return ``[tables, values]``: how many may be own ones, and the chances.
 
     SciPy's ``hypergeom`` takes several times as long on 400 to 50,000 rows.
     """
@@ -245,9 +245,9 @@ def _hypergeometric(own: Tensor, other: Tensor, drawn: Tensor) -> tuple[Tensor, 
     reach = 10 * (mean * other * (size - drawn)).sqrt() / size + 30  # the tails beyond are far too small to matter
     low = (drawn - other).maximum(mean - reach).clamp_min(0).floor()
     widths = own.minimum(drawn).minimum(mean + reach) - low
-    values = low + torch.arange(max(widths.tolist(), default=0) + 1)[:, None]
+    values = low + torch.arange(widths.numpy().max(initial=0) + 1, device="cpu")
     # Each chance is a multiple of the one before. Past the highest possible value, that multiple is 0.
     ratio = (own + 1 - values) * (drawn + 1 - values) / (values * (other - drawn + values))
-    ratio[0] = 1
-    chance = ratio.cumprod(0)
-    return values, chance / chance.sum(0)
+    ratio[:, 0] = 1
+    chance = ratio.cumprod(1)
+    return values, chance / chance.sum(1, keepdim=True)

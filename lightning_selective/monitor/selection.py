@@ -42,12 +42,11 @@ def refusal(
         all_inputs = all_inputs[:0]  # the step picks its rows from shared inputs, as with the nodes of one graph
     views = all_inputs, report.score_keys()
     if metric is None:
-        fingerprints = list(map(seen.Fingerprint.parse, monitored))
-        if not any(seen.have_returned(keys, fingerprints) for keys in views):
+        if not any(seen.have_returned(keys, monitored) for keys in views):
             return None
         metric = list(monitored.values())[-1]
     else:
-        monitored.update({str(seen.Fingerprint.of(keys, 256)): metric for keys in views})
+        monitored.update({seen.fingerprint(keys, 256): metric for keys in views})
         for oldest in list(monitored)[:-_MOST_FINGERPRINTS]:
             del monitored[oldest]
     return (
