@@ -340,15 +340,13 @@ class Report:
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
         judgement = Judgement(self, rules=list((triage or {}).values()), searches=searches, shipped=rule)
         comparisons = {} if baseline is None else compare_labels(self, baseline, self.coverage, verdicts.ALPHA)
-        title = title or Path(path).stem
-        page = review_page(judgement.report, title, judgement, judgement.rules, searches, comparisons, rule)
-        write_file(path, page)
+        write_file(path, review_page(judgement, title or Path(path).stem, comparisons))
 
     def _repr_html_(self) -> str:
         from lightning_selective.display.page import framed
         from lightning_selective.display.review import review_page
 
-        return framed(review_page(self, "this evaluation", Judgement(self)))
+        return framed(review_page(Judgement(self), "this evaluation", {}))
 
     def __str__(self) -> str:
         return f"{self.verdict}\n{printable(self.reading)}".rstrip()
@@ -395,10 +393,6 @@ class Report:
     # What the stages and the display read
 
     @property
-    def classes_are_groups(self) -> bool:
-        return self.task.classes_are_groups
-
-    @property
     def by_label(self) -> dict[str, "Report"]:
         """The report of each label, or this one under ""."""
         return self.labels or {"": self}
@@ -416,9 +410,13 @@ class Report:
         return next((claim for claim in own if claim and claim.certified), None)
 
     @property
+    def certified_threshold(self) -> float | None:
+        return self.claim.threshold if isinstance(self.claim, Certificate) else None
+
+    @property
     def certified_coverage(self) -> float | None:
         """The coverage at the threshold that ships. None if there is none, or if it answers none of these rows."""
-        threshold = getattr(self.claim, "threshold", None)
+        threshold = self.certified_threshold
         if threshold is None or self.held_out is None:
             return None
         return self.coverage_at(threshold) or None
@@ -465,17 +463,6 @@ class Report:
             is_crossed=self.task.scheme.is_crossed,
             group_weights=self.task.group_weights,
         )
-
-    def class_rates(self, at: int) -> tuple[Tensor, Tensor]:
-        """``[K]`` each: every true class's accuracy, and the share of it that is kept, at the point ``at``."""
-        samples = self.samples()
-        mass = self._mass_of(samples)
-        is_kept = samples.confidence >= float(self.curves.thresholds[at])
-        total, kept, correct = (
-            torch.from_numpy(np.bincount(samples.target, mass * part, self.rule.classes))
-            for part in (1, is_kept, is_kept & samples.is_correct)
-        )
-        return correct / kept, kept / total
 
     def class_accuracy(self, at: int) -> Tensor:
         """``[K]``: the accuracy of each true class at the point ``at`` of the curves."""

@@ -143,14 +143,6 @@ class Judgement:
         return True
 
 
-def rule_to_ship(report: Report, *_: object) -> object:
-    return report.claim
-
-
-def certified_coverage(report: Report, *_: object) -> object:
-    return report.certified_coverage
-
-
 def _require_made_from(rule: Triage, report: Report) -> None:
     sizes = [group.rows.total for group in rule.groups[1:]]
     has_same_rows = rule.label == report.label and sizes == report.curves.group_count.tolist()

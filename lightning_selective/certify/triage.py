@@ -150,9 +150,7 @@ class Triage(Claim):
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
         from lightning_selective.display.rule_figures import triage_figure
 
-        fates = {group.name: astuple(group.rows) for group in self.groups}
-        curve = dict(zip(self.tradeoff.limits, self.tradeoff.shares, strict=True))
-        return triage_figure(self.title, fates, curve, self.limits[self.tradeoff.varied], self.tradeoff.axis_labels)
+        return triage_figure(self)
 
     def table(self) -> list[list[str]]:
         """Each group's held-out rows as text, under a header that names what each share is a share of."""

@@ -55,7 +55,7 @@ def audit_file(arguments: Namespace) -> bool:
 
     if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
-        page = review_page(report, title, judgement, rules, searches, comparisons, shipped)
+        page = review_page(judgement, title, comparisons)
         write_file(arguments.html, page)
     if arguments.json:
         _print_json(report, judgement, rules, searches, comparisons)
@@ -96,7 +96,7 @@ def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:
     """The report, and any keys that a baseline's rows must match."""
     rows = Rows(arguments)
     report = evaluate_rows(rows, arguments)
-    for label, each in (report.labels or {"": report}).items():
+    for label, each in report.by_label.items():
         _note_misreading(label and f"{label}: ", each)
 
     parts = [
@@ -124,7 +124,7 @@ def _note_misreading(prefix: str, report: Report) -> None:
             f"{prefix}class {listing(list(map(str, never)))} is never predicted. {check}. A score with a "
             "cut takes --score and --decision-threshold."
         )
-    accuracy = report.class_rates(0)[0]
+    accuracy = report.class_accuracy(0)
     if (mean := float(accuracy.nanmean())) < _FAR_BELOW_CHANCE / len(accuracy):
         note(
             f"{prefix}the mean accuracy over the classes is {percent(mean)}, far below chance "

@@ -50,7 +50,7 @@ def compare(report: Report, coverage: float | None = None) -> Comparison | None:
             notes += [by_group.headline(name), *by_group.gains(name)]
             if name == "refit":  # it changes the predictions, also for a user who never abstains
                 losses += _by_class(each, trained, classes, 1.0).losses("refit, without abstention,")
-            elif not trained.classes_are_groups:
+            elif not trained.task.classes_are_groups:
                 losses += _by_class(each, trained, classes, coverage).losses(name)
             losses += by_group.losses(name)
         notes += _fewer_answers(name, trained, each, coverage)
@@ -72,7 +72,7 @@ def _accuracies(models: list[Report], classes: list[str], coverage: float) -> li
     models, rows = [with_point(each, coverage) for each in models], []
     for point in (coverage, 1.0):
         at = models[0].task.coverages.index(point)
-        by_class = torch.stack([each.class_rates(at)[0] for each in models])
+        by_class = torch.stack([each.class_accuracy(at) for each in models])
         change = (by_class.nan_to_num() - by_class[0]).nan_to_num().amin(0)
         columns = {
             "lowest group": [each.curves.min_group_accuracy[at] for each in models],
@@ -120,7 +120,7 @@ def as_text(repair: Comparison) -> str:
 def repair_table(report: Report) -> str:
     """`as_text` of each label's repair."""
     blocks = []
-    for label, each in (report.labels or {"": report}).items():
+    for label, each in report.by_label.items():
         repair = compare(each)
         if repair:
             blocks.append(f"{printable(label)}: {as_text(repair)}" if label else as_text(repair))

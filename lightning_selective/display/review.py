@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_selective import __version__
-from lightning_selective.certify.certificate import Certificate
-from lightning_selective.certify.release import Judgement, certified_coverage, rule_to_ship
+from lightning_selective.certify.release import Judgement
 from lightning_selective.certify.triage import Triage
 from lightning_selective.display.comparison import MEANINGS, compare, with_point
 from lightning_selective.display.page import standalone_page
 from lightning_selective.display.summarize import summarize_report
-from lightning_selective.find.found import FoundGroups
 from lightning_selective.judge.comparison import Comparison
 from lightning_selective.text import group_name, listing, percent
 
@@ -35,66 +33,50 @@ _CRITERIA = {  # what each compares
     "npv_difference": "how often a negative prediction is right",
 }
 
-Claim = Certificate | Triage | None
-"""The rule that one label would ship with."""
 
-
-def review_page(
-    report: Report,
-    title: str,
-    judgement: Judgement,
-    rules: Sequence[Triage] = (),
-    searches: Sequence[FoundGroups] = (),
-    comparisons: Mapping[str, Comparison] | None = None,
-    shipped: Claim = None,
-) -> str:
+def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comparison]) -> str:
     """Return the page as HTML. It opens at the report's coverage, or where a threshold was certified.
 
-    ``comparisons`` are with a baseline, by label. ``shipped`` is a saved rule whose check is in the ``judgement``.
+    ``comparisons`` are with a baseline, by label.
     """
-    reports = {} if report.problem else report.labels or {"": report}
-    claims = {label: rule_to_ship(each, rules, shipped) for label, each in reports.items()}
-    certified = {label: certified_coverage(each, claims[label]) for label, each in reports.items()}
-    shown = {label: _at_certificate(each, certified[label], claims[label]) for label, each in reports.items()}
+    report = judgement.report
+    reports = {} if report.problem else report.by_label
+    shown = {label: _at_certificate(each) for label, each in reports.items()}
     whole = replace(report, labels=shown) if report.labels else shown.get("", report)
-    summary = summarize_report(whole, coverages=[report.coverage, *filter(None, certified.values())])
-    details = {
-        label: _details(each, claims[label], certified[label], (comparisons or {}).get(label))
-        for label, each in reports.items()
-    }
-    with_rule = [label for label in reports if claims[label]]
+    certified = [each.certified_coverage for each in reports.values()]
+    summary = summarize_report(whole, coverages=[report.coverage, *filter(None, certified)])
+    with_rule = [label for label, each in reports.items() if each.claim]
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
         "made": f"Made on {datetime.date.today()} by lightning-selective {__version__}.",
         "coverage": report.coverage,
         "label": min(with_rule or reports, key=lambda label: label != summary["label"], default=""),
-        "decision": _decision(judgement, reports, claims),
+        "decision": _decision(judgement, reports),
         "outcome": judgement.outcome,
         "checks": judgement.checks,
         "reservations": judgement.reservations,
-        "rules": list(map(_triage, rules)),
-        "searches": [found.lines for found in searches],
+        "rules": list(map(_triage, judgement.rules)),
+        "searches": [found.lines for found in judgement.searches],
         "weights": listing([f"{name} {percent(share)}" for name, share in shares], 100),
-        "details": details,
+        "details": {label: _details(each, comparisons.get(label)) for label, each in reports.items()},
         "summary": summary,
     }
     return standalone_page(title, content)
 
 
-def _at_certificate(report: Report, coverage: float | None, claim: Any) -> Report:
+def _at_certificate(report: Report) -> Report:
     """Add the certified coverage to the curves, so that the page can open on it."""
+    coverage = report.certified_coverage
     if coverage is None:
         return report
     changed = with_point(report, coverage)
-    changed.curves.thresholds[changed.task.coverages.index(coverage)] = claim.threshold
+    changed.curves.thresholds[changed.task.coverages.index(coverage)] = report.certified_threshold
     changed.verdict = report.verdict  # the page must say what the terminal says
     return changed
 
 
-def _decision(
-    judgement: Judgement, reports: Mapping[str, Report], claims: Mapping[str, Claim]
-) -> tuple[str, str, Sequence[str]]:
+def _decision(judgement: Judgement, reports: Mapping[str, Report]) -> tuple[str, str, Sequence[str]]:
     """Give a headline, a status for its colour, and the reasons.
 
     Ship only what passed a check, and has no serious finding that a certified rule does not cover.
@@ -104,7 +86,7 @@ def _decision(
         return "Do not ship", "serious", missed or judgement.reservations
     # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
     # does not abstain in the way that the status is about.
-    statuses = {label: each.verdict.status for label, each in reports.items() if not isinstance(claims[label], Triage)}
+    statuses = {label: each.verdict.status for label, each in reports.items() if not isinstance(each.claim, Triage)}
     exposed = [label for label in statuses if statuses[label] == "serious"]
     if exposed:
         which = f" for {len(exposed)} of the {len(reports)} labels ({listing(exposed, 2)})" if any(exposed) else ""
@@ -119,9 +101,9 @@ def _decision(
     return "Ship", "ok", [reason]
 
 
-def _details(report: Report, claim: Claim, certified: float | None, baseline: Comparison | None) -> dict[str, Any]:
-    """All that the page says of one label beyond its curves. ``certified`` is the coverage of its threshold."""
-    terms, repair = _terms(report, claim), compare(report, certified)
+def _details(report: Report, baseline: Comparison | None) -> dict[str, Any]:
+    """All that the page says of one label beyond its curves."""
+    terms, repair = _terms(report), compare(report, report.certified_coverage)
     if repair:
         (_, _, *uses), (_, before, *after) = repair["table"][:2]
         changes = [f"{value} with the {use} ({MEANINGS[use]})" for use, value in zip(uses, after, strict=True)]
@@ -132,7 +114,7 @@ def _details(report: Report, claim: Claim, certified: float | None, baseline: Co
     return {
         "terms": terms,
         "certificate": report.certificate and report.certificate.message,
-        "certified": certified,
+        "certified": report.certified_coverage,
         "repair": repair,
         "baseline": baseline and baseline.lines,
         "criteria": [
@@ -143,11 +125,11 @@ def _details(report: Report, claim: Claim, certified: float | None, baseline: Co
     }
 
 
-def _terms(report: Report, claim: Claim) -> dict[str, str]:
+def _terms(report: Report) -> dict[str, str]:
     """One label's rule, its promise, and its cost on these rows. Without a rule, the report's coverage is answered."""
     if report.held_out is None:
         return {}
-    rows = report.samples()
+    rows, claim = report.samples(), report.claim
     errors = ""
     if isinstance(claim, Triage):
         rule = claim.instruction

@@ -1,8 +1,9 @@
 """Figures of decision rules: what a triage rule does to each group, and the ROC points of a derived classifier."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 from itertools import cycle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,6 +19,9 @@ from lightning_selective.display.figure import (
     style_axes,
 )
 
+if TYPE_CHECKING:
+    from lightning_selective.certify.triage import Triage
+
 _FATES = {"cleared": COLOURS[5], "reviewed": "#D0D0D0", "flagged": COLOURS[4]}
 _MOST_GROUPS = 20
 
@@ -25,17 +29,10 @@ Points = Sequence[Sequence[float]]
 """False positive rates, then true positive rates."""
 
 
-def triage_figure(
-    title: str,
-    fates: Mapping[str, Sequence[int]],
-    tradeoff: Mapping[float, float],
-    chosen: float,
-    axis_labels: tuple[str, str],
-) -> Figure:
-    """Draw the rows of each group as a bar, and beside them what other limits than the ``chosen`` one would cost.
-
-    ``fates`` has the cleared, reviewed and flagged rows of all the groups together, and then of each.
-    """
+def triage_figure(rule: "Triage") -> Figure:
+    """Draw the cleared, reviewed and flagged rows of each group as a bar, and beside them what other limits cost."""
+    title, tradeoff = rule.title, rule.tradeoff
+    fates = {group.name: astuple(group.rows) for group in rule.groups}
     total, *names = (name for name in fates if sum(fates[name]))
     if len(names) > _MOST_GROUPS:
         names = sorted(names, key=lambda name: -fates[name][1] / sum(fates[name]))[:_MOST_GROUPS]
@@ -54,9 +51,9 @@ def triage_figure(
     bars.invert_yaxis()
     figure.legend(loc="outside lower left", ncols=3, frameon=False)
 
-    curve.plot(*zip(*tradeoff.items(), strict=True), color=COLOURS[0])
-    curve.plot(chosen, tradeoff[chosen], "ko")
-    style_axes(curve, "What another limit would cost (dot: this rule)", *axis_labels)
+    chosen = tradeoff.limits.index(rule.limits[tradeoff.varied])
+    curve.plot(tradeoff.limits, tradeoff.shares, "o-", color=COLOURS[0], markevery=[chosen])
+    style_axes(curve, "What another limit would cost (dot: this rule)", *tradeoff.axis_labels)
     curve.set(xlim=0, ylim=(0, 1.05))
     show_percentages(curve)
     return figure
