@@ -52,14 +52,21 @@ class BatchFollower:
     """
 
     def __init__(self, trainer: Any, settings: Settings, patches: Patches, trains: bool, is_shared: bool) -> None:
-        self._trainer, self._settings, self._trains, self._is_shared = trainer, settings, trains, is_shared
+        self._trainer, self._settings, self._is_shared = trainer, settings, is_shared
         self._trackers: weakref.WeakKeyDictionary[Any, loaders.Tracker] = weakref.WeakKeyDictionary()
         self._arrived: Any = None
         """The batch's tracer, its tensors as they were loaded, and the note that each loader has on it."""
         self._tracing: Any = contextlib.nullcontext()
         """That tracer, for as long as the batch is on its way to the step."""
-        rounds_batches = trainer.precision in ("bf16-true", "16-true")
-        if settings.tables or is_shared or rounds_batches:
+        self._followed = set(settings.tables)
+        """The stages whose batches are followed. In any other, the step's own batch says all."""
+        if is_shared:
+            self._followed |= {"val", "test"}
+        if trainer.precision in ("bf16-true", "16-true"):  # which round the groups too
+            self._followed = set(internals.STEP_NAMES)
+        if not trains:
+            self._followed.discard("train")
+        if self._followed:
             patches.wrap(trainer.strategy, "process_dataloader", self._track)
             hooks = internals.transfer_hooks(trainer)
             for owner, name in hooks:
@@ -70,21 +77,18 @@ class BatchFollower:
         for loader in self._trackers:
             loaders.untrack(loader)
 
-    def _needs_groups(self) -> bool:
-        return self._trains or not self._trainer.training
-
     def _track(self, process: Callable[[Any], Any], loader: Any) -> Any:
-        loader = process(loader)
-        if self._needs_groups() and not loaders.why_untrackable(loader):
-            if internals.stage_of(self._trainer) in self._settings.tables:
+        loader, stage = process(loader), internals.stage_of(self._trainer)
+        if stage in self._followed and not loaders.why_untrackable(loader):
+            if stage in self._settings.tables:
                 self._trackers[loader] = loaders.track(loader, None)
-            elif self._is_shared and not self._trainer.training:
+            elif self._is_shared and stage != "train":
                 self._trackers[loader] = loaders.track(loader, _padded_batch_size(loader))
         return loader
 
     def _arrive(self, first_hook: Callable[[Any], Any], batch: Any) -> Any:
         self._arrived, self._tracing = None, contextlib.nullcontext()
-        if self._needs_groups():
+        if internals.stage_of(self._trainer) in self._followed:
             notes = {id(loader): tracker.note_for(batch) for loader, tracker in self._trackers.items()}
             self._tracing = tracer = self._new_tracer()
             self._arrived = tracer, Batch(tracer, batch), notes
@@ -166,10 +170,9 @@ class Shard:
         self._sampler, self._batch_sampler = loaders.sampler_of(loader), getattr(loader, "batch_sampler", None)
         self._own, self._is_padded = _own_items(self._sampler), _padded_batch_size(loader) != 0
         self._rows = [np.empty(0, dtype=np.int64)]
-        if self._own is not None and getattr(self._batch_sampler, "drop_last", False):
-            dropped = len(self._sampler) % getattr(self._batch_sampler, "batch_size", 1)
-            if len(self._sampler) - dropped < self._own:
-                self._problem = "With drop_last=True, each process loses its last rows. Evaluate with drop_last=False."
+        drops_last = self._own is not None and getattr(self._batch_sampler, "drop_last", False)
+        if drops_last and len(self._sampler) % getattr(self._batch_sampler, "batch_size", 1):
+            self._problem = "With drop_last=True, each process loses its last rows. Evaluate with drop_last=False."
 
     def add(self, batch: Any, note: loaders.Note | None) -> tuple[int, int] | None:
         """Record a batch's rows, and return its size and the place of its padding if it has any."""

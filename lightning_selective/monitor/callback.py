@@ -82,7 +82,8 @@ class SelectiveCallback(internals.Callback):
         figure: Draw the figure.
         verbose: Print the verdict at the end.
 
-    Each option can be read back as an attribute of its own name.
+    Each option can be read back as an attribute of its own name. One that you assign takes effect from the next run,
+    except that those which define the groups cannot be changed.
 
     Attributes:
         reports: The latest `Report` of each loader.
@@ -147,6 +148,11 @@ class SelectiveCallback(internals.Callback):
         self.curves_by_loader: list[SelectiveCurves | None] = []
         self._monitored: dict[str, str] = {}
         """The fingerprints of the validation rows that chose the model, each with the metric that was monitored."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("group_key", "cross_with_label") and vars(self).get(name, value) != value:
+            raise AttributeError(f"`{name}` cannot be changed. For other groups, make a new SelectiveCallback.")
+        super().__setattr__(name, value)
 
     @property
     def num_groups(self) -> int | None:
@@ -266,13 +272,11 @@ class SelectiveCallback(internals.Callback):
         peers = [other for other in trainer.callbacks if isinstance(other, SelectiveCallback)]  # type: ignore[attr-defined]
         if len({peer.name for peer in peers}) < len(peers):
             raise ValueError('Two SelectiveCallbacks would log the same keys. Give each its own, as in name="sex".')
-        trains = stage == "fit" and self.dro is not None
-        if trains and sum(peer.dro is not None for peer in peers) > 1:
-            raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
-        checked = settings.of(self)
-        goes_on = trainer.global_step > 0
+        checked, goes_on = settings.of(self), trainer.global_step > 0
         # Lightning loads any checkpoint after this hook, so what is reset here is then restored.
-        if trains and self.dro is not None:
+        if stage == "fit" and self.dro is not None:
+            if sum(peer.dro is not None for peer in peers) > 1:
+                raise ValueError("Only one SelectiveCallback can take over the loss. Drop `dro` from the others.")
             if self._initial_dro is None:
                 self._initial_dro = copy.deepcopy(settings.add_ungrouped(self.dro, checked.task))
             elif not goes_on:  # a reused callback starts afresh
@@ -282,7 +286,7 @@ class SelectiveCallback(internals.Callback):
             self._monitored = {}  # what chose one model says nothing of another, as in cross-validation
             self._fitted_module = weakref.ref(pl_module)
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
-        self._run = Run(self, trainer, checked, trains)
+        self._run = Run(self, trainer, checked)
 
     on_train_start = _passed_to(Run.start_training)
     on_train_batch_end = _passed_to(Run.end_training_batch)

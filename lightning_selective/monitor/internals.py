@@ -130,9 +130,8 @@ def is_compiled(module: Any) -> bool:
 @contextlib.contextmanager
 def step_context(trainer: "Trainer", stage: str) -> Iterator[None]:
     """For repeating an evaluation step: the precision that Lightning runs it in, and no logging."""
-    plugin = trainer.precision_plugin
-    precision = plugin.val_step_context() if stage == "val" else plugin.test_step_context()
-    with precision, muted_logging(trainer.lightning_module):
+    precision = getattr(trainer.precision_plugin, f"{stage}_step_context")
+    with precision(), muted_logging(trainer.lightning_module):
         yield
 
 

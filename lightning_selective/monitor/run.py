@@ -39,8 +39,7 @@ class Run:
         reports: The latest report of each loader that has had one in this run.
     """
 
-    def __init__(self, callback: Any, trainer: Any, settings: Settings, trains: bool) -> None:
-        """``trains`` says whether the callback replaces the training loss."""
+    def __init__(self, callback: Any, trainer: Any, settings: Settings) -> None:
         internals.require_known_internals(trainer)
         self.callback, self.trainer, self.settings = callback, trainer, settings
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
@@ -53,6 +52,7 @@ class Run:
         self._randomness = internals.random_state(include_cuda=False)
         self._group_of = functools.cache(dist.new_group)
 
+        trains = trainer.state.fn == "fit" and callback.dro is not None
         self._patches = patches = Patches()
         self._publisher = Publisher(trainer, callback, patches)
         self.follower = BatchFollower(trainer, settings, patches, trains, is_shared=self.processes.size > 1)
@@ -61,10 +61,10 @@ class Run:
         patches.wrap(trainer._evaluation_loop, "on_run_start", self._start_evaluation)
         patches.wrap(trainer.strategy, internals.STEP_NAMES[self._stage], self._evaluation_step)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
-        self._switch = None
+        self._dro_training = None
         if trains:
-            self._switch = DroTraining(trainer, settings, callback.dro, self.follower, self.processes)
-            patches.wrap(trainer.strategy, "backward", self._switch.backward)
+            self._dro_training = DroTraining(trainer, settings, callback.dro, self.follower, self.processes)
+            patches.wrap(trainer.strategy, "backward", self._dro_training.backward)
 
     def close(self) -> None:
         self._patches.undo()
@@ -89,8 +89,8 @@ class Run:
         return loader
 
     def start_training(self) -> None:
-        if self._switch is not None:
-            self._switch.prepare()
+        if self._dro_training is not None:
+            self._dro_training.prepare()
             return
         for module in self.trainer.lightning_module.modules():
             if isinstance(module, GroupDRO):
@@ -100,22 +100,22 @@ class Run:
     def _training_step(self, step: Callable[..., Any], *args: Any) -> Any:
         for guard in self._own_dro.values():
             guard.start_batch()
-        if self._switch is None or self.trainer.current_epoch < self.callback.dro_start_epoch:
+        if self._dro_training is None or self.trainer.current_epoch < self.callback.dro_start_epoch:
             return step(*args)
-        return self._switch.step(step, args, self._is_trial())
+        return self._dro_training.step(step, args, self._is_trial())
 
     def end_training_batch(self) -> None:
         self._publisher.write_summaries()
-        if self._switch is not None:
-            self._switch.end_batch()
+        if self._dro_training is not None:
+            self._dro_training.end_batch()
         for guard in self._own_dro.values():
             guard.end_batch(None)
 
     def end_training_epoch(self) -> None:
         """Check and log the DRO weights: the callback's, or else the module's if they are for the same groups."""
         callback, names = self.callback, self.callback.group_names
-        if self._switch is not None:
-            self._switch.end_epoch()
+        if self._dro_training is not None:
+            self._dro_training.end_epoch()
             dro = callback.dro
         elif [each.num_groups for each in self._own_dro] == [len(names)]:
             (dro,) = self._own_dro

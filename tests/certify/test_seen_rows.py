@@ -114,7 +114,7 @@ def test_repeated_inputs_are_not_taken_for_seen_rows(levels):
 def test_the_repair_is_refused_with_the_model_and_withheld_on_its_own_rows():
     model, callback = shortcut_model(lean=6), watch(repair=True)
     fit(callback, model, EarlyStopping("val_loss"))
-    with pytest.warns(UserWarning, match="no second opinion or refit"):
+    with pytest.warns(UserWarning, match="without the repair.*fitted the head"):
         assert refusal_on(MIXED, callback, model)
     assert callback.report.second_opinion is None and callback.report.refit is None
     trainer(callback).validate(model, loader(*TEST, batch_size=256), verbose=False)  # a head from other rows

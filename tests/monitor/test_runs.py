@@ -92,6 +92,19 @@ def test_an_option_that_is_assigned_later_takes_effect():
     callback.dataset_groups, callback.coverages = {"val": g.flip(0)}, [0.7]
     (logged,) = trainer(callback).validate(Model(), loader(x, y), verbose=False)
     assert callback.curves.group_count.equal(g.bincount()) and "val_selective/worst_group_accuracy_cov70" in logged
+    for name in ("num_groups", "groups", "group_key", "cross_with_label"):
+        with pytest.raises(AttributeError):
+            setattr(callback, name, 1)
+
+
+def test_one_callbacks_refit_adds_no_validation_rows_to_anothers_test():
+    callbacks, model = [watch(repair=True, name=name) for name in "ab"], Model()
+    tester = trainer(*callbacks)
+    tester.validate(model, VAL, verbose=False)
+    model.net[2].weight.data *= 1.1  # so that each validates again, inside the test
+    tester.test(model, TEST, verbose=False)
+    for callback in callbacks:
+        assert callback.curves.group_count.sum() == callback.report.refit.curves.group_count.sum() == len(TEST.dataset)
 
 
 # Guards on the loss under DRO
