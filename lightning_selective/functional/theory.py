@@ -70,14 +70,14 @@ def can_match_reference(
     return bool(others_density * (1 - worst_accuracy) <= worst_density * (1 - others_accuracy))
 
 
-def histogram_moments(edges: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, standard deviation and skewness of each row of ``counts``, with every value at its bin's centre."""
-    centres = widen(edges[1:] + edges[:-1]) / 2
-    share = widen(counts) / counts.sum(-1, keepdim=True)
-    mean = (share * centres).sum(-1)
-    deviation = centres - mean.unsqueeze(-1)
-    std = (share * deviation**2).sum(-1).sqrt()
-    return mean, std, (share * deviation**3).sum(-1) / std**3
+def histogram_moments(edges: Tensor, counts: Tensor) -> Tensor:
+    """Return the mean, standard deviation and skewness of each row of ``counts``, with values at their bins' centres."""
+    centres = (edges[1:] + edges[:-1]).double() / 2
+    share = counts.double() / counts.sum(1, keepdim=True)
+    mean = (share * centres).sum(1)
+    deviation = centres - mean[:, None]
+    std = (share * deviation**2).sum(1).sqrt()
+    return torch.stack([mean, std, (share * deviation**3).sum(1) / std**3])
 
 
 def agnostic_accuracy(total: Tensor, share: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas
 import torch
+from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 from scipy.special import ndtri
 
@@ -142,9 +143,8 @@ class _Estimate(NamedTuple):
     """One model's selective accuracy in each group."""
 
     accuracy: np.ndarray
-    below: np.ndarray
-    """The distance to the lower end of its Wilson interval."""
-    above: np.ndarray
+    reach: np.ndarray
+    """``[2, groups]``: the distances to the lower and to the upper end of its Wilson interval."""
     spread: np.ndarray
     """``√(n · accuracy · (1 − accuracy))``."""
     residuals: Any
@@ -178,8 +178,8 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     # Entries of the same cluster are summed. Dividing by `size`, as a residual is defined, would change no cosine.
     residuals = csr_array((is_correct - accuracy[group], (unit, group)), shape=(rows.size, num_groups))
     norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
-    low, high = wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z)
-    return _Estimate(accuracy, accuracy - low.numpy(), high.numpy() - accuracy, spread, residuals, norm)
+    ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
+    return _Estimate(accuracy, abs(ends - accuracy), spread, residuals, norm)
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
@@ -199,33 +199,26 @@ def compare(
     before = _estimate(baseline, row, group, thresholds[1], z)
     products = after.residuals.T @ before.residuals
 
-    def interval(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        """``[3, pairs]``: the difference, low and high of the new model's groups against these of the baseline."""
-        cosine = np.nan_to_num(products[ours, theirs] / after.norm[ours] / before.norm[theirs], posinf=0, neginf=0)
+    def interval(*pairs: ArrayLike) -> np.ndarray:
+        """Return ``[3, pairs]``: the difference, low and high of the new model's groups against the baseline's."""
+        ours, theirs = np.array(np.broadcast_arrays(*pairs))
+        cosine = np.nan_to_num(products[ours, theirs] / after.norm[ours] / before.norm[theirs])
         correction = 0.5 / after.spread[ours] / before.spread[theirs]
         correlation = np.where(cosine > 0, (cosine - correction).clip(0), cosine)
-
-        def margin(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-            return np.sqrt(x**2 + y**2 - 2 * correlation * x * y)
-
+        # The difference is lowest where the new model is at its lower end and the baseline at its upper.
+        x, y = after.reach[:, ours], before.reach[::-1, theirs]
+        down, up = np.sqrt(x**2 + y**2 - 2 * correlation * x * y)
         difference = after.accuracy[ours] - before.accuracy[theirs]
-        low = difference - margin(after.below[ours], before.above[theirs])
-        high = difference + margin(after.above[ours], before.below[theirs])
-        return np.stack([difference, low, high])
+        return np.stack([difference, difference - down, difference + up])
 
-    by_group = interval(groups, groups)
-    by_group[1:, ~is_judged] = np.nan
-    frame = pandas.DataFrame(
-        np.column_stack([before.accuracy, after.accuracy, *by_group]),
-        index=pandas.Index(new.group_names, name="group"),
-        columns=["baseline", "accuracy", "difference", "low", "high"],
-    )
+    frame = pandas.DataFrame({"baseline": before.accuracy, "accuracy": after.accuracy})
+    frame[["difference", "low", "high"]] = interval(groups, groups).T
+    frame.loc[~is_judged, ["low", "high"]] = np.nan
 
     lowest = (math.nan,) * 3
-    answered = groups[is_judged & np.isfinite(after.accuracy)]
-    if len(answered) and np.array_equal(answered, groups[is_judged & np.isfinite(before.accuracy)]):
-        our_lowest = np.full_like(answered, answered[after.accuracy[answered].argmin()])
-        their_lowest = np.full_like(answered, answered[before.accuracy[answered].argmin()])
-        difference, low, _ = interval(answered, their_lowest).min(1).tolist()
-        lowest = difference, low, float(interval(our_lowest, answered)[2].max())
+    answered = frame[is_judged].dropna(how="all")  # by either model
+    if len(answered) and answered.difference.notna().all():
+        difference, low, _ = interval(answered.index, answered.baseline.idxmin()).min(1).tolist()
+        lowest = difference, low, float(interval(answered.accuracy.idxmin(), answered.index)[2].max())
+    frame.index = pandas.Index(new.group_names, name="group")
     return Comparison(coverage, delta, lowest, frame)

@@ -4,7 +4,7 @@ In every tensor of counts, the last axis is (wrong rows, correct rows). All the 
 """
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import combinations
 from typing import NamedTuple
 
 import torch
@@ -87,10 +87,12 @@ def find(
 
     kept, dropped, rest_kept, _ = counts = _counts(curves, [point])[:, :, 0]
     effect, accuracy_effect = curves.group_design_effect[:, point], curves.group_accuracy_effect[:, point, None]
-    p_behind = if_large(exact_p(less_accurate, accuracy_effect, kept, rest_kept), others - accuracy, CLEAR_GAP)
-    p_falls = if_large(exact_p(less_accurate, effect, kept, dropped), before - accuracy, min_gap)
+    p_behind = if_large(_less_accurate(accuracy_effect, kept, rest_kept), others - accuracy, CLEAR_GAP)
+    p_falls = if_large(_less_accurate(effect, kept, dropped), before - accuracy, min_gap)
     p_below = if_large(exact_p(below_reference, effect, *counts), -curves.agnostic_gap[:, point], min_gap)
-    p_referred = _less_often_kept(effect.amax(1, keepdim=True), *counts)
+    # For this test the last axis is (other rows, the group's rows): its share of the kept against that of the dropped.
+    sizes = torch.stack([counts[2:], counts[:2]], -1).sum(-2)
+    p_referred = _less_accurate(effect.amax(1, keepdim=True), *sizes)
     p_referred = if_large(p_referred, others_answered / (1 - share) - answered, CLEAR_GAP)
     p_serious = p_falls.minimum(if_large(p_behind, others - accuracy, WIDE_GAP))
 
@@ -133,8 +135,9 @@ def _test_classes(curves: SelectiveCurves, point: int, min_gap: float) -> tuple[
     accuracy = torch.stack([curves.specificity, curves.sensitivity])
     before, after = _without_abstention(curves, accuracy, total), accuracy[:, point]
     answered = torch.stack([curves.negative_coverage, curves.positive_coverage])[:, point]
-    p_falls = exact_p(less_accurate, effect, kept, dropped).where((before - after >= min_gap) & total.any(1).all(), 1)
-    p_starved = _less_often_kept(effect, kept, dropped, kept.flip(0), dropped.flip(0))
+    p_falls = _less_accurate(effect, kept, dropped).where((before - after >= min_gap) & total.any(1).all(), 1)
+    # That the negatives are a smaller share of the kept rows than of the dropped ones, and that the positives are.
+    p_starved = exact_p(fisher, effect, kept.sum(1)[None], dropped.sum(1)[None])[0].flip(0)
     p_starved = p_starved.where(2 * answered < curves.coverage[point], 1)
     return torch.stack([before, after, answered]), p_falls.minimum(p_starved)
 
@@ -147,29 +150,26 @@ def _test_confidence(curves: SelectiveCurves, point: int) -> float:
     # Few rows may be dropped at this point, so an even split may give the evidence too.
     points = [point, int((curves.requested_coverage - 0.5).abs().argmin())]
     kept = curves.outcome_kept.sum(0).T[points]
-    return float(exact_p(less_accurate, curves.group_design_effect[:, points].max(), kept, total - kept).min())
+    return float(_less_accurate(curves.group_design_effect[:, points].max(), kept, total - kept).min())
 
 
-def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[Tensor, list[str]]:
+def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], list[str]]:
     """Return each group's p-value that it is below its reference at any of ten coverages, and its trend."""
     points = _tested_points(curves.requested_coverage.tolist())
     counts, effect = _counts(curves, points), curves.group_design_effect[:, points]
-    is_tested = _is_tested(curves)[:, None].expand(-1, len(points))
-    is_below = is_tested & (curves.agnostic_gap[:, points] < 0)
-    p_values = torch.ones(len(effect), len(points) + 1, dtype=torch.float64)  # the last column caps them at 1
-    p_values[:, :-1][is_below] = is_tested.sum() * exact_p(below_reference, effect[is_below], *counts[:, is_below])
+    is_tested = _is_tested(curves)
+    is_below = is_tested[:, None] & (curves.agnostic_gap[:, points] < 0)
+    p_values, num_tests = torch.ones_like(is_below, dtype=torch.float64), is_tested.sum() * len(points)
+    p_values[is_below] = num_tests * exact_p(below_reference, effect[is_below], *counts[:, is_below])
 
-    # Steps between neighbours catch a turn, and comparing with full coverage catches a slow drift.
     kept = torch.cat([_wrong_and_correct(curves.group_count, curves.group_count_correct)[:, None], counts[0]], 1)
-    pairs = {*pairwise(range(len(points) + 1)), *((0, later + 1) for later in range(len(points)))}
-    earlier, later = torch.tensor([*pairs], dtype=torch.int64).view(-1, 2).T
-    stay, leave, effect = kept[:, later], kept[:, earlier] - kept[:, later], effect[:, later - 1]
-    has_fallen = stay[..., 1:] * leave[..., :1] < stay[..., :1] * leave[..., 1:]
-    p_change = exact_p(less_accurate, effect, stay.where(has_fallen, leave), leave.where(has_fallen, stay))
-    is_clear, has_fallen = 2 * len(pairs) * p_change <= alpha, has_fallen[..., 0]
-    rises, falls = (is_clear & ~has_fallen).any(1), (is_clear & has_fallen).any(1)
+    # Steps between neighbours catch a turn, and comparing with full coverage catches a slow drift.
+    pairs = [(earlier, later) for earlier, later in combinations(range(kept.shape[1]), 2) if earlier in (0, later - 1)]
+    earlier, later = kept.new_tensor(pairs).view(-1, 2).T
+    p_changes = exact_p(fisher, effect[:, later - 1], kept[:, later], kept[:, earlier] - kept[:, later])
+    falls, rises = (2 * len(pairs) * p_changes <= alpha).any(1).T
     trends = (rises + 2 * falls).masked_fill(curves.group_count < FEW_ROWS, -1)
-    return p_values.amin(1), [_TRENDS[trend] for trend in trends.tolist()]
+    return p_values.numpy().min(1, initial=1).tolist(), [_TRENDS[trend] for trend in trends.tolist()]
 
 
 def _tested_points(requested: list[float]) -> list[int]:
@@ -196,12 +196,6 @@ def _counts(curves: SelectiveCurves, points: list[int]) -> Tensor:
     return torch.stack([kept, total - kept, rest_kept, curves.outcome_count.sum(0) - total - rest_kept])
 
 
-def _less_often_kept(effect: Tensor, *counts: Tensor) -> Tensor:
-    """Test whether a group's share of the kept rows is below its share of the dropped ones, given its `_counts`."""
-    kept, dropped, rest_kept, rest_dropped = torch.stack(counts).sum(-1)
-    return exact_p(less_accurate, effect, torch.stack([rest_kept, kept], -1), torch.stack([rest_dropped, dropped], -1))
-
-
 # The exact tests
 
 
@@ -213,13 +207,17 @@ def exact_p(test: Callable[..., Tensor], effect: Tensor, *counts: Tensor) -> Ten
     """
     tables = (torch.stack(counts).double() / effect).round()
     pieces = tables.flatten(1, -2).mT[..., None].split(512, 2)
-    return torch.cat([test(*piece) for piece in pieces]).view(tables.shape[1:-1])
+    return torch.cat([test(*piece) for piece in pieces]).unflatten(0, tables.shape[1:-1])
 
 
-def less_accurate(rows: Tensor, others: Tensor) -> Tensor:
-    """Fisher's test that ``rows`` are less accurate than the ``others``."""
+def _less_accurate(effect: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    return exact_p(fisher, effect, rows, others)[..., 0]
+
+
+def fisher(rows: Tensor, others: Tensor) -> Tensor:
+    """Return ``[tables, 2]``: Fisher's p-values that ``rows`` are less, and more, accurate than the ``others``."""
     correct, chance = _hypergeometric(rows.sum(0), others.sum(0), rows[1] + others[1])
-    return (chance * (correct <= rows[1])).sum(1)
+    return torch.stack([chance * (correct <= rows[1]), chance * (correct >= rows[1])], 1).sum(2)
 
 
 def below_reference(kept: Tensor, dropped: Tensor, rest_kept: Tensor, rest_dropped: Tensor) -> Tensor:

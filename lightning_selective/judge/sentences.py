@@ -99,11 +99,13 @@ def tell(found: Findings, status: Status, useless: str | None, context: Context)
     elif rest and rest[0].is_serious and not worst.is_serious:
         effect += f" {details.pop(0)}"
 
+    has_finding = worst.has_finding or found.sacrificed_class is not None
+    also = f" {who}" if has_finding else ""
     if useless:
-        who = f"{useless} {who}"
+        who = useless + also
         step = "Do not ship it. If one class is rare, set the decision threshold near its share. Otherwise retrain."
     elif found.backwards:
-        who = f"The confidence runs backwards: the rows that it keeps are less accurate than those it drops. {who}"
+        who = f"The confidence runs backwards: the rows that it keeps are less accurate than those it drops.{also}"
         step = "If the confidence is an uncertainty, such as an entropy, negate it. Otherwise do not abstain on it."
     else:
         remedy = _remedy(worst, found, context)

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-from torch import Tensor
-
 from lightning_selective import migrations
 from lightning_selective.functional import SelectiveCurves, options
 from lightning_selective.functional.curves import on_host
@@ -155,9 +153,9 @@ def judge_curves(
     useless = why_useless(*context.by_class or (by_class, by_class[:, 1] + by_class[::-1, 0]))
 
     p_values, trends = over_coverages(curves, alpha)
-    moments = histogram_moments(curves.margin_edges, curves.margin_counts)
-    rows, is_below, p_values, *moments = map(Tensor.tolist, (curves.group_count, p_values <= alpha, p_values, *moments))
-    is_serious = [group.is_serious for group in found.groups]
+    is_below = [p_value <= alpha for p_value in p_values]
+    moments = histogram_moments(curves.margin_edges, curves.margin_counts).tolist()
+    rows, is_serious = curves.group_count.tolist(), [group.is_serious for group in found.groups]
     groups = tuple(map(GroupVerdict, names, rows, is_below, p_values, trends, *moments, is_serious))
     if not by_class.any():
         return Verdict(groups, without_results("There are no rows to judge."))

@@ -8,7 +8,7 @@ from toys import assert_close
 from benchmarks.guarantees import NULL_DESIGNS, alarms_over_a_run, false_alarm_rate
 from lightning_selective import functional as F
 from lightning_selective import verdict
-from lightning_selective.judge.findings import below_reference, exact_p, less_accurate
+from lightning_selective.judge.findings import below_reference, exact_p, fisher
 from recipes.simulation import simulate
 
 
@@ -33,8 +33,9 @@ def test_the_p_value_matches_enumerating_every_abstention():
 def test_trend_tests_are_fishers():
     means = torch.tensor([[0.5, 0.5], [2, 9], [40, 20], [900, 9000]]).repeat(2, 15, 1)
     rows, others = torch.poisson(means, torch.Generator().manual_seed(0)).long()
-    expected = [stats.fisher_exact(table, "greater").pvalue for table in torch.stack([rows, others], 1)]
-    assert exact_p(less_accurate, 1, rows, others).tolist() == pytest.approx(expected, abs=1e-9)
+    tables = torch.stack([rows, others], 1)
+    expected = [[stats.fisher_exact(table, side).pvalue for side in ("greater", "less")] for table in tables]
+    assert_close(exact_p(fisher, 1, rows, others), expected, 1e-9)
 
 
 @pytest.mark.parametrize("design", NULL_DESIGNS)
