@@ -71,7 +71,7 @@ def can_match_reference(
 
 
 def histogram_moments(edges: Tensor, counts: Tensor) -> Tensor:
-    """Return the mean, standard deviation and skewness of each row of ``counts``, with values at their bins' centres."""
+    """Return the mean, standard deviation and skewness of each row of ``counts``, taking the bins' centres."""
     centres = (edges[1:] + edges[:-1]).double() / 2
     share = counts.double() / counts.sum(1, keepdim=True)
     mean = (share * centres).sum(1)

@@ -162,7 +162,7 @@ def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], 
     p_values, num_tests = torch.ones_like(is_below, dtype=torch.float64), is_tested.sum() * len(points)
     p_values[is_below] = num_tests * exact_p(below_reference, effect[is_below], *counts[:, is_below])
 
-    kept = torch.cat([_wrong_and_correct(curves.group_count, curves.group_count_correct)[:, None], counts[0]], 1)
+    kept = torch.cat([counts[:2, :, :1].sum(0), counts[0]], 1)  # at full coverage, and then at each point
     # Steps between neighbours catch a turn, and comparing with full coverage catches a slow drift.
     pairs = [(earlier, later) for earlier, later in combinations(range(kept.shape[1]), 2) if earlier in (0, later - 1)]
     earlier, later = kept.new_tensor(pairs).view(-1, 2).T
@@ -184,14 +184,11 @@ def _is_tested(curves: SelectiveCurves) -> Tensor:
     return (curves.group_count > 0) & ~curves.group_is_small
 
 
-def _wrong_and_correct(rows: Tensor, correct: Tensor) -> Tensor:
-    return torch.stack([rows - correct, correct], -1)
-
-
 def _counts(curves: SelectiveCurves, points: list[int]) -> Tensor:
     """Return ``[4, groups, points, 2]``: each group's kept and dropped rows, and the same of all the other rows."""
-    total = _wrong_and_correct(curves.group_count, curves.group_count_correct)[:, None]
-    kept = _wrong_and_correct(curves.group_kept[:, points], curves.group_kept_correct[:, points])
+    total = torch.stack([curves.group_count - curves.group_count_correct, curves.group_count_correct], 1)[:, None]
+    correct = curves.group_kept_correct[:, points]
+    kept = torch.stack([curves.group_kept[:, points] - correct, correct], 2)
     rest_kept = curves.outcome_kept.sum(0).T[points] - kept
     return torch.stack([kept, total - kept, rest_kept, curves.outcome_count.sum(0) - total - rest_kept])
 

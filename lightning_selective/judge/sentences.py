@@ -167,6 +167,8 @@ def _effect(group: JudgedGroup, found: Findings) -> str:
         return f"Abstaining hurts {group.name}: accuracy there falls {change}. {abstains}"
     if group.is_below_reference:
         change += f" ({percent(group.reference)} if it worked equally well in every group)"
+    elif percent(group.before) == percent(group.accuracy):
+        return f"Abstaining leaves the accuracy for {group.name} at {percent(group.before)}. {abstains}"
     return f"Abstaining takes the accuracy for {group.name} {change}. {abstains}"
 
 
@@ -215,8 +217,8 @@ def _remedy(group: JudgedGroup, found: Findings, context: Context) -> str:
         remedy = f"use the refit, which retrains the model's last layer and so changes its answers, or {retrain}"
         # A rule that only abstains answers at most `full accuracy / selective accuracy` of a group.
         if group.right_kept >= 0.95:
-            most = percent(group.coverage / group.right_kept)
-            remedy += f". Abstaining alone can do little more: at this accuracy it answers at most {most} there"
+            most = f"{percent(group.coverage / group.right_kept)} of {group.name}"
+            remedy += f". Abstaining is at its ceiling: at this accuracy it can answer at most {most}"
         return remedy
     if "refit" in done or "failed repair" in done:
         return f"{retrain}, as the repair has not closed the gap"
