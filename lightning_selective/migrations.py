@@ -54,7 +54,6 @@ MOVED = {
     "functional.areas": "functional.curves",
     "functional.result": "functional.curves",
     "metrics.encoding": "monitor.encoding",
-    "metrics.state": "metrics.store",
     "metrics.monitor": "monitor.monitor",
     "predictions": "metrics.predictions",
     "processes": "metrics.processes",
@@ -309,13 +308,12 @@ def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
     from lightning_selective.functional.ranking import empty_bins
     from lightning_selective.functional.rows import first_slot
 
-    later_lists = ("surveys", "waiting") if hasattr(metric, "_columns") else ("surveys",)
-    changes: dict[str, Any] = {name: [] for name in later_lists if name not in state}
+    changes: dict[str, Any] = {name: [] for name in (*metric._tables, *metric._lists) if name not in state}
     version = int(state.get("state_version", 1))
     if version >= 3:
         return changes
     changes["state_version"] = torch.tensor(3)
-    if not hasattr(metric, "exact"):  # only the selective metrics have changed
+    if not hasattr(metric, "group_weights"):  # only the selective metrics have changed
         return changes
     if version == 2:  # its bins were a tensor, and are now a list of tables with a row for each label
         return changes if metric.exact else changes | {"bins": [state["bins"][None]]}

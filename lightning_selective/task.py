@@ -45,11 +45,10 @@ class Task(NamedTuple):
         size, logged = len(scheme.names), tuple(dict.fromkeys(options.check_coverages(coverages)))
         if not size and group_weights is not None:
             raise ValueError("`group_weights` needs groups. To weigh the classes, give the target as the groups.")
-        names = None if labels is None else _check_labels(labels)
-        thresholds = (
-            [decision_threshold] * len(names or [0]) if np.ndim(decision_threshold) == 0 else decision_threshold
-        )
-        if len(thresholds) != len(names or [0]):
+        names = None if labels is None else options.check_names("labels", labels)
+        columns = 1 if names is None else len(names)
+        thresholds = [decision_threshold] * columns if np.ndim(decision_threshold) == 0 else decision_threshold
+        if len(thresholds) != columns:
             raise ValueError(f"`decision_threshold` must be one number, or one for each of `labels`, got {thresholds}.")
         overlaps = scheme.is_described and scheme.overlaps
         if overlaps and group_weights is not None:
@@ -58,17 +57,16 @@ class Task(NamedTuple):
             check_binned_groups(size)
             if overlaps or scheme.cluster is not None:
                 raise ValueError("exact=False cannot count overlapping groups or clusters. Use exact=True.")
+        every = sorted({*options.DEFAULT_COVERAGES, *logged, *unlogged}, reverse=True)
         return cls(
-            scheme=scheme,
-            coverages=options.check_coverages(
-                sorted({*options.DEFAULT_COVERAGES, *logged, *unlogged}, reverse=True), size
-            ),
-            group_weights=options.check_group_weights(group_weights, size),
-            exact=exact,
-            labels=names,
-            decision_thresholds=tuple(map(options.check_decision_threshold, thresholds)),
-            min_gap=options.check_float("min_gap", min_gap, "[0, 1]"),
-            logged=logged,
+            scheme,
+            options.check_coverages(every, size),
+            options.check_group_weights(group_weights, size),
+            exact,
+            names,
+            tuple(map(options.check_decision_threshold, thresholds)),
+            options.check_float("min_gap", min_gap, "[0, 1]"),
+            logged,
         )
 
     @property
@@ -87,10 +85,6 @@ class Task(NamedTuple):
         scheme = self.scheme.with_classes(classes, pooled)
         options.check_table_size(len(scheme.names), len(self.coverages), "coverages")
         return self._replace(scheme=scheme)
-
-    def check_clusters(self, clusters: Any) -> None:
-        if clusters is not None and (self.cluster is not None or not self.exact):
-            raise ValueError("`clusters` needs exact=True, and a Groups without a `cluster` of its own. Leave it out.")
 
     def num_attributes(self, classes: int) -> int:
         """The classic criteria are about the attribute, not about (label, attribute) pairs."""
@@ -123,10 +117,3 @@ def scheme_of(
             "`cross_with_label`."
         )
     return groups
-
-
-def _check_labels(labels: Any) -> tuple[str, ...]:
-    names = () if isinstance(labels, str) or not hasattr(labels, "__iter__") else tuple(labels)
-    if not names or not all(isinstance(name, str) and name.strip() for name in names) or len(set(names)) < len(names):
-        raise ValueError(f"`labels` must list different names, one for each column of the scores, got {labels!r}.")
-    return tuple(map(str, names))

@@ -313,8 +313,8 @@ def processes_decide_and_fail_together(options):
     assert callback.head is not head and callback.report.second_opinion.curves.group_count.sum() == 600
 
     for place, is_lost in [
-        ("metrics.base.pack", True),
-        ("monitor.monitor.curves_from_counts", True),
+        ("metrics.base.RowStore._sync_dist", True),
+        ("monitor.monitor.curves_from_ranking", True),
         ("repair.sample.Sample.add", False),
         ("repair.head.BalancedHead.fit", False),
     ]:

@@ -13,8 +13,7 @@ from lightning_selective.certify.rule import Rule
 from lightning_selective.files import FilePath
 from lightning_selective.functional import options
 from lightning_selective.functional.clusters import effective_sample_sizes
-from lightning_selective.functional.curves import check_encoding, rank_rows
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, encode_rows, first_slot
+from lightning_selective.functional.rows import NO_CLUSTER, Encoding, Rows, checked_rows, first_slot
 from lightning_selective.text import group_name, listing
 
 Promise = dict[str, Any]
@@ -55,7 +54,7 @@ class CalibrationSet(NamedTuple):
     def decode(cls, rows: Rows, rule: Rule, group_names: Sequence[str]) -> "CalibrationSet":
         """Unpack the rows that are counted, perhaps as views of them."""
         columns: list = [None if column is None else column.cpu().numpy() for column in rows]
-        confidence, cell, members, cluster, target, table_row = columns
+        confidence, cell, members, cluster, target, table_row, _ = columns
         target = cell >> 1 & 1 if target is None else target.astype(int)
         if table_row is None:
             table_row = np.arange(len(cell))
@@ -82,13 +81,17 @@ class CalibrationSet(NamedTuple):
         group_names: Sequence[str] | None = None,
         ignore_index: int | None = None,
         refusal: str | None = None,
+        is_typed: bool = True,
     ) -> "CalibrationSet":
-        """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says."""
-        encoding = check_encoding(num_groups, rule.input_type, ignore_index, rule.decision_threshold)
-        names = options.check_group_names(group_names, encoding.num_groups)
-        rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
-        rank_rows(rows, encoding, is_own=rule.confidence == "own" and rule.classes == 2)  # raises on bad values
-        return cls.decode(rows._replace(target=target), rule, names)._replace(refusal=refusal)
+        """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says.
+
+        Unless ``is_typed``, the rule only assumes that they are logits.
+        """
+        input_type = rule.input_type if is_typed else None
+        encoding = Encoding.checked(num_groups, input_type, ignore_index, rule.decision_threshold)
+        names = options.check_group_names(group_names, num_groups)
+        rows = checked_rows(encoding, preds, target, groups, confidence, clusters, is_own=rule.confidence == "own")
+        return cls.decode(rows, rule, names)._replace(refusal=refusal)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,6 @@ from lightning_selective.certify.calibration import CalibrationSet, Claim, Promi
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.thresholds import in_order, lower_bound, place_candidates
 from lightning_selective.functional import inputs, options
-from lightning_selective.functional.scores import settle
 from lightning_selective.judge.findings import FEW_ROWS
 from lightning_selective.judge.sentences import why_useless
 from lightning_selective.text import group_name, listing, percent
@@ -103,15 +102,24 @@ def certify_threshold(
         >>> certificate.certified, 0.7 < certificate.coverage < 0.81, certificate.group_accuracy
         (True, True, (1.0, 1.0))
     """
-    input_type, target = settle(preds, target, input_type, ignore_index)
+    inputs.check_preds(preds)
     rule = Rule(
         classes=inputs.num_classes(preds),
-        input_type=input_type,
+        input_type=options.check_input_type(input_type),
         decision_threshold=options.check_decision_threshold(decision_threshold),
         confidence="softmax_response" if confidence is None else "own",
     )
     rows = CalibrationSet.from_tensors(
-        rule, preds, target, groups, num_groups, confidence, clusters, group_names, ignore_index
+        rule,
+        preds,
+        target,
+        groups,
+        num_groups,
+        confidence,
+        clusters,
+        group_names,
+        ignore_index,
+        is_typed=input_type is not None,
     )
     return certify(rows, accuracy, None, delta, min_group_coverage, class_accuracy, coverages)
 

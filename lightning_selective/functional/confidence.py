@@ -29,73 +29,76 @@ def look_like_probabilities(preds: Tensor) -> bool:
     return preds.numel() > 0 and not preds.is_meta and not bool(not_probabilities(preds).any())
 
 
+def _minus(first: Tensor, second: Tensor) -> Tensor:
+    """Subtract, so that two equal infinities give 0 and not NaN."""
+    return (first - second).masked_fill_(first == second, 0.0)
+
+
 def log_odds(logits: Tensor) -> Tensor:
-    """Return the logit of class 1, from one or two columns. Two equal infinite logits are a tie, not NaN."""
-    if is_single_score(logits):
-        return logits.reshape(-1)
-    first, second = logits.select(1, 0), logits.select(1, 1)
-    return (second - first).masked_fill_(second == first, 0.0)
+    """Return the logit of class 1, from one or two columns."""
+    return logits.reshape(-1) if is_single_score(logits) else _minus(logits.select(1, 1), logits.select(1, 0))
 
 
 def predict(preds: Tensor, input_type: str, decision_threshold: float = 0.5) -> tuple[Tensor, Tensor]:
-    """Return each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad."""
+    """Return each row's predicted class (bool or int64) and softmax response, which is NaN where ``preds`` is bad.
+
+    Every metric, function, report and shipped model decides here.
+    """
     given = preds.detach()
     preds = at_least_float32(given)
-    shift = math.log(decision_threshold / (1 - decision_threshold))
     log_others = math.log(num_classes(preds) - 1)
     if input_type == "probabilities":
-        if is_single_score(preds) or shift != 0:
-            chance = preds.reshape(-1) if is_single_score(preds) else preds.select(1, 1)
-            prediction, odds = chance > decision_threshold, _distance(chance.clamp(0, 1), shift)
+        if is_single_score(preds) or decision_threshold != 0.5:
+            chance = (preds.reshape(-1) if is_single_score(preds) else preds.select(1, 1)).clamp(0, 1)
+            prediction = chance > decision_threshold
+            if decision_threshold == 0.5 and chance.dtype == torch.float64:
+                # A table's 0.9 and 0.1 must tie, although 1 − 0.9 is not 0.1.
+                chance = torch.where(prediction, ((1 - chance) * 1e15).round() / 1e15, chance)
+            odds = _above(chance.logit(), decision_threshold).abs()
         else:
             top, prediction = preds.max(1)
             odds = (top.clamp(0, 1).logit() + log_others).clamp_min(0)
         return prediction, (odds * 0.5).masked_fill_(not_probabilities(given), math.nan)
     if num_classes(preds) == 2:
-        odds = log_odds(preds) if shift == 0 else log_odds(preds) - shift
+        odds = _above(log_odds(preds), decision_threshold)
         return odds > 0, odds.abs().mul_(0.5)
-    best, gap, others = _few_classes(preds) if preds.is_cpu and preds.shape[1] <= 16 else _many_classes(preds)
+    best, gap, others = _best_class(preds)
     odds = gap.sub_(others.log_().sub_(log_others)).relu_()
-    return best, odds.add_(odds).mul_(0.25)  # doubling makes the gap to an infinite logit infinite again
+    return best, odds.add_(odds).mul_(0.25)  # doubling makes the lead of an infinite logit infinite again
 
 
-def _distance(chance: Tensor, shift: float) -> Tensor:
-    """Return how far the log-odds are from ``shift``. A table's 0.9 and 0.1 tie, although 1 − 0.9 is not 0.1."""
-    if shift == 0 and chance.dtype == torch.float64:
-        chance = torch.where(chance > 0.5, ((1 - chance) * 1e15).round() / 1e15, chance)
-    return (chance.logit() - shift).abs()
+def _above(odds: Tensor, threshold: float) -> Tensor:
+    """Return how far log-odds are above those of the probability ``threshold``, which may be 0 or 1."""
+    if threshold == 0.5:
+        return odds
+    shift = math.log(threshold / (1 - threshold)) if 0 < threshold < 1 else math.copysign(math.inf, threshold - 0.5)
+    return _minus(odds, torch.full_like(odds, shift))
 
 
-def _largest(logits: Tensor) -> float:
-    """Infinite logits are clamped to the largest finite value, so that two of them tie."""
-    return 1.7976931348623157e308 if logits.dtype == torch.float64 else 3.4028234663852886e38
-
-
-def _many_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the best class, its lead over the second, and the sum of ``exp(logit − second)`` over the others."""
-    logits = logits.clamp(-_largest(logits), _largest(logits))
-    top, best = logits.max(1, keepdim=True)
-    others = logits.scatter_(1, best, -math.inf)
-    second = others.amax(1, keepdim=True)
-    # Terms below e^−40 cannot change the sum, and exp is slow to underflow.
-    total = others.sub_(second).clamp_min_(-40).exp_().sum(1)
-    return best.squeeze(1), top.sub_(second).squeeze(1), total
-
-
-def _few_classes(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Do as `_many_classes`, a class at a time. A CPU is slow to reduce along short rows."""
-    columns = torch.stack(logits.unbind(1)).clamp_(-_largest(logits), _largest(logits))
-    each = columns.unbind(0)
-    highest, top = columns.amax(0), each[0]
-    best, second = torch.zeros_like(top), torch.full_like(top, -math.inf)
-    for column in each[1:]:
-        best.add_((highest - top).sign_())  # one more for each class before the first that is highest
-        second = torch.maximum(second, torch.minimum(top, column))
-        top = torch.maximum(top, column)
-    total = torch.full_like(top, -1.0)  # the best class adds 1, as it is clamped to the second
-    for term in columns.sub_(second).clamp_(-40, 0).exp_().unbind(0):
-        total.add_(term)
-    return best.long(), top - second, total
+def _best_class(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the first best class, its lead over the second, and the sum of ``exp(logit − second)`` over the others."""
+    largest = 1.7976931348623157e308 if logits.dtype == torch.float64 else 3.4028234663852886e38
+    has_short_rows = logits.is_cpu and logits.shape[1] <= 16
+    if has_short_rows:  # a CPU is slow to reduce along those, and to find an index across them
+        by_class = torch.stack(logits.unbind(1)).clamp_(-largest, largest)
+        top = by_class.amax(0)
+        best, is_before_best = torch.zeros_like(top), torch.ones_like(top)
+        for column in by_class.unbind(0):
+            best.add_(is_before_best.mul_((top - column).sign_()))
+        best = best.long()
+    else:
+        by_class = logits.clamp(-largest, largest).t()  # two infinite logits then tie
+        top, best = by_class.max(0)
+    others = by_class.scatter_(0, best.unsqueeze(0), -math.inf)
+    second = others.amax(0)
+    terms = others.sub_(second).clamp_min_(-40).exp_()  # smaller ones cannot change the sum, and are slow to underflow
+    if has_short_rows:  # `sum` would round a row differently in a batch of another size
+        total = torch.zeros_like(top)
+        for term in terms.unbind(0):
+            total.add_(term)
+    else:
+        total = terms.sum(0)
+    return best, top.sub_(second), total
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType | None = None, validate_args: bool = True) -> Tensor:
@@ -117,11 +120,11 @@ def softmax_response(preds: Tensor, *, input_type: InputType | None = None, vali
     """
     inputs.check_preds(preds)
     confidence = predict(preds, check_input_type(input_type))[1]
-    if not validate_args or preds.is_meta:
+    if not validate_args:
         return confidence if input_type else confidence.masked_fill(~not_probabilities(preds).any(), math.nan)
     count = int(confidence.isnan().sum())
     if count:
-        raise BadValuesError(inputs.bad_preds_message(count, input_type or "logits"))
+        raise BadValuesError(inputs.bad_preds_message(count, input_type))
     if input_type is None and look_like_probabilities(preds):
         raise BadValuesError(UNTYPED_SCORES)
     return confidence

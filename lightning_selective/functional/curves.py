@@ -14,8 +14,7 @@ from lightning_selective.functional.clusters import accuracy_design_effect, agai
 from lightning_selective.functional.inputs import LEFT_OUT, num_classes, raise_on_faults
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking, Weights, row_mass
-from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, encode_rows, in_group
-from lightning_selective.functional.scores import settle
+from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, checked_rows, in_group
 from lightning_selective.functional.tensors import moved, nan_min, spread
 from lightning_selective.functional.theory import agnostic_accuracy, robin_hood_accuracy
 
@@ -275,27 +274,6 @@ def curves_from_ranking(
     )
 
 
-def check_encoding(
-    num_groups: int, input_type: str | None, ignore_index: int | None, decision_threshold: float
-) -> Encoding:
-    return Encoding(
-        options.check_num_groups(num_groups),
-        options.check_input_type(input_type),
-        options.check_ignore_index(ignore_index),
-        options.check_decision_threshold(decision_threshold),
-    )
-
-
-def rank_rows(rows: Rows, encoding: Encoding, validate_args: bool = True, is_own: bool = False) -> Ranking:
-    """Rank the rows, and raise on bad values. ``is_own`` means two classes and the user's own confidence."""
-    ranking = Ranking(rows, encoding.num_groups)
-    if validate_args:
-        raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
-        if is_own:
-            check_own_confidence(rows, encoding.num_groups)
-    return ranking
-
-
 def selective_curves(
     preds: Tensor,
     target: Tensor,
@@ -338,12 +316,11 @@ def selective_curves(
         >>> curves.accuracy, curves.worst_group_accuracy
         (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))
     """
-    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
-    requested = options.check_coverages(coverages, encoding.num_groups)
-    weights = options.check_group_weights(group_weights, encoding.num_groups)
-    target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
-    rows = encode_rows(encoding, preds, target, groups, confidence, clusters)
-    ranking = rank_rows(rows, encoding, validate_args, is_own=confidence is not None and num_classes(preds) == 2)
+    threshold = options.check_decision_threshold(decision_threshold)
+    encoding = Encoding.checked(num_groups, input_type, ignore_index, threshold)
+    requested = options.check_coverages(coverages, num_groups)
+    weights = options.check_group_weights(group_weights, num_groups)
+    ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence, clusters, validate_args), num_groups)
     return moved(curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2), preds.device)
 
 
@@ -401,13 +378,19 @@ def risk_coverage_areas(
         >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
         (tensor(0.2708), tensor(0.1875))
     """
-    encoding = check_encoding(num_groups, input_type, ignore_index, decision_threshold)
+    threshold = options.check_decision_threshold(decision_threshold)
+    encoding = Encoding.checked(num_groups, input_type, ignore_index, threshold)
     weights = options.check_group_weights(group_weights, num_groups)
-    target = settle(preds, target, input_type, ignore_index, decision_threshold)[1]
-    rows = encode_rows(encoding, preds, target, groups, confidence)
-    ranking = rank_rows(rows, encoding, is_own=confidence is not None and num_classes(preds) == 2)
+    ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence), num_groups)
     return moved(areas_from_ranking(ranking, weights), preds.device)
 
 
-def curves_from_counts(counts, coverages, weights, **options):  # noqa  (to be deleted with `Counts`)
-    return curves_from_ranking(counts.ranking, coverages, weights, **options)
+def check_encoding(num_groups, input_type, ignore_index, threshold):  # noqa  (to be deleted with scores.py)
+    return Encoding.checked(num_groups, input_type, ignore_index, options.check_decision_threshold(threshold))
+
+
+def rank_rows(rows, encoding, is_own=False):  # noqa  (to be deleted with scores.py)
+    ranking = Ranking(rows, encoding.num_groups)
+    raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
+    if is_own:
+        check_own_confidence(rows, encoding.num_groups)

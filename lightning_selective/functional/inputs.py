@@ -80,17 +80,10 @@ def check_clusters(clusters: Any, like: Tensor) -> None:
         raise ValueError(f"`clusters` must be integer ids, got {clusters.dtype}. Every row needs a cluster.")
 
 
-def check_batch(preds: Any, target: Any, groups: Any, num_groups: int, decision_threshold: float = 0.5) -> None:
-    check_preds(preds)
-    check_column("target", target, preds)
-    check_groups(groups, num_groups, preds)
-    check_two_classes(preds, decision_threshold)
-
-
 def check_two_classes(preds: Tensor, decision_threshold: float) -> None:
     if decision_threshold != 0.5 and num_classes(preds) != 2:
         raise ValueError(
-            f"`decision_threshold` applies to two classes only, but `preds` has {num_classes(preds)}. Leave it out."
+            f"A decision threshold applies to two classes only, but `preds` has {num_classes(preds)}. Leave it out."
         )
 
 
@@ -108,36 +101,6 @@ def outside(ids: Tensor, size: int) -> Tensor:
     return (nearest.round() if ids.is_floating_point() else nearest) != ids
 
 
-def mark_faults(
-    cell: Tensor,
-    first_slot: int,
-    score: Tensor,
-    target: Tensor,
-    classes: int,
-    groups: Tensor,
-    num_groups: int,
-    ignore_index: int | None,
-) -> None:
-    """Move bad and ignored rows of ``cell`` to their slots, in place. ``score`` is NaN where ``preds`` is bad."""
-    # For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask.
-    can_read = cell.is_cpu and cell.shape[0] >= 4096
-
-    def mark_outside(ids: Tensor, size: int, slot: int) -> bool:
-        """Return whether there may have been any such rows."""
-        if can_read and not outside(torch.stack(ids.aminmax()), size).any():
-            return False
-        cell.masked_fill_(outside(ids, size), first_slot + slot)
-        return True
-
-    if not can_read or score.max().isnan():
-        cell.masked_fill_(score.isnan(), first_slot + BAD_PREDS)
-    target = target.long()
-    has_other_targets = mark_outside(target, classes, BAD_TARGET)
-    mark_outside(groups.long(), num_groups, BAD_GROUP)
-    if ignore_index is not None and (has_other_targets or ignore_index >= 0):
-        cell.masked_fill_(target == ignore_index, first_slot + IGNORED)
-
-
 def bad_groups_message(count: int, num_groups: int) -> str:
     return (
         f"`groups` has {count} row(s) whose group is missing, unknown or outside 0 to {num_groups - 1}. "
@@ -145,8 +108,8 @@ def bad_groups_message(count: int, num_groups: int) -> str:
     )
 
 
-def bad_preds_message(count: int, input_type: str) -> str:
-    if input_type == "logits":
+def bad_preds_message(count: int, input_type: str | None) -> str:
+    if input_type != "probabilities":
         return f"`preds` has {count} row(s) with NaN logits. Check the model for divergence and its inputs for NaN."
     return (
         f"`preds` has {count} row(s) that are not probabilities (NaN, outside [0, 1], or not summing to 1). "
@@ -154,7 +117,7 @@ def bad_preds_message(count: int, input_type: str) -> str:
     )
 
 
-def raise_on_faults(slots: Sequence[int], num_groups: int, input_type: str) -> None:
+def raise_on_faults(slots: Sequence[int], num_groups: int, input_type: str | None) -> None:
     messages = {
         BAD_PREDS: bad_preds_message(slots[BAD_PREDS], input_type),
         BAD_TARGET: f"`target` has {slots[BAD_TARGET]} row(s) that are not a class id of `preds`. "

@@ -1,7 +1,7 @@
 """Checks of options. Each returns the option in the one form that the rest of the package uses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -30,15 +30,12 @@ def check_float(name: str, value: Any, bounds: str) -> float:
     """Check that ``value`` is a number in ``bounds``, an interval written like ``"(0, 1]"``."""
     if isinstance(value, Tensor) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, float | Real):
         raise TypeError(f"`{name}` must be a number in {bounds}, got {value!r}.")
-    number = float(value)
     low, high = map(float, bounds[1:-1].split(","))
-    above = number >= low if bounds[0] == "[" else number > low
-    below = number <= high if bounds[-1] == "]" else number < high
-    if not (above and below):
+    if not (low < value < high or (value == low and "[" in bounds) or (value == high and "]" in bounds)):
         raise ValueError(f"`{name}` must be in {bounds}, got {value}.")
-    return number
+    return float(value)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -58,7 +55,7 @@ def check_num_groups(num_groups: Any) -> int:
 
 
 def check_input_type(input_type: Any) -> InputType:
-    """Read None as logits. `scores.settle` then refuses scores that could also be probabilities."""
+    """Read None as logits. A `Survey` then tells whether the scores could also be probabilities."""
     return check_choice("input_type", input_type, ("logits", "probabilities", None)) or "logits"
 
 
@@ -96,7 +93,6 @@ def to_numpy(values: Any) -> np.ndarray:
 
 
 def _vector(name: str, values: Any) -> np.ndarray:
-    check_unmasked(name, values)
     array = to_numpy(values)
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         raise TypeError(f"`{name}` must be a flat sequence of numbers, got {values!r}.")
@@ -104,23 +100,19 @@ def _vector(name: str, values: Any) -> np.ndarray:
 
 
 def check_coverages(coverages: Any, num_groups: int = 1) -> tuple[float, ...]:
-    result = DEFAULT_COVERAGES
-    if coverages is not None:
-        array = _vector("coverages", coverages)
-        if not len(array):
-            raise ValueError("`coverages` is empty. Give at least one coverage in (0, 1].")
-        values = array.tolist()
-        if array.dtype == np.float32:
-            values = [_undo_float32(value) for value in values]
-        result = tuple(check_float("coverages", value, "(0, 1]") for value in values)
-    check_table_size(num_groups, len(result), "coverages")
-    return result
+    """Return the coverages, which are by default 200 even steps down from 1."""
+    array = _vector("coverages", DEFAULT_COVERAGES if coverages is None else coverages)
+    if not len(array):
+        raise ValueError("`coverages` is empty. Give at least one coverage in (0, 1].")
+    check_table_size(num_groups, len(array), "coverages")
+    values = array.tolist()
+    if array.dtype == np.float32 and np.isfinite(array).all():
+        values = map(_undo_float32, values)
+    return tuple(check_float("coverages", value, "(0, 1]") for value in values)
 
 
 def _undo_float32(value: float) -> float:
     """0.8 in float32 is 0.80000001, which would ask for 9 rows of 10: return the fraction that was meant."""
-    if not math.isfinite(value):
-        return value
     simple = float(Fraction(value).limit_denominator(1000))
     return simple if math.isclose(simple, value, rel_tol=3e-7) else value
 
@@ -144,14 +136,20 @@ def check_group_weights(group_weights: Any, num_groups: int) -> tuple[float, ...
     return tuple(weight / total for weight in weights)
 
 
+def check_names(name: str, values: Any) -> tuple[str, ...]:
+    """Check a list of one or more names that all differ."""
+    names = tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else ()
+    if not names or not all(isinstance(each, str) and each.strip() for each in names):
+        raise TypeError(f"`{name}` must be a list of non-empty strings, got {values!r}.")
+    if len(set(names)) != len(names):
+        raise ValueError(f"`{name}` must all differ, got {list(names)}.")
+    return tuple(map(str, names))
+
+
 def check_group_names(group_names: Any, num_groups: int) -> tuple[str, ...]:
     if group_names is None:
         return tuple(f"group {index}" for index in range(num_groups))
-    names = tuple(group_names)
-    if isinstance(group_names, str) or not all(isinstance(name, str) and name.strip() for name in names):
-        raise TypeError(f"`group_names` must be a list of non-empty strings, got {group_names!r}.")
+    names = check_names("group_names", group_names)
     if len(names) != num_groups:
         raise ValueError(f"`group_names` must name each of the {num_groups} groups, got {len(names)} names.")
-    if len(set(names)) != len(names):
-        raise ValueError(f"`group_names` must all differ, got {list(names)}.")
-    return tuple(map(str, names))
+    return names

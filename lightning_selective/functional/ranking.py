@@ -6,7 +6,6 @@ The last group is all the rows, each counted once.
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -193,7 +192,7 @@ def empty_bins(num_groups: int, device: torch.device) -> Tensor:
     return torch.zeros(first_slot(num_groups) * len(_bin_edges()) + NUM_SLOTS, dtype=torch.int64, device=device)
 
 
-def add_to_bins(bins: Tensor, rows: Rows, edges: object = None) -> None:
+def add_to_bins(bins: Tensor, rows: Rows) -> None:
     """Count ``rows`` into ``bins``, without waiting for the device."""
     edges = constant(_bin_edges(), rows.confidence.dtype, bins.device)
     width = len(edges)
@@ -211,28 +210,3 @@ def rank_bins(bins: Tensor) -> Ranking:
     ranking = Ranking(Rows(edges[column], cell.int()), len(table) // 4 - 1, table[cell, column].cpu())
     ranking.slots, ranking.device = bins[-NUM_SLOTS:].cpu(), bins.device
     return ranking
-
-
-# To be deleted once the metrics and the monitor call the names above.
-
-
-class ExactRows(Ranking):
-    pass
-
-
-def BinnedRows(bins, edges):  # noqa
-    return rank_bins(bins)
-
-
-def bin_edges():  # noqa
-    return torch.from_numpy(_bin_edges().copy())
-
-
-class Counts(NamedTuple):
-    ranking: Ranking
-    total: Tensor
-    slots: Tensor
-
-
-def count(ranking, coverages, weights):  # noqa
-    return Counts(ranking, ranking.total, ranking.slots)

@@ -2,24 +2,30 @@
 
 A row's cell is ``4 * group + 2 * positive + correct``. Group ``G`` stands for "not in exactly one group", and such a
 row's groups are in `Rows.members`. After those cells come the slots of `inputs`, for ignored and bad rows.
+
+The functions, the metrics and the monitor all read a batch by the same three steps, none of which waits for the
+device: `class_ids`, `survey` and `encode_rows`. What only the whole evaluation can show is checked at its end.
+`checked_rows` does all of that for a function, which is given the whole evaluation at once.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import inputs
-from lightning_selective.functional.confidence import predict
-from lightning_selective.functional.options import InputType
+from lightning_selective.errors import warn
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.confidence import not_probabilities, predict
 from lightning_selective.functional.tensors import at_least_float32, widen
 
-_CACHED_VALUES = 2**19
-_FEW_ROWS = 10
+SOFT_TARGETS = "Soft targets were cut at ½: those of 0.5 or more count as class 1."
 NO_CLUSTER = -(2**63)
 """The cluster of a row that is independent of all others."""
+_CACHED_VALUES = 2**19  # predicting takes half the time on pieces that stay in the processor's cache
+_FIRST_ROWS = 256
+_FEW_ROWS = 10
 
 
 class Rows(NamedTuple):
@@ -32,9 +38,11 @@ class Rows(NamedTuple):
     clusters: Tensor | None = None
     """``[N]``, int64."""
     target: Tensor | None = None
-    """``[N]``: the true class, where the cell does not say it."""
+    """``[N]``: the true class. It may be left out where the cell says it."""
     table_rows: Tensor | None = None
     """``[N]``, int64: each row's place in the user's table."""
+    prediction: Tensor | None = None
+    """``[N]``: the predicted class. It is never stored."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         """Apply ``change`` to every column that is present."""
@@ -48,13 +56,89 @@ class Encoding(NamedTuple):
     """How to read a batch."""
 
     num_groups: int
-    input_type: InputType = "logits"
-    ignore_index: int | None = None
+    input_type: options.InputType | None
+    """None means logits, unless a `Survey` finds that all the scores could be probabilities."""
+    ignore_index: int | None
     decision_threshold: float = 0.5
+
+    @classmethod
+    def checked(cls, num_groups: int, input_type: Any, ignore_index: Any, threshold: float = 0.5) -> "Encoding":
+        """From a user's options. ``threshold`` is checked already, as its name and range depend on the caller."""
+        options.check_input_type(input_type)
+        return cls(
+            options.check_num_groups(num_groups), input_type, options.check_ignore_index(ignore_index), threshold
+        )
+
+
+class Survey(NamedTuple):
+    """What the batches show about their scores and targets: the number of batches that show each fact.
+
+    The counts of batches and of processes add up, so that the scores' type is decided once for an evaluation.
+    """
+
+    untyped: int = 0
+    """Rows were counted, and no ``input_type`` was given."""
+    logits: int = 0
+    """One of those rows cannot be a probability."""
+    soft: int = 0
+    """A target lies between 0 and 1."""
+
+    @property
+    def is_ambiguous(self) -> bool:
+        return self.untyped > 0 and self.logits == 0
 
 
 def first_slot(num_groups: int) -> int:
     return 4 * (num_groups + 1)
+
+
+def check_batch(
+    encoding: Encoding, preds: Any, target: Any, groups: Any, confidence: Any = None, clusters: Any = None
+) -> None:
+    """Check the types and shapes of the arguments of a function or a metric."""
+    inputs.check_preds(preds)
+    inputs.check_two_classes(preds, encoding.decision_threshold)
+    inputs.check_column("target", target, preds)
+    inputs.check_groups(groups, encoding.num_groups, preds)
+    if confidence is not None:
+        inputs.check_column("confidence", confidence, preds)
+    if clusters is not None:
+        inputs.check_clusters(clusters, preds)
+
+
+def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """Return the target as int64, with ``ignore_index`` for NaN and −1 for a fraction that is no class.
+
+    With two classes, values between 0 and 1 are cut at ½.
+    """
+    if not target.is_floating_point():
+        return target.long()
+    if classes == 2:
+        ids = (target >= 0.5).long().masked_fill_(target.clamp(0, 1) != target, -1)
+    else:
+        ids = target.masked_fill(inputs.outside(target, classes), -1).long()
+    if ignore_index is not None:
+        ids.masked_fill_(target.isnan() | (target == ignore_index), ignore_index)
+    return ids
+
+
+def survey(encoding: Encoding, preds: Tensor, target: Tensor, ids: Tensor) -> Tensor:
+    """Return the fields of `Survey` for one batch. ``ids`` are the `class_ids` of ``target``."""
+    is_counted = ids != (-1 if encoding.ignore_index is None else encoding.ignore_index)
+    untyped = logits = soft = is_counted.new_zeros(())
+    if target.is_floating_point():
+        soft = ((target > 0) & (target < 1) & is_counted).any()
+    if encoding.input_type is None:
+        if preds.shape == target.shape:  # one score for each row, or for each of its labels
+            preds, is_counted = preds.reshape(-1, 1), is_counted.flatten()
+        untyped = is_counted.any()
+        if encoding.decision_threshold == 0.5 and preds.shape[1] == 1:  # a score of 1 then means the same as either
+            untyped = (is_counted & (preds[:, 0] != 1)).any()
+        for rows in (slice(_FIRST_ROWS), slice(None)):
+            logits = (not_probabilities(preds[rows]) & ~preds[rows].isnan().any(1) & is_counted[rows]).any()
+            if logits.is_cpu and logits:  # there an answer costs no wait, and the first rows nearly always give one
+                break
+    return torch.stack([untyped, logits, soft]).long()
 
 
 def encode_rows(
@@ -64,42 +148,80 @@ def encode_rows(
     groups: Tensor,
     confidence: Tensor | None = None,
     clusters: Tensor | None = None,
+    classes: int | None = None,
 ) -> Rows:
-    """Reduce a batch to `Rows` that share no memory with the arguments. This never waits for the device."""
-    num_groups, input_type, ignore_index, decision_threshold = encoding
-    inputs.check_batch(preds, target, groups, num_groups, decision_threshold)
-    if confidence is not None:
-        inputs.check_column("confidence", confidence, preds)
-    if clusters is not None:
-        inputs.check_clusters(clusters, preds)
-    size, classes = preds.shape[0], inputs.num_classes(preds)
-    step = max(1024, _CACHED_VALUES // classes)
-    if preds.is_cpu and size > step:
-        # The dozen passes take half the time on pieces that stay in the processor's cache.
-        pieces = []
-        for start in range(0, size, step):
-            columns = (preds, target, groups, confidence, clusters)
-            piece: list = [None if column is None else column[start : start + step] for column in columns]
-            pieces.append(encode_rows(encoding, *piece))
-        return join_rows(pieces)
+    """Reduce a checked batch to `Rows`, whose stored columns share no memory with the arguments.
 
-    members, valid_ids, slots = None, num_groups, first_slot(num_groups)
+    ``target`` holds `class_ids`. If ``classes`` is given, so does ``preds``, and the cells say nothing of positives.
+    """
+    num_groups, input_type, ignore_index, threshold = encoding
+    has_positives = False
+    if classes is None:
+        classes = inputs.num_classes(preds)
+        has_positives = classes == 2
+        pieces = preds.split(max(1024, _CACHED_VALUES // classes)) if preds.is_cpu else [preds]
+        predicted = [predict(piece, input_type or "logits", threshold) for piece in pieces]
+        prediction, response = map(torch.cat, zip(*predicted, strict=True))
+    else:
+        prediction, response = preds, preds.float()
+    members, valid_ids = None, num_groups
     if groups.ndim == 2:
         members, valid_ids = _pack(groups), num_groups + 1
         groups = torch.where(groups.sum(1) == 1, groups.byte().argmax(1), num_groups)
-    prediction, response = predict(preds, input_type, decision_threshold)
     label = target.int()
     cell = (prediction == label).int().add_(groups.int(), alpha=4)
-    if classes == 2:
+    if has_positives:
         cell.add_(label, alpha=2)
+
+    # Bad and ignored rows move to their slots. Where a row has several faults, the last one counts.
+    slots = first_slot(num_groups)
     if confidence is None:
         confidence = response
     else:
         confidence = at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)
         confidence = confidence.detach() + 0.0  # this copies, and turns −0.0 into the 0.0 that it ties with
         cell.masked_fill_(confidence.isnan(), slots + inputs.BAD_CONFIDENCE)
-    inputs.mark_faults(cell, slots, response, target, classes, groups, valid_ids, ignore_index)
-    return Rows(confidence, cell, members, None if clusters is None else clusters.to(torch.int64, copy=True))
+    cell.masked_fill_(response.isnan(), slots + inputs.BAD_PREDS)
+    for ids, size, slot in ((target, classes, inputs.BAD_TARGET), (groups.long(), valid_ids, inputs.BAD_GROUP)):
+        # For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask.
+        if not ids.is_cpu or len(ids) < 4096 or inputs.outside(torch.stack(ids.aminmax()), size).any():
+            cell.masked_fill_(inputs.outside(ids, size), slots + slot)
+    if ignore_index is not None:
+        cell.masked_fill_(target == ignore_index, slots + inputs.IGNORED)
+    if clusters is not None:
+        clusters = clusters.to(torch.int64, copy=True)
+    return Rows(confidence, cell, members, clusters, target, prediction=prediction)
+
+
+def checked_rows(
+    encoding: Encoding,
+    preds: Any,
+    target: Any,
+    groups: Any,
+    confidence: Any = None,
+    clusters: Any = None,
+    validate_args: bool = True,
+    is_own: bool = True,
+) -> Rows:
+    """Return the rows of a whole evaluation, or raise on whatever cannot be counted. This waits for the device.
+
+    ``is_own`` means that any ``confidence`` is the user's, and so may be a class's score by mistake.
+    """
+    check_batch(encoding, preds, target, groups, confidence, clusters)
+    classes = inputs.num_classes(preds)
+    ids = class_ids(target, classes, encoding.ignore_index)
+    rows = encode_rows(encoding, preds, ids, groups, confidence, clusters)
+    if validate_args:
+        slots = rows.cell.bincount(minlength=first_slot(encoding.num_groups) + inputs.NUM_SLOTS)[-inputs.NUM_SLOTS :]
+        inputs.raise_on_faults(slots.tolist(), encoding.num_groups, encoding.input_type)
+    found = Survey(*survey(encoding, preds, target, ids).tolist())
+    if found.is_ambiguous:
+        raise inputs.BadValuesError(inputs.UNTYPED_SCORES)
+    if found.soft:
+        warn(SOFT_TARGETS)
+    if validate_args and is_own and confidence is not None and classes == 2:
+        check_own_confidence(rows, encoding.num_groups)
+    return rows
 
 
 def _pack(membership: Tensor) -> Tensor:
@@ -125,62 +247,45 @@ def with_ungrouped(members: Tensor) -> Tensor:
 
 
 def no_rows(device: torch.device) -> Rows:
-    return Rows(torch.empty(0, dtype=torch.float32, device=device), torch.empty(0, dtype=torch.int32, device=device))
+    nothing = torch.empty(0, dtype=torch.float32, device=device)
+    return Rows(nothing, nothing.int())
 
 
-def join_rows(pieces: Sequence[Rows]) -> Rows:
-    """Concatenate the pieces. A column that only some of them have is filled in for the others."""
-    if len(pieces) == 1:
-        return pieces[0]
-
-    def join(parts: Sequence[Tensor | None], fill: int) -> Tensor | None:
-        like = next((part for part in parts if part is not None), None)
-        if like is None:
-            return None
-        return torch.cat(
-            [
-                like.new_full(piece.cell.shape + like.shape[1:], fill) if part is None else part
-                for piece, part in zip(pieces, parts, strict=True)
-            ]
-        )
-
-    return Rows._make(map(join, zip(*pieces, strict=True), (0, 0, 0, NO_CLUSTER, 0, -1)))
-
-
-def check_own_confidence(rows: Rows, num_groups: int) -> None:
+def check_own_confidence(rows: Rows, num_groups: int, copies: Tensor | None = None) -> None:
     """Raise if the score of one of two classes was given as the confidence. This waits for the device.
 
-    The sign of that mistake is a threshold on the confidence that separates the two predicted classes.
+    The sign of that mistake is a threshold on the confidence that separates the two predicted classes, in a way that
+    chance does not explain. ``copies`` says how many rows each one stands for, if they are bins.
     """
     is_counted = rows.cell < first_slot(num_groups)
-    cell, confidence = rows.cell[is_counted], rows.confidence[is_counted]
-    label = (cell >> 1) & 1 if rows.target is None else rows.target[is_counted]
-    is_predicted_one = label == cell & 1  # the lowest bit says whether the row is right
-    ones, zeros = confidence[is_predicted_one], confidence[~is_predicted_one]
-    if _is_score_of(ones, zeros) or _is_score_of(zeros, ones):
-        raise inputs.BadValuesError(
-            "The confidence is higher for every row that is predicted as one class than for any row that is predicted "
-            "as the other, so it looks like the probability or score of that class. A confidence must be high for a "
-            "sure prediction of either class. Give the probability of class 1 as the scores, with "
-            'input_type="probabilities" or --probabilities, or give the probability of the predicted class as the '
-            "confidence."
-        )
+    label = (rows.cell >> 1) & 1 if rows.target is None else rows.target
+    is_one = label == rows.cell & 1  # the lowest bit says whether the row is right
+    ones, zeros = is_counted & is_one, is_counted & ~is_one
+    if not ones.any() or not zeros.any():
+        return
 
+    def size(is_chosen: Tensor) -> int:
+        return int(is_chosen.sum() if copies is None else copies[is_chosen].sum())
 
-def _is_score_of(upper: Tensor, lower: Tensor) -> bool:
-    """Whether the confidences of one class lie above those of the other, in a way that chance does not explain."""
-    if not len(upper) or not len(lower) or upper.min() < lower.max():
-        return False
-    above, below = int((upper > lower.max()).sum()), int((lower < upper.min()).sum())  # rounding ties some at the cut
-    if 2 * above <= len(upper) or 2 * below <= len(lower):
-        return False
-    orders = math.comb(above + below, min(above, below, _FEW_ROWS))  # at most one in so many orders parts them so
-    is_probability = lower.min() >= 0 and upper.max() <= 1
-    middle = 0.5 if is_probability else 0
-    if lower.max() <= middle <= upper.min() and middle < upper.max():
-        return orders >= 20
-    # A rare class's few predictions may well be the least sure of all.
-    return orders >= 1000 and below >= _FEW_ROWS
+    confidence = rows.confidence
+    for upper, lower in ((ones, zeros), (zeros, ones)):
+        (bottom, cut_low), (cut_high, top) = confidence[lower].aminmax(), confidence[upper].aminmax()
+        # Rounding ties some rows at the cut, which then count for neither side.
+        above, below = size(upper & (confidence > cut_low)), size(lower & (confidence < cut_high))
+        if cut_high < cut_low or 2 * above <= size(upper) or 2 * below <= size(lower):
+            continue
+        orders = math.comb(above + below, min(above, below, _FEW_ROWS))  # at most one in so many orders parts them so
+        middle = 0.5 if bottom >= 0 and top <= 1 else 0  # where probabilities are cut, or else logits
+        is_cut_in_middle = cut_low <= middle <= cut_high and middle < top
+        # Elsewhere it takes more evidence, as a rare class's few predictions may well be the least sure of all.
+        if (is_cut_in_middle and orders >= 20) or (orders >= 1000 and below >= _FEW_ROWS):
+            raise inputs.BadValuesError(
+                "The confidence is higher for every row that is predicted as one class than for any row that is "
+                "predicted as the other, so it looks like the probability or score of that class. A confidence must be "
+                "high for a sure prediction of either class. Give the probability of class 1 as the scores, with "
+                'input_type="probabilities" or --probabilities, or give the probability of the predicted class as the '
+                "confidence."
+            )
 
 
 def cluster_codes(ids: Tensor) -> Tensor:

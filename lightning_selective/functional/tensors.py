@@ -1,8 +1,7 @@
 """Small tensor helpers that hide the differences between devices."""
 
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -50,19 +49,6 @@ def moved(record: Record, device: torch.device | str) -> Record:
     return type(record)(*(field.to(device) for field in record))
 
 
-def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Return the bytes of all the tensors, as one tensor on ``device``."""
-    # A single value counts as contiguous whatever its stride, but only a stride of 1 can be viewed as bytes.
-    flat = (to_device(tensor, device).reshape(-1).contiguous().as_strided([tensor.numel()], [1]) for tensor in tensors)
-    return torch.cat([values.view(torch.uint8) for values in flat])
-
-
-def unpack(packed: Tensor, layouts: Sequence[tuple[torch.dtype, Sequence[int]]]) -> list[Tensor]:
-    """Undo `pack`, given the type and shape of each."""
-    pieces = packed.split([math.prod(shape) * dtype.itemsize for dtype, shape in layouts])
-    return [piece.clone().view(dtype).reshape(shape) for piece, (dtype, shape) in zip(pieces, layouts, strict=True)]
-
-
 def to_json_bytes(value: Any) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
@@ -94,7 +80,3 @@ def without_casting(apply: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Ten
         return result if result.dtype == values.dtype else values.to(result.device)
 
     return move
-
-
-def to_host(values):  # noqa  (to be deleted with `Counts`)
-    return [value.cpu() if isinstance(value, Tensor) else value for value in values]

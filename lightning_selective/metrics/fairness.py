@@ -5,19 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import inputs, options
-from lightning_selective.functional.inputs import LEFT_OUT
-from lightning_selective.functional.options import InputType
-from lightning_selective.functional.rates import (
-    CRITERIA,
-    count_outcomes,
-    fairness_gaps,
-    outcome_size,
-    rates_from_table,
-    split_outcomes,
-)
-from lightning_selective.functional.rows import Encoding
-from lightning_selective.metrics.base import GroupMetric, total_of
+from lightning_selective.functional import inputs, options, rates
+from lightning_selective.functional.rows import check_batch, first_slot
+from lightning_selective.functional.tensors import add_counts
+from lightning_selective.metrics.base import GroupMetric, add_table, total_of
 
 
 class GroupFairness(GroupMetric):
@@ -54,16 +45,19 @@ class GroupFairness(GroupMetric):
         num_groups: int,
         *,
         threshold: float = 0.5,
-        input_type: InputType | None = None,
-        ignore_index: int | None = LEFT_OUT,
+        input_type: options.InputType | None = None,
+        ignore_index: int | None = inputs.LEFT_OUT,
         validate_args: bool = True,
         criterion: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.threshold = options.check_float("threshold", threshold, "[0, 1]")
-        self.criterion = options.check_choice("criterion", criterion, (None, *CRITERIA))
+        self.criterion = options.check_choice("criterion", criterion, (None, *rates.CRITERIA))
         super().__init__(options.check_num_groups(num_groups), input_type, ignore_index, validate_args, **kwargs)
-        self.add_state("outcomes", [], dist_reduce_fx="cat")
+
+    @property
+    def decision_threshold(self) -> float:  # type: ignore[override]
+        return self.threshold
 
     @property
     def higher_is_better(self) -> bool | None:  # type: ignore[override]
@@ -74,19 +68,16 @@ class GroupFairness(GroupMetric):
 
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add a batch, without waiting for the device."""
-        inputs.check_batch(preds, target, groups, self.num_groups)
-        earlier = total_of(self.outcomes, preds.device)
-        encoding = Encoding(self.num_groups, self.input_type or "logits", self.ignore_index, self.threshold)
-        ids = self._class_ids(preds, target, self.threshold)
-        self.outcomes[:] = [count_outcomes(earlier, preds, ids, groups, encoding)]
+        check_batch(self._encoding, preds, target, groups)
+        size, classes = self.num_groups, inputs.num_classes(preds)
+        counts, rows = rates.no_outcomes(size, classes, preds.device), self._encode(preds, target, groups)
+        add_counts(counts[-inputs.NUM_SLOTS :], (rows.cell - first_slot(size)).clamp_min(inputs.IGNORED))
+        add_table(self.outcomes, rates.count_outcomes(counts, rows, groups, size, classes))
 
     def compute(self) -> Any:
         """The gaps on all the rows so far. Bad values raise here."""
-        counts = total_of(self.outcomes)
-        if counts is None:
-            counts = torch.zeros(outcome_size(self.num_groups, 2), dtype=torch.int64, device=self.device)
-        table, slots = split_outcomes(counts, self.num_groups)
-        if not self._has_result(slots):
-            table = torch.zeros_like(table)
-        gaps = fairness_gaps(rates_from_table(table))
+        counts = total_of(self.outcomes or [rates.no_outcomes(self.num_groups, 2, self.device)])
+        if not self._has_result(counts[-inputs.NUM_SLOTS :]):
+            counts = torch.zeros_like(counts)
+        gaps = rates.fairness_gaps(rates.rates_from_table(rates.by_group(counts, self.num_groups)))
         return gaps if self.criterion is None else gaps[self.criterion]

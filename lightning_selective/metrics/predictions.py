@@ -6,10 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.functional import options
 from lightning_selective.functional.inputs import LEFT_OUT, NO_CLASSES, num_classes
 from lightning_selective.functional.options import InputType
-from lightning_selective.functional.scores import class_ids
+from lightning_selective.functional.rows import class_ids
 
 LARGE_BATCH = 2**18
 """Beyond this many values, ``preds`` may be the caller's own memory: whoever keeps or changes them must copy them."""
@@ -30,7 +29,8 @@ class Predictions(NamedTuple):
     target: Tensor
     groups: Mapping[int | str, Tensor]
     """The columns that the groups are made from."""
-    input_type: InputType = "logits"
+    input_type: InputType | None = "logits"
+    """None if nothing says what the scores are. They are then logits, unless all of them could be probabilities."""
     ignore_index: int | None = LEFT_OUT
     confidence: Tensor | None = None
     clusters: Tensor | None = None
@@ -46,8 +46,7 @@ class Predictions(NamedTuple):
     """What ``clusters`` are, if they are the user's own and not the batch rows."""
     confidence_kind: Literal["own", "second_opinion"] = "own"
     """Where ``confidence`` comes from, if there is one."""
-    assumes_logits: bool = False
-    """Whether nothing says what the scores are. They are then refused if all of them could be probabilities."""
+    assumes_logits: bool = False  # unused, and to be deleted
     decision_threshold: float | None = None
     """The threshold on the probability that the step itself uses. It replaces the task's, if that is the default."""
 
@@ -57,22 +56,12 @@ class Predictions(NamedTuple):
 
     def labels(self) -> Tensor:
         """``target`` as int64 class ids, with `LEFT_OUT` where a row does not count and −1 where it is bad."""
-        target = self.target if self.target.is_floating_point() else self.target.long()
-        label = class_ids(target, self.num_classes, self.ignore_index)
-        if self.ignore_index != LEFT_OUT:
-            label = label.masked_fill(label == LEFT_OUT, -1)
-            if self.ignore_index is not None:
-                label.masked_fill_(target == self.ignore_index, LEFT_OUT)
-            label.masked_fill_(target.isnan(), LEFT_OUT)
-        return label if self.counted is None else torch.where(self.counted, label, LEFT_OUT)
-
-    def read_as(self, input_type: InputType | None, ignore_index: int | None) -> "Predictions":
-        """Apply a user's ``input_type`` and ``ignore_index``."""
-        return self._replace(
-            input_type=options.check_input_type(input_type),
-            ignore_index=options.check_ignore_index(ignore_index),
-            assumes_logits=input_type is None,
-        )
+        label = class_ids(self.target, self.num_classes, None)
+        target = self.target if self.target.is_floating_point() else label
+        is_left_out = target.isnan() | (target == self.ignore_index)
+        if self.counted is not None:
+            is_left_out |= ~self.counted
+        return label.clamp_min(-1).masked_fill_(is_left_out, LEFT_OUT)
 
     def without_classes(self) -> "Predictions":
         """Read ``target`` as whether each row is correct. Any value but 0 and 1 stays, and so is bad or left out."""
@@ -82,7 +71,6 @@ class Predictions(NamedTuple):
             target=self.target.masked_fill(is_correct, 0),
             classes=NO_CLASSES,
             input_type="logits",
-            assumes_logits=False,
             decision_threshold=None,
         )
 
@@ -92,15 +80,14 @@ class Predictions(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Predictions":
         return self.map(lambda column: column[rows])
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Predictions":
+    def map(self, change: Callable[[Tensor], Any]) -> "Predictions":
         """Apply ``change`` to every tensor, including the group columns."""
         fields: list = [change(value) if isinstance(value, Tensor) else value for value in self]
         return Predictions(*fields)._replace(groups={key: change(column) for key, column in self.groups.items()})
 
-    def layout(self) -> list[Any]:
-        """Everything but the tensors' values and lengths. Batches of one layout can be joined."""
-        fields = (*self._replace(groups={}), *self.groups, *self.groups.values())
-        return [layout_of(value) if isinstance(value, Tensor) else value for value in fields]
+    def layout(self) -> "Predictions":
+        """The same with each tensor's `layout_of` in its place. Batches of one layout can be joined."""
+        return self.map(layout_of)
 
 
 def join(batches: Sequence[Predictions]) -> Predictions:

@@ -1,14 +1,108 @@
 """The selective metrics. Besides their own options, all take those of `SelectiveCurve`."""
 
+from itertools import groupby
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from lightning_selective.functional import options
-from lightning_selective.functional.curves import SelectiveCurves, areas_from_ranking
-from lightning_selective.functional.options import Numbers
-from lightning_selective.functional.ranking import Ranking
-from lightning_selective.metrics.store import SelectiveMetric
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.curves import SelectiveCurves, areas_from_ranking, curves_from_ranking
+from lightning_selective.functional.options import InputType, Numbers
+from lightning_selective.functional.ranking import Ranking, check_binned_groups, rank_bins
+from lightning_selective.functional.rows import check_batch, check_own_confidence, no_rows
+from lightning_selective.functional.tensors import moved
+from lightning_selective.metrics.base import RowStore, has_waited_enough
+from lightning_selective.metrics.predictions import layout_of
+
+_MARK = torch.ones(1, dtype=torch.bool)
+
+
+class SelectiveMetric(RowStore):
+    """Base of the selective metrics. `SelectiveCurve` describes the options, which they all take."""
+
+    _tables = ("surveys", "bins", "not_binary", "own_confidence")
+    _lists = (*RowStore._columns, "waiting")
+    not_binary: list[Tensor]
+    """Holds a mark once there is a row that is not known to be a positive or a negative."""
+    own_confidence: list[Tensor]
+    """Holds a mark once a batch came with a confidence."""
+    waiting: list[Tensor]
+    """The ``preds``, ``target`` and ``groups`` of small batches that are not encoded yet, one batch after another."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        *,
+        group_weights: Numbers | None = None,
+        exact: bool = True,
+        input_type: InputType | None = None,
+        ignore_index: int | None = inputs.LEFT_OUT,
+        validate_args: bool = True,
+        decision_threshold: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        num_groups = options.check_num_groups(num_groups)
+        self.exact = options.check_bool("exact", exact)
+        self.decision_threshold = options.check_decision_threshold(decision_threshold)
+        self.group_weights = options.check_group_weights(group_weights, num_groups)
+        if not exact:
+            check_binned_groups(num_groups)
+        super().__init__(num_groups, input_type, ignore_index, validate_args, **kwargs)
+
+    def _state_options(self) -> tuple[Any, ...]:
+        return (self.exact,) if self.decision_threshold == 0.5 else (self.exact, self.decision_threshold)
+
+    def update(
+        self,
+        preds: Tensor,
+        target: Tensor,
+        groups: Tensor,
+        confidence: Tensor | None = None,
+        clusters: Tensor | None = None,
+    ) -> None:
+        """Add a batch, without waiting for the device. The arguments are those of `functional.selective_curves`."""
+        check_batch(self._encoding, preds, target, groups, confidence, clusters)
+        if not self.exact and (groups.ndim == 2 or clusters is not None):
+            raise ValueError("exact=False keeps no rows, so it takes only group ids and no `clusters`. Use exact=True.")
+        if inputs.num_classes(preds) != 2:
+            self.not_binary[:] = [_MARK]
+        if confidence is not None:
+            self.own_confidence[:] = [_MARK]
+        values = max(preds.numel(), groups.numel())
+        if confidence is None and clusters is None and not has_waited_enough(4, values):
+            self.waiting.extend((preds.detach().clone(), target.clone(), groups.clone()))
+            if has_waited_enough(len(self.waiting) // 3, values):
+                self._flush()
+        else:
+            self._keep(self._encode(preds, target, groups, confidence, clusters), self.num_groups)
+
+    def _flush(self) -> None:
+        batches = list(zip(self.waiting[0::3], self.waiting[1::3], self.waiting[2::3], strict=True))
+        self.waiting.clear()
+        for _, alike in groupby(batches, lambda batch: list(map(layout_of, batch))):
+            self._keep(self._encode(*map(torch.cat, zip(*alike, strict=True))), self.num_groups)
+
+    def compute(self) -> Any:
+        """The metric on all the rows so far. Bad values raise here."""
+        self._flush()
+        if self.exact:
+            ranked = Ranking(self._rows(), self.num_groups)
+        else:
+            ranked = rank_bins(self._bins(self.num_groups, 1, self.device)[0])
+        is_whole = self._earlier is None  # one of many small batches may part its classes by chance
+        if not self._has_result(ranked.slots):
+            ranked = Ranking(no_rows(ranked.device), self.num_groups)
+        elif self.validate_args and is_whole and self.own_confidence and not self.not_binary:
+            check_own_confidence(ranked.rows, self.num_groups, ranked.copies)
+        return self._value(ranked)
+
+    def _value(self, ranked: Ranking) -> Any:
+        raise NotImplementedError
+
+    def _curves(self, ranked: Ranking, coverages: tuple[float, ...]) -> SelectiveCurves:
+        curves = curves_from_ranking(ranked, coverages, self.group_weights, binary=not self.not_binary)
+        return moved(curves, ranked.device)
 
 
 class SelectiveCurve(SelectiveMetric):
@@ -170,7 +264,7 @@ class RiskCoverageArea(SelectiveMetric):
         self.per_group = options.check_bool("per_group", per_group)
 
     def _value(self, ranked: Ranking) -> Tensor:
-        areas = areas_from_ranking(ranked, self.group_weights)
+        areas = moved(areas_from_ranking(ranked, self.group_weights), ranked.device)
         if self.per_group:
             return areas.group_augrc if self.generalized else areas.group_aurc
         return areas.augrc if self.generalized else areas.aurc

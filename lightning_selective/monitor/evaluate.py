@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import NEEDS_CLASSES, BadValuesError
+from lightning_selective.functional import options
+from lightning_selective.functional.inputs import NEEDS_CLASSES, NO_CLASSES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.groups import Groups, cells
 from lightning_selective.groups.columns import Cluster
@@ -16,7 +17,7 @@ from lightning_selective.groups.named import MAX_CLASS_GROUPS
 from lightning_selective.metrics.predictions import LEFT_OUT, TABLE_ROW, Predictions
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.arrays import as_tensor, check_rows_match, read_outputs
-from lightning_selective.monitor.encoding import check_outputs, from_arguments, from_correct
+from lightning_selective.monitor.encoding import check_outputs, from_arguments
 from lightning_selective.monitor.monitor import SelectiveMonitor
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
@@ -130,24 +131,22 @@ def evaluate(
         decision_threshold=decision_threshold,
         min_gap=min_gap,
     )
-    task.check_clusters(clusters)
     units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
 
     # All the rows are one batch.
     if correct is not None:
-        batch = from_correct(task.scheme, truth, columns, confidence, units)
+        batch = from_arguments(task, truth, truth, columns, confidence, units, NO_CLASSES)
     elif has_tokens:
-        rows = from_arguments(task.scheme, None, scores[:, 0], truth[:, 0], columns, None, units)
+        rows = from_arguments(task, scores[:, 0], truth[:, 0], columns, None, units)
         batch = _by_token(task, rows, scores, truth, confidence)
-    elif classes and not scores.is_floating_point():
-        batch = from_arguments(task.scheme, None, scores.float(), truth, columns, confidence, units)
-        batch = batch._replace(preds=scores, classes=len(classes))
     else:
-        batch = from_arguments(task.scheme, task.labels, scores, truth, columns, confidence, units)
+        are_ids = classes and not scores.is_floating_point()
+        batch = from_arguments(task, scores, truth, columns, confidence, units, len(classes) if are_ids else None)
     if clusters is not None:
         batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
     monitor = SelectiveMonitor.for_task(task, Processes(device))
-    monitor.add(batch.read_as(input_type, ignore_index))
+    options.check_input_type(input_type)
+    monitor.add(batch._replace(input_type=input_type, ignore_index=options.check_ignore_index(ignore_index)))
 
     if isinstance(table, Mapping):  # a tensor that is part of a graph cannot be copied
         table = {key: column.detach() if isinstance(column, Tensor) else column for key, column in table.items()}

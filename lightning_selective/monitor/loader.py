@@ -288,6 +288,9 @@ def _as_dict(batch: Predictions, task: Task) -> dict[str, Tensor]:
     if batch.classes == NO_CLASSES:
         outputs = {"correct": torch.where(label == 0, 1 - batch.preds, label)}
     else:
-        outputs = {batch.input_type: batch.preds, "target": batch.target if batch.counted is None else label}
+        outputs = {
+            batch.input_type or "logits": batch.preds,
+            "target": batch.target if batch.counted is None else label,
+        }
     columns = {**outputs, "group": group, "confidence": batch.confidence}
     return {name: column.clone() for name, column in columns.items() if column is not None}

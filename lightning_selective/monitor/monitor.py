@@ -1,6 +1,7 @@
 """`SelectiveMonitor`: the metric that counts `Predictions`, and makes a `Report` of them."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -8,21 +9,25 @@ from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
 from lightning_selective.errors import warn
-from lightning_selective.functional import inputs, rates
-from lightning_selective.functional.curves import curves_from_counts
-from lightning_selective.functional.inputs import BAD_PREDS, UNTYPED_SCORES, BadValuesError
-from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import Counts, ExactRows, Ranking, count
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, check_own_confidence, first_slot
-from lightning_selective.functional.scores import SOFT_TARGETS
-from lightning_selective.functional.tensors import from_json_bytes, to_host, to_json_bytes
+from lightning_selective.functional import inputs, options, rates
+from lightning_selective.functional.curves import curves_from_ranking
+from lightning_selective.functional.inputs import LEFT_OUT, NO_CLASSES, UNTYPED_SCORES, BadValuesError
+from lightning_selective.functional.ranking import Ranking, rank_bins
+from lightning_selective.functional.rows import (
+    NO_CLUSTER,
+    SOFT_TARGETS,
+    Encoding,
+    Rows,
+    check_own_confidence,
+    first_slot,
+)
+from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.base import add_table, total_of
-from lightning_selective.metrics.predictions import LARGE_BATCH, LEFT_OUT, UNTRACED, Predictions, join
+from lightning_selective.metrics.base import RowStore, add_table, has_waited_enough, of_label, total_of
+from lightning_selective.metrics.predictions import LARGE_BATCH, UNTRACED, Predictions, join
 from lightning_selective.metrics.processes import Processes
-from lightning_selective.metrics.store import WAITING_BATCHES, WAITING_VALUES, RowStore, of_label
-from lightning_selective.monitor.encoding import ScoreKind, check_outputs, encode, from_arguments, from_correct
+from lightning_selective.monitor.encoding import ScoreKind, check_outputs, encode, from_arguments
 from lightning_selective.report import Report
 from lightning_selective.task import Task, scheme_of
 
@@ -69,18 +74,17 @@ class SelectiveMonitor(RowStore):
 
     higher_is_better = None
     _columns = (*RowStore._columns, "targets", "table_rows")
-    _tables = (*RowStore._tables, "cell_faults", "outcomes")
-
+    _lists = (*_columns, "notes")
+    _tables = ("surveys", "bins", "cell_faults", "outcomes")
     cell_faults: list[Tensor]
     outcomes: list[Tensor]
     notes: list[Tensor]
     """The `ScoreKind` of the batches, as the bytes of JSON objects, so that it is merged like any state."""
     _kind: ScoreKind | None = None
-    _pending: tuple[Predictions, ...] = ()
-    """Small batches of one layout that `add` has not encoded yet."""
-    _layout: list[Any] | None = None
-    _held = _halvings = 0
-    """How many predictions of the sample are stored, and how often it was halved."""
+    _pending: Any = ()
+    """The list of small batches that `add` has not encoded yet."""
+    _halvings = 0
+    """How often the sample of predictions was halved."""
     _processes: Processes
     _generator: torch.Generator
 
@@ -91,17 +95,17 @@ class SelectiveMonitor(RowStore):
         groups: Groups | None = None,
         group_names: Sequence[str] | None = None,
         coverages: Sequence[float] = (0.9, 0.8, 0.5),
-        group_weights: Numbers | None = None,
+        group_weights: options.Numbers | None = None,
         labels: Sequence[str] | None = None,
         decision_threshold: float | Sequence[float] = 0.5,
         cross_with_label: bool = False,
         exact: bool = True,
         min_gap: float = 0.02,
-        input_type: InputType | None = None,
+        input_type: options.InputType | None = None,
         ignore_index: int | None = LEFT_OUT,
         **kwargs: Any,
     ) -> None:
-        task = kwargs.pop("_task", None) or Task.checked(
+        self._task: Task = kwargs.pop("_task", None) or Task.checked(
             scheme_of(num_groups, groups, group_names, crossed=cross_with_label),
             coverages,
             group_weights=group_weights,
@@ -110,16 +114,19 @@ class SelectiveMonitor(RowStore):
             decision_threshold=decision_threshold,
             min_gap=min_gap,
         )
-        self._task: Task = task
-        super().__init__(len(task.scheme.names), input_type, ignore_index, True, **kwargs)
-        self._add_lists((*self._columns, "bins", "cell_faults", "outcomes", "notes"), task.exact)
+        super().__init__(len(self._task.scheme.names), input_type, ignore_index, True, **kwargs)
 
     @classmethod
     def for_task(cls, task: Task, processes: Processes) -> "SelectiveMonitor":
         """A monitor for one evaluation of the callback, `evaluate` or the audit, which call `add` and `finish`."""
         monitor = cls(_task=task, process_group=processes.group)
         monitor._processes, monitor._generator = processes, torch.Generator().manual_seed(processes.rank)
+        monitor._pending = []
         return monitor.to(processes.device)
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return self._task.exact
 
     def _state_options(self) -> tuple[Any, ...]:
         task, scheme = self._task, self._task.scheme
@@ -146,71 +153,52 @@ class SelectiveMonitor(RowStore):
             correct: ``[N]``, whether each answer is right. With ``confidence``, it replaces ``preds`` and ``target``.
         """
         check_outputs(preds, target, correct, confidence)
-        self._task.check_clusters(clusters)
-        if correct is not None:
-            batch = from_correct(self._task.scheme, correct, groups, confidence, clusters)
-            self._count(batch.read_as("logits", self.ignore_index))
-            return
-        batch = from_arguments(self._task.scheme, self._task.labels, preds, target, groups, confidence, clusters)
-        self._count(batch.read_as(self.input_type, self.ignore_index))
+        if correct is None:
+            batch = from_arguments(self._task, preds, target, groups, confidence, clusters)
+            batch = batch._replace(input_type=self.input_type)
+        else:
+            batch = from_arguments(self._task, correct, correct, groups, confidence, clusters, NO_CLASSES)
+        self._count(batch._replace(ignore_index=self.ignore_index))
 
     def add(self, batch: Predictions) -> None:
         """Add a batch that is checked already. A small one waits for others, and a large one is counted at once."""
-        batch = batch._replace(features=None)
-        if batch.clusters is not None and batch.cluster_name is None and self._task.exact:
-            batch = self._within_budget(batch)
-        layout = batch.layout()
-        if layout != self._layout or batch.preds.numel() > LARGE_BATCH:
-            self._flush()
-        # `Module.__setattr__` is slow, and this runs at every step.
-        vars(self).update(_layout=layout, _pending=(*self._pending, batch))
-        if len(self._pending) >= WAITING_BATCHES or len(self._pending) * batch.preds.numel() >= WAITING_VALUES:
+        if batch.preds.numel() > LARGE_BATCH:
+            self._flush()  # so that joining it to others never copies it
+        if batch.assumes_logits:  # to be deleted
+            batch = batch._replace(input_type=None)
+        self._pending.append(batch._replace(features=None))
+        if has_waited_enough(len(self._pending), batch.preds.numel()):
             self._flush()
 
     def _flush(self) -> None:
-        batches, self._pending = self._pending, ()
-        if batches:
-            self._count(join(batches))
-
-    def reset(self) -> None:
-        self._pending = ()
-        super().reset()
+        batches, self._pending = self._pending, []
+        for _, alike in groupby(batches, Predictions.layout):
+            self._count(join(list(alike)))
 
     def _count(self, batch: Predictions) -> None:
-        """Encode a batch and store its rows, in pieces of a bounded size."""
-        size = len(batch.preds)
-        rows = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
-        for start in range(0, max(size, 1), rows):
-            self._count_piece(batch.take(slice(start, start + rows)))
-
-    def _count_piece(self, batch: Predictions) -> None:
-        kind, device = ScoreKind.of(batch, self._task), batch.preds.device
-        if self._kind is not None and self.notes and kind.essence != self._kind.essence:
+        """Encode a batch and keep its rows, in pieces of a bounded size."""
+        kind = ScoreKind.of(batch, self._task)
+        if self.notes and self._kind not in (None, kind):
             raise ValueError(f"A batch has {kind}, unlike earlier ones, which have {self._kind}.")
         task = kind.settle(self._task)
-        label = batch.labels()
-        rows, cell_faults, outcomes = encode(task, kind, batch, label, total_of(self.outcomes, device))
-        self._add_survey(
-            batch.preds, batch.target, label, LEFT_OUT, batch.assumes_logits, max(task.decision_thresholds)
-        )
+        encoding = Encoding(len(task.scheme.names), batch.input_type, LEFT_OUT, max(task.decision_thresholds))
+        # Where a batch row has many predictions, such as pixels, each has the same chance of being kept.
+        is_sampled = self.exact and batch.clusters is not None and batch.cluster_name is None
+        step = max(1, min(_PIECE_ROWS, _PIECE_VALUES // batch.preds.shape[1:].numel()))
+        for start in range(0, max(len(batch.preds), 1), step):
+            piece = batch.take(slice(start, start + step))
+            if self._halvings:
+                piece = piece.take(self._draw(piece.target, self._halvings))
+            label = piece.labels()
+            rows, cell_faults = encode(task, piece, label, self.outcomes)
+            self._add_survey(encoding, piece.preds, piece.target, label)
+            add_table(self.cell_faults, cell_faults)
+            self._keep(rows, encoding.num_groups, len(task.decision_thresholds))
+            while is_sampled and sum(map(torch.numel, self.cells)) > MAX_PREDICTIONS:
+                self._halve()
         if kind != self._kind or not self.notes:
             self.notes.append(to_json_bytes({"kind": kind}))
             self._kind = kind
-        add_table(self.cell_faults, cell_faults)
-        self.outcomes[:] = [] if outcomes is None else [outcomes]
-        if task.exact:
-            self._store(rows)
-        else:
-            self._add_to_bins(rows, len(task.scheme.names), len(task.decision_thresholds))
-
-    def _within_budget(self, batch: Predictions) -> Predictions:
-        """For batch rows with many predictions each. Every prediction so far has the same chance of being kept."""
-        while self._held + (batch.target.numel() >> self._halvings) > MAX_PREDICTIONS:
-            self._halve()
-        if self._halvings:
-            batch = batch.take(self._draw(batch.target, self._halvings))
-        self._held += batch.target.numel()
-        return batch
 
     def _draw(self, column: Tensor, halvings: int) -> Tensor:
         """The positions of the rows that survive so many random halvings."""
@@ -218,21 +206,22 @@ class SelectiveMonitor(RowStore):
         return (lots < 0.5**halvings).nonzero()[:, 0].to(column.device)
 
     def _halve(self) -> None:
-        """Drop a random half of the stored rows."""
-        self._flush()
+        """Drop a random half of the stored rows. Their outcomes then weigh half, as those of later rows will."""
         for at, cells in enumerate(self.cells):
             stays = self._draw(cells, 1)
             for column in (getattr(self, name) for name in self._columns):
-                column[at] = column[at][stays] if len(column[at]) else column[at]
-        self._held, self._halvings = self._held // 2, self._halvings + 1
+                if len(column[at]):
+                    column[at] = column[at][stays]
+        self.outcomes[:] = [(counts + 1) // 2 for counts in self.outcomes]
+        self._halvings += 1
 
     def check(self, values: bool = True) -> None:
         """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
         self._flush()
         if values and self._kind is not None:
             task = self._kind.settle(self._task)
-            slots = torch.stack([ranking.slots for ranking in self._rankings(task, self._kind)])
-            slots[:, BAD_PREDS] = 0
+            slots = total_of([ranking.slots for ranking in self._rankings(task, self._kind)]).tolist()
+            slots[inputs.BAD_PREDS] = 0
             _raise_on_faults(task, self._kind, slots, self.cell_faults[0].tolist())
 
     def finish(self, source: str = "", **fields: Any) -> Report:
@@ -264,69 +253,90 @@ class SelectiveMonitor(RowStore):
 
     def _report(self, source: str = "") -> Report:
         """The report, or a blank one that names the problem."""
-        kinds = [ScoreKind(*from_json_bytes(note)["kind"]) for note in self.notes] or [ScoreKind()]
-        kind = kinds[0]
+        kinds = dict.fromkeys(ScoreKind(*from_json_bytes(note)["kind"]) for note in self.notes)
+        kind = next(iter(kinds), ScoreKind())
         task = kind.settle(self._task)
         try:
-            if any(other.essence != kind.essence for other in kinds):
-                found = "; ".join(dict.fromkeys(map(str, kinds)))
+            if len(kinds) > 1:
+                found = "; ".join(map(str, kinds))
                 raise BadValuesError(
                     f"The processes or batches have different numbers of classes, or kinds of scores: {found}."
                 )
-            return self._checked_report(task, kind, source)
+            rankings = self._rankings(task, kind)
+            reading = self._check_and_describe(task, kind, rankings, source)
+            reports = [self._report_of(task, kind, column, each, reading) for column, each in enumerate(rankings)]
         except BadValuesError as error:
             return Report.blank(task, Rule(kind.classes), source, str(error))
-
-    def _checked_report(self, task: Task, kind: ScoreKind, source: str) -> Report:
-        """Count on the device, bring the counts to the host in one transfer, and raise if a value was bad."""
-        rankings = self._rankings(task, kind)
-        zeros = rankings[0].slots.new_zeros(1 + 2 * len(task.scheme.keys))
-        tables: list[Any] = [total_of(self.cell_faults or [zeros]), total_of(self.outcomes or [zeros[:0]])]
-        counted = [count(ranking, task.coverages, task.group_weights) for ranking in rankings]
-        cell_faults, outcomes, *fields = to_host([*tables, *(part for each in counted for part in each)])
-        width = len(Counts._fields)
-        counted = [Counts(*fields[start : start + width]) for start in range(0, len(fields), width)]
-        _raise_on_faults(task, kind, torch.stack([each.slots for each in counted]), cell_faults.tolist())
-        survey = self._survey()
-        if survey.is_ambiguous:
-            raise BadValuesError(UNTYPED_SCORES)
-        for ranking in rankings:
-            if kind.confidence == "own" and kind.classes == 2 and isinstance(ranking, ExactRows):
-                check_own_confidence(ranking.rows, len(task.scheme.names))
-
-        reading = _describe(task, kind, rankings[0], source, counted, cell_faults.tolist())
-        if survey.soft:
-            reading = f"{reading} {SOFT_TARGETS}"
-        reports = []
-        for column, (ranking, counts) in enumerate(zip(rankings, counted, strict=True)):
-            curves = curves_from_counts(
-                counts, task.coverages, task.group_weights, binary=kind.has_positives, min_rows=task.scheme.min_rows
-            )
-            group_rates, predicted, by_class = _classic_rates(task, kind, counts, outcomes)
-            rule = Rule(
-                classes=kind.classes,
-                input_type=kind.input_type,
-                decision_threshold=task.decision_thresholds[column],
-                confidence=kind.confidence,
-                column=None if task.labels is None else column,
-            )
-            held_out = ranking.rows if isinstance(ranking, ExactRows) else None
-            criteria = rates.fairness_gaps(group_rates)
-            report = Report(
-                task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
-            )
-            reports.append(report)
         return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
     def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
         """Each label's rows, in the form that curves are counted from."""
         num_groups, num_labels = len(task.scheme.names), len(task.decision_thresholds)
-        if not task.exact:
-            return [*self._binned_rows(num_groups, num_labels)]
+        if not self.exact:
+            return list(map(rank_bins, self._bins(num_groups, num_labels, self.device)))
         rows = self._rows()
-        if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, task):
+        if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, num_groups):
             rows = rows._replace(clusters=None)  # they are batch rows, which the step moved but did not repeat
-        return [ExactRows(of_label(rows, column), num_groups) for column in range(num_labels)]
+        return [Ranking(of_label(rows, column), num_groups) for column in range(num_labels)]
+
+    def _check_and_describe(self, task: Task, kind: ScoreKind, rankings: list[Ranking], source: str) -> str:
+        """Raise if the rows cannot be counted. Otherwise say what was read, for `Report.reading`."""
+        scheme, survey = task.scheme, self._survey()
+        slots = total_of([ranking.slots for ranking in rankings]).tolist()
+        cell_faults = total_of([torch.zeros(1 + 2 * len(scheme.keys)).long(), *self.cell_faults]).tolist()
+        _raise_on_faults(task, kind, slots, cell_faults)
+        if survey.is_ambiguous:
+            raise BadValuesError(UNTYPED_SCORES)
+
+        rows = sum(int(ranking.total[-1].sum()) for ranking in rankings)
+        unit = "rows" if task.labels is None else f"entries of {len(rankings)} labels"
+        missing = [f"{size:,} without {key!r}" for key, size in zip(scheme.keys, cell_faults[1:], strict=False) if size]
+        left_out = slots[inputs.IGNORED] if rows else 0
+        parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out", ", ".join(missing)]
+        if rankings[0].rows.clusters is not None:
+            name = kind.cluster_name if task.cluster is None else task.cluster
+            parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
+        if kind.step_threshold is not None:
+            parts.append(f"decided at the step's own threshold of {kind.step_threshold:.6g}")
+        sentences = [f"Read {'; '.join(filter(None, parts))}."]
+        if scheme.are_classes:
+            instead = "all the rows form one" if kind.is_pooled else "the true classes stand in for them"
+            if kind.is_pooled and kind.classes != NO_CLASSES:
+                instead = f"with over {MAX_CLASS_GROUPS:,} classes {instead}"
+            sentences.append(_NO_GROUPS.format(instead))
+        if survey.soft:
+            sentences.append(SOFT_TARGETS)
+        return " ".join(sentences)
+
+    def _report_of(self, task: Task, kind: ScoreKind, column: int, ranking: Ranking, reading: str) -> Report:
+        """The report of one label."""
+        if kind.confidence == "own" and kind.classes == 2 and self._earlier is None:  # not of one batch among many
+            check_own_confidence(ranking.rows, len(task.scheme.names), ranking.copies)
+        min_rows, size = task.scheme.min_rows, task.num_attributes(kind.classes)
+        curves = curves_from_ranking(
+            ranking, task.coverages, task.group_weights, binary=kind.has_positives, min_rows=min_rows
+        )
+
+        # The classic criteria, and how often each class is predicted, wrong and correct.
+        if kind.has_positives:
+            table = rates.binary_outcomes(ranking.total[:-1].view(-1, size, 2, 2).sum(0))
+            predicted = rates.binary_outcomes(ranking.total[-1:])[0, :, 2:].sum(1)
+        elif self.outcomes:
+            table = rates.by_group(total_of(self.outcomes).cpu(), size)
+            predicted = table[:, :, 2:].sum((0, 2))
+        else:
+            table, predicted = ranking.total.new_zeros(size, 2, 4), None
+        by_class = None if predicted is None else table[:, :, :2].sum(0)
+        is_large = table[:, :, :2].sum((1, 2), keepdim=True) >= min_rows
+        group_rates = rates.rates_from_table(table * is_large)
+
+        threshold = task.decision_thresholds[column]
+        rule = Rule(kind.classes, kind.input_type, threshold, kind.confidence, None if task.labels is None else column)
+        held_out = ranking.rows if self.exact else None
+        criteria = rates.fairness_gaps(group_rates)
+        return Report(
+            task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
+        )
 
     def plot(self, val: Report | None = None, ax: Any = None) -> Any:
         """Draw group accuracy against coverage, for ``val`` or else the current report. Returns (figure, axes)."""
@@ -336,72 +346,26 @@ class SelectiveMonitor(RowStore):
         return plot_panel(summarize_report(self.compute() if val is None else val), "accuracy", ax)
 
 
-def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
+def _repeats_a_cluster(rows: Rows, num_groups: int) -> bool:
     """Whether any cluster has more than one counted row."""
     if rows.clusters is None:
         return False
     for part in (slice(4096), slice(None)):  # a start that repeats one spares sorting them all
-        clusters, is_valid = rows.clusters[part], rows.cell[part] < first_slot(len(task.scheme.names))
+        clusters, is_valid = rows.clusters[part], rows.cell[part] < first_slot(num_groups)
         shared = clusters[(clusters != NO_CLUSTER) & is_valid.reshape(len(clusters), -1).any(1)]
         if len(shared.unique()) < len(shared):
             return True
     return False
 
 
-def _raise_on_faults(task: Task, kind: ScoreKind, slots: Tensor, cell_faults: list[int]) -> None:
-    """``slots`` has each label's counts of bad values, and ``cell_faults`` is as `encode` gives it."""
+def _raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: list[int]) -> None:
+    """``slots`` has the counts of bad values, and ``cell_faults`` is as `encode` gives it."""
     scheme = task.scheme
     if cell_faults[0]:
         raise BadValuesError(UNTRACED.format(cell_faults[0]))
     for key, rows in zip(scheme.keys, cell_faults[1 + len(scheme.keys) :], strict=True):
         if rows:
             raise BadValuesError(scheme.unlisted_message(key, rows))
-    if kind.classes == inputs.NO_CLASSES and slots[0, inputs.BAD_TARGET]:
-        raise BadValuesError(_GRADED.format(int(slots[0, inputs.BAD_TARGET])))
-    inputs.raise_on_faults(slots.sum(0).tolist(), len(scheme.names), kind.input_type)
-
-
-def _classic_rates(
-    task: Task, kind: ScoreKind, counts: Counts, outcomes: Tensor
-) -> tuple[rates.GroupRates, Tensor | None, Tensor | None]:
-    """The rates at full coverage, how often each class is predicted, and its wrong and correct rows."""
-    size = task.num_attributes(kind.classes)
-    if kind.has_positives:
-        table = rates.binary_outcomes(counts.total[:-1].view(-1, size, 2, 2).sum(0))
-        predicted = rates.binary_outcomes(counts.total[-1:])[0, :, 2:].sum(1)
-    elif len(outcomes):
-        table = rates.split_outcomes(outcomes, size)[0]
-        predicted = table[:, :, 2:].sum((0, 2))
-    else:
-        table, predicted = outcomes.new_zeros(size, 2, 4), None
-    by_class = None if predicted is None else table[:, :, :2].sum(0)
-    if task.scheme.min_rows > 1:
-        table = table * (table[:, :, :2].sum((1, 2), keepdim=True) >= task.scheme.min_rows)
-    return rates.rates_from_table(table), predicted, by_class
-
-
-def _describe(
-    task: Task, kind: ScoreKind, ranking: Ranking, source: str, counted: list[Counts], cell_faults: list[int]
-) -> str:
-    """Say what was read: `Report.reading`."""
-    rows = sum(int(each.total[-1].sum()) for each in counted)
-    left_out = sum(int(each.slots[inputs.IGNORED]) for each in counted) if rows else 0
-    unit = "rows" if task.labels is None else f"entries of {len(counted)} labels"
-    missing = [
-        f"{size:,} without {key!r}" for key, size in zip(task.scheme.keys, cell_faults[1:], strict=False) if size
-    ]
-    parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out", ", ".join(missing)]
-    if isinstance(ranking, ExactRows) and ranking.rows.clusters is not None:
-        name = kind.cluster_name if task.cluster is None else task.cluster
-        parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
-    if kind.step_threshold is not None:
-        parts.append(f"decided at the step's own threshold of {kind.step_threshold:.6g}")
-    reading = f"Read {'; '.join(filter(None, parts))}."
-    if not task.scheme.are_classes:
-        return reading
-    instead = "the true classes stand in for them"
-    if kind.classes == inputs.NO_CLASSES:
-        instead = "all the rows form one"
-    elif kind.is_pooled:
-        instead = f"with over {MAX_CLASS_GROUPS:,} classes all the rows form one"
-    return f"{reading} {_NO_GROUPS.format(instead)}"
+    if kind.classes == NO_CLASSES and slots[inputs.BAD_TARGET]:
+        raise BadValuesError(_GRADED.format(slots[inputs.BAD_TARGET]))
+    inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)

@@ -121,7 +121,7 @@ def test_bad_input():
     metric.update(torch.ones(2), ids, ids + 1)
     with pytest.raises(ValueError, match="`groups` has 1 row"):
         metric.compute()
-    with pytest.raises(ValueError, match="3 classes, unlike earlier"):
+    with pytest.raises(ValueError, match="classes unlike earlier"):
         metric.update(torch.ones(2, 3), ids, ids)
 
 
