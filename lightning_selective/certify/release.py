@@ -111,27 +111,27 @@ class Judgement:
         """Add the checks and the reservations of one label, and return whether anything was asked of it."""
         limits, own = self.limits, report.certificate
         rules = [rule for rule in self.rules if rule.label == report.label]
-        checks: list[Check] = []
-        reservations = [text for rule in rules for text in rule.reservations]
-        point = None
-        if limits.min_worst_accuracy is not None or limits.max_gap is not None:
-            point = report.curves_at((report.coverage,))
-            checks += _check_groups(report, point, limits)
-            if own is None:  # a certificate has passed the same guards at the threshold that ships
-                checks += _check_classes(report, point, limits)
+        checks = []
         for claim in filter(None, [own, *rules]):
             found = "It is certified" if claim.certified else claim.message
             checks.append(Check(f"a certificate: {claim.goal or 'the one that was asked for'}", found, claim.certified))
+        reservations = [text for rule in rules for text in rule.reservations]
+        if own and own.certified and own.accuracy <= report.rule.chance:
+            reservations.append(f"The certificate promises only {percent(own.accuracy)}, which guessing gives too.")
+
+        # The point that ships is the certified one, or else the one that the limits are about.
+        point = None
+        if report.certified_coverage:
+            point = report.curves_at((report.certified_coverage,))
+            missed = [check for check in _check_groups(report, point, limits) if not check.passed]
+            reservations += [f"A limit is missed at the certified threshold, which ships. {check}" for check in missed]
+        if limits.min_worst_accuracy is not None or limits.max_gap is not None:
+            asked = report.curves_at((report.coverage,))
+            point = point or asked
+            checks += [*_check_groups(report, asked, limits), *_check_classes(report, point, limits)]
         if not checks and not report.claim:
             return False
 
-        if own and own.certified and own.accuracy <= report.rule.chance:
-            reservations.append(f"The certificate promises only {percent(own.accuracy)}, which guessing gives too.")
-        if report.certified_coverage:
-            point = report.curves_at((report.certified_coverage,))
-            for check in _check_groups(report, point, limits):
-                if not check.passed:
-                    reservations.append(f"A limit is missed at the certified threshold, which ships. {check}")
         # The verdict is about abstaining around the decision threshold, which a triage rule does not do.
         if report.verdict.serious and (point or not isinstance(report.claim, Triage)):
             reservations.append(" ".join(report.verdict.lines[:2]))

@@ -11,6 +11,8 @@ from scipy.special import betaincinv
 from lightning_selective.certify.calibration import CalibrationSet, places_of
 from lightning_selective.functional import options
 
+Budget = Callable[[np.ndarray], int]
+"""From the groups of the rows that are next in line for review, to how many of those rows may go."""
 NOISE = 1e-6  # softmax responses this close count as tied, as another type or runtime may swap them
 _SHARE_SET_ASIDE = 0.03
 _LEAST_SET_ASIDE = 60
@@ -24,8 +26,8 @@ def lower_bound(share: np.ndarray, trials: np.ndarray, level: float) -> np.ndarr
     return np.nan_to_num(betaincinv(share * trials, (1 - share) * trials + 1, level))
 
 
-def review_budget(rows: CalibrationSet, limit: float, level: float) -> Callable[[np.ndarray], int]:
-    """A function from the groups of the rows that are next in line for review to how many of those rows may go.
+def review_budget(rows: CalibrationSet, limit: float, level: float) -> Budget:
+    """The budget that keeps the share of rows in review within ``limit``, except with the chance ``level``.
 
     With ``group_weights`` each group has a bound of its own, and they are summed by weight.
     """

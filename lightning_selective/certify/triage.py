@@ -4,7 +4,6 @@ docs/triage.md has the method.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from lightning_selective.certify.calibration import CalibrationSet, Claim
 from lightning_selective.certify.promises import LOSSES
 from lightning_selective.certify.rule import Rule
-from lightning_selective.certify.thresholds import cuts_above, review_budget
+from lightning_selective.certify.thresholds import Budget, cuts_above, review_budget
 from lightning_selective.functional import inputs, options
 from lightning_selective.text import align, percent, printable, probability
 
@@ -231,7 +230,7 @@ class _Side:
         """A threshold between the rows that tie with ``pivot`` and the next one up, or infinity if there is none."""
         return np.fmin(cuts_above(self.scores, np.array([pivot], self.scores.dtype)), np.inf).item()
 
-    def band(self, limit: float, budget: Callable[[np.ndarray], int]) -> tuple[float, float]:
+    def band(self, limit: float, budget: Budget) -> tuple[float, float]:
         """The threshold for ``limit``, after the lowest one under it that keeps the rows between within the budget."""
         high = self.cut(limit)
         end = self.scores.searchsorted(high, "right")
@@ -282,36 +281,20 @@ def triage(rows: CalibrationSet, given: dict[str, float | None], delta: float) -
     # Each of the two limits may fail with the chance delta / 2.
     sides = [_Side(rows, loss, limit, delta / 2) for loss, limit in limits.items() if loss != "review"]
     promises = [promise for side in sides for promise in side.promises]
-    review = limits.get("review")
+    review, budget = limits.get("review"), None
     if review:
         budget = review_budget(rows, review, delta / 2)
         promises.append(rows.promise("review", review))
 
-    def find_cuts(first_limit: float) -> tuple[float, float]:
-        if review:
-            low, high = sides[0].band(first_limit, budget)
-            return (-high, -low) if sides[0].label else (low, high)
-        positives, negatives = sides
-        low, high = -positives.cut(first_limit), negatives.cut(negatives.limit)
-        if low > high:  # any threshold between them meets both limits
-            low = high = max(high, -positives.cut_above(-(low + high) / 2))
-        return low, high
-
-    parts = [("all rows", np.arange(rows.size)), *zip(rows.group_names, rows.of_groups(), strict=True)]
-
-    def count(low: float, high: float) -> tuple[TriageGroup, ...]:
-        fate = 3 * rows.target + (rows.score >= low) + (rows.score > high)
-        tallies = ((name, np.bincount(fate[places], minlength=6).tolist()) for name, places in parts)
-        return tuple(TriageGroup(name, Outcomes(*tally[3:]), Outcomes(*tally[:3])) for name, tally in tallies)
-
-    # What another value of the first limit would cost.
-    (varied, _), (outcome,) = limits, QUANTITIES.keys() - limits
+    # Try other values of the first limit too, to show what they would cost.
+    varied = next(iter(limits))
+    (outcome,) = QUANTITIES.keys() - limits
     tried = tuple(sorted({*_TRADEOFF_LIMITS, limits[varied]}))
-    shares = tuple(_worst(count(*find_cuts(limit)), outcome)[0] for limit in tried)
+    members = rows.of_groups()
+    shares = tuple(_worst(_count(rows, members, _find_cuts(sides, limit, budget)), outcome)[0] for limit in tried)
 
-    # The rule itself.
-    cuts = find_cuts(limits[varied])
-    groups = count(*cuts)
+    cuts = _find_cuts(sides, limits[varied], budget)
+    groups = _count(rows, members, cuts)
     reviewed = groups[0].review
     if review and rows.group_weights is not None:
         reviewed = np.nan_to_num([group.review for group in groups[1:]]) @ rows.group_weights
@@ -319,7 +302,7 @@ def triage(rows: CalibrationSet, given: dict[str, float | None], delta: float) -
     certified = bool(reviewed < (review or 1)) and not rows.refusal
     if not certified:
         cuts, promises = (-math.inf, math.inf), []
-        groups = count(*cuts)
+        groups = _count(rows, members, cuts)
     shift = special.logit(rows.rule.decision_threshold)
     low, high = (float(special.expit(2 * cut + shift)) if math.isfinite(cut) else cut for cut in cuts)
     first, second = (f"at most {100 * limit:.10g}% {LOSSES[loss]}" for loss, limit in limits.items())
@@ -346,6 +329,28 @@ def triage(rows: CalibrationSet, given: dict[str, float | None], delta: float) -
     return replace(rule, message=_explain(rule, rows))
 
 
+def _find_cuts(sides: list[_Side], first_limit: float, budget: Budget | None) -> tuple[float, float]:
+    """The two thresholds, if the first side had this limit."""
+    if budget:
+        low, high = sides[0].band(first_limit, budget)
+        return (-high, -low) if sides[0].label else (low, high)
+    positives, negatives = sides
+    low, high = -positives.cut(first_limit), negatives.cut(negatives.limit)
+    if low > high:  # any threshold between them meets both limits
+        low = high = max(high, -positives.cut_above(-(low + high) / 2))
+    return low, high
+
+
+def _count(rows: CalibrationSet, members: list[np.ndarray], cuts: tuple[float, float]) -> tuple[TriageGroup, ...]:
+    """What the thresholds do to all the rows, and then to the ``members`` of each group."""
+    fate = 3 * rows.target + (rows.score >= cuts[0]) + (rows.score > cuts[1])
+    groups = []
+    for name, places in [("all rows", slice(None)), *zip(rows.group_names, members, strict=True)]:
+        tally = np.bincount(fate[places], minlength=6).tolist()
+        groups.append(TriageGroup(name, positives=Outcomes(*tally[3:]), negatives=Outcomes(*tally[:3])))
+    return tuple(groups)
+
+
 def _explain(rule: Triage, rows: CalibrationSet) -> str:
     if rows.refusal:
         return f"No triage rule can be certified on these rows. {rows.refusal}"
@@ -367,8 +372,8 @@ def _share(part: int, whole: int) -> float:
 def _worst(groups: tuple[TriageGroup, ...], quantity: str) -> tuple[float, str]:
     """The largest share of any group, and its name. The share that goes to review is that of all the rows."""
     among = groups[:1] if quantity == "review" else groups[1:]
-    shares = [(getattr(group, quantity), group.name) for group in among]
-    return max(shares, key=lambda pair: (pair[0] >= 0, pair[0]))  # NaN comes last
+    worst = max(among, key=lambda group: np.fmax(getattr(group, quantity), -1))
+    return getattr(worst, quantity), worst.name
 
 
 def _rows_beyond(side: str, threshold: float, all_at: float) -> str:
