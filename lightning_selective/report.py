@@ -33,7 +33,7 @@ from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.comparison import Comparison, check_same_order, compare
-from lightning_selective.judge.sentences import Context, Setting
+from lightning_selective.judge.sentences import Context
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -85,8 +85,8 @@ class Report:
     """The rates that ``criteria`` compare."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
-    setting: Setting = "python"
-    """Where the report is read, which decides what advice fits."""
+    setting: str = "python"
+    """Where the report is made: "python", "callback" or "audit"."""
     repair: Repair = Repair()  # noqa: RUF009  (a tuple)
     in_use: tuple[str, ...] = ()
     """The remedies that the callback applies already, as `Context` names them."""
@@ -139,7 +139,6 @@ class Report:
         if not self.has_positives and self.class_counts is not None and self.predicted is not None:
             by_class = self.class_counts.numpy(), self.predicted.numpy()
         context = Context(
-            setting=self.setting,
             done=done,
             has_classes=self.rule.has_classes,
             decision_threshold=self.rule.decision_threshold,

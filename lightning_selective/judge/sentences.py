@@ -9,7 +9,6 @@ import numpy as np
 from lightning_selective.judge.findings import CLEAR_GAP, FEW_ROWS, Findings, JudgedGroup
 from lightning_selective.text import listing, percent
 
-Setting = Literal["callback", "audit", "python"]
 Status = Literal["ok", "caution", "serious"]
 
 _MOST_GROUPS_TOLD = 5
@@ -41,7 +40,6 @@ _NEXT_STEPS = {
 class Context(NamedTuple):
     """What a report knows beyond its curves."""
 
-    setting: Setting = "python"
     done: Collection[str] = ()
     """Any of "certified", "failed certificate", "repair", "failed repair", "second opinion", "refit", "dro",
     "triage" and "broken rule"."""
@@ -55,15 +53,18 @@ class Context(NamedTuple):
     """With more than two classes, the arguments of `why_useless`."""
 
 
-def why_useless(by_class: np.ndarray, predicted: np.ndarray | None) -> str | None:
+def why_useless(by_class: np.ndarray, predicted: np.ndarray | None = None) -> str | None:
     """Say so if the model predicts one class, or its mean accuracy over the classes is within noise of guessing.
 
-    ``by_class`` has each class's wrong and correct rows, and ``predicted`` how often each class is predicted.
+    ``by_class`` has each class's wrong and correct rows, and ``predicted`` how often each class is predicted,
+    which with two classes follows from it.
     """
     wrong, correct = by_class[by_class.any(1)].T
     rows = wrong + correct
     if len(rows) < 2 or rows.sum() < FEW_ROWS:
         return None
+    if len(by_class) == 2:
+        predicted = by_class[:, 1] + by_class[::-1, 0]
     if predicted is not None and np.count_nonzero(predicted) == 1:
         only = predicted.argmax()
         others = rows.sum() - by_class[only].sum()

@@ -150,7 +150,7 @@ def judge_curves(
         level /= context.look * (context.look + 1)
     found = find(judged, list(map(group_name, names)), point, level, min_gap, context.is_own_confidence)
     by_class = curves.outcome_count.numpy()
-    useless = why_useless(*context.by_class or (by_class, by_class[:, 1] + by_class[::-1, 0]))
+    useless = why_useless(*context.by_class or [by_class])
 
     p_values, trends = over_coverages(curves, alpha)
     is_below = [p_value <= alpha for p_value in p_values]

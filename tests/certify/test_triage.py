@@ -209,7 +209,7 @@ def test_advice_fits_what_is_set_already():
     with quiet():
         plain, moved = (str(evaluate(z - 1.5, y, table.sex, decision_threshold=each)) for each in (0.5, 0.49))
     assert "set the decision threshold" in plain and "set the decision threshold" not in moved
-    assert all("triage" in text and "repair=True" not in text for text in (plain, moved))
+    assert all("triage rule" in text and "repair the model" not in text for text in (plain, moved))
 
 
 def test_the_promises_are_plain_data():
