@@ -1,7 +1,7 @@
 """What a search found, and the fingerprint of the rows that it searched, which must not certify it."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.functional.seen import Fingerprint, have_returned, keys_of
 from lightning_selective.groups import Groups, Key
-from lightning_selective.groups.cells import columns_of
+from lightning_selective.groups.cells import columns_of, for_pandas
 from lightning_selective.text import listing, percent, printable
 
 
@@ -91,11 +91,7 @@ class FoundGroups(Sequence[FoundGroup]):
 
     @property
     def lines(self) -> list[str]:
-        by_reason: dict[str, list[str]] = {}
-        for key, reason in self.left_out.items():
-            by_reason.setdefault(reason, []).append(repr(key))
-        left_out = [f"Left out, as {reason}: {listing(keys, 30)}." for reason, keys in by_reason.items()]
-        return [self.summary, *map(str, self.findings), *self.notes, *left_out]
+        return [self.summary, *map(str, self.findings), *self.notes, *why_left_out(self.left_out)]
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.lines))
@@ -105,6 +101,12 @@ class FoundGroups(Sequence[FoundGroup]):
 
     def _repr_html_(self) -> str:
         return "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(line)}</p>' for line in self.lines)
+
+
+def why_left_out(reasons: Mapping[Key, str]) -> Iterator[str]:
+    """Yield a sentence for each reason, with the columns that it applies to."""
+    for reason in dict.fromkeys(reasons.values()):
+        yield f"Left out, as {reason}: {listing([repr(key) for key in reasons if reasons[key] == reason], 30)}."
 
 
 def _in_words(key: Key, condition: Any) -> str:
@@ -138,21 +140,13 @@ def score_keys(rows: CalibrationSet) -> Tensor:
 
 
 def _table_keys(rows: CalibrationSet, table: Any) -> Tensor:
-    if table is None or not columns_of(table):
-        return torch.empty(0, dtype=torch.int64)
-    hashes = np.sum([_hash_cells(column) for column in columns_of(table).values()], 0)
-    return _with_class(hashes.view(np.int64)[rows.table_row], rows)
-
-
-def _hash_cells(column: Any) -> np.ndarray:
-    if isinstance(column, Tensor):
-        column = column.tolist()
-    cells = pd.Series(column if getattr(column, "ndim", 1) == 1 else list(column))
-    if cells.dtype.kind in "biuf":
-        cells = cells.astype(float)
-    elif cells.dtype == object:
-        cells = cells.astype(str)
-    return pd.util.hash_pandas_object(cells, index=False).to_numpy()
+    """Hash each row's class and cells, whatever the order of the columns and the type of their numbers."""
+    hashes = np.zeros(rows.size, dtype=np.uint64)
+    for column in map(for_pandas, columns_of({} if table is None else table).values()):
+        if column.ndim == 1:
+            cells = pd.Series(column).astype(float if column.dtype.kind in "biuf" else str)
+            hashes += pd.util.hash_pandas_object(cells, index=False).to_numpy()[rows.table_row]
+    return _with_class(hashes.view(np.int64), rows)
 
 
 def _with_class(values: np.ndarray, rows: CalibrationSet) -> Tensor:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, special, stats
+from scipy import special, stats
 
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.find import columns as roles
 from lightning_selective.find.columns import Column
-from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprint
+from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprint, why_left_out
 from lightning_selective.functional.options import check_float, check_int
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
@@ -27,7 +27,7 @@ MAX_COLUMNS, MAX_CONDITIONS = 200, 3_000  # The work for each row grows with the
 _MOST_PROPOSALS = 10
 _SHORTLIST = 200  # For each class.
 _FEWEST_ERRORS = 3
-_CHUNK = 2**14
+_CHUNK = 16_384
 
 
 @dataclass(eq=False)
@@ -36,22 +36,24 @@ class Proposal:
 
     score: float
     label: int
-    conditions: list[tuple[Column, Any]]
+    conditions: list[tuple[Column, int]]
+    """Each is a column, and a place among its conditions."""
 
     def members(self, rows: CalibrationSet) -> np.ndarray:
         """Which rows are of the class and meet the conditions."""
         inside = rows.target == self.label
         for column, condition in self.conditions:
-            inside &= column.conditions[condition][column.bins[rows.table_row]]
+            inside &= column.meets[column.bins[rows.table_row], condition]
         return inside
 
     def rule(self) -> dict[Key, Any]:
         """The conditions, as a rule of `Groups`."""
         rule: dict[Key, Any] = {}
-        for column, condition in self.conditions:
-            # An upper end, then a lower one. Any other pair on a column repeats one condition, and is not chosen.
+        for column, place in self.conditions:
+            condition = column.conditions[place]
+            # A lower end, then an upper one. Any other pair on a column repeats one condition, and is not chosen.
             if isinstance(rule.get(column.key), tuple) and condition:
-                condition = (condition[0], rule[column.key][1])
+                condition = (rule[column.key][0], condition[1])
             rule[column.key] = condition
         return rule
 
@@ -79,11 +81,11 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     if rows.cluster is not None and (cluster is not None or getattr(report.held_out, "table_rows", None) is None):
         units = pd.factorize(rows.cluster)[0]
         if cluster is None:  # If no column holds them, the key "clusters" makes a later evaluation ask for them.
-            whole = filter(roles.is_whole, table)
+            whole = filter(roles.is_whole, table.values())
             cluster = next((each.key for each in whole if (roles.units_of(each, rows) == units).all()), "clusters")
     else:
         units = pd.factorize(rows.table_row)[0]
-        ids = roles.repeating_ids(possible_ids, table, rows)
+        ids = roles.repeating_ids(possible_ids, table.values(), rows)
         reasons |= {column.key: roles.AN_ID for column in ids if column.kind == "category"}
         if ids:
             cluster, units = ids[0].key, roles.units_of(ids[0], rows)
@@ -91,10 +93,9 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     rows = rows._replace(cluster=units)
     reasons[cluster] = "it names the clusters"
     left_out = {key: reasons[key] for key in wanted if reasons[key]}
-    columns = [column for key in wanted for column in table if column.key == key and not reasons[key]]
+    columns = [table[key] for key in wanted if key not in left_out]
     if not columns:
-        why = listing([f"{key!r} ({reason})" for key, reason in left_out.items()])
-        raise ValueError(f"The table has no column that could describe a group. Left out: {why}.")
+        raise ValueError(f"The table has no column that could describe a group. {' '.join(why_left_out(left_out))}")
     size = sum(len(column.conditions) for column in columns)
     if size > MAX_CONDITIONS:
         raise ValueError(f"These columns make {size:,} conditions, and the limit is {MAX_CONDITIONS:,}. Use `columns`.")
@@ -108,9 +109,6 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     findings = []
     for family in families.values():
         findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
-    by_label: list[str] | None = [f"class {label}" for label in range(report.rule.classes)]
-    if not report.rule.has_classes:
-        findings, by_label = [replace(finding, label=None) for finding in findings], None
 
     where = f"in {len(columns):,} column(s), when {percent(is_kept.mean(), 0)} of the rows are answered"
     if findings:
@@ -125,7 +123,7 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
             notes.append(f"The errors follow {names} exactly. That is a shortcut, unless it copies the model's output.")
         groups: Groups | None = Groups(
             rules={finding.name: finding.conditions for finding in findings},
-            by_label=by_label,
+            by_label=Groups.of_classes(range(rows.rule.classes)).names if rows.rule.has_classes else None,
             cluster=cluster,
             searched=fingerprint(rows, report.table),
         )
@@ -138,28 +136,28 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     return FoundGroups(tuple(findings), groups, left_out, summary, tuple(notes))
 
 
-def _read_table(table: Any, sample: CalibrationSet, named: Sequence[Key]) -> tuple[list[Column], dict, list[Column]]:
+def _read_table(table: Any, sample: CalibrationSet, named: Sequence[Key]) -> tuple[dict, dict, list[Column]]:
     """Read every column, as an id counts also where it is not searched.
 
-    Return the columns, any reason not to search each, and those that might be ids. A column that the user ``named``
-    describes groups, unless it has as many values as only an id has.
+    Return the columns and any reason not to search each, by key, and those that might be ids. A column that the user
+    ``named`` describes groups, unless it has as many values as only an id has.
     """
-    columns, possible_ids = [], []
+    columns, possible_ids = {}, []
     reasons: dict = {}
     for key in column_names(table):
         try:
-            column = roles.read_column(key, table[key])
-        except TypeError:
+            columns[key] = column = roles.read_column(key, table[key])
+        except (TypeError, ValueError):
             reasons[key] = "it does not hold single values"
             continue
-        columns.append(column)
-        is_trusted = key in named and column.num_values <= roles.MANY_VALUES
-        reason = None if is_trusted else roles.why_not_searched(column, sample)
-        if not is_trusted and reason in (None, roles.AN_ID):
-            possible_ids.append(column)
+        reason = None
+        if key not in named or column.num_values > roles.MANY_VALUES:
+            reason = roles.why_not_searched(column, sample)
+            if reason in (None, roles.AN_ID):
+                possible_ids.append(column)
         if key in named and column.kind != "category":
             reason = None  # Its bands name no one.
-        if not reason and not (column.conditions and np.ptp(column.bins)):
+        if not (reason or np.ptp(column.bins)):
             reason = "it has one value, or only rare ones"
         reasons[key] = reason
     return columns, reasons, possible_ids
@@ -186,19 +184,19 @@ def _search(
                 continue
             # Fisher's exact test, on counts that are divided by the design effect.
             effect = _design_effect(rows.take(is_tested), (inside - inside.mean()) * (is_correct - is_correct.mean()))
-            counts = np.bincount(2 * inside + ~is_correct, minlength=4).reshape(2, 2) / effect
-            p_value = stats.fisher_exact(np.rint(counts), "greater").pvalue
+            counts = np.rint(np.bincount(2 * inside + ~is_correct, minlength=4) / effect).astype(int).reshape(2, 2)
+            p_value = stats.fisher_exact(counts, "greater").pvalue
             if p_value > delta * share:
                 continue
             # Of two findings that are alike, the one with more evidence in both halves is shown.
             proposal.score -= 2 * math.log(max(p_value, 1e-300))
             confirmed[proposal] = FoundGroup(
-                label=proposal.label,
+                label=proposal.label if rows.rule.has_classes else None,
                 conditions=proposal.rule(),
                 rows=int((members & is_testing).sum()),
                 kept=int(inside.sum()),
                 accuracy=float(is_correct[inside].mean()),
-                interval=_interval(counts[1], delta * share),
+                interval=tuple(stats.binomtest(counts[1, 0], counts[1].sum()).proportion_ci(1 - delta * share)),
                 rest_accuracy=float(is_correct[~inside].mean()),
                 full_accuracy=float(rows.is_correct[members & is_testing].mean()),
                 p_value=float(p_value / share),
@@ -210,7 +208,7 @@ def _search(
 
 def _propose(columns: Sequence[Column], rows: CalibrationSet) -> list[Proposal]:
     """The best conditions and pairs of them, among kept ``rows``, leaving out those that repeat a better one."""
-    conditions = [(column, condition) for column in columns for condition in column.conditions]
+    conditions = [(column, place) for column in columns for place in range(len(column.conditions))]
     first, second = np.triu_indices(len(conditions))  # a condition paired with itself stands alone
     found = []
     for label in np.flatnonzero(np.bincount(rows.target[~rows.is_correct]) >= _FEWEST_ERRORS).tolist():
@@ -219,7 +217,7 @@ def _propose(columns: Sequence[Column], rows: CalibrationSet) -> list[Proposal]:
         wrong, right = (_count_pairs(columns, part)[first, second] for part in (errors, successes))
         scores = _g_statistic(wrong, right, len(errors), len(successes))
         scores -= _pair_penalty(len(conditions)) * (first != second)
-        best = np.argpartition(-scores, min(_SHORTLIST, len(scores) - 1))[:_SHORTLIST]
+        best = np.argsort(-scores)[:_SHORTLIST]
         for at in np.union1d(best, np.flatnonzero((first == second) & (scores > 4)))[::-1]:
             if scores[at] > 0:
                 pair = [conditions[each] for each in sorted({first[at], second[at]})]
@@ -228,16 +226,12 @@ def _propose(columns: Sequence[Column], rows: CalibrationSet) -> list[Proposal]:
 
 
 def _count_pairs(columns: Sequence[Column], table_rows: np.ndarray) -> np.ndarray:
-    """How many of these rows meet each two conditions. It counts pairs of bins, of which there are fewer."""
-    meets = linalg.block_diag(*(list(column.conditions.values()) for column in columns)).astype(float)
-    starts = np.cumsum([0, *(column.num_bins for column in columns)])
-    counts = np.zeros((starts[-1], starts[-1]))
-    for begin in range(0, len(table_rows), _CHUNK):
-        bins = np.stack([column.bins[table_rows[begin : begin + _CHUNK]] for column in columns], 1)
-        one_hot = np.zeros((len(bins), starts[-1]), dtype=np.float32)
-        np.put_along_axis(one_hot, bins + starts[:-1], 1, 1)
-        counts += one_hot.T @ one_hot
-    return meets @ counts @ meets.T
+    """How many of these rows meet each two conditions."""
+    counts = np.float64(0)
+    for chunk in np.array_split(table_rows, 1 + len(table_rows) // _CHUNK):
+        meets = np.hstack([column.meets.take(column.bins[chunk], 0) for column in columns]).astype(np.float32)
+        counts = counts + (meets.T @ meets).astype(float)
+    return counts
 
 
 def _pair_penalty(num_conditions: int) -> float:
@@ -247,16 +241,9 @@ def _pair_penalty(num_conditions: int) -> float:
 
 def _g_statistic(wrong: np.ndarray, right: np.ndarray, all_wrong: int, all_right: int) -> np.ndarray:
     """The G statistic of a group's errors against the rest's, and 0 where it has no more than its share."""
-
-    def likelihood(wrong: Any, right: Any) -> np.ndarray:
-        return special.entr(wrong + right) - special.entr(wrong) - special.entr(right)
-
-    scores = np.zeros(len(wrong))
-    is_worse = wrong * all_right > right * all_wrong
-    wrong, right = wrong[is_worse], right[is_worse]
-    split = likelihood(wrong, right) + likelihood(all_wrong - wrong, all_right - right)
-    scores[is_worse] = 2 * (split - likelihood(all_wrong, all_right))
-    return scores
+    observed = np.array([[wrong, right], [all_wrong - wrong, all_right - right]])
+    expected = observed.sum(0) * observed.sum(1, keepdims=True) / (all_wrong + all_right)
+    return 2 * special.rel_entr(observed, expected).sum((0, 1)) * (wrong > expected[0, 0])
 
 
 def _without_repeats(proposals: Iterable[Proposal], errors: CalibrationSet, most: int) -> list[Proposal]:
@@ -280,13 +267,6 @@ def _design_effect(rows: CalibrationSet, terms: np.ndarray) -> float:
     assert rows.cluster is not None
     clustered = np.square(np.bincount(rows.cluster, terms)).sum()
     return max(1.0, clustered / max(terms @ terms, 1e-12))
-
-
-def _interval(counts: np.ndarray, alpha: float) -> tuple[float, float]:
-    """Clopper and Pearson's interval for the accuracy, from counts that need not be whole."""
-    correct, wrong = counts
-    low = special.betaincinv(correct, wrong + 1, alpha / 2) if correct else 0.0
-    return float(low), float(special.betaincinv(correct + 1, wrong, 1 - alpha / 2))
 
 
 def _could_have_missed(kept: CalibrationSet, num_conditions: int) -> Iterable[str]:

@@ -1,7 +1,7 @@
 """Tables and columns as people keep them, read into plain Python values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import date, datetime, time
 from numbers import Real
 from typing import Any, NamedTuple
@@ -42,14 +42,12 @@ def columns_of(table: Any, keys: Sequence[Key] | None = None) -> dict[Key, Any]:
             raise ValueError(f"The table has no column {key!r}. Its columns are {present[:30]}.")
         if present.count(key) > 1:
             raise ValueError(f"The table has {present.count(key)} columns called {key!r}. Rename all but one.")
-    columns = {key: table[key] for key in keys}
-    for key, column in columns.items():
-        if isinstance(column, str) or not hasattr(column, "__len__"):
-            raise TypeError(f"The table's column {key!r} must have one value for each row, got {column!r}.")
-    lengths = {len(column) for column in columns.values()}
+        if isinstance(table[key], str) or not isinstance(table[key], Sized):
+            raise TypeError(f"The table's column {key!r} must have one value for each row, got {table[key]!r}.")
+    lengths = {len(table[key]) for key in keys}
     if len(lengths) > 1:
         raise ValueError(f"The table's columns must have one length, but they have {sorted(lengths)}.")
-    return columns
+    return {key: table[key] for key in keys}
 
 
 class Coded(NamedTuple):
@@ -70,7 +68,7 @@ class Coded(NamedTuple):
 
 def distinct(column: Any) -> Coded:
     """Read a list, array or tensor, or a pandas, Arrow or polars column. Python code runs once for each value."""
-    codes, found = pd.factorize(_for_pandas(column))
+    codes, found = pd.factorize(for_pandas(column))
     if found.dtype == np.float32:
         found = np.asarray(found)  # An Index would widen 0.1 to 0.10000000149.
     positions: dict[Any, int] = {}
@@ -80,7 +78,8 @@ def distinct(column: Any) -> Coded:
     return Coded(list(positions), np.array(merged, dtype=np.int64)[codes])
 
 
-def _for_pandas(column: Any) -> Any:
+def for_pandas(column: Any) -> Any:
+    """Return a column of any library as a pandas column or an array."""
     if hasattr(column, "to_pandas"):
         return column.to_pandas(integer_object_nulls=True)
     if hasattr(column, "factorize"):

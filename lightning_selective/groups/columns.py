@@ -1,33 +1,29 @@
-"""The kinds of column that `Groups` reads: attributes, flags, clusters and group ids.
-
-Each kind has three methods. ``to_tensor`` turns a user's values into a tensor, and passes its own result unchanged.
-``decode`` reads that tensor without a host–device synchronisation. ``unlisted_message`` explains its bad rows.
-"""
+"""The kinds of column that `Groups` reads. Each turns a user's values into whole numbers, its *codes*."""
 
 import hashlib
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError, bad_groups_message, outside
+from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError, outside
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.functional.tensors import at_least_float32, constant
-from lightning_selective.groups import cells
-from lightning_selective.groups.cells import Key, as_number, as_numbers, as_seconds, distinct
+from lightning_selective.groups.cells import Coded, Key, as_number, as_numbers, as_seconds, distinct
 
-Decoded = tuple[Tensor, Tensor, Tensor]
-"""Boolean ``[N, C]`` for the conditions that each row meets (or ``[N]`` ids), the missing rows, and the bad rows."""
+ANY = object()
+"""The condition of a group that does not depend on the column."""
 
-# The slots of a missing value, of a text that no condition names, of a number where texts or dates should be, and
-# of the lowest numbers. Pickled callbacks hold slots, so their numbering is a stored format.
-MISSING, UNKNOWN, MISPLACED, _FIRST_NUMBER = range(4)
-_READ = -(2**62)
-"""Added to a slot, so that a column that has been read is never taken for a user's numbers."""
+# The first bins of an `Attribute`. Pickled callbacks hold bins, so their numbering is a stored format.
+_MISSING, _OTHER_TEXT, _BAD, _FIRST_NUMBER = range(4)
+_OFFSET = -(2**62)
+"""A code is a bin plus this, so that a column that has been read is never taken for a user's numbers."""
 
 
 class Band(NamedTuple):
@@ -37,303 +33,254 @@ class Band(NamedTuple):
     high: Any
 
 
-def read_condition(key: Key, given: Any) -> Any:
-    """Return a user's condition as a `Band`, or as a value that JSON can hold."""
-    if not isinstance(given, tuple | list | set | range | Mapping):
-        return cells.storable(cells.plain(given))
-    ends = [cells.storable(cells.plain(end)) for end in given]
-    is_dated = any(isinstance(end, str) for end in ends)
-    limits: list[Any] = [as_seconds(end) if is_dated else end for end in ends]
-    if not isinstance(given, tuple | list) or len(ends) != 2 or limits.count(None) > ends.count(None):
-        raise TypeError(
-            f"A condition on {key!r} must be one value, None, or a band: a pair of numbers or of dates. Got {given!r}. "
-            "For several values, write a rule for each."
-        )
-    if None not in limits and limits[0] >= limits[1]:
-        raise ValueError(f"A band of {key!r} must go from a lower end up to a higher one, got {given!r}.")
-    return Band(None if ends[0] == -math.inf else ends[0], None if ends[1] == math.inf else ends[1])
+class Column:
+    """What all kinds share. Numbers are encoded on their own device, and anything else on the host."""
+
+    key: Key
+    MISSING: int
+    """The code of a missing value."""
+    BAD: int
+    """The code of a value that is an error."""
+    _fault: str
+    """What is wrong with a bad value, and the remedy."""
+    _encode_numbers: Callable
+    """From a tensor of numbers to a tensor of codes, without a host–device synchronisation."""
+    _encode_value: Callable
+    """From one value, as `plain` gives it, to its code."""
+
+    def to_tensor(self, values: Any) -> Tensor:
+        """Return the codes. A bad text raises here, and a bad number is only marked. Codes pass unchanged."""
+        numbers = as_numbers(values)
+        return self._encode_values(distinct(values)) if numbers is None else self._encode_numbers(numbers)
+
+    def _encode_values(self, column: Coded) -> Tensor:
+        found = list(map(self._encode_value, column.values))
+        codes = column.spread(np.int64(found))
+        if self.BAD in found:
+            example = column.values[found.index(self.BAD)]
+            raise BadValuesError(self.describe_bad(self._count_bad(codes), f" One such value is {example!r}."))
+        return codes
+
+    def read(self, values: Any) -> Tensor:
+        """Return the codes of a whole column, as a new tensor on the host. Any bad value raises here."""
+        codes = self.to_tensor(values).to("cpu", copy=True)
+        count = self._count_bad(codes)
+        if count:
+            raise BadValuesError(self.describe_bad(count))
+        return codes
+
+    def _count_bad(self, codes: Tensor) -> int:
+        return int((codes == self.BAD).sum())
+
+    def describe_bad(self, count: int, example: str = "") -> str:
+        return f"{count:,} row(s) have a value of {self.key!r} that {self._fault}{example}"
 
 
-def name_condition(key: Key, condition: Any) -> str:
-    """Name a condition, as in ``sex=F`` or ``40<=age<70``."""
-    if not isinstance(condition, Band):
-        return f"{key} missing" if condition is None else f"{key}={condition}"
-    low, high = condition
-    if high is None:
-        return f"{key} known" if low is None else f"{key}>={low}"
-    return f"{key}<{high}" if low is None else f"{low}<={key}<{high}"
+class Attribute(Column):
+    """A column that groups have conditions on. Its values are sorted into bins, which no condition divides.
 
+    The *marks* are the numbers, or dates, that the conditions name. Each is a bin, and so is each stretch between them.
+    Each word that they name is one more. With the conditions ``(None, 40)``, ``70`` and ``"unknown"``, the bins are:
 
-class Attribute:
-    """A column with ``listed`` values or bands, one of which each row must have, and with ``asked`` ones from rules.
+    missing | other text | bad | under 40 | 40 | between | 70 | over 70 | "unknown"
 
-    All that the column can hold is numbered in slots, so that each condition is one range of slots. The marks are the
-    numbers (or dates) that the conditions name. First comes the stretch below the lowest mark, then that mark, the
-    stretch up to the next, and so on. The listed texts are last.
+    Args:
+        key: The column's key.
+        listed: The values or bands, one of which each row must have. If there are none, any value will do.
+        conditions: Each group's condition on this column, which may be `ANY`.
+
+    Attributes:
+        admits: Boolean ``[bins, G]``: whether the values in each bin meet each group's condition.
     """
 
-    def __init__(self, key: Key, listed: list[Any], asked: list[Any]) -> None:
-        self.key, self._listed = key, listed
-        self._number_slots(listed + asked)
-        self.ranges = list(map(self._range_of, listed + asked))
-        allowed = [slot for slots in self.ranges[: len(listed)] for slot in slots]
-        if len(set(allowed)) < len(allowed):
-            raise ValueError(
-                f"The values of {key!r} must all differ, got {listed}. For bands that overlap, use `rules`."
-            )
-        is_allowed = [not listed] * self._size
-        for slot in [*allowed, MISSING]:
-            is_allowed[slot] = True
-        is_allowed[MISPLACED] = False
-        is_allowed[UNKNOWN] = not listed and not self._has_bands
-        self._is_allowed = is_allowed
-        for condition in asked:
-            if not any(is_allowed[slot] for slot in self._range_of(condition)):
-                raise ValueError(f"A rule asks for {condition!r}, which is not among the values of {key!r}: {listed}.")
+    MISSING, BAD = _OFFSET + _MISSING, _OFFSET + _BAD
 
-        self._minus_one_is_missing = listed and Band not in map(type, listed) and not is_allowed[self._slot_of(-1)]
+    def __init__(self, key: Key, listed: list[Any], conditions: list[Any]) -> None:
+        self.key = key
+        named = [each for each in dict.fromkeys(listed + conditions) if each not in (None, ANY)]
+        bands = [each for each in named if isinstance(each, Band)]
+        self._make_bins(bands, [each for each in named if each not in bands])
+        self.admits = np.stack(list(map(self._meets, conditions)), 1)
+
+        if listed:
+            is_allowed = sum(map(self._meets, listed))
+            if np.max(is_allowed) > 1:
+                raise ValueError(f"The values of {key!r} must all differ, got {listed}. For overlap, use `rules`.")
+            self._fault = f"is not listed. Add it to {listed}, or mark it as missing with None or NaN."
+        else:
+            is_allowed = self._bins != (_OTHER_TEXT if bands else _BAD)
+            self._fault = f"is not of the same kind as {named}. Convert it, or list the values under `attributes`."
+        self._codes = np.where(is_allowed | self._meets(None), _OFFSET + self._bins, self.BAD)
+        if not self.admits[self._codes != self.BAD].any(0).all():
+            raise ValueError(f"A rule asks for something that is not among the values of {key!r}: {listed}.")
+
         # The list alone decides how numbers are read, so that every batch is read in the same way.
-        self._takes_positions = _are_words(listed) and not self._has_bands
-        # A number may be one value or the position of another, as 1 in ["yes", "no"].
-        self._is_ambiguous = self._takes_positions and any(
-            number != position and number in range(len(listed))
-            for position, number in enumerate(map(as_number, listed))
-        )
+        lists_values = listed and not set(listed) & set(bands)
+        self._minus_one_is_missing = lists_values and self._codes[self._bin_of(-1)] == self.BAD
+        self._bins_by_position = [] if bands or not _are_words(listed) else list(map(self._bin_of, listed))
+        for position, number in enumerate(map(as_number, listed)):
+            if number != position and number in range(len(self._bins_by_position)):  # as 1 in ["yes", "no"]
+                self._bins_by_position = [_BAD] * len(listed)
+                self._fault = f"is not listed, or could be a value or a position in {listed}. Give it as text."
 
-    def _number_slots(self, conditions: list[Any]) -> None:
-        bands = [each for each in conditions if isinstance(each, Band)]
-        values = [each for each in dict.fromkeys(conditions) if each not in (None, *bands)]
+    def _make_bins(self, bands: list[Band], values: list[Any]) -> None:
         ends = [end for band in bands for end in band if end is not None]
-        self._has_bands = bool(bands)
-        self._is_dated = any(as_seconds(each) is not None for each in ends or values)
-        measure: Any = as_seconds if self._is_dated else as_number
+        is_dated = any(as_seconds(each) is not None for each in ends or values)
+        measure: Callable = as_seconds if is_dated else as_number
         if None in map(measure, ends):
             raise ValueError(f"The bands of {self.key!r} must all be of numbers, or all of dates, got {bands}.")
 
-        # Two texts that spell one number, such as "1.1" and "1.10", stay texts.
+        # Two texts that spell one number, such as "1.1" and "1.10", stay words.
         spellings = Counter(map(measure, values))
         words = [each for each in values if measure(each) is None or spellings[measure(each)] > 1]
-        texts = [each for each in values if isinstance(each, str)]
         self._measure = measure
-        self._parses_text = self._is_dated or self._has_bands or all(measure(each) is None for each in texts)
         self._marks = sorted(set(map(measure, {*values, *ends} - {*words})))
-        self._end_of_numbers = _FIRST_NUMBER + 2 * len(self._marks) + 1
-        self._texts = {text: self._slot_of_number(text) for text in texts}
-        self._texts |= {str(word): slot for slot, word in enumerate(words, self._end_of_numbers)}
-        self._size = self._end_of_numbers + len(words)
+        self._first_word = _FIRST_NUMBER + 2 * len(self._marks) + 1
+        self._bins = np.arange(self._first_word + len(words))
+        self._bins_by_text = {each: self._bin_of_number(each) for each in values if isinstance(each, str)}
+        # If the conditions spell numbers as texts, other spellings are other values: "01" is not "1".
+        self._parses_text = is_dated or bands or {*self._bins_by_text.values()} <= {_OTHER_TEXT}
+        self._bins_by_text |= {str(word): place for place, word in enumerate(words, self._first_word)}
+        self._takes_numbers = not is_dated and (self._marks or not words)
 
-    def _slot_of_number(self, value: Any) -> int:
+    def _bin_of_number(self, value: Any) -> int:
         number = self._measure(value)
         if number is None:
-            return UNKNOWN
+            return _OTHER_TEXT
         return _FIRST_NUMBER + bisect_left(self._marks, number) + bisect_right(self._marks, number)
 
-    def _slot_of(self, value: Any) -> int:
+    def _bin_of(self, value: Any) -> int:
         if value is None:
-            return MISSING
-        if str(value) in self._texts:
-            return self._texts[str(value)]
-        if isinstance(value, str) and not self._parses_text:
-            return UNKNOWN
-        return self._slot_of_number(value)
+            return _MISSING
+        is_measured = self._parses_text or not isinstance(value, str)
+        return self._bins_by_text.get(str(value), self._bin_of_number(value) if is_measured else _OTHER_TEXT)
 
-    def _range_of(self, condition: Any) -> range:
+    def _meets(self, condition: Any) -> np.ndarray:
+        """Return whether each bin meets the condition."""
+        if condition is ANY:
+            return self._bins >= 0
         if not isinstance(condition, Band):
-            slot = self._slot_of(condition)
-            return range(slot, slot + 1)
-        low, high = condition
-        start = _FIRST_NUMBER if low is None else self._slot_of_number(low)
-        return range(start, self._end_of_numbers if high is None else self._slot_of_number(high))
+            return self._bins == self._bin_of(condition)
+        start = _FIRST_NUMBER if condition.low is None else self._bin_of_number(condition.low)
+        stop = self._first_word if condition.high is None else self._bin_of_number(condition.high)
+        return (start <= self._bins) & (self._bins < stop)
 
-    def to_tensor(self, values: Any) -> Tensor:
-        numbers = as_numbers(values)
-        if numbers is not None:
-            return self._encode(numbers)
-        column = distinct(values)
-        present = [value for value in column.values if value is not None]
-        if present and all(isinstance(value, int | float) for value in present):
-            # Any number stands in for the missing ones, so that the others keep their type.
-            slots = self.to_tensor([present[0] if value is None else value for value in column.values])
-            is_missing = torch.tensor([value is None for value in column.values])
-            return column.spread(slots.masked_fill(is_missing, _READ + MISSING))
-        found = list(map(self._slot_of, column.values))
-        if self._minus_one_is_missing and -1 in column.values:
-            found[column.values.index(-1)] = MISSING
-        is_unlisted = [not self._is_allowed[slot] for slot in found]
-        if any(is_unlisted):
-            example = column.values[is_unlisted.index(True)]
-            raise BadValuesError(self.unlisted_message(column.count(is_unlisted), f", such as {example!r}"))
-        return column.spread(_READ + torch.tensor(found, dtype=torch.int64))
+    def _encode_values(self, column: Coded) -> Tensor:
+        if not all(isinstance(value, int | float | None) for value in column.values):
+            return super()._encode_values(column)
+        # Numbers beside missing values are read as they would be alone. False keeps the type of any others.
+        numbers = np.array([False if value is None else value for value in column.values])
+        codes = self._encode_numbers(torch.tensor(numbers))
+        return column.spread(codes.masked_fill(torch.tensor(pd.isna(column.values)), self.MISSING))
 
-    def _encode(self, column: Tensor) -> Tensor:
-        """Return each number's slot plus `_READ`. A mark is first rounded to the column's type."""
-        wide = (at_least_float32(column) if column.is_floating_point() else column.long()).contiguous()
-        if self._is_dated or not self._marks:
-            slot = MISPLACED if self._is_dated or self._texts else _FIRST_NUMBER
-            slots = torch.full_like(wide, slot, dtype=torch.int64)
+    def _encode_value(self, value: Any) -> int:
+        if self._minus_one_is_missing and as_number(value) == -1:
+            return self.MISSING
+        return self._codes[self._bin_of(value)]
+
+    def _encode_numbers(self, given: Tensor) -> Tensor:
+        numbers = (at_least_float32(given) if given.is_floating_point() else given.long()).contiguous()
+        if self._takes_numbers:
+            below = self._count_marks(numbers, math.floor, or_equal=False)
+            bins = _FIRST_NUMBER + below + self._count_marks(numbers, math.ceil, or_equal=True)
         else:
-            below = self._marks_below(wide, math.floor, or_equal=False)
-            slots = _FIRST_NUMBER + below + self._marks_below(wide, math.ceil, or_equal=True)
-
-        if self._takes_positions and column.dtype != torch.bool:
-            starts = constant([each.start for each in self.ranges[: len(self._listed)]], torch.int64, column.device)
-            position = wide.nan_to_num(-1).long().clamp(0, len(starts) - 1)
-            slots = torch.where(position.float() == wide, starts[position], slots)
-            if self._is_ambiguous:
-                slots.fill_(MISPLACED)
-        slots = _READ + slots.masked_fill(wide.isnan(), MISSING)
+            bins = torch.full_like(numbers, _BAD, dtype=torch.int64)
+        size = len(self._bins_by_position)
+        if size and given.dtype != torch.bool:
+            by_position = _look_up(self._bins_by_position, numbers.long().clamp(0, size - 1))
+            bins = bins.where(outside(numbers, size), by_position)
         if self._minus_one_is_missing:
-            slots = slots.masked_fill(wide == -1, _READ + MISSING)
-        if column.dtype != torch.int64:
-            return slots
-        return torch.where((wide >= _READ) & (wide < _READ + 2**20), wide, slots)
+            bins.masked_fill_(numbers == -1, _MISSING)
+        codes = _look_up(self._codes, bins.masked_fill_(numbers.isnan(), _MISSING))
+        if given.dtype != torch.int64:
+            return codes
+        return codes.where(outside(numbers - _OFFSET, len(self._bins)), numbers)  # These are codes already.
 
-    def _marks_below(self, column: Tensor, to_integer: Any, or_equal: bool) -> Tensor:
+    def _count_marks(self, numbers: Tensor, to_integer: Callable, or_equal: bool) -> Tensor:
+        """Count the marks below each number. A mark is first rounded to the numbers' type."""
         marks = self._marks
-        if not column.is_floating_point():
+        if not numbers.is_floating_point():
             marks = [to_integer(min(max(mark, -(2**63)), 2**63 - 1)) for mark in marks]
-        return torch.searchsorted(constant(marks, column.dtype, column.device), column, right=or_equal)
+        return torch.searchsorted(constant(marks, numbers.dtype, numbers.device), numbers, right=or_equal)
 
-    def decode(self, column: Tensor) -> Decoded:
-        slots = self._encode(column) - _READ
-        is_allowed = constant(self._is_allowed, torch.bool, slots.device)[slots]
-        starts, stops = constant([[each.start, each.stop] for each in self.ranges], torch.int64, slots.device).T
-        return (slots[:, None] >= starts) & (slots[:, None] < stops), slots == MISSING, ~is_allowed
-
-    def unlisted_message(self, count: int, example: str = "") -> str:
-        rows = f"{count:,} row(s) have a value of {self.key!r} that"
-        if not self._listed:
-            kind = "number" if self._has_bands else "text"
-            return (
-                f"{rows} is not a {'date' if self._is_dated else kind}{example}, as the rules expect. Convert it, "
-                "mark it as missing with None or NaN, or list the column's values under `attributes`."
-            )
-        listed = [tuple(each) if isinstance(each, Band) else each for each in self._listed]
-        if self._is_ambiguous and not example:
-            return f"{rows} could be a value or a position in {listed}. Give it as text, or list its numbers."
-        marks = "None, NaN or -1" if self._minus_one_is_missing else "None or NaN"
-        return f"{rows} is not listed{example}. Add it to {listed}, or mark it as missing with {marks}."
+    def members(self, codes: Tensor) -> Tensor:
+        """Return boolean ``[N, G]``: whether each row meets each group's condition on this column."""
+        return constant(self.admits, torch.bool, codes.device).index_select(0, codes - _OFFSET)
 
 
-def _are_words(listed: Sequence[Any]) -> bool:
+def _look_up(table: Any, places: Tensor) -> Tensor:
+    return constant(table, torch.int64, places.device)[places]
+
+
+def _are_words(listed: list[Any]) -> bool:
     """Return whether all the values are texts, and not all of them numerals."""
-    values = [each for each in listed if each is not None]
-    if not all(isinstance(each, str) for each in values):
-        return False
-    return any(as_number(each) is None or each.lower() in cells.TRUTH_WORDS for each in values)
+    texts = [each for each in listed if each is not None]
+    return all(isinstance(each, str) for each in texts) and pd.isna(pd.to_numeric(texts, "coerce")).any()
 
 
-class Flag:
-    """A score from 0 to 1, which counts as set from ½. A rule may ask for True, False or None."""
+class Flag(Attribute):
+    """A score from 0 to 1, which counts as true from ½."""
 
-    def __init__(self, key: Key, asked: list[Any]) -> None:
-        states = [None, False, True]
-        if any(each not in states for each in asked):
-            raise ValueError(f"{key!r} is a flag, so a rule can ask for True, False or None, got {asked}.")
-        self.key = key
-        self.ranges = [[states.index(each)] for each in (True, *asked)]
-
-    def to_tensor(self, values: Any) -> Tensor:
-        scores = as_numbers(values)
-        if scores is None:
-            column = distinct(values)
-            scores = column.spread(torch.tensor(list(map(self._score, column.values)), dtype=torch.float64))
-        if not scores.is_floating_point() or (isinstance(values, Tensor) and scores.dtype != torch.float64):
-            return scores
-        # MPS has no float64. Rounding down keeps a score just under ½ from becoming ½ in float32.
-        return (scores.double() * 1024).floor().float() / 1024
-
-    def _score(self, value: Any) -> float:
-        score = math.nan if value is None or str(value).lower() == "nan" else as_number(value)
-        if score is None:
-            raise BadValuesError(f"The flag {self.key!r} must be true, false or a score from 0 to 1, got {value!r}.")
-        return score
-
-    def decode(self, column: Tensor) -> Decoded:
-        column = column if column.is_floating_point() else column.float()
-        missing = column.isnan() | (column == -1)
-        states = [missing, ~missing & (column < 0.5), column >= 0.5]
-        members = torch.stack([states[state] for (state,) in self.ranges], 1)
-        return members, missing, ~missing & ((column < 0) | (column > 1))
-
-    def unlisted_message(self, count: int) -> str:
-        return (
-            f"{count:,} row(s) have a value of the flag {self.key!r} outside 0 to 1. If it has several values, list "
-            "them under `attributes`."
-        )
+    def __init__(self, key: Key, conditions: list[Any]) -> None:
+        bands = {True: Band(0.5, None), False: Band(0, 0.5), None: None, ANY: ANY}
+        if not bands.keys() >= set(conditions):
+            raise ValueError(f"{key!r} is a flag, so a rule can only ask for True, False or None.")
+        super().__init__(key, [Band(0, 1), 1], list(map(bands.get, conditions)))
+        self._minus_one_is_missing = True
+        self._fault = "is not true, false or a score from 0 to 1, as a flag must be. List its values in `attributes`."
 
 
-class Cluster:
-    """Any whole number or text. A row without one is a cluster of its own."""
+class Cluster(Column):
+    """Any number or text. A row without one is a cluster of its own."""
+
+    MISSING, BAD = NO_CLUSTER, NO_CLUSTER + 1
+    _fault = "its float type cannot hold. Make the clusters integers."
 
     def __init__(self, key: Key) -> None:
         self.key = key
 
     def to_tensor(self, values: Any) -> Tensor:
-        numbers = as_numbers(values)
-        if isinstance(values, Tensor) and values.is_cpu and values.dtype == torch.float64:  # which MPS lacks
-            ids, _, is_inexact = self.decode(values)
-            return values if is_inexact.any() else ids
-        if numbers is not None and (isinstance(values, Tensor) or not numbers.is_floating_point()):
-            return numbers
-        column = distinct(values)
-        return column.spread(torch.tensor([_cluster_id(value) for value in column.values], dtype=torch.int64))
+        if isinstance(values, Tensor) or np.asarray(values).dtype.kind != "f":
+            return super().to_tensor(values)
+        return self._encode_values(distinct(values))  # Outside a batch, nothing has rounded the floats.
 
-    def decode(self, column: Tensor) -> Decoded:
-        if not column.is_floating_point():
-            ids = column.long()
-            return ids, ids == NO_CLUSTER, torch.zeros_like(ids, dtype=torch.bool)
-        missing = column.isnan()
-        inexact = (column != column.round()) | (column.abs() > 2 / torch.finfo(column.dtype).eps)
-        return column.nan_to_num(0).long().masked_fill(missing, NO_CLUSTER), missing, inexact & ~missing
+    def _encode_numbers(self, numbers: Tensor) -> Tensor:
+        if not numbers.is_floating_point():
+            return numbers.long()
+        is_inexact = (numbers != numbers.round()) | (numbers.abs() > 2 / torch.finfo(numbers.dtype).eps)
+        return numbers.long().masked_fill(is_inexact, self.BAD).masked_fill(numbers.isnan(), NO_CLUSTER)
 
-    def unlisted_message(self, count: int) -> str:
-        return f"{count:,} row(s) have a {self.key!r} that its float type cannot hold. Make the clusters integers."
+    def _encode_value(self, value: Any) -> int:
+        """Return an id that is the same on every process. It does not hide the value: see `cluster_codes`."""
+        if value is None:
+            return NO_CLUSTER
+        if isinstance(value, int | float) and value % 1 == 0 and abs(value) < 2**63:
+            return int(value)
+        return int.from_bytes(hashlib.blake2b(str(value).encode(), digest_size=8).digest(), "big") >> 1
 
 
-def _cluster_id(cell: Any) -> int:
-    """Return an id that is the same on every process, unlike `hash`. It does not hide the id: see `cluster_codes`."""
-    if cell is None:
-        return NO_CLUSTER
-    if isinstance(cell, int | float) and float(cell).is_integer() and abs(cell) < 2**63:
-        return int(cell)
-    return int.from_bytes(hashlib.blake2b(str(cell).encode(), digest_size=8).digest(), "big") >> 1
-
-
-class Ids:
+class Ids(Column):
     """A column that gives each row's group outright: by id, by one of the ``listed`` names, or as membership."""
 
-    def __init__(self, size: int, listed: Sequence[str]) -> None:
-        self.size = size
-        self.positions = {name: position for position, name in enumerate(listed)}
+    BAD = -1
 
-    def to_tensor(self, values: Any) -> Tensor:
-        numbers = as_numbers(values)
-        if numbers is None:
-            return self._look_up(values)
-        # Half precision has no odd integers beyond 256 or 2048.
-        if numbers.is_floating_point() and self.size * torch.finfo(numbers.dtype).eps > 2:
+    def __init__(self, key: Key, size: int, listed: Sequence[str]) -> None:
+        self.key, self._size = key, size
+        self._ids = {name: place for names in (listed, range(size)) for place, name in enumerate(names)}
+        self._fault = (
+            f"is missing, outside 0 to {size - 1} or not in `group_names`, {list(listed)}. Check `num_groups`. With "
+            f"`cross_with_label`, `group_names` lists the attribute's values. {MISSING_GROUP_HINT}"
+        )
+
+    def _encode_value(self, value: Any) -> int:
+        return self._ids.get(value, self.BAD)
+
+    def _encode_numbers(self, numbers: Tensor) -> Tensor:
+        if not numbers.is_floating_point():
+            return numbers  # Counting finds the bad ones.
+        if self._size * torch.finfo(numbers.dtype).eps > 2:  # Half precision has no odd integers beyond 256 or 2048.
             raise ValueError(f"The groups are {numbers.dtype}, which cannot hold all their ids. Make them integers.")
-        if numbers.dtype == torch.float64:  # which MPS lacks. What float32 would round must not become an id.
-            return numbers.float().masked_fill(numbers.float() != numbers, torch.nan)
-        return numbers
+        return numbers.long().masked_fill(outside(numbers, self._size), self.BAD)
 
-    def _look_up(self, values: Any) -> Tensor:
-        column = distinct(values)
-        if all(isinstance(value, int | float) for value in column.values):
-            return column.spread(column.values)
-        is_unknown = [value not in self.positions for value in column.values]
-        if any(is_unknown):
-            raise BadValuesError(
-                f"{column.count(is_unknown)} row(s) have a group that is missing or not in `group_names`, such as "
-                f"{column.values[is_unknown.index(True)]!r}. List every group in `group_names` (now "
-                f"{list(self.positions)}), or with `cross_with_label` the attribute's values. {MISSING_GROUP_HINT}"
-            )
-        return column.spread([self.positions[value] for value in column.values])
-
-    def decode(self, column: Tensor) -> Decoded:
-        is_bad = torch.zeros_like(column) if column.dtype == torch.bool else outside(column, self.size)
-        return column, torch.zeros_like(is_bad), is_bad
-
-    def unlisted_message(self, count: int) -> str:
-        return bad_groups_message(count, self.size)
+    def _count_bad(self, codes: Tensor) -> int:
+        return 0 if codes.dtype == torch.bool else int(outside(codes, self._size).sum())

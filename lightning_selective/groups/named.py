@@ -1,19 +1,20 @@
 """`Groups`: says which groups each row belongs to."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial, reduce
-from itertools import combinations, pairwise, product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import combinations, islice, pairwise, product
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.functional import options
 from lightning_selective.functional.inputs import outside
-from lightning_selective.groups.cells import Key, columns_of, distinct, sorted_values, storable
-from lightning_selective.groups.columns import Attribute, Band, Cluster, Flag, Ids, name_condition, read_condition
+from lightning_selective.groups.cells import Key, as_seconds, columns_of, distinct, plain, sorted_values, storable
+from lightning_selective.groups.columns import ANY, Attribute, Band, Cluster, Flag, Ids
 
 MAX_GROUPS = 2_000  # each takes a bit a row, and a pass over the rows
 MAX_CLASS_GROUPS = 1_000  # more classes, such as a vocabulary, do not stand in for groups
@@ -67,18 +68,14 @@ class Groups:
         ('age<40', 'age>=40', 'older men')
     """
 
-    # Groups that one column of ids, or the label alone, gives have none of these options.
+    # Groups that one column of ids, or the class alone, gives have none of these options.
     attributes: Mapping[Any, Sequence[Any]] = {}
     by_label: list[str] | None = None
     cluster: Key | None = None
     is_described = False
     """Whether it was made from the options above."""
-    are_classes = False
-    """Whether nothing but the true class tells the groups apart."""
     is_crossed = True
     """Whether the groups are repeated for each label."""
-    keys: tuple[Key, ...] = ()
-    """The columns that it reads."""
     _ids: Sequence[str] | None = None
     """If one column gives the groups outright: the names that it may hold in place of ids."""
 
@@ -94,47 +91,84 @@ class Groups:
         min_rows: int = 1,
         searched: str | Sequence[int] | None = None,
     ) -> None:
-        if not isinstance(attributes, Mapping | None):
-            raise TypeError(f'`attributes` must be a dict like {{"sex": ["F", "M"]}}, got {attributes!r}.')
-        self.attributes, self.flags = dict(attributes or {}), _a_list("flags", flags)
-        self.rules = _read_rules({} if rules is None else rules)
-        self.by_label = None if by_label is None else [str(label) for label in _a_list("by_label", by_label)]
-        self.intersections, self.cluster = intersections, cluster
+        self.attributes = _a_dict("attributes", attributes)
+        self.flags = _a_list("flags", flags)
+        self.rules = {str(name): _read_rule(rule) for name, rule in _a_dict("rules", rules).items()}
+        self.by_label = None if by_label is None else list(map(str, _a_list("by_label", by_label)))
+        self.intersections, self.cluster, self.searched = intersections, cluster, searched
         self.min_rows = options.check_int("min_rows", min_rows, 1)
-        self.searched = searched
-        self.are_classes = not (self.attributes or self.flags or self.rules)
         self.is_described, self.is_crossed = True, by_label is not None
+
+        # Every group is a rule: one condition on each of some columns.
+        listed = self._listed()
+        groups = list(islice(self._each_group(listed), MAX_GROUPS + 1))
+        self.are_classes = not groups
         if self.are_classes and cluster is None:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
+        self._name_groups([name for name, _ in groups])
+        self._make_columns(listed, [rule for _, rule in groups])
 
-        conditions = {key: _read_values(key, values) for key, values in self.attributes.items()}
-        parts = {key: list(map(partial(_name_value, key), self.attributes[key], conditions[key])) for key in conditions}
-        parts |= {key: [str(key)] for key in self.flags}
-        crossings = [[key] for key in parts] + self._crossings()
-        # A block is every combination of some conditions of each of its columns. A rule is a block of one group.
-        self._blocks = [{key: slice(len(parts[key])) for key in keys} for keys in crossings]
-        asked: dict[Key, list[Any]] = {key: [] for key in parts}
-        for rule in self.rules.values():
-            self._blocks.append({})
-            for key, condition in rule.items():
-                place = len(parts.get(key, ())) + len(asked.setdefault(key, []))
-                self._blocks[-1][key] = slice(place, place + 1)
-                asked[key].append(condition)
-
-        is_repeated = len(parts) < len(conditions) + len(self.flags) or cluster in asked
-        if is_repeated or not all(isinstance(key, Key) for key in [*asked, cluster or 0]):
-            raise ValueError(
-                f"The keys of Groups must be different names or positions, got the attributes {list(conditions)}, the "
-                f"flags {self.flags} and the cluster {cluster!r}."
-            )
-        self._columns: dict[Key, Any] = {
-            key: Flag(key, each) if key in self.flags else Attribute(key, conditions.get(key, []), each)
-            for key, each in asked.items()
+    def _listed(self) -> dict[Key, list[Any]]:
+        """Return each attribute's values as conditions."""
+        return {
+            key: [_read_condition(key, value) for value in _a_list(f"attributes[{key!r}]", values, may_be_empty=False)]
+            for key, values in self.attributes.items()
         }
-        if cluster is not None:
-            self._columns[cluster] = Cluster(cluster)
-        self.keys = tuple(self._columns)
-        self.names = self._name_groups([[parts[key] for key in keys] for keys in crossings])
+
+    def _each_group(self, listed: dict[Key, list[Any]]) -> Iterator[tuple[str, dict[Key, Any]]]:
+        """Yield each group's name and rule."""
+        choices = {key: [(str(key), True)] for key in self.flags}
+        for key, conditions in listed.items():
+            pairs = zip(self.attributes[key], conditions, strict=True)
+            choices[key] = [(_name(key, given, condition), condition) for given, condition in pairs]
+        for keys in self._crossings():
+            for combination in product(*(choices[key] for key in keys)):
+                names, chosen = zip(*combination, strict=True)
+                yield "/".join(names), dict(zip(keys, chosen, strict=True))
+        yield from self.rules.items()
+
+    def _crossings(self) -> list[Sequence[Key]]:
+        """Return the sets of keys whose values are combined into groups. First comes each key alone."""
+        keys = [*self.attributes, *self.flags]
+        alone = list(combinations(keys, 1))
+        if self.intersections is True:
+            whole = [tuple(self.attributes)] if len(self.attributes) > 1 else []
+            return [*alone, *whole, *product(self.attributes, self.flags), *combinations(self.flags, 2)]
+        given = [_a_list("each intersection", each) for each in _a_list("intersections", self.intersections or ())]
+        if any(len(set(each) & set(keys)) < max(2, len(each)) for each in given):
+            raise ValueError(f"Each of `intersections` must list two or more of {keys}, got {given}.")
+        return [*alone, *given]
+
+    def _name_groups(self, names: list[str]) -> None:
+        if self.by_label is not None:
+            names = list(map("/".join, product(self.by_label, names))) or self.by_label
+        if len(names) > MAX_GROUPS and not self.are_classes:
+            raise ValueError(
+                f"That makes too many groups: the limit is {MAX_GROUPS:,}. List the `intersections`, leave out a "
+                "column, or cut it into bands with Groups.from_table(..., cuts=...). The attributes have these many "
+                f"values: { {key: len(values) for key, values in self.attributes.items()} }."
+            )
+        self.names = options.check_group_names(names, len(names))
+
+    def _make_columns(self, listed: dict[Key, list[Any]], rules: list[dict[Key, Any]]) -> None:
+        self.readers: dict[Key, Any] = {}
+        # Two groups overlap if their conditions share a bin in every column.
+        can_share = np.ones((len(rules), len(rules)), dtype=bool)
+        for key in dict.fromkeys(key for rule in rules for key in rule):
+            conditions = [rule.get(key, ANY) for rule in rules]
+            column = Flag(key, conditions) if key in self.flags else Attribute(key, listed.get(key, []), conditions)
+            self.readers[key] = column
+            # Each condition is a range of bins. Of two that share a bin, one admits the first bin of the other.
+            admits_first = column.admits[column.admits.argmax(0)]
+            can_share &= admits_first | admits_first.T
+        self.overlaps = bool(can_share.sum() > len(rules))
+
+        self.keys = tuple(self.readers)
+        if self.cluster is not None:
+            self.keys += (self.cluster,)
+            self.readers[self.cluster] = Cluster(self.cluster)
+        if len(self.readers) < len(self.keys) or not all(isinstance(key, Key) for key in self.keys):
+            raise ValueError(f"The keys of Groups must be different names or positions, got {self.keys}.")
 
     @classmethod
     def from_table(
@@ -166,7 +200,7 @@ class Groups:
             if key in cuts:
                 attributes[key] = list(pairwise([None, *_a_list(f"cuts[{key!r}]", cuts[key]), None]))
             else:
-                attributes[key] = _values_found(key, column)
+                attributes[key] = _values_found(column)
         return cls(attributes, **others)
 
     @classmethod
@@ -180,7 +214,7 @@ class Groups:
     ) -> "Groups":
         """Make groups from one column of ids, names or boolean membership. With ``crossed``, ids of the attribute."""
         size = options.check_num_groups(num_groups)
-        if isinstance(key, bool) or not isinstance(key, int | str):
+        if isinstance(key, bool) or not isinstance(key, Key):
             raise TypeError(f"`group_key` must be a position or a key, got {key!r}. For a function, use `group_fn`.")
         options.check_bool("cross_with_label", crossed)
         given = 0 if names is None else len(names)
@@ -195,7 +229,12 @@ class Groups:
     @classmethod
     def of_classes(cls, classes: Iterable[int | str] = (), min_rows: int = 1) -> "Groups":
         """Make a group for each true class. Without ``classes``, it has no names until `with_classes`."""
-        return cls._from_state(names=_class_names(classes), min_rows=min_rows, keys=())
+        return cls._from_state(names=tuple(f"class {label}" for label in classes), min_rows=min_rows)
+
+    def with_classes(self, classes: int, pooled: bool = False) -> "Groups":
+        """Return a copy whose groups are the true classes, or if they are ``pooled`` one group of all the rows."""
+        names = ALL_ROWS if pooled else self.of_classes(range(classes)).names
+        return self._from_state(**self.__getstate__() | {"names": names, "is_crossed": not pooled})
 
     @classmethod
     def _from_state(cls, **state: Any) -> "Groups":
@@ -203,198 +242,139 @@ class Groups:
         groups.__setstate__(state)
         return groups
 
-    def with_classes(self, classes: int, pooled: bool = False) -> "Groups":
-        """Return a copy whose groups are the true classes, or if they are ``pooled`` one group of all the rows."""
-        names = ALL_ROWS if pooled else _class_names(range(classes))
-        state = self.__getstate__() | {"names": names, "is_crossed": not pooled}
-        return Groups._from_state(**state)
-
-    def to_config(self) -> dict[str, Any]:
-        """Return the options as plain data, for JSON or YAML. ``Groups(**config)`` reads them back."""
-        config = {name: getattr(self, name) for name in _OPTIONS}
-        config["attributes"] = {key: _read_values(key, values) for key, values in self.attributes.items()}
-        return _with_lists(config)
-
     def __getstate__(self) -> dict[str, Any]:
-        stored = _OPTIONS if self.is_described else ("min_rows", "keys", "_ids")
-        return {name: getattr(self, name) for name in (*stored, "names", "is_crossed")}
+        return {name: value for name, value in vars(self).items() if name != "readers"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = migrations.groups_state(state)
         if "attributes" in state:
-            Groups.__init__(self, **{name: state.pop(name) for name in _OPTIONS})
+            Groups.__init__(self, **{name: state[name] for name in _OPTIONS})
         else:
             options.check_int("min_rows", state["min_rows"], 1)
-            self.are_classes = not state["keys"]
-            self._columns = {key: Ids(len(state["names"]), state["_ids"]) for key in state["keys"]}
+            self.readers = {key: Ids(key, len(state["names"]), state["_ids"]) for key in state["keys"]}
+            self.are_classes = not self.readers
+            self.overlaps = not self.are_classes  # In place of a column of ids, membership may come.
         vars(self).update(state)
 
-    def _name_groups(self, blocks: list[list[list[str]]]) -> tuple[str, ...]:
-        """Name each combination in each block, where a block has the names of each of its columns' values."""
-        labels = self.by_label or []
-        if self.are_classes:
-            return options.check_group_names(self.by_label, len(labels))
-        size = (sum(math.prod(map(len, block)) for block in blocks) + len(self.rules)) * (len(labels) or 1)
-        if size > MAX_GROUPS:
-            raise ValueError(f"That makes {size:,} groups, and the limit is {MAX_GROUPS:,}. List the `intersections`.")
-        names = ["/".join(each) for block in blocks for each in product(*block)] + list(self.rules)
-        if self.by_label is not None:
-            names = list(map("/".join, product(labels, names)))
-        return options.check_group_names(names, size)
-
-    def _crossings(self) -> list[Any]:
-        if self.intersections is False:
-            return []
-        if self.intersections is True:
-            whole = [tuple(self.attributes)] if len(self.attributes) > 1 else []
-            return [*whole, *product(self.attributes, self.flags), *combinations(self.flags, 2)]
-        known = [*self.attributes, *self.flags]
-        blocks = [_a_list("each intersection", keys) for keys in _a_list("intersections", self.intersections)]
-        for block in blocks:
-            if len(set(block)) < max(2, len(block)) or not set(block) <= set(known):
-                raise ValueError(f"Each of `intersections` must list two or more of {known}, got {block}.")
-        return blocks
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether a row can be in several groups. In place of a column of ids, membership may come."""
-        if not self.is_described:
-            return not self.are_classes
-        if self.attributes or self.flags:
-            return len(self._blocks) > 1
-        return any(self._can_meet_both(*rules) for rules in combinations(self._blocks, 2))
-
-    def _can_meet_both(self, first: dict[Key, slice], second: dict[Key, slice]) -> bool:
-        shared = {key: self._columns[key].ranges for key in first if key in second}
-        return all(set(*ranges[first[key]]) & set(*ranges[second[key]]) for key, ranges in shared.items())
+    def to_config(self) -> dict[str, Any]:
+        """Return the options as plain data, for JSON or YAML. ``Groups(**config)`` reads them back."""
+        return _with_lists({name: getattr(self, name) for name in _OPTIONS} | {"attributes": self._listed()})
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
-        """Return one column as a tensor. Text that cannot be right raises here. Its own result passes unchanged."""
-        return self._columns[key].to_tensor(values)
+        """Return one column as codes. Text that cannot be right raises here. Its own result passes unchanged."""
+        return self.readers[key].to_tensor(values)
 
-    def read_column(self, key: Key, values: Any) -> Tensor:
-        """Return a whole column as a new tensor on the host. Any bad value raises here."""
-        column = self.to_tensor(key, values).cpu().clone()
-        if self.is_described and column.ndim != 1:
-            raise ValueError("each column must have one value for each row.")
-        decoded, _, is_unlisted = self._columns[key].decode(column)
-        if is_unlisted.any():
-            raise ValueError(self.unlisted_message(key, int(is_unlisted.sum())))
-        return decoded if key == self.cluster else column
+    def unlisted_message(self, key: Key, count: int) -> str:
+        return self.readers[key].describe_bad(count)
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
         """Return ``(N,)``, or ``(N, T)`` for a column that has a value for each token."""
-        if self._ids is not None and column.dtype == torch.bool and column.ndim == 2:
+        if column.dtype == torch.bool and column.ndim == 2:
             size, width = len(self.names), column.shape[1]
             if size == width or (self.is_crossed and size % width == 0):  # it is membership
                 return (len(column),)
         return tuple(column.shape)
 
     def assign(self, columns: Mapping[Key, Tensor], label: Tensor, classes: int) -> Assigned:
-        """Find each row's groups, without a host–device synchronisation."""
+        """Find each row's groups from the results of `to_tensor`, without a host–device synchronisation."""
         if self._ids is not None:
             return Assigned(self._read_ids(columns[self.keys[0]], label, classes))
-        if self.are_classes and classes > MAX_CLASS_GROUPS and self.names in ((), ALL_ROWS):
-            label, classes = torch.zeros_like(label), 1
-        if not self.keys:
-            return Assigned(label.clamp(0, classes - 1))  # A bad label is a fault of the target, not of the groups.
         if self.by_label is not None and len(self.by_label) != classes:
             raise ValueError(f"`by_label` names {len(self.by_label)} classes, but the model has {classes}.")
-
-        values, missing, unlisted = zip(*(self._columns[key].decode(columns[key]) for key in self.keys), strict=True)
-        decoded: dict = dict(zip(self.keys, values, strict=True))
         if self.are_classes:
-            members = _one_hot(label, classes)
+            is_pooled = classes > MAX_CLASS_GROUPS and self.names in ((), ALL_ROWS)
+            groups = label.clamp(0, 0 if is_pooled else classes - 1)  # A bad label is a fault of the target.
         else:
-            blocks = [[decoded[key][:, places] for key, places in block.items()] for block in self._blocks]
-            members = torch.cat([reduce(_cross, block) for block in blocks], 1)
-            if self.by_label is not None:
-                members = _cross(_one_hot(label, classes), members)
-        return Assigned(members, decoded.get(self.cluster), torch.stack(missing, 1), torch.stack(unlisted, 1))
+            by_column = (self.readers[key].members(columns[key]) for key in self.keys if key != self.cluster)
+            groups = reduce(Tensor.logical_and_, by_column)
+            if self.is_crossed:
+                groups = _cross_with_label(groups, label, classes)
+        if not self.keys:
+            return Assigned(groups)
+        missing = torch.stack([columns[key] == column.MISSING for key, column in self.readers.items()], 1)
+        unlisted = torch.stack([columns[key] == column.BAD for key, column in self.readers.items()], 1)
+        return Assigned(groups, None if self.cluster is None else columns[self.cluster], missing, unlisted)
 
     def _read_ids(self, column: Tensor, label: Tensor, classes: int) -> Tensor:
-        """Return ``[N]`` ids, which are −1 for a value that is no id, or boolean ``[N, G]`` membership."""
-        size = len(self.names)
-        if column.is_floating_point():
-            column = column.masked_fill(outside(column, size), -1)
+        """Return ``[N]`` ids, which are out of range for a value that is no id, or boolean ``[N, G]`` membership."""
         is_membership = column.ndim == 2
         groups = column if is_membership else column.long()
         if not self.is_crossed:
             return groups
-        attributes = size // classes
+        attributes, remainder = divmod(len(self.names), classes)
         listed = column.shape[1] if is_membership else len(self._ids or ())
-        if size % classes or listed not in (0, attributes):
+        if remainder or listed not in (0, attributes):
             raise ValueError(
                 f"With cross_with_label=True, `num_groups` must be the {classes} classes times the number of attribute "
-                f"values, but it is {size}."
+                f"values, but it is {len(self.names)}."
             )
         if is_membership:
-            return _cross(_one_hot(label, classes), groups)
+            return _cross_with_label(groups, label, classes)
         ids = label.clamp(0, classes - 1) * attributes + groups
         return ids.masked_fill(outside(groups, attributes), -1)
 
-    def unlisted_message(self, key: Key, count: int) -> str:
-        return self._columns[key].unlisted_message(count)
-
     def __repr__(self) -> str:
-        what = "the classes" if self.are_classes else f"{len(self.names)} groups"
-        return f"Groups({what} from {list(self.keys)})"
+        return f"Groups({len(self.names) or 'class'} groups from {list(self.keys)})"
 
 
-def _one_hot(label: Tensor, classes: int) -> Tensor:
-    return label[:, None] == torch.arange(classes, device=label.device)
+def _cross_with_label(members: Tensor, label: Tensor, classes: int) -> Tensor:
+    """Return ``[N, classes * G]``: all the groups for the first label, then all for the second."""
+    has_label = label[:, None] == torch.arange(classes, device=label.device)
+    return (has_label[:, :, None] & members[:, None]).flatten(1)
 
 
-def _cross(first: Tensor, second: Tensor) -> Tensor:
-    """Intersect each of ``[N, A]`` groups with each of ``[N, B]``, giving ``[N, A * B]``."""
-    return (first[:, :, None] & second[:, None]).flatten(1)
-
-
-def _class_names(classes: Iterable[int | str]) -> tuple[str, ...]:
-    return tuple(f"class {label}" for label in classes)
-
-
-def _a_list(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
-        raise TypeError(f"`{name}` must be a list, got {values!r}.")
+def _a_list(name: str, values: Any, may_be_empty: bool = True) -> list[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not (may_be_empty or len(values)):
+        raise TypeError(f"`{name}` must be a list of values, got {values!r}.")
     return list(values)
 
 
-def _read_values(key: Key, values: Any) -> list[Any]:
-    if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-        raise TypeError(f'`attributes` must list the values of {key!r}, as in {{"sex": ["F", "M"]}}, got {values!r}.')
-    return [read_condition(key, value) for value in values]
+def _a_dict(name: str, given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"`{name}` must be a dict, got {given!r}. help(Groups) has examples.")
+    return dict(given or {})
 
 
-def _name_value(key: Key, given: Any, condition: Any) -> str:
-    """Name a listed value, spelled as the user gave it."""
-    return name_condition(key, condition) if isinstance(condition, Band) else f"{key}={given!s}"
+def _read_rule(rule: Any) -> dict[Key, Any]:
+    if not (isinstance(rule, Mapping) and rule):
+        raise TypeError(f'Each of `rules` must be a dict like {{"sex": "M", "age": (70, None)}}, got {rule!r}.')
+    return {key: _read_condition(key, given) for key, given in rule.items()}
 
 
-def _read_rules(rules: Any) -> dict[str, dict[Key, Any]]:
-    if not isinstance(rules, Mapping) or not all(isinstance(each, Mapping) and each for each in rules.values()):
+def _read_condition(key: Key, given: Any) -> Any:
+    """Return a user's condition as a `Band`, or as a value that JSON can hold."""
+    if not isinstance(given, tuple | list | set | range | Mapping):
+        return storable(plain(given))
+    ends = [None if end in (-math.inf, math.inf) else storable(plain(end)) for end in given]
+    limits = [as_seconds(end) if isinstance(end, str) else end for end in ends if end is not None]
+    if not isinstance(given, tuple | list) or len(ends) != 2 or None in limits:
         raise TypeError(
-            f'`rules` must be a dict like {{"older men": {{"sex": "M", "age": (70, None)}}}}, got {rules!r}.'
+            f"A condition on {key!r} must be one value, None, or a band: a pair of numbers or of dates. Got {given!r}. "
+            "For several values, write a rule for each."
         )
-    return {str(name): {key: read_condition(key, each[key]) for key in each} for name, each in rules.items()}
+    if limits != sorted(set(limits)) or given[0] == math.inf or given[1] == -math.inf:
+        raise ValueError(f"A band of {key!r} must go from a lower end up to a higher one, got {given!r}.")
+    return Band(*ends)
 
 
-def _values_found(key: Key, column: Any) -> list[Any]:
+def _name(key: Key, given: Any, condition: Any) -> str:
+    """Name a listed value or band, as in ``sex=F`` or ``40<=age<70``. A value is spelled as it was given."""
+    if not isinstance(condition, Band):
+        return f"{key}={given!s}"
+    low, high = condition
+    if high is None:
+        return f"{key} known" if low is None else f"{key}>={low}"
+    return f"{key}<{high}" if low is None else f"{low}<={key}<{high}"
+
+
+def _values_found(column: Any) -> list[Any]:
     values = sorted_values(distinct(column).values)
-    if not values:
-        raise ValueError(f"The column {key!r} holds only missing values. Leave it out.")
-    if len(values) > MAX_GROUPS:
-        raise ValueError(
-            f"The column {key!r} has {len(values):,} different values, and the limit is {MAX_GROUPS:,} groups. Leave "
-            f"it out, or cut it into bands with Groups.from_table(..., cuts={{{key!r}: [...]}})."
-        )
     # Missing values turn a column of integers into floats, which should not change the groups' names.
-    if all(isinstance(value, float) and value.is_integer() for value in values):
-        return [int(value) for value in values]
-    return [storable(value) for value in values]
+    are_whole = all(isinstance(value, float) and value.is_integer() for value in values)
+    return list(map(int if are_whole else storable, values))
 
 
 def _with_lists(config: Any) -> Any:
     if isinstance(config, Mapping):
         return {key: _with_lists(value) for key, value in config.items()}
-    return [_with_lists(each) for each in config] if isinstance(config, tuple | list) else config
+    return list(map(_with_lists, config)) if isinstance(config, tuple | list) else config

@@ -82,19 +82,21 @@ def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
 def _read(scheme: Groups, given: Any) -> Table:
     if isinstance(given, str | Path):
         given = _read_file(scheme, Path(given))
-    metadata = copy.deepcopy(given) if is_table(given) else None
-    if metadata is None:
-        if not scheme.keys:
-            raise ValueError("a lone column needs `num_groups`, or groups=Groups(...). Or give a table of metadata.")
-        if len(scheme.keys) > 1:
-            raise ValueError(f"a DataFrame or a dict with the columns {list(scheme.keys)} is needed.")
-        given = {scheme.keys[0]: given}
+    if is_table(given):
+        metadata = copy.deepcopy(given)
+    elif len(scheme.keys) == 1:
+        metadata, given = None, {scheme.keys[0]: given}
+    else:
+        raise ValueError(
+            f"a lone column needs `num_groups`, or a Groups with one key. Give a DataFrame or a dict with the columns "
+            f"{list(scheme.keys) or 'to search'}."
+        )
     present = column_names(given)
     wanted = [key for key in scheme.keys if key in present]
-    if scheme.keys and not wanted:
-        raise ValueError(f"none of the columns {list(scheme.keys)} is among {present[:30]}.")
-    if not present:
-        raise ValueError("the table has no columns.")
-    columns = columns_of(given, wanted or present[:1])
-    rows = len(next(iter(columns.values())))
-    return Table({key: scheme.read_column(key, columns[key]) for key in wanted}, rows, metadata, scheme.cluster)
+    if not (wanted if scheme.keys else present):
+        raise ValueError(f"none of the columns {list(scheme.keys) or 'to search'} is among {present[:30]}.")
+    column, *_ = columns_of(given, wanted or present[:1]).values()
+    codes = {key: scheme.readers[key].read(given[key]) for key in wanted}
+    if scheme.is_described and any(each.ndim != 1 for each in codes.values()):
+        raise ValueError("each column must have one value for each row.")
+    return Table(codes, len(column), metadata, scheme.cluster)

@@ -87,7 +87,7 @@ def test_each_source_of_columns_and_missing_values(source):
 
 def test_an_unlisted_value_is_an_error_wherever_it_is():
     groups = Groups({"sex": ["F", "M"]})
-    with pytest.raises(ValueError, match="1 row.*'sex' that is not listed, such as 'X'"):
+    with pytest.raises(ValueError, match="1 row.*'sex' that is not listed.*'X'"):
         callback_for(groups, dataset_groups={"val": {"sex": ["F", "X"]}})
     late = DataLoader([{0: X[row], 1: Y[row], "sex": 5 if row == 100 else 0} for row in range(120)], 16)
     with pytest.warns(UserWarning, match="logs NaN.*'sex' that is not listed"):
