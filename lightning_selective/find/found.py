@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.certify.calibration import CalibrationSet
-from lightning_selective.functional.seen import Fingerprint, have_returned, keys_of
+from lightning_selective.functional.seen import fingerprint, have_returned, keys_of
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import columns_of, for_pandas
 from lightning_selective.text import listing, percent, printable
@@ -119,14 +119,14 @@ def _in_words(key: Key, condition: Any) -> str:
     return f"{key} from {low}" if high is None else f"{key} from {low} and {below} {high}"
 
 
-def fingerprint(rows: CalibrationSet, table: Any) -> str:
+def fingerprints(rows: CalibrationSet, table: Any) -> str:
     """Describe the rows twice: by their scores, and by their cells in the table, which another model leaves alike."""
-    return f"{Fingerprint.of(score_keys(rows), 32)}/{Fingerprint.of(_table_keys(rows, table), 0)}"
+    return f"{fingerprint(score_keys(rows), 32)}/{fingerprint(_table_keys(rows, table), 0)}"
 
 
 def matches(searched: str, rows: CalibrationSet, table: Any) -> bool:
-    """Whether these rows, or some of them, are those of the `fingerprint`."""
-    by_scores, by_table = map(Fingerprint.parse, searched.split("/"))
+    """Whether these rows, or some of them, are those of the `fingerprints`."""
+    by_scores, by_table = searched.split("/")
     return have_returned(score_keys(rows), [by_scores]) or have_returned(_table_keys(rows, table), [by_table])
 
 

@@ -14,7 +14,7 @@ from scipy import special, stats
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.find import columns as roles
 from lightning_selective.find.columns import Column
-from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprint, why_left_out
+from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprints, why_left_out
 from lightning_selective.functional.options import check_float, check_int
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
@@ -125,7 +125,7 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
             rules={finding.name: finding.conditions for finding in findings},
             by_label=Groups.of_classes(range(rows.rule.classes)).names if rows.rule.has_classes else None,
             cluster=cluster,
-            searched=fingerprint(rows, report.table),
+            searched=fingerprints(rows, report.table),
         )
     else:
         summary = f"No failing group was found {where}."
