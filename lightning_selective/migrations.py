@@ -169,13 +169,10 @@ def callback_options_of_0_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes. That version kept most options only in the form that a run uses."""
-    from lightning_selective.groups.tables import Table
-
     settings = state["_settings"]
     task, scheme = settings.task._replace(logged=state["coverages"]), settings.task.scheme
     tables = {
-        stage: [Table(columns, len(next(iter(columns.values())))) for columns in loaders]
-        for stage, loaders in settings.tables.items()
+        stage: [table_from_0_2(scheme, columns) for columns in loaders] for stage, loaders in settings.tables.items()
     }
     return {key: value for key, value in state.items() if key != "_moment"} | {
         "_settings": settings._replace(task=task, tables=tables),
@@ -193,12 +190,25 @@ def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def table_from_0_2(scheme: Any, columns: dict[Any, Any]) -> Any:
+    """That version held an attribute as positions among its values, unless those were all whole numbers."""
+    import pandas as pd
+
+    from lightning_selective.groups.tables import Table
+
+    for key, values in scheme.attributes.items():
+        if key in columns and (pd.to_numeric(list(map(str, values)), "coerce") % 1).any():
+            columns[key] = pd.Series(columns[key]).map(dict(enumerate(values)))
+    return Table(columns, len(next(iter(columns.values()))))
+
+
 def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
     """Today's attributes. That version stored each option a second time, in its settings."""
     old = state["_settings"]
     for tables in old.tables.values():
         for table in tables:
             table.cluster = old.task.cluster  # so that the ids of an old pickle are not saved again
+            table |= {key: old.task.scheme.to_tensor(key, column) for key, column in table.items()}
     gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
     kept = {key: value for key, value in state.items() if key not in gone}
     kept["_monitored"] = {}

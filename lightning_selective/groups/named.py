@@ -148,7 +148,7 @@ class Groups:
                 "column, or cut it into bands with Groups.from_table(..., cuts=...). The attributes have these many "
                 f"values: { {key: len(values) for key, values in self.attributes.items()} }."
             )
-        self.names = options.check_group_names(names, len(names))
+        self.names = options.check_group_names(names or None, len(names))
 
     def _make_columns(self, listed: dict[Key, list[Any]], rules: list[dict[Key, Any]]) -> None:
         self.readers: dict[Key, Any] = {}

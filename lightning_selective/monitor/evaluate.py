@@ -131,7 +131,7 @@ def evaluate(
         decision_threshold=decision_threshold,
         min_gap=min_gap,
     )
-    units = None if clusters is None else Cluster("clusters").to_tensor(clusters).to(device)
+    units = None if clusters is None else Cluster("clusters").read(clusters).to(device)
 
     # All the rows are one batch.
     if correct is not None:
