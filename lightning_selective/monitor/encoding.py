@@ -173,6 +173,10 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]
         pieces.append(encode_rows(encoding, preds, target, assigned.groups, confidence, clusters, batch.classes))
 
     rows, stored_target = pieces[0], None
+    if not scheme.overlaps:
+        rows = rows._replace(members=None)
+    if rows.members is not None and not task.exact:
+        raise ValueError("exact=False keeps no rows, so it takes only group ids. Use exact=True.")
     if classes != 2 or batch.classes is not None:
         stored_target = label.to(torch.int16 if classes < 2**15 else torch.int32)
         _add_outcomes(outcomes, task, classes, rows, assigned.groups)
@@ -181,9 +185,7 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]
         rows = rows._replace(confidence=torch.stack(confidences, 1), cell=torch.stack(cells, 1))
         if scheme.is_crossed and rows.members is not None:
             rows = rows._replace(members=torch.stack(members, 1))
-    rows = rows._replace(
-        members=rows.members if scheme.overlaps else None, target=stored_target, table_rows=batch.groups.get(TABLE_ROW)
-    )
+    rows = rows._replace(target=stored_target, table_rows=batch.groups.get(TABLE_ROW))
 
     faults = label.new_zeros(1 + 2 * len(scheme.keys))
     is_counted = (by_label != LEFT_OUT).any(1)

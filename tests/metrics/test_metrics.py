@@ -187,3 +187,38 @@ def test_fixed_memory_is_half_a_megabyte_a_group_and_exact_past_float32():
     metric.metric_state["bins"][0] *= 2**40  # as if that batch had come this often
     metric.update(torch.tensor([3.0]), torch.tensor([0]), torch.tensor([0]))
     assert metric.compute().group_kept[0].tolist() == [2**41 + 1, 2**40 + 1]
+
+
+@pytest.mark.parametrize("build", [ls.SelectiveCurve, ls.SelectiveMonitor])
+def test_fixed_memory_refuses_overlapping_groups(build):
+    with pytest.raises(ValueError, match="only group ids"):
+        build(4, exact=False).update(*BATCH[:2], torch.rand(300, 4) > 0.5)
+
+
+@pytest.mark.parametrize("build", [ls.SelectiveCurve, ls.SelectiveMonitor])
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_score_of_class_1_is_no_confidence_in_either_mode(build, exact):
+    logits, rest = BATCH[0][:, 0], (BATCH[1] % 2, BATCH[2])
+    for wrong in (logits, logits.sigmoid(), 0.1 + 0.8 * (logits > 0)):
+        metric = build(4, exact=exact)
+        metric.update(logits, *rest, wrong)
+        with pytest.raises(ValueError, match="probability or score of that class"):
+            metric.compute()
+    metric = build(4, exact=exact)
+    metric(torch.tensor([2.0, -2.0] * 4), *(column[:8] for column in rest), torch.tensor([0.6, 0.4] * 4))  # by chance
+    metric.update(logits, *rest, logits.abs().sigmoid())
+    metric.compute()
+
+
+def test_a_batch_that_forward_refuses_loses_no_earlier_rows():
+    metric = ls.SelectiveCurve(4, exact=False)
+    metric(*BATCH)
+    with pytest.raises(ValueError, match="must have shape"):
+        metric(BATCH[0][:5], *BATCH[1:])
+    assert metric.compute().group_count.sum() == 300
+
+
+@pytest.mark.parametrize("classes", [5, 20])
+def test_a_confidence_does_not_depend_on_the_size_of_its_batch(classes):
+    logits = 3 * torch.randn(200, classes)
+    assert torch.cat([F.softmax_response(piece) for piece in logits.split(7)]).equal(F.softmax_response(logits))

@@ -334,3 +334,21 @@ def test_a_steps_own_threshold_replaces_only_the_default():
     for later in (0.2, None):
         with pytest.raises(ValueError, match="unlike earlier ones"):
             decided_at(0.1, later)
+
+
+def test_a_sample_of_pixels_weighs_early_and_late_batches_alike(monkeypatch):
+    monkeypatch.setattr("lightning_selective.monitor.monitor.MAX_PREDICTIONS", 6000)
+    monitor = SelectiveMonitor.for_task(Task.checked(Groups.numbered(1)), Processes())
+    target = torch.arange(6000) % 3
+    for batch in range(8):  # only the first is right
+        logits = 2.0 * torch.eye(3)[(target + (batch > 0)) % 3]
+        monitor.add(Predictions(logits, target, {"group": 0 * target}, clusters=torch.full_like(target, batch)))
+        monitor.check()
+    with pytest.warns(UserWarning, match="rests on a sample"):
+        report = monitor.finish()
+    assert_close([report.curves.accuracy[0], report.rates.accuracy[0]], [1 / 8, 1 / 8], 0.02)
+
+
+def test_two_predicted_classes_need_exact_mode():
+    with pytest.raises(ValueError, match="exact=False needs scores"):
+        evaluate((LOGITS > 0).long(), Y, G, confidence=LOGITS.sigmoid(), exact=False)

@@ -203,3 +203,8 @@ def test_a_comparison_with_the_target_keeps_the_groups_of_its_rows(name, order):
     trainer(callback).validate(model, loader(x, y, groups, batch_size=50), verbose=False)
     is_right = ANSWERS[name](network(x), y).bool()
     assert callback.curves.group_count_correct.tolist() == groups[is_right].bincount(minlength=3).tolist()
+
+
+def test_a_whole_number_other_than_0_and_1_is_not_taken_for_wrong():
+    with pytest.raises(ValueError, match="1 row.* neither true nor false"):
+        evaluate(correct=[0, 1, 2, 1], confidence=[1.0, 2.0, 3.0, 4.0])
