@@ -315,7 +315,7 @@ def processes_decide_and_fail_together(options):
     for place, is_lost in [
         ("metrics.base.RowStore._sync_dist", True),
         ("monitor.monitor.curves_from_ranking", True),
-        ("repair.sample.Sample.add", False),
+        ("monitor.repair.Sample.add", False),
         ("repair.head.BalancedHead.fit", False),
     ]:
         fitter, _, callback = run(place)

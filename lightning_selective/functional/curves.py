@@ -11,10 +11,10 @@ from lightning_selective import migrations
 from lightning_selective.errors import warn
 from lightning_selective.functional import options
 from lightning_selective.functional.clusters import accuracy_design_effect, against_rest, gap_design_effect
-from lightning_selective.functional.inputs import LEFT_OUT, num_classes, raise_on_faults
+from lightning_selective.functional.inputs import LEFT_OUT, num_classes
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.functional.ranking import Ranking, Weights, row_mass
-from lightning_selective.functional.rows import Encoding, Rows, check_own_confidence, checked_rows, in_group
+from lightning_selective.functional.rows import Encoding, Rows, checked_rows, in_group
 from lightning_selective.functional.tensors import moved, nan_min, spread
 from lightning_selective.functional.theory import agnostic_accuracy, robin_hood_accuracy
 
@@ -383,14 +383,3 @@ def risk_coverage_areas(
     weights = options.check_group_weights(group_weights, num_groups)
     ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence), num_groups)
     return moved(areas_from_ranking(ranking, weights), preds.device)
-
-
-def check_encoding(num_groups, input_type, ignore_index, threshold):  # noqa  (to be deleted with scores.py)
-    return Encoding.checked(num_groups, input_type, ignore_index, options.check_decision_threshold(threshold))
-
-
-def rank_rows(rows, encoding, is_own=False):  # noqa  (to be deleted with scores.py)
-    ranking = Ranking(rows, encoding.num_groups)
-    raise_on_faults(ranking.slots.tolist(), encoding.num_groups, encoding.input_type)
-    if is_own:
-        check_own_confidence(rows, encoding.num_groups)

@@ -1,9 +1,8 @@
 """Records the inputs of one batch, on which a shipped model can be checked."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,32 +29,28 @@ def recorded_calls(module: nn.Module, batch: Any, is_compiled: bool) -> Iterator
     """
     calls: list[Call] = []
     guesses: list[Call] = []
-    copies: dict[int, Any] = {}
-    size = 0
+    sizes: list[int] = []
 
+    @cache  # calls that share a tensor share its copy
     def copy(tensor: Tensor) -> Tensor:
-        nonlocal size
-        if id(tensor) not in copies or copies[id(tensor)][0]() is not tensor:
-            if size + tensor.nbytes > MAX_BYTES:
-                raise MemoryError
-            size += tensor.nbytes
-            copies[id(tensor)] = weakref.ref(tensor), tensor.detach().clone()
-        return copies[id(tensor)][1]
+        if sum(sizes) + tensor.nbytes > MAX_BYTES:
+            raise MemoryError
+        sizes.append(tensor.nbytes)
+        return tensor.detach().clone()
 
-    def add(recorded: list[Call], args: Any, kwargs: Any, owner: Any = None) -> None:
+    def add(recorded: list[Call], call: Call) -> None:
         with contextlib.suppress(Exception), untraced():
-            args, kwargs = apply_to_collection((args, kwargs), Tensor, copy, allow_frozen=True)
-            recorded.append(Call(args, kwargs, owner))
+            recorded.append(apply_to_collection(call, Tensor, copy, allow_frozen=True))
 
     def record(owner: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and len(calls) < _MOST_CALLS and not is_running_step(owner):
-            add(calls, args, kwargs, weakref.ref(owner))
+            add(calls, (args, kwargs))
         return run(*args, **kwargs)
 
     for whole in (*parts_of(batch)[:1], batch):
-        add(guesses, (whole,), {})
+        add(guesses, ((whole,), {}))
     if isinstance(batch, Mapping):
-        add(guesses, (), dict(batch))
+        add(guesses, ((), dict(batch)))
     with Patches() as patches:
         for each in (module, *module.children()):
             if not is_compiled and not isinstance(each, torch.jit.ScriptModule):

@@ -18,13 +18,12 @@ from lightning_selective.monitor import internals, selection
 from lightning_selective.monitor.batches import Shard
 from lightning_selective.monitor.example import recorded_calls
 from lightning_selective.monitor.monitor import SelectiveMonitor
-from lightning_selective.monitor.repair import FitHead, Head, Variants, fit_head
+from lightning_selective.monitor.repair import FitHead, Head, Sample, Variants
 from lightning_selective.monitor.tracing.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.monitor.tracing.reader import NO_PREDICTION, StepReader
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import untraced
 from lightning_selective.repair import fingerprints
-from lightning_selective.repair.sample import Sample
 from lightning_selective.report import Report
 from lightning_selective.ship.parity import Call, ExampleBatch
 from lightning_selective.task import Task
@@ -75,7 +74,6 @@ class Evaluation:
         self._reader: StepReader = run.readers[key]
         self._is_wired = bool(self._reader.route) or index in run.reports
         self._inputs: list[Tensor] = []
-        self._model_weights = self._layer_weights = torch.empty(0, dtype=torch.int64)
         with self._guarded():
             self._may_certify = settings.task.exact and not trainer.sanity_checking
             self._steering_metric = selection.monitored_metric(trainer, index)
@@ -87,7 +85,7 @@ class Evaluation:
             if head is not None:
                 self._repair = Variants(head, settings.task, processes)
             elif fits_head and not trainer.sanity_checking:
-                self._repair = Sample(settings.task.scheme, repair.max_bytes, repair.seed, processes)
+                self._repair = Sample(settings.task.scheme, repair, processes)
 
     # Each batch
 
@@ -97,7 +95,7 @@ class Evaluation:
         outputs = self._read_step(run_step, *args)
         if self._batches == 1 and isinstance(self._repair, Sample):  # by now, DDP has broadcast the buffers
             with self._repair_guarded():
-                self._model_weights = fingerprints.weights_of(self._trainer.lightning_module)
+                self._repair.model_weights = fingerprints.weights_of(self._trainer.lightning_module)
         return outputs
 
     def _read_step(self, run_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
@@ -123,7 +121,9 @@ class Evaluation:
             else:
                 predictions = self._count(predictions, step)
                 if calls and 0 < predictions.preds.numel() <= LARGE_BATCH:
-                    self._example = ExampleBatch(calls, predictions.preds, ran_on_cpu=predictions.preds.is_cpu)
+                    self._example = ExampleBatch(
+                        calls, predictions.preds, predictions.features, predictions.preds.is_cpu
+                    )
                 if callback._shows_predictions and not trainer.sanity_checking:
                     rows = _as_dict(predictions, self._settings.task)
         with self._guarded():
@@ -163,9 +163,11 @@ class Evaluation:
         if self._repair is not None and not self._repair_problem:
             with self._repair_guarded():
                 features, weight = self._reader.features(step)
-                if not len(self._layer_weights) and internals.holds_values(weight):
-                    self._layer_weights = fingerprints.checksum(weight)[None]
-                self._repair.add(predictions._replace(features=move(features)))
+                predictions = predictions._replace(features=move(features))
+                repair = self._repair
+                repair.add(predictions)
+                if isinstance(repair, Sample) and not len(repair.layer_weights) and internals.holds_values(weight):
+                    repair.layer_weights = fingerprints.checksum(weight)[None]
         return predictions
 
     @contextlib.contextmanager
@@ -276,8 +278,7 @@ class Evaluation:
                     )
                 return repair.finish(report, self._source)
         if isinstance(repair, Sample):
-            checksums = [self._model_weights, self._layer_weights]
-            self.fit_head = partial(fit_head, self._settings.repair, report, repair, checksums)
+            self.fit_head = partial(repair.fit_head, report)
         return report
 
 

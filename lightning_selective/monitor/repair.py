@@ -1,183 +1,227 @@
-"""Fitting a head on a validation's rows, and judging it on those of another evaluation."""
+"""The callback's repair: it keeps a validation's rows, fits a head on them, and reports on the head's two uses."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_selective.errors import warn
 from lightning_selective.functional.confidence import log_odds
-from lightning_selective.functional.options import check_group_weights
 from lightning_selective.functional.rows import NO_CLUSTER
-from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
+from lightning_selective.functional.tensors import to_device
+from lightning_selective.groups import Groups
+from lightning_selective.metrics.predictions import LEFT_OUT, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.monitor import SelectiveMonitor
-from lightning_selective.repair import fingerprints
-from lightning_selective.repair.balancing import MIN_ROWS
-from lightning_selective.repair.head import ABSENT_GROUP, FITTED_ROWS, BalancedHead, LabelHeads, heads_of
-from lightning_selective.repair.sample import Sample, SampledRows, members_of
+from lightning_selective.repair import balancing, fingerprints
+from lightning_selective.repair.head import (
+    FITTED_ROWS,
+    BalancedHead,
+    Head,
+    as_members,
+    heads_of,
+    joined,
+    rule_of,
+    weighted_mass,
+    without_rows,
+)
 from lightning_selective.report import Repair, Report
 from lightning_selective.task import Task
 
-Head = BalancedHead | LabelHeads
 FitHead = Callable[[], tuple[Head, Report]]
-"""`fit_head`, bound to the rows of one validation."""
+"""`Sample.fit_head`, bound to the report of its validation."""
+
+# The sample adds two columns to the rows' group columns. A row stays while its random lot is below its chance.
+_LOT, _CHANCE = "lot in the sample", "chance of being in the sample"
+_SHARED_FIELDS = ("is_validation", "setting", "table", "in_use", "look", "example")
 
 
-def fit_head(template: BalancedHead, report: Report, sample: Sample, checksums: list[Tensor]) -> tuple[Head, Report]:
-    """A fitted copy of ``template``, or one for each label, and the report with their out-of-fold results.
+class Sample:
+    """The rows that a head will be fitted on, within the ``max_bytes`` of its unfitted ``template``.
 
-    ``checksums`` are those of the model's weights and of its last layer's, when they made the ``sample``.
+    It keeps every row until then, without waiting for the device. From then on each cell keeps about the same number
+    of rows, the *quota*, so that only the large cells are thinned.
+
+    Attributes:
+        model_weights: The checksums of the weights that made the rows. The evaluation sets them.
+        layer_weights: The checksum of the last layer's weight, where that can be read.
     """
-    if report.problem is not None:
-        raise ValueError(report.problem)
-    sampled, task = sample.of_all(), report.task
-    fits = [_fit_label(template, sampled, each) for each in report.labels.values() or [report]]
-    heads, confidences, logits = zip(*fits, strict=True)
-    for each in heads:
-        each.model_weights, each.layer_weights = checksums
-    if report.labels:
-        head: Head = LabelHeads(heads)
-        scores = torch.stack(confidences, 1), torch.stack(list(map(log_odds, logits)), 1)
-    else:
-        head, scores = heads[0], (confidences[0], logits[0])
 
-    shown, task = _fair_share(sampled, report)
-    variants = Variants(head, task, Processes(sampled.chance.device))
-    variants.add_scored(sampled.rows.take(shown), *(each[shown] for each in scores))
-    source = f"out-of-fold scores of the head, on {int(shown.sum()):,} validation rows"
-    report = variants.finish(report, source, FITTED_ROWS)
-    return head, report
+    model_weights = layer_weights = torch.empty(0, dtype=torch.int64)
+
+    def __init__(self, scheme: Groups, template: BalancedHead, processes: Processes) -> None:
+        self._scheme, self._template, self._processes = scheme, template, processes
+        self._generator = torch.Generator().manual_seed(template.seed + processes.rank)
+        self._batches: list[Predictions] = []
+        self._held, self._quota = 0, torch.inf
+
+    def add(self, batch: Predictions) -> None:
+        size, width = batch.features.shape  # type: ignore[union-attr]
+        fixed, per_row = balancing.bytes_needed(width, batch.num_classes)
+        self._room = (self._template.max_bytes - fixed) // (per_row * self._processes.size)
+        if self._room < 20 * batch.num_classes:
+            raise ValueError(
+                f"With {batch.num_classes:,} classes and {width:,} features, a fit takes at least "
+                f"{fixed + 20 * batch.num_classes * per_row * self._processes.size:,} bytes, and `max_bytes` is "
+                f"{self._template.max_bytes:,}. Pass repair=BalancedHead(max_bytes=...)."
+            )
+        batch = batch.with_labels()
+        lots = to_device(torch.rand(size, generator=self._generator, dtype=torch.float32), batch.target.device)
+        columns = {**batch.groups, _LOT: lots, _CHANCE: torch.ones_like(lots)}
+        clusters = batch.target.new_full([size], NO_CLUSTER) if batch.clusters is None else batch.clusters
+        self._batches.append(batch._replace(preds=batch.preds.clone(), groups=columns, clusters=clusters))
+        self._held += size
+        if self._held > self._room:
+            self._thin()
+
+    def _thin(self) -> None:
+        """Apply the quota. If the rows outgrow the room, lower it first, until a quarter of the room is free."""
+        rows = join(self._batches)
+        lots, chance = rows.groups[_LOT], rows.groups[_CHANCE]
+        # The size of each row's smallest cell, with the rows that were dropped. A row with no known label is in none.
+        size = torch.full_like(lots, torch.inf)
+        for target in rows.target.reshape(len(lots), -1).T:
+            is_known = target != LEFT_OUT
+            members, _ = _assign(self._scheme, rows, target)
+            sizes = balancing.cell_sizes(members, target.clamp_min(0), is_known / chance)
+            size = size.minimum(sizes.amin(1).where(is_known, torch.inf))
+        if len(lots) > self._room:
+            self._quota = min(self._quota, float((lots * size).sort().values[self._room * 3 // 4]))
+        chance = chance.minimum(self._quota / size)
+        self._batches = [rows._replace(groups={**rows.groups, _CHANCE: chance}).take(lots < chance)]
+        self._held = len(self._batches[0].target)
+
+    def fit_head(self, report: Report) -> tuple[Head, Report]:
+        """Fit a copy of the template for each label, on the rows of every process, which must all call this.
+
+        Returns the head, and the validation's ``report`` with the out-of-fold results.
+        """
+        if report.problem is not None:
+            raise ValueError(report.problem)
+        if self._held:
+            self._thin()
+        shared = self._processes.exchange([batch.map(Tensor.cpu) for batch in self._batches])
+        device = self._processes.device
+        rows = join([batch for batches in shared for batch in batches]).map(lambda column: column.to(device))
+
+        is_shown, task = _fair_share(rows, report)
+        heads, scores = [], []
+        for each in report.labels.values() or [report]:
+            head = copy.deepcopy(self._template)
+            scores.append([use[is_shown] for use in _fit_label(head, rows, each)])
+            head.model_weights, head.layer_weights = self.model_weights, self.layer_weights
+            heads.append(head)
+        variants = Variants(joined(heads, bool(task.labels)), task, Processes(device))
+        variants.add_scored(rows.take(is_shown), scores)
+        source = f"out-of-fold scores of the head, on {int(is_shown.sum()):,} validation rows"
+        return variants.head, variants.finish(report, source, FITTED_ROWS)
 
 
-def _fit_label(template: BalancedHead, sampled: SampledRows, report: Report) -> tuple[BalancedHead, Tensor, Tensor]:
-    """One label's head, and its out-of-fold confidence and logits, which are 0 where the label is unknown."""
-    rows, column, task = sampled.rows, report.rule.column, report.task
-    preds, target = (each if column is None else each[:, column] for each in (rows.preds, rows.target))
-    known, members = target != LEFT_OUT, members_of(task.scheme, rows, target)
-    mass = 1 / sampled.chance
-    if members is not None:
-        members = members & known[:, None]
-        if task.group_weights is not None:
-            group_sizes = (mass @ members.float()).clamp_min(1)
-            mass = mass * (members * mass.new_tensor(task.group_weights) / group_sizes).sum(1)
-        is_large = (members.sum(0) >= MIN_ROWS) & ~report.curves.group_is_small.to(members.device)
-        members = members[known][:, is_large] if is_large.any() else None  # the others join the rows in no group
-    clusters = _clusters(task, rows, target)
-    assert rows.features is not None
-    head = copy.deepcopy(template).fit(
-        rows.features if column is None else rows.features[known],
-        preds[known],
-        target[known],
-        members,
-        clusters=None if clusters is None else clusters[known],
-        sample_weight=mass[known],
-        input_type=rows.input_type,
-        decision_threshold=report.rule.decision_threshold,
+def _assign(scheme: Groups, rows: Predictions, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows' boolean ``[N, G]`` membership under one label's ``target``, and their clusters."""
+    assigned = scheme.assign(rows.groups, target, rows.num_classes)
+    clusters = rows.clusters if assigned.clusters is None else assigned.clusters
+    return as_members(assigned.groups, len(scheme.names)), clusters
+
+
+def _by_label(values: Tensor, task: Task) -> Sequence[Tensor]:
+    """Return each label's scores or targets. Without labels, that is a list of one."""
+    return values.unbind(1) if task.labels else [values]
+
+
+def _fit_label(head: BalancedHead, rows: Predictions, report: Report) -> list[Tensor]:
+    """Fit the head of the ``report``'s label, and return the out-of-fold scores of its two uses for all ``rows``."""
+    task, rule, curves = report.task, report.rule, report.curves
+    preds, target = (_by_label(each, task)[rule.column or 0] for each in (rows.preds, rows.target))
+    members, clusters = _assign(task.scheme, rows, target)
+    mass = 1 / rows.groups[_CHANCE]
+    if task.group_weights is not None:
+        mass *= weighted_mass(members, curves)
+    is_known = target != LEFT_OUT
+    members = members[is_known]
+    # The rows of a small group join those that are in no group.
+    is_large = (members.sum(0) >= balancing.MIN_ROWS) & ~curves.group_is_small.to(members.device)
+    head.fit(
+        rows.features[is_known],  # type: ignore[index]
+        preds[is_known],
+        target[is_known],
+        members[:, is_large] if is_large.any() else None,
+        clusters=clusters[is_known],
+        sample_weight=mass[is_known],
+        input_type=rule.input_type,
+        decision_threshold=rule.decision_threshold,
     )
-    for group in (report.curves.group_count == 0).nonzero()[:5, 0].tolist():
-        head.notes += (ABSENT_GROUP.format(report.group_names[group]),)
-        warn(head.notes[-1])
-    assert head.out_of_fold is not None
-    confidence, logits = (
-        each.new_zeros(len(known), *each.shape[1:]).index_put_((known,), each) for each in head.out_of_fold
-    )
-    head.out_of_fold = None
-    return head, confidence, logits
+    head.note_absent_groups(report.group_names, curves)
+    scores, head.out_of_fold = head.out_of_fold, None
+    # A row whose label is unknown is not counted, so it may as well get a neighbour's scores.
+    return [use[is_known.cumsum(0) - 1] for use in scores or ()]
 
 
-def _clusters(task: Task, rows: Predictions, target: Tensor) -> Tensor | None:
-    clusters = task.scheme.assign(rows.groups, target, rows.num_classes).clusters
-    clusters = rows.clusters if clusters is None else clusters
-    if clusters is None or bool((clusters == NO_CLUSTER).all()):
-        return None
-    alone = NO_CLUSTER + torch.arange(len(clusters), device=clusters.device)
-    return torch.where(clusters == NO_CLUSTER, alone, clusters)
-
-
-def _fair_share(sampled: SampledRows, report: Report) -> tuple[Tensor, Task]:
-    """The rows that describe the whole validation although cells were thinned, and the task that weighs them.
+def _fair_share(rows: Predictions, report: Report) -> tuple[Tensor, Task]:
+    """Choose rows that describe the whole validation although cells were thinned, and the task that weighs them.
 
     Within a group they have equal chances, and groups are weighted back. Where that cannot be, all have equal chances.
     """
-    task, chance = report.task, sampled.chance
-    is_partition = not report.labels and not bool(report.curves.robin_hood_accuracy.isnan().all())
-    if bool((chance == 1).all()) or not is_partition:
-        return sampled.lots < chance.min(), task
-    members = members_of(task.scheme, sampled.rows, sampled.rows.target)
-    group = sampled.rows.target if members is None else members.byte().argmax(1)
-    group = group.clamp_max(len(report.group_names) - 1)  # very many classes form one group
-    least = chance.new_ones(len(report.group_names)).scatter_reduce(0, group, chance, "amin")
-    weights = task.group_weights or check_group_weights(report.curves.group_count, len(report.group_names))
-    return sampled.lots < least[group], task._replace(group_weights=weights)
+    task, lots, chance = report.task, rows.groups[_LOT], rows.groups[_CHANCE]
+    is_partition = not task.labels and not report.curves.robin_hood_accuracy.isnan().all()
+    if chance.min() == 1 or not is_partition:
+        return lots < chance.min(), task
+    members, _ = _assign(task.scheme, rows, rows.target)
+    least = chance[:, None].where(members, 1).amin(0)
+    return lots < (members * least).sum(1), task._replace(group_weights=tuple(report.curves.group_share.tolist()))
 
 
 def belongs_to(head: Head, model_weights: Tensor) -> bool:
-    return heads_of(head)[0].model_weights.cpu().equal(model_weights.cpu())
+    """Whether the head was fitted for the weights with these checksums."""
+    return heads_of(head)[0].model_weights.tolist() == model_weights.tolist()
 
 
 class Variants:
-    """Counts the same rows under the head's second opinion and under its refitted logits."""
+    """Counts the same rows under each use of a head: its second opinion, and its refit."""
 
     def __init__(self, head: Head, task: Task, processes: Processes) -> None:
-        self._head, self._processes = head.to(processes.device), processes
+        self.head, self._task, self._processes = head.to(processes.device), task, processes
+        self._heads = heads_of(head)
+        at_one_half = task._replace(decision_thresholds=(0.5,) * len(self._heads))
         self._opinion = SelectiveMonitor.for_task(task, processes)
-        at_one_half = task._replace(decision_thresholds=(0.5,) * len(task.decision_thresholds))
         self._refit = SelectiveMonitor.for_task(at_one_half, processes)
         self._signatures: list[Tensor] = []
-        self._first: tuple[Tensor, Tensor] | None = None
 
     def add(self, rows: Predictions) -> None:
         assert rows.features is not None
         self._signatures.append(fingerprints.signatures(rows.features))
-        self.add_scored(rows, self._head.confidence(rows.features, rows.preds), self._head(rows.features, rows.preds))
+        pairs = zip(self._heads, _by_label(rows.preds, self._task), strict=True)
+        self.add_scored(rows, [head.uses(head.own_logits(rows.features, preds), preds) for head, preds in pairs])
 
-    def add_scored(self, rows: Predictions, confidence: Tensor, logits: Tensor) -> None:
-        if self._first is None and len(logits):
-            self._first = confidence, logits
+    def add_scored(self, rows: Predictions, scores: Sequence[Sequence[Tensor]]) -> None:
+        """Add rows, given each label's second opinion and refitted logits."""
+        confidence, logits = scores[0]
+        if self._task.labels:
+            confidence = torch.stack([opinion for opinion, _ in scores], 1)
+            logits = torch.stack([log_odds(refit) for _, refit in scores], 1)
         self._opinion.add(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
-        refitted = rows.with_labels()._replace(preds=logits, input_type="logits", assumes_logits=False, confidence=None)
+        refitted = rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None)
         self._refit.add(refitted._replace(decision_threshold=None))
 
     def saw_fitted_rows(self) -> bool:
-        """All processes must ask together."""
-        own = [torch.cat(self._signatures).cpu()] if self._signatures else []
-        parts = [part for each in self._processes.exchange(own) for part in each]
-        return bool(parts) and any(head.has_seen(torch.cat(parts)) for head in heads_of(self._head))
+        """Whether any row that was added had fitted the head. All processes must ask together."""
+        shared = self._processes.exchange([each.cpu() for each in self._signatures])
+        signatures = [each for own in shared for each in own]
+        return bool(signatures) and any(head.has_seen(torch.cat(signatures)) for head in self._heads)
 
     def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:
-        """The report with its two variants."""
-        heads = heads_of(self._head)
-        notes = dict.fromkeys(note for head in heads for note in head.notes)
-        repair = Repair(heads[0].coverage, self._head.helps, tuple(notes))
-        if not self._head.helps:
-            report = report.with_fields(in_use=(*report.in_use, "failed repair"))
-        opinion = self._variant(report, source, refusal, is_refit=False)
-        refit = self._variant(report, source, refusal, is_refit=True)
-
-        def link(plain: Report, opinion: Report, refit: Report) -> Report:
-            # The variants point to a copy without variants, so that no cycle keeps the rows alive.
-            opinion.as_trained = refit.as_trained = replace(plain, repair=repair)
-            return replace(opinion.as_trained, second_opinion=opinion, refit=refit)
-
-        labels = {
-            label: link(each, opinion.labels[label], refit.labels[label]) for label, each in report.labels.items()
-        }
-        return replace(link(report, opinion, refit), labels=labels)
-
-    def _variant(self, plain: Report, source: str, refusal: str | None, is_refit: bool) -> Report:
-        """The report of one use of the head, with the rule that applies it."""
-        example = None
-        if plain.example is not None and self._first is not None:
-            confidence, logits = self._first
-            changes = {"preds": logits.cpu()} if is_refit else {"confidence": confidence.cpu()}
-            example = plain.example._replace(**changes)
-        shared = {name: getattr(plain, name) for name in ("is_validation", "setting", "table", "in_use", "look")}
-        monitor = self._refit if is_refit else self._opinion
-        variant = monitor.finish(source, example=example, refusal=refusal or plain.refusal, **shared)
-        if isinstance(self._head, BalancedHead):
-            return replace(variant, rule=self._head.rule(is_refit))
-        pairs = zip(variant.labels.items(), self._head.rules(is_refit), strict=True)
-        return Report.over({label: replace(each, rule=rule) for (label, each), rule in pairs})
+        """Return a copy of the model's own report, with its ``second_opinion`` and its ``refit``."""
+        notes = dict.fromkeys(note for head in self._heads for note in head.notes)
+        in_use = report.in_use if self.head.helps else (*report.in_use, "failed repair")
+        plain = report.with_fields(repair=Repair(self._heads[0].coverage, self.head.helps, tuple(notes)), in_use=in_use)
+        repaired = plain.with_fields()  # the variants point back to `plain`, so no cycle keeps the rows alive
+        shared = {name: getattr(plain, name) for name in _SHARED_FIELDS}
+        shipped = without_rows(self.head)
+        for use, monitor in {"second_opinion": self._opinion, "refit": self._refit}.items():
+            variant = monitor.finish(source, refusal=refusal or plain.refusal, **shared)
+            # Link the whole reports, and then those of each label.
+            parts = ([each, *each.labels.values()] for each in (variant, plain, repaired))
+            for new, before, owner in zip(*parts, strict=True):
+                new.rule, new.as_trained = rule_of(shipped, use == "refit", new.rule.column), before
+                setattr(owner, use, new)
+        return repaired

@@ -1,13 +1,14 @@
-"""Fits the balanced head: a logistic regression that weighs each cell equally, tuned by cross-validation."""
+"""Fits the balanced head: a logistic regression that weighs each cell equally, tuned by cross-validation.
 
-from typing import NamedTuple
+Only the regression itself runs on the features' device. Everything else here is on the CPU.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_selective.functional.clusters import effective_sample_sizes
-from lightning_selective.functional.rows import with_ungrouped
+from lightning_selective.functional.rows import NO_CLUSTER, with_ungrouped
 
 MIN_ROWS = 10
 FOLDS = 4
@@ -16,40 +17,66 @@ _REWEIGHTINGS = 6
 _REWEIGHTING_STEP = 3.0
 
 
-class Cells(NamedTuple):
-    """The cells that a head balances. A cell is a pair of a group and a true class.
+def cell_sizes(members: Tensor, target: Tensor, mass: Tensor) -> Tensor:
+    """``[N, G + 1]``: the total ``mass`` of each cell that a row is in, and infinity for those that it is not in.
 
-    They are stored as a list of (row, cell) pairs, because a row may be in several cells.
+    ``members`` is boolean ``[N, G]``. The rows in no group form cells too, in the last column.
+    """
+    members = with_ungrouped(members)
+    totals = mass.new_zeros(int(target.max()) + 1, members.shape[1]).index_add_(0, target, members * mass[:, None])
+    return totals[target].where(members, torch.inf)
+
+
+class Cells:
+    """The cells that a head balances. A cell is a pair of a group and a true class, and a row may be in several.
+
+    Attributes:
+        row: With ``cell``, the list of all (row, cell) pairs.
+        sizes: The number of rows in each cell.
+        is_pooled: Which rows are in a cell under `MIN_ROWS`. Within each class, such cells are pooled into one.
+        is_judged: Which cells are large enough for their accuracy to say anything. A pool may still be too small.
+        cluster: Each row's cluster, numbered from 0. A row without a cluster is a cluster of its own.
     """
 
-    row: Tensor
-    cell: Tensor
-    sizes: Tensor
-    pooled: int
-    """How many cells were too small, and were pooled within their class."""
+    def __init__(self, members: Tensor, target: Tensor, clusters: Tensor | None) -> None:
+        sizes = cell_sizes(members, target, torch.ones(len(target)))
+        self.is_pooled = sizes.amin(1) < MIN_ROWS
+        members = torch.column_stack([sizes.isfinite() & (sizes >= MIN_ROWS), self.is_pooled])
+        self.row, group = members.nonzero().T
+        pairs = target[self.row] * members.shape[1] + group
+        _, self.cell, self.sizes = pairs.unique(return_inverse=True, return_counts=True)
+        self.is_judged = self.sizes >= MIN_ROWS
 
-    @classmethod
-    def of(cls, members: Tensor, target: Tensor) -> "Cells":
-        """Find the cells from boolean ``[N, G]`` membership. The rows in no group form cells too."""
-        row, group = with_ungrouped(members).cpu().nonzero().unbind(1)
-        rows, pool = len(target), members.shape[1] + 1
-        first_of_class = target.cpu()[row] * (pool + 1)
-        _, pair, sizes = (first_of_class + group).unique(return_inverse=True, return_counts=True)
-        group[sizes[pair] < MIN_ROWS] = pool
-        distinct = ((first_of_class + group) * rows + row).unique()  # a row may be in two cells that were pooled
-        _, cell, counts = (distinct // rows).unique(return_inverse=True, return_counts=True)
-        columns = (column.to(target.device) for column in (distinct % rows, cell, counts.float()))
-        return cls(*columns, int((sizes < MIN_ROWS).sum()))  # type: ignore[call-arg, arg-type]
-
-    @property
-    def is_judged(self) -> Tensor:
-        """A pooled cell may still be too small for its accuracy to say anything."""
-        return self.sizes >= MIN_ROWS
+        ids = NO_CLUSTER + torch.arange(len(target))
+        if clusters is not None:
+            clusters = clusters.cpu().long()
+            ids = ids.where(clusters == NO_CLUSTER, clusters)
+        self.cluster = ids.unique(return_inverse=True)[1]
 
     def total(self, values: Tensor) -> Tensor:
         """``[..., C]``: the sum of ``[..., N]`` values over each cell's rows."""
-        sums = self.sizes.new_zeros((*values.shape[:-1], len(self.sizes)))
-        return sums.index_add_(-1, self.cell, values.float().index_select(-1, self.row))
+        values = values.float().index_select(-1, self.row)
+        return values.new_zeros(*values.shape[:-1], len(self.sizes)).index_add_(-1, self.cell, values)
+
+    def deal_folds(self, seed: int) -> Tensor:
+        """Return each row's fold. A cluster stays together, and each cell is spread evenly, the rarest first."""
+        count = int(self.cluster.max()) + 1
+        if count < FOLDS:
+            raise ValueError(f"`clusters` has too few clusters to cross-validate: it takes {FOLDS}.")
+        rank = self.sizes.argsort(stable=True).argsort()
+        rarest = rank.new_full([count], len(rank)).scatter_reduce_(0, self.cluster[self.row], rank[self.cell], "amin")
+        shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+        order = shuffled[rarest[shuffled].argsort(stable=True)]
+        return order.argsort()[self.cluster] % FOLDS
+
+    def lowest_accuracy(self, is_right: Tensor, is_kept: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the accuracy of the lowest cell on its kept rows, and its standard error."""
+        kept = self.total(is_kept).clamp_min(1)
+        lowest, cell = (self.total(is_kept & is_right) / kept).where(self.is_judged, 2).min(0)
+        clusters = self.cluster[self.row[self.cell == cell]].numpy()
+        observations = kept[cell] * effective_sample_sizes(clusters)[-1] / len(clusters)
+        smoothed = (lowest * observations + 1) / (observations + 2)  # so that 0% and 100% have an error too
+        return lowest, (smoothed * (1 - smoothed) / (observations + 2)).sqrt()
 
 
 class Regression:
@@ -59,39 +86,33 @@ class Regression:
     """
 
     def __init__(self, features: Tensor, target: Tensor, classes: int) -> None:
-        self._mean, spread = features.mean(0), features.std(0)
+        self._mean = features.mean(0)
+        centred = features - self._mean
+        spread = centred.square().mean(0).sqrt()
         # A unit that hardly ever fires would otherwise turn a new row's ordinary value into a huge one.
         self._spread = spread.clamp_min(0.1 * spread.square().mean().sqrt() + 1e-30)
-        standard = (features - self._mean) / self._spread
-        is_wide = standard.shape[1] > standard.shape[0]
-        products = standard @ standard.T if is_wide else standard.T @ standard
-        squares, axes = (part.to(features.device) for part in torch.linalg.eigh(products.cpu()))
-        real = squares > 1e-6 * squares[-1]
-        squares, axes = squares[real], axes[:, real]
-        if is_wide:
-            self._axes, rotated = standard.T @ (axes / squares.sqrt()), axes * squares.sqrt()
-        else:
-            self._axes, rotated = axes, standard @ axes
-        # The last column is the bias, which has no penalty.
-        self._inputs = F.pad(rotated, (0, 1), value=1.0).T.contiguous()
+        self._axes, rotated = _principal_axes(centred.div_(self._spread))
+        self._inputs = F.pad(rotated, (0, 1), value=1.0).T.contiguous()  # the last axis is for the bias
         self._variance = self._inputs.square().mean(1)
-        self._penalised = F.pad(torch.ones_like(squares), (0, 1))
-        self._truth = F.one_hot(target, classes).T.float().contiguous()
+        self._truth = F.one_hot(target, classes).T.to(features).contiguous()
 
-    def fit(self, row_weights: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-        """``[F, K, axes]`` coefficients, for the ``[F, N]`` weightings. Each weighting sums to 1."""
-        shape = (len(row_weights), len(self._truth), len(self._inputs))
-        scale = (0.1 * self._variance + penalty * self._penalised).rsqrt()
-
-        point = self._inputs.new_zeros(shape) if start is None else start / scale
+    def fit(self, row_weights: Tensor, penalty: float, start: Tensor) -> Tensor:
+        """Return ``[F, K, axes]`` coefficients for the ``[F, N]`` weightings, each of which sums to 1."""
+        inputs, truth = self._inputs, self._truth
+        row_weights = row_weights.to(inputs)[:, None]
+        penalties = inputs.new_full([len(inputs)], penalty)
+        penalties[-1] = 0
+        # L-BFGS moves `point`, in whose units the loss has about the same curvature along every axis.
+        scale = (0.1 * self._variance + penalties).rsqrt()
+        point = inputs.new_zeros(len(row_weights), len(truth), len(inputs)) + start / scale
 
         def objective() -> Tensor:
             coefficients = point * scale
-            log_chances = self.logits(coefficients).log_softmax(1)
-            loss = -((log_chances * self._truth).sum(1) * row_weights).sum()
-            errors = log_chances.exp_().sub_(self._truth).mul_(row_weights[:, None])
-            pull = penalty * self._penalised * coefficients
-            point.grad = ((errors.flatten(0, 1) @ self._inputs.T).view(shape) + pull) * scale
+            log_chances = (coefficients @ inputs).log_softmax(1)
+            loss = -(log_chances * truth).mul_(row_weights).sum()
+            errors = log_chances.exp_().sub_(truth).mul_(row_weights)
+            pull = penalties * coefficients
+            point.grad = (errors @ inputs.T + pull) * scale
             return loss + (pull * coefficients).sum() / 2
 
         optimizer = torch.optim.LBFGS(
@@ -100,79 +121,71 @@ class Regression:
         optimizer.step(objective)
         return point * scale
 
-    def logits(self, coefficients: Tensor) -> Tensor:
-        """``[F, K, N]``."""
-        return (coefficients.flatten(0, 1) @ self._inputs).unflatten(0, coefficients.shape[:2])
+    def out_of_fold(self, coefficients: Tensor, fold: Tensor) -> Tensor:
+        """``[N, K]``: each row's logits under the coefficients of its own fold."""
+        return (coefficients @ self._inputs).cpu()[fold, :, torch.arange(len(fold))]
 
     def as_layer(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-        """The weight and bias on the features as they were given, from ``[K, axes]`` coefficients."""
+        """Return the weight and bias on the features as they were given, from ``[K, axes]`` coefficients."""
         weight = coefficients[:, :-1] @ self._axes.T / self._spread
         return weight, coefficients[:, -1] - weight @ self._mean
 
 
+def _principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ``[D, axes]`` directions in which centred rows vary, and the rows' coordinates along them.
+
+    This is several times faster than an SVD, as it decomposes only the smaller of the two Gram matrices.
+    """
+    is_wide = rows.shape[1] > len(rows)
+    products = rows @ rows.T if is_wide else rows.T @ rows
+    squares, vectors = (part.to(rows) for part in torch.linalg.eigh(products.cpu()))
+    varies = squares > 1e-6 * squares[-1]
+    lengths, vectors = squares[varies].sqrt(), vectors[:, varies]
+    if is_wide:
+        return rows.T @ (vectors / lengths), vectors * lengths
+    return vectors, rows @ vectors
+
+
 def bytes_needed(width: int, classes: int) -> tuple[int, int]:
-    """What a fit takes whatever its rows, mostly for L-BFGS's history, and what it takes for each row."""
-    return 4 * 28 * FOLDS * classes * (width + 1), 4 * (4 * width + 4 * FOLDS * classes)
+    """Return what a fit takes whatever its rows, mostly for L-BFGS's history, and what it takes for each row."""
+    return 112 * FOLDS * classes * (width + 1), 16 * (width + FOLDS * classes)
 
 
-def deal_folds(cells: Cells, rows: int, clusters: Tensor | None, seed: int) -> Tensor:
-    """Each row's fold. A cluster stays together, and each cell is spread evenly, the rarest first."""
-    unit = torch.arange(rows) if clusters is None else clusters.cpu().unique(return_inverse=True)[1]
-    rarity = cells.sizes.cpu().argsort(stable=True).argsort()
-    unit_kind = unit.new_zeros(int(unit.max()) + 1)
-    unit_kind.scatter_reduce_(0, unit[cells.row.cpu()], rarity[cells.cell.cpu()], "amin", include_self=False)
-    shuffled = torch.randperm(len(unit_kind), generator=torch.Generator().manual_seed(seed))
-    order = shuffled[unit_kind[shuffled].argsort(stable=True)]
-    return (order.argsort() % FOLDS)[unit]
-
-
-def tune(features: Tensor, target: Tensor, classes: int, cells: Cells, fold: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def tune(features: Tensor, target: Tensor, classes: int, cells: Cells, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """Choose the penalty, then lean towards the cells that are worst out of fold, then fit on all the rows.
 
     Returns the weight, the bias, and each row's ``[N, K]`` logits from the fit that did not see it.
     """
+    fold = cells.deal_folds(seed)
     regression = Regression(features, target, classes)
-    sizes, rows = cells.sizes, torch.arange(len(target), device=target.device)
-    seen = (fold != torch.arange(FOLDS, device=fold.device)[:, None]).float()
+    is_trained_on = fold != torch.arange(FOLDS)[:, None]
+    shares = (cells.sizes / MIN_ROWS).clamp_max(1)  # a few rows must not weigh as much as a whole cell
 
-    def fit(seen: Tensor, shares: Tensor, penalty: float, start: Tensor | None) -> Tensor:
-        per_row = shares / cells.total(seen).clamp_min(1)
-        weights = seen * torch.zeros_like(seen).index_add_(1, cells.row, per_row[:, cells.cell])
-        return regression.fit(weights / weights.sum(1, keepdim=True), penalty, start)
+    def row_weights(is_used: Tensor) -> Tensor:
+        """``[F, N]``: each cell's share, spread over those of its rows that are used."""
+        per_row = shares / cells.total(is_used).clamp_min(1)
+        weights = is_used * per_row.new_zeros(is_used.shape).index_add_(1, cells.row, per_row[:, cells.cell])
+        return F.normalize(weights, p=1)
 
-    def out_of_fold(coefficients: Tensor) -> Tensor:
-        return regression.logits(coefficients)[fold, :, rows]
-
-    start = (sizes / MIN_ROWS).clamp_max(1)  # a few rows must not weigh as much as a whole cell
-    shares, coefficients, trials = start, None, []
+    trials = []
+    coefficients = features.new_zeros(())
     for penalty in PENALTIES:
-        coefficients = fit(seen, shares, penalty, coefficients)
-        losses = F.cross_entropy(out_of_fold(coefficients), target, reduction="none")
-        trials.append((float((start * cells.total(losses) / sizes).sum()), penalty, coefficients))
-    _, penalty, coefficients = min(trials, key=lambda trial: trial[0])
+        coefficients = regression.fit(row_weights(is_trained_on), penalty, coefficients)
+        logits = regression.out_of_fold(coefficients, fold)
+        losses = cells.total(F.cross_entropy(logits, target, reduction="none")) / cells.sizes
+        trials.append((float((shares * losses).sum()), penalty, coefficients, logits))
+    _, penalty, coefficients, logits = min(trials)
 
     for _ in range(_REWEIGHTINGS):
-        accuracy = cells.total(out_of_fold(coefficients).argmax(1) == target) / sizes
-        error = (accuracy * (1 - accuracy) / sizes).sqrt()
+        accuracy = cells.total(logits.argmax(1) == target) / cells.sizes
+        error = (accuracy * (1 - accuracy) / cells.sizes).sqrt()
         behind = (accuracy[cells.is_judged].mean() - accuracy) * cells.is_judged
-        # Chasing differences within one standard error would fit the noise of the small cells.
-        behind = behind - behind.clamp(-error, error)
+        behind -= behind.clamp(-error, error)  # chasing a gap within one standard error would fit the noise
         if not behind.any():
             break
-        shares = shares * (_REWEIGHTING_STEP * behind).exp()
-        coefficients = fit(seen, shares, penalty, coefficients)
+        shares *= (_REWEIGHTING_STEP * behind).exp()
+        coefficients = regression.fit(row_weights(is_trained_on), penalty, coefficients)
+        logits = regression.out_of_fold(coefficients, fold)
 
-    final = fit(torch.ones_like(seen[:1]), shares, penalty, coefficients.mean(0, keepdim=True))
-    return *regression.as_layer(final[0]), out_of_fold(coefficients)
-
-
-def lowest_accuracy(right: Tensor, kept: Tensor, cells: Cells, clusters: Tensor | None) -> tuple[float, float]:
-    """The accuracy of the lowest cell on its ``kept`` rows, and its standard error."""
-    rows = cells.total(kept).clamp_min(1)
-    lowest, cell = (cells.total(kept & right) / rows).masked_fill(~cells.is_judged, 2).min(0)
-    observations = float(rows[cell])
-    if clusters is not None:
-        own = clusters[cells.row[cells.cell == cell]].cpu().numpy()
-        observations *= float(effective_sample_sizes(own)[-1]) / len(own)
-    smoothed = (float(lowest) * observations + 1) / (observations + 2)  # so that 0% and 100% have an error too
-    return float(lowest), (smoothed * (1 - smoothed) / (observations + 2)) ** 0.5
+    (final,) = regression.fit(row_weights(torch.ones_like(fold)[None]), penalty, coefficients.mean(0))
+    return *regression.as_layer(final), logits

@@ -4,11 +4,9 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_selective.functional import seen
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.repair.dro import GroupDRO
 
 _PIECE, _DIRECTIONS = 2**22, 8
 
@@ -19,18 +17,15 @@ def checksum(values: Tensor) -> Tensor:
         values = values.full_tensor()
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     for piece in values.detach().reshape(-1).split(_PIECE):
-        places = torch.arange(1, 2 * len(piece), 2, device=values.device)
+        places = torch.arange(1, 2 * len(piece) + 1, 2, device=values.device)
         total = total * 31 + (piece.float().view(torch.int32) * places).sum()
     return total
 
 
 def weights_of(model: nn.Module) -> Tensor:
     """A checksum for each parameter and running statistic, sorted, so that their names do not matter."""
-    tensors: list[Tensor] = list(model.parameters())
-    for module in model.modules():
-        if not isinstance(module, Metric | GroupDRO):
-            tensors += [buffer for name, buffer in module.named_buffers(recurse=False) if name.startswith("running_")]
-    sums = [checksum(tensor) for tensor in tensors if tensor.numel()]
+    statistics = [buffer for name, buffer in model.named_buffers() if ".running_" in f".{name}"]
+    sums = [checksum(tensor) for tensor in (*model.parameters(), *statistics) if tensor.numel()]
     return torch.stack([each.to(sums[0].device) for each in sums]).sort().values if sums else torch.empty(0).long()
 
 
@@ -52,8 +47,8 @@ def share_rows(fitted: Tensor, other: Tensor) -> bool:
     if len(fitted) < 2 or not len(other):
         return False
     other = other[other.isfinite().all(1), : fitted.shape[1]]
-    for grid in fitted.std() * torch.tensor([2**-3, 2**-7, 2**-14]):  # from half precision to full
-        known, asked = (seen.keys_of([(rows / grid).round().long()]) for rows in (fitted, other))
-        if seen.have_returned(asked, [seen.Fingerprint.of(known, len(known))]):
+    for bits in (3, 7, 14):  # from half precision to full
+        known, asked = (seen.keys_of([(rows * 2**bits / fitted.std()).round().long()]) for rows in (fitted, other))
+        if seen.have_returned(asked, [seen.fingerprint(known, len(known))]):
             return True
     return False

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,19 +13,20 @@ from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, certify
 from lightning_selective.certify.rule import Rule
 from lightning_selective.errors import warn
-from lightning_selective.functional import inputs, options
+from lightning_selective.functional import SelectiveCurves, inputs, options, selective_curves
 from lightning_selective.functional.confidence import log_odds, predict
-from lightning_selective.functional.curves import check_encoding, rank_rows
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.rows import encode_rows
-from lightning_selective.functional.scores import settle
+from lightning_selective.functional.rows import class_ids
 from lightning_selective.functional.tensors import without_casting
-from lightning_selective.repair import balancing, fingerprints
-from lightning_selective.repair.balancing import MIN_ROWS, Cells
-from lightning_selective.text import percent
+from lightning_selective.repair import fingerprints
+from lightning_selective.repair.balancing import MIN_ROWS, Cells, tune
+from lightning_selective.text import listing
 
 STATE_VERSION = 2
-_BLENDS = [step / 10 for step in range(10, 0, -1)]
+FITTED_ROWS = (
+    "These rows fitted the head, so a certificate from them would not hold. Certify on fresh rows, such as those of "
+    "`trainer.test`."
+)
 
 
 class BalancedHead(nn.Module):
@@ -68,8 +68,16 @@ class BalancedHead(nn.Module):
     weight: Tensor
     bias: Tensor
     fitted_rows: Tensor
+    """The signatures of the rows that fitted it."""
     model_weights: Tensor
+    """From the callback: the checksums of the weights that made those rows."""
     layer_weights: Tensor
+    """From the callback: the checksum of the last layer's weight."""
+    input_type: InputType = "logits"
+    decision_threshold = 0.5
+    # How far each use moves from the model's own logits to the head's.
+    opinion_blend = refit_blend = 0.0
+    out_of_fold: tuple[Tensor, Tensor] | None = None
     notes: tuple[str, ...] = ()
     _takes_one_score = False
 
@@ -85,19 +93,15 @@ class BalancedHead(nn.Module):
         super().__init__()
         self.coverage = options.check_float("coverage", coverage, "(0, 1)")
         self.max_cost = None if max_cost is None else options.check_float("max_cost", max_cost, "[0, 1]")
-        self.seed, self.max_bytes = options.check_int("seed", seed, 0), options.check_int("max_bytes", max_bytes, 1)
+        self.seed = options.check_int("seed", seed, 0)
+        self.max_bytes = options.check_int("max_bytes", max_bytes, 1)
         if not isinstance(layer, str | None):
             raise TypeError(f'`layer` must be the name of a layer, such as "net.fc", got {layer!r}.')
         self.layer = layer
-        self.input_type: InputType = "logits"
-        self.decision_threshold = 0.5
-        # How far each use moves from the model's own logits to the head's.
-        self.opinion_blend = self.refit_blend = 0.0
-        self.out_of_fold: tuple[Tensor, Tensor] | None = None
         for name in ("weight", "bias", "fitted_rows"):
-            self.register_buffer(name, torch.empty(0, dtype=torch.float32))
-        for name in ("model_weights", "layer_weights"):  # checksums, which the callback records
-            self.register_buffer(name, torch.empty(0, dtype=torch.int64))
+            self.register_buffer(name, torch.empty(0).float())
+        for name in ("model_weights", "layer_weights"):
+            self.register_buffer(name, torch.empty(0).long())
 
     @property
     def helps(self) -> bool:
@@ -127,41 +131,86 @@ class BalancedHead(nn.Module):
                 cells are pooled within their class.
             clusters: ``[N]`` ids. A cluster's rows stay in one fold.
             group_weights: The groups' shares in the population that ``coverage`` and ``max_cost`` are about.
-            sample_weight: ``[N]``: how many rows of that population each row stands for, in their place.
+            sample_weight: ``[N]``: how many rows of that population each row stands for, in place of those shares.
             group_names: For error messages.
             input_type: What ``preds`` are.
             decision_threshold: With two classes, the probability above which the model predicts class 1.
         """
-        input_type, target = settle(preds, target, input_type, None)
-        members = _check_rows(features, preds, target, groups, group_names, input_type, decision_threshold)
-        if clusters is not None:
-            inputs.check_clusters(clusters, preds)
-            if len(clusters.unique()) < balancing.FOLDS:
-                raise ValueError(f"`clusters` has too few clusters to cross-validate: it takes {balancing.FOLDS}.")
-        mass = _row_mass(target, members, group_weights, sample_weight)
+        inputs.check_preds(preds)
+        _check_features(features, preds)
+        if groups is None:
+            groups = preds.new_zeros(len(preds), dtype=torch.int64)
+        inputs.check_tensor("groups", groups)
+        size = groups.shape[1] if groups.ndim == 2 else max(int(groups.long().max()) + 1, 1)
+        for one_each in (group_names, group_weights):  # these may go on to groups without rows
+            size = size if one_each is None else len(one_each)
+        curves = selective_curves(  # it raises on bad rows
+            preds,
+            target,
+            groups,
+            size,
+            coverages=[1],
+            group_weights=group_weights,
+            input_type=input_type,
+            ignore_index=None,
+            decision_threshold=decision_threshold,
+            clusters=clusters,
+        )
+        names = options.check_group_names(group_names, size)
+        for name, rows in zip(names, curves.group_count, strict=True):
+            if 0 < rows < MIN_ROWS:
+                raise ValueError(
+                    f"{name} has only {rows} row(s), too few to fit and check the head: each group needs {MIN_ROWS}. "
+                    "Add rows, merge it with another group, or leave it out with Groups(min_rows=...)."
+                )
+
+        classes = inputs.num_classes(preds)
+        members, target = as_members(groups, size).cpu(), class_ids(target, classes, None).cpu()
+        mass = torch.ones(len(target))
+        if group_weights is not None:
+            mass = weighted_mass(members, curves)
+        elif sample_weight is not None:
+            inputs.check_column("sample_weight", sample_weight, preds)
+            mass = sample_weight.cpu().float()
+        cells = Cells(members[:, members.any(0)], target, clusters)
+        if not cells.is_judged.any():
+            raise ValueError(f"No class has {MIN_ROWS} rows, which it takes to fit and check the head. Add rows.")
+
+        self.input_type, self.decision_threshold = input_type or "logits", float(decision_threshold)
+        self._takes_one_score = inputs.is_single_score(preds)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
-            features, target = features.detach().float(), target.long()
-            cells = Cells.of(members, target)
-            if not cells.is_judged.any():
-                raise ValueError(f"No class has {MIN_ROWS} rows, which it takes to fit and check the head. Add rows.")
-            self.input_type, self.decision_threshold = input_type, float(decision_threshold)
-            self._takes_one_score = inputs.is_single_score(preds)
-            self.notes = _notes_on(cells, has_groups=groups is not None)
-            fold = balancing.deal_folds(cells, len(target), clusters, self.seed).to(features.device)
-            self.weight, self.bias, logits = balancing.tune(features, target, inputs.num_classes(preds), cells, fold)
+            features = features.detach().float()
+            self.weight, self.bias, logits = tune(features, target, classes, cells, self.seed)
             self.fitted_rows = fingerprints.signatures(features)
-            self.model_weights = self.layer_weights = self.model_weights.new_empty(0)
-            self._choose_blends(logits, preds, target, cells, clusters, mass)
-            self.out_of_fold = self._confidence(logits, preds), self._blend(logits, preds, self.refit_blend)
+            self.model_weights = self.layer_weights = target.new_empty(0)
+            self._choose_blends(logits, preds.cpu(), target, cells, mass)
+            self.out_of_fold = self.uses(logits.to(preds.device), preds)
+
+        self.notes = ()
+        if cells.is_pooled.any():
+            self.notes = (
+                f"{cells.is_pooled.sum():,} row(s) in cells of under {MIN_ROWS} rows were pooled by class. "
+                f"{(~cells.is_judged).sum():,} pool(s) are still that small, so the head was not checked on them.",
+            )
+        if group_names is not None or groups.ndim == 2:  # bare ids need not be consecutive
+            self.note_absent_groups(names, curves)
         return self
+
+    def note_absent_groups(self, names: Sequence[str], curves: SelectiveCurves) -> None:
+        """Warn of the groups that have no row in the ``curves`` of the fitted rows."""
+        absent = [name for name, rows in zip(names, curves.group_count, strict=True) if not rows]
+        if absent:
+            note = f"The head was fitted without any row of {listing(absent)}, so it may do harm there. Add such rows."
+            self.notes += (note,)
+            warn(note)
 
     def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N]``: the head's log-odds for the class that the model predicted."""
-        return self._confidence(self._own_logits(features, preds), preds)
+        return self._opinion(self.own_logits(features, preds), preds, self.opinion_blend)
 
     def forward(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N, K]``: the refitted logits."""
-        return self._blend(self._own_logits(features, preds), preds, self.refit_blend)
+        return self._blend(self.own_logits(features, preds), preds, self.refit_blend)
 
     def certify(
         self,
@@ -181,125 +230,108 @@ class BalancedHead(nn.Module):
         ``goal`` is its ``accuracy`` or a budget for ``review``, and any of ``delta``, ``class_accuracy``,
         ``min_group_coverage`` and ``coverages``.
         """
-        rule = self.rule(refit)
+        rule = rule_of(without_rows(self), refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
-        given: dict[str, Any] = {"confidence": confidence, "clusters": clusters, "group_names": group_names}
-        if self.has_seen(fingerprints.signatures(features)):
-            given["refusal"] = FITTED_ROWS
-        return certify(CalibrationSet.from_tensors(rule, scores, target, groups, num_groups, **given), **goal)
+        refusal = FITTED_ROWS if self.has_seen(fingerprints.signatures(features)) else None
+        rows = CalibrationSet.from_tensors(
+            rule, scores, target, groups, num_groups, confidence, clusters, group_names, refusal=refusal
+        )
+        return certify(rows, **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
+        """Whether any of the rows with these signatures fitted the head."""
         return fingerprints.share_rows(migrations.head_signatures(self.fitted_rows).cpu(), signatures.cpu())
 
     def checksum(self) -> int:
+        """The number by which a rule names this head."""
         blends = self.bias.new_tensor([self.opinion_blend, self.refit_blend])
         return int(fingerprints.checksum(torch.cat([self.weight.flatten(), self.bias, blends])))
 
-    def rule(self, refit: bool, column: int | None = None) -> Rule:
-        """Return the decision rule of the refit or of the second opinion. The rule holds a copy of the head."""
-        if refit:
-            return Rule(len(self.bias), column=column, head=self.checksum(), module=without_rows(self))
-        rule = Rule(len(self.bias), self.input_type, self.decision_threshold, column=column)
-        if not self.helps:
-            return rule
-        return replace(rule, confidence="second_opinion", head=self.checksum(), module=without_rows(self))
-
     # From the head's own logits to its two uses
 
-    def _own_logits(self, features: Tensor, preds: Tensor) -> Tensor:
+    def own_logits(self, features: Tensor, preds: Tensor) -> Tensor:
+        """``[N, K]``, in float32 even under autocast. ``preds`` are only checked."""
         if not self.weight.numel():
             raise ValueError("This BalancedHead is not fitted. Call fit(features, preds, target, groups) first.")
         inputs.check_preds(preds)
         inputs.check_tensor("features", features)
         classes, width = self.weight.shape
-        if features.shape != (preds.shape[0], width):
+        if features.shape != (preds.shape[0], width) or inputs.num_classes(preds) != classes:
             raise ValueError(
-                f"`features` must have shape [{preds.shape[0]}, {width}], the width that the head was fitted on, got "
-                f"{list(features.shape)}."
+                f"`features` must have shape [{preds.shape[0]}, {width}], the width that the head was fitted on, and "
+                f"`preds` must be of {classes} classes. They have {list(features.shape)} and {list(preds.shape)}."
             )
-        if inputs.num_classes(preds) != classes:
-            raise ValueError(f"`preds` has {inputs.num_classes(preds)} classes, but the head was fitted on {classes}.")
         if self._takes_one_score and not inputs.is_single_score(preds):
             raise ValueError(
                 "This BalancedHead was fitted on one score a row, but `preds` has two columns. If they are the logits "
                 "of two classes, pass preds[:, 1] - preds[:, 0]. If they are two labels, pass this head's column."
             )
-        weight, bias = self.weight.to(features.device), self.bias.to(features.device)  # the model may have moved
-        if not torch.is_autocast_enabled(features.device.type):
-            return nn.functional.linear(features.float(), weight, bias)
-        with torch.autocast(features.device.type, enabled=False):
-            return nn.functional.linear(features.float(), weight, bias)
+        device = features.device  # the model may have moved
+        operands = features.float(), self.weight.to(device), self.bias.to(device)
+        if not torch.is_autocast_enabled(device.type):  # an export should record no change of autocast
+            return nn.functional.linear(*operands)
+        with torch.autocast(device.type, enabled=False):
+            return nn.functional.linear(*operands)
 
-    def _model_logits(self, preds: Tensor) -> Tensor:
-        """``[N, K]``, whose argmax is the model's prediction."""
-        logits = preds.float()
-        if self.input_type == "probabilities":
-            logits = logits.logit() if inputs.is_single_score(preds) else logits.log()
-        if not inputs.is_single_score(preds) and self.decision_threshold == 0.5:
-            return logits
-        odds = log_odds(logits) - math.log(self.decision_threshold / (1 - self.decision_threshold))
-        return torch.stack([torch.zeros_like(odds), odds], 1)
+    def uses(self, logits: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the second opinion and the refit, from the head's own logits."""
+        return self._opinion(logits, preds, self.opinion_blend), self._blend(logits, preds, self.refit_blend)
 
     def _blend(self, logits: Tensor, preds: Tensor, share: float) -> Tensor:
-        """Move ``share`` of the way from the model's logits to the head's."""
-        if share == 0:
-            return self._model_logits(preds)
+        """``[N, K]``: move ``share`` of the way from logits whose argmax is the model's prediction to the head's."""
         if share == 1:
             return logits
-        return share * logits + (1 - share) * self._model_logits(preds).clamp(-1e4, 1e4)
+        start, is_single = preds.float(), inputs.is_single_score(preds)
+        if self.input_type == "probabilities":
+            start = start.logit() if is_single else start.log()
+        if is_single or self.decision_threshold != 0.5:
+            odds = log_odds(start) - math.log(self.decision_threshold / (1 - self.decision_threshold))
+            start = nn.functional.pad(odds[:, None], (1, 0))
+        return share * logits + (1 - share) * start.clamp(-1e4, 1e4) if share else start
 
-    def _confidence(self, logits: Tensor, preds: Tensor) -> Tensor:
+    def _opinion(self, logits: Tensor, preds: Tensor, share: float) -> Tensor:
+        """``[N]``: the blended log-odds of the model's prediction, or with no blend the model's softmax response."""
         prediction, response = predict(preds, self.input_type, self.decision_threshold)
-        if not self.helps:
+        if not share:
             return response
-        logits, chosen = self._blend(logits, preds, self.opinion_blend), prediction.long().unsqueeze(1)
-        odds = logits.gather(1, chosen).squeeze(1) - logits.scatter(1, chosen, -math.inf).logsumexp(1)
+        logits, chosen = self._blend(logits, preds, share), prediction.long()[:, None]
+        odds = logits.gather(1, chosen)[:, 0] - logits.scatter(1, chosen, -math.inf).logsumexp(1)
         return odds.masked_fill(response.isnan(), math.nan)
 
-    def _choose_blends(
-        self, logits: Tensor, preds: Tensor, target: Tensor, cells: Cells, clusters: Tensor | None, mass: Tensor
-    ) -> None:
-        """For each use, choose the furthest blend within ``max_cost``, if that is a clear gain."""
-        right = predict(preds, self.input_type, self.decision_threshold)[0] == target
-        everything = torch.ones_like(right)
+    def _choose_blends(self, logits: Tensor, preds: Tensor, target: Tensor, cells: Cells, mass: Tensor) -> None:
+        """For each use, choose the furthest blend within ``max_cost``, if its out-of-fold ``logits`` clearly gain."""
+        is_right = predict(preds, self.input_type, self.decision_threshold)[0] == target
+        everything = torch.ones_like(is_right)
 
-        # Each use gives the rows that are right, and those that are kept.
+        # At a given blend, each use returns which rows are right, and which are kept.
         def opinion(share: float) -> tuple[Tensor, Tensor]:
-            self.opinion_blend = share
-            confidence = self._confidence(logits, preds)
+            confidence = self._opinion(logits, preds, share)
             ranked, order = confidence.sort(descending=True)
-            last = (mass[order].cpu().double().cumsum(0)[:-1] < self.coverage * float(mass.sum())).sum()
-            return right, confidence >= ranked[int(last)]
+            last = (mass[order].double().cumsum(0)[:-1] < self.coverage * mass.sum()).sum()
+            return is_right, confidence >= ranked[last]
 
         def refit(share: float) -> tuple[Tensor, Tensor]:
             return self._blend(logits, preds, share).argmax(1) == target, everything
 
-        def average(right: Tensor, kept: Tensor) -> Tensor:
-            return mass[kept & right].sum() / mass[kept].sum()
+        def average(is_right: Tensor, is_kept: Tensor) -> Tensor:
+            return mass[is_kept & is_right].sum() / mass[is_kept].sum()
 
-        def choose(use: Callable[[float], tuple[Tensor, Tensor]]) -> tuple[float, str]:
-            own, at_random = use(0.0), (right, everything)  # random abstention leaves each cell's accuracy as it is
-            rival, error = max(
-                (balancing.lowest_accuracy(*each, cells, clusters) for each in (own, at_random)), key=sum
-            )
-            for share in _BLENDS:
-                new = use(share)
+        def choose(use: Callable[[float], tuple[Tensor, Tensor]]) -> float:
+            own, at_random = use(0), (is_right, everything)  # random abstention leaves each cell's accuracy as it is
+            to_beat = max(sum(cells.lowest_accuracy(*rival)) for rival in (own, at_random))
+            for tenths in range(10, 0, -1):
+                new = use(tenths / 10)
                 if self.max_cost is None or average(*own) - average(*new) <= self.max_cost:
-                    lowest, _ = balancing.lowest_accuracy(*new, cells, clusters)
-                    if lowest > rival + error:
-                        return share, ""
-                    return (
-                        0.0,
-                        f"the lowest cell reaches {percent(lowest)} against {percent(rival)}, no clear gain",
-                    )
-            return 0.0, f"it costs more average accuracy than max_cost={self.max_cost:g}"
+                    return tenths / 10 if cells.lowest_accuracy(*new)[0] > to_beat else 0
+            return 0
 
-        self.opinion_blend, reason = choose(opinion)
-        self.refit_blend = choose(refit)[0] if self.helps else 0.0
+        self.opinion_blend = choose(opinion)
+        self.refit_blend = choose(refit) if self.helps else 0
         if not self.helps:
             warn(
                 "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it "
-                f"changes nothing: out of fold, at {percent(self.coverage, 0)} coverage, {reason}."
+                f"changes nothing: out of fold, with coverage={self.coverage:g} and max_cost={self.max_cost}, its "
+                "lowest cell shows no clear gain."
             )
 
     # Saving
@@ -307,131 +339,96 @@ class BalancedHead(nn.Module):
     def get_extra_state(self) -> Tensor:
         """A tensor and not a dict, so that safetensors can store it."""
         is_probabilities = self.input_type == "probabilities"
-        values = [STATE_VERSION, self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold]
-        return torch.tensor([*values, self._takes_one_score], dtype=torch.float64)
+        values = [self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold]
+        return torch.tensor([STATE_VERSION, *values, self._takes_one_score], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        version, *values = state.tolist()
-        if version not in (1, STATE_VERSION) or state.dtype != torch.float64:
-            raise ValueError(
-                f"The saved BalancedHead has version {version:g} in {state.dtype}, and this package reads up to "
-                f"version {STATE_VERSION} in float64. Upgrade the package, or save it again without casting."
-            )
-        self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold = values[:4]
-        self._takes_one_score = any(values[4:])
+        _, values = split_state(state, STATE_VERSION, "BalancedHead")
+        self.opinion_blend, self.refit_blend, is_probabilities, self.decision_threshold, *later = values
+        self._takes_one_score = any(later)
         self.input_type = "probabilities" if is_probabilities else "logits"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        for name, buffer in list(self.named_buffers()):  # their sizes come from the data
-            if prefix + name in state_dict:
-                setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
+        for name, buffer in list(self.named_buffers()):  # their shapes come from the fit
+            setattr(self, name, state_dict.get(prefix + name, buffer).to(buffer, copy=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BalancedHead":
         return super()._apply(without_casting(fn), recurse)
 
 
-ABSENT_GROUP = "The head was fitted without any row of {}, so it may make that group worse. Add rows of it."
-FITTED_ROWS = (
-    "These rows fitted the head, so a certificate from them would not hold. Certify on fresh rows, such as those of "
-    "`trainer.test`."
-)
-
-
 class LabelHeads(nn.ModuleList):
-    """With several labels, a `BalancedHead` for each, in the labels' order. It is used like one head, on ``[N, L]``."""
+    """With several labels, a `BalancedHead` for each, in the labels' order."""
 
     @property
     def helps(self) -> bool:
-        return any(head.helps for head in heads_of(self))
-
-    def rules(self, refit: bool) -> list[Rule]:
-        """Each label's rule. They share one copy of all the heads."""
-        module = without_rows(self)
-        return [replace(head.rule(refit, at), module=module) for at, head in enumerate(heads_of(self))]
-
-    def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
-        """``[N, L]``: each label's second opinion."""
-        return torch.stack([head.confidence(features, preds[:, at]) for at, head in enumerate(heads_of(self))], 1)
-
-    def forward(self, features: Tensor, preds: Tensor) -> Tensor:
-        """``[N, L]``: each label's refitted logit."""
-        return torch.stack([log_odds(head(features, preds[:, at])) for at, head in enumerate(self)], 1)
+        return any(head.helps for head in self)
 
 
-def heads_of(head: BalancedHead | LabelHeads) -> list[BalancedHead]:
+Head = BalancedHead | LabelHeads
+"""What a repair fits. Code that takes one works on the list that `heads_of` gives."""
+
+
+def heads_of(head: Head) -> list[BalancedHead]:
+    """Return each label's head. Without labels, that is a list of one."""
     return [each for each in head.modules() if isinstance(each, BalancedHead)]
 
 
-def without_rows(head: BalancedHead | LabelHeads) -> BalancedHead | LabelHeads:
+def joined(heads: Sequence[BalancedHead], has_labels: bool) -> Head:
+    """Undo `heads_of`."""
+    return LabelHeads(heads) if has_labels else heads[0]
+
+
+def without_rows(head: Head) -> Head:
     """Copy the head to the CPU, without the signatures and scores of the rows that fitted it."""
-    replacements: dict[int, Any] = {}
-    for each in heads_of(head):
-        replacements[id(each.fitted_rows)] = torch.empty(0, dtype=torch.float32)
-        replacements[id(each.out_of_fold)] = None
     with torch.inference_mode(False):
-        return copy.deepcopy(head, replacements).cpu()
+        head = copy.deepcopy(head)
+        for each in heads_of(head):
+            each.fitted_rows, each.out_of_fold = torch.empty(0), None
+        return head.cpu()
 
 
-def _notes_on(cells: Cells, has_groups: bool) -> tuple[str, ...]:
-    notes = []
-    if cells.pooled and has_groups:
-        notes.append(
-            f"{cells.pooled:,} cell(s) of a group and a class, with under {MIN_ROWS} rows, were pooled by class."
+def rule_of(heads: Head, refit: bool, column: int | None = None) -> Rule:
+    """Return one label's decision rule, under the refit or the second opinion. The rule holds ``heads``."""
+    head = heads_of(heads)[column or 0]
+    classes = len(head.bias)
+    if refit:
+        return Rule(classes, column=column, head=head.checksum(), module=heads)
+    if not head.helps:
+        return Rule(classes, head.input_type, head.decision_threshold, column=column)
+    return Rule(
+        classes, head.input_type, head.decision_threshold, "second_opinion", column, head.checksum(), module=heads
+    )
+
+
+def split_state(state: Tensor, newest: int, owner: str) -> tuple[int, list[float]]:
+    """Return the version and the values of a module's extra state, or raise if they cannot be read."""
+    version, *values = state.tolist()
+    is_cut_short = len(values) <= version  # every version has more values than its number
+    if version > newest or is_cut_short or state.dtype != torch.float64:
+        raise ValueError(
+            f"The saved {owner} has version {version:g} with {len(values)} values in {state.dtype}. This package "
+            f"reads up to version {newest} in float64. Upgrade it, or save the state again without casting."
         )
-    unjudged = int((~cells.is_judged).sum())
-    if unjudged:
-        notes.append(
-            f"{unjudged:,} class(es) or pools have under {MIN_ROWS} rows, so the head was not checked on them."
-        )
-    return tuple(notes)
+    return int(version), values
 
 
-def _row_mass(target: Tensor, members: Tensor, group_weights: Any, sample_weight: Tensor | None) -> Tensor:
-    """``[N]``: the share of the population that each row stands for, up to a factor."""
-    mass = torch.ones_like(target, dtype=torch.float32)
-    if sample_weight is not None:
-        inputs.check_column("sample_weight", sample_weight, target, "target")
-        mass = sample_weight.float()
-    if group_weights is None:
-        return mass
-    if (members.sum(1) != 1).any():
-        raise ValueError("`group_weights` needs every row to be in exactly one group. Leave `group_weights` out.")
-    weights = options.check_per_group("group_weights", group_weights, max(len(group_weights), members.shape[1]))
-    group = members.byte().argmax(1)
-    return mass.new_tensor(weights)[group] / members.sum(0)[group]
+def as_members(groups: Tensor, size: int) -> Tensor:
+    """Return boolean ``[N, size]`` membership, from ids or from such membership."""
+    return groups if groups.ndim == 2 else groups[:, None] == torch.arange(size, device=groups.device)
 
 
-def _check_rows(
-    features: Any, preds: Any, target: Any, groups: Any, names: Any, input_type: str, decision_threshold: float
-) -> Tensor:
-    """Raise on rows that cannot be fitted, and return their boolean ``[N, G]`` membership. G is 0 without groups."""
+def weighted_mass(members: Tensor, curves: SelectiveCurves) -> Tensor:
+    """``[N]``: the share of the population that each row stands for, under the ``group_weights`` of its curves."""
+    of_group = (curves.group_share / curves.group_count.clamp_min(1)).float()
+    return (members * of_group.to(members.device)).sum(1)
+
+
+def _check_features(features: Tensor, preds: Tensor) -> None:
     inputs.check_tensor("features", features)
-    inputs.check_tensor("target", target)
-    ids = torch.zeros_like(target, dtype=torch.int64) if groups is None else groups
-    inputs.check_tensor("groups", ids)
-    if not ids.numel():
-        raise ValueError("There are no rows to fit the head on.")
-    size = ids.shape[1] if ids.ndim == 2 else max(int(ids.long().max()) + 1, len(names or ()), 1)
-    encoding = check_encoding(size, input_type, None, decision_threshold)
-    rank_rows(encode_rows(encoding, preds, target, ids), encoding)
-    if features.ndim != 2 or len(features) != len(preds) or not features.shape[1]:
-        raise ValueError(f"`features` must have shape [{len(preds)}, D], a row each, got {list(features.shape)}.")
+    if features.ndim != 2 or not features.numel():
+        raise ValueError(f"`features` must have shape [N, D], with rows to fit on, got {list(features.shape)}.")
     inputs.check_column("features", features[:, 0], preds)
-    bad = int((~features.isfinite()).any(1).sum())
+    bad = (~features.isfinite()).any(1).sum()
     if bad:
         raise ValueError(f"`features` has {bad} row(s) with NaN or infinite values. Check the model for divergence.")
-    if groups is None:
-        return ids.new_zeros((len(ids), 0), dtype=torch.bool)
-    members = groups if groups.ndim == 2 else nn.functional.one_hot(groups.long(), size).bool()
-    for name, rows in zip(options.check_group_names(names, size), members.sum(0).tolist(), strict=True):
-        if not rows and (names is not None or groups.ndim == 2):  # without names, ids need not be consecutive
-            warn(ABSENT_GROUP.format(name))
-        if 0 < rows < MIN_ROWS:
-            raise ValueError(
-                f"{name} has only {rows} row(s), too few to fit and check the head: each group needs {MIN_ROWS}. "
-                "Add rows, merge it with another group, or leave it out with Groups(min_rows=...)."
-            )
-    if not members.any():
-        raise ValueError("`groups` puts no row in any group, so there is nothing to balance.")
-    return members

@@ -2,17 +2,11 @@
 
 import contextlib
 import inspect
-import itertools
 import json
 import math
-import posixpath
-import tempfile
-import uuid
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,22 +16,17 @@ from lightning_selective import migrations
 from lightning_selective.certify.calibration import Claim
 from lightning_selective.certify.rule import Rule, name_of
 from lightning_selective.errors import warn
-from lightning_selective.files import FilePath, url_of, write_file
-from lightning_selective.functional import options
-from lightning_selective.functional.confidence import look_like_probabilities
-from lightning_selective.functional.inputs import check_preds
+from lightning_selective.files import FilePath
+from lightning_selective.functional import inputs, options
+from lightning_selective.functional.confidence import not_probabilities
 from lightning_selective.functional.options import InputType
 from lightning_selective.repair import fingerprints
-from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of, without_rows
-from lightning_selective.ship import lengths, parity, running
+from lightning_selective.repair.head import BalancedHead, Head, heads_of, joined, rule_of, split_state, without_rows
+from lightning_selective.ship import onnx_file, parity, running
 
 STATE_VERSION = 4
 _ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
-_WRONG_TYPE = (
-    'The rule is for {0}, but the model seems to return {1}. Pass input_type="{1}" to SelectiveModel, or '
-    'input_type="{0}" if that is what they are.'
-)
-_NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does:"
+_NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does: "
 _ROUNDED = "Not verified: this model rounds otherwise than the certified one, which may move rows near the threshold."
 
 
@@ -80,37 +69,40 @@ class SelectiveModel(nn.Module):
         (tensor([1, 0]), tensor([False,  True]))
     """
 
+    _shown_type: InputType | None = None
+    """What the model is known to return. Until that is ``input_type``, every call checks it."""
+    _doubtful_scores = 0
+    """How many scores those calls gave that could be of either type."""
+
     def __init__(
         self,
         model: nn.Module,
         threshold: float | Claim | Mapping[str, Claim],
         *,
         input_type: InputType | None = None,
-        head: BalancedHead | LabelHeads | None = None,
+        head: Head | None = None,
     ) -> None:
         super().__init__()
-        given: dict[Any, Any] = dict(threshold) if isinstance(threshold, Mapping) else {None: threshold}
+        self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
+        self.labels = tuple(map(str, threshold)) if isinstance(threshold, Mapping) else None
+        given: Mapping[Any, Any] = threshold if isinstance(threshold, Mapping) else {None: threshold}
         if not given:
             raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
-        if head is None:
-            brought = [getattr(each.rule, "module", None) for each in given.values() if hasattr(each, "rule")]
-            head = next((each for each in brought if each is not None), None)
-        self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
-        self.labels = tuple(map(str, given)) if isinstance(threshold, Mapping) else None
-        self._rules = [_rule_of(each, label, head) for label, each in given.items()]
+        for each in given.values():
+            head = head or getattr(getattr(each, "rule", None), "module", None)
+        self._rules = [replace(_rule_of(each, label, head), module=None) for label, each in given.items()]
+
+        self._shown_type = input_type and options.check_input_type(input_type)
         self._layers: list[str] = []
-        self.input_type = self.rule.input_type if input_type is None else options.check_input_type(input_type)
-        self._is_type_stated = input_type is not None
-        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
-        if head is not None and any(rule.head is not None for rule in self._rules):
-            first = heads_of(head)[0]
-            if input_type not in (None, first.input_type):
-                raise ValueError(f"The head was fitted on the model's {first.input_type}. Leave `input_type` out.")
-            input_type = self.input_type = first.input_type
+        if head and any(rule.head is not None for rule in self._rules):
             self._layers = running.find_layers(model, head)
-            self.head = without_rows(head).to(self._device())
-        self._claims = [self._verify(at, each, input_type is None) for at, each in enumerate(given.values())]
-        self._claimed_for = self._fingerprint()
+            self.head = without_rows(head).to(self._weight().device)
+            input_type = self._heads[0].input_type
+            if self._shown_type not in (None, input_type):
+                raise ValueError(f"The head was fitted on the model's {input_type}. Leave `input_type` out.")
+        self.input_type = input_type or self.rule.input_type
+        self._claims = [self._verify(at, each) for at, each in enumerate(given.values())]
+        self._claimed_for = self._checksum()
         self.forward = _Forward(type(self).forward, self)  # type: ignore[method-assign]
 
     @property
@@ -122,19 +114,13 @@ class SelectiveModel(nn.Module):
     def threshold(self) -> float:
         return self.rule.threshold
 
-    @threshold.setter
-    def threshold(self, value: float) -> None:
-        rule = replace(self.rule, threshold=options.check_float("threshold", value, "[-inf, inf]"), cuts=None)
-        if rule != self.rule:
-            self._rules, self._claims = [rule, *self._rules[1:]], ["", *self._claims[1:]]
-
     @property
     def claim(self) -> str:
-        """What is known to hold, in words. It is empty once the threshold, the input type or any weight changes."""
-        if self._claimed_for not in (None, self._fingerprint()):
+        """What is known to hold, in words. It is empty once the input type or any weight changes."""
+        if self._claimed_for not in (None, self._checksum()):
             return ""
-        names = [f"{label}: " for label in self.labels] if self.labels else [""]
-        return "\n".join(name + claim for name, claim in zip(names, self._claims, strict=True) if claim)
+        pairs = zip(self.labels or [""], self._claims, strict=True)
+        return "\n".join(f"{label}: {claim}" if label else claim for label, claim in pairs if claim)
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The predicted classes ``[N]``, and whether to abstain on each. With several labels, ``[N, L]``."""
@@ -142,12 +128,12 @@ class SelectiveModel(nn.Module):
 
     def with_confidence(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The same, and the confidence: the softmax response, or the head's second opinion."""
-        run = self._run_and_check_type if self._scores_to_check > 0 else self._run
+        run = self._run if self._shown_type == self.input_type else self._run_and_check_type
         preds, features = run(args, kwargs)
         decided = []
         for rule in self._rules:
             rule.check_precision(preds, self.input_type)
-            decided.append(self._apply_rule(rule, self.input_type, preds, features))
+            decided.append(self._decide(rule, self.input_type, preds, features))
         if self.labels is None:
             return decided[0]
         return tuple(torch.stack(columns, 1) for columns in zip(*decided, strict=True))
@@ -162,147 +148,125 @@ class SelectiveModel(nn.Module):
             confidence: Add the output ``confidence``.
             **keywords: The inputs that the model takes by name. All inputs keep the names that ``forward`` gives them.
         """
-        with torch.no_grad():
-            self(*example, **keywords)  # the exporter would hide a refusal inside an error of its own
-        count = len(example)
-        input_names = inspect.getfullargspec(self.forward).args[:count]
-        input_names += [f"inputs_{at}" for at in range(len(input_names), count)]  # those that `*args` takes
-        exported = nn.Module()
-        exported.source = self
-        exported.forward = lambda inputs: self.with_confidence(*inputs[0], **inputs[1])
-        with running.evaluation_mode(exported):
-            program = lengths.export(
-                exported,
-                (example, keywords),
-                [*example, *keywords.values()],
-                input_names=[*input_names, *keywords],
-                output_names=["prediction", "abstain", "confidence"],
-            )
+        program = onnx_file.export(self, (example, keywords))
         if not confidence:
             program.model.graph.outputs.pop()
-        for graph in (program.model.graph, *program.model.functions.values()):
-            for node in graph.all_nodes():  # the exporter notes each node's stack trace, with this machine's paths
-                node.metadata_props.clear()
-                node.doc_string = None
         program.model.metadata_props.update(claim=self.claim, labels=json.dumps(self.labels))
-
-        # Weights over 2 GB go to a second file. Its name is new, so the old model keeps its own until it is replaced.
-        destination = url_of(path) or Path(path).as_posix()
-        with tempfile.TemporaryDirectory() as folder:
-            model = Path(folder, f"{Path(destination).stem}.{uuid.uuid4().hex[:8]}.onnx")
-            program.save(str(model))
-            for weights in set(Path(folder).iterdir()) - {model}:
-                write_file(posixpath.join(posixpath.dirname(destination), weights.name), weights.read_bytes())
-            write_file(destination, model.read_bytes())
+        onnx_file.save(program, path)
 
     # Running the model
 
     @property
-    def _has_head(self) -> bool:
-        return "head" in self._modules
+    def _heads(self) -> list[BalancedHead]:
+        """Each label's head. It is empty if no rule uses one."""
+        return heads_of(self.head) if "head" in self._modules else []
 
-    def _device(self) -> torch.device | None:
-        return next((each.device for each in self.parameters()), None)
+    def _weight(self) -> Tensor:
+        """A tensor with the model's device and type."""
+        return next(self.parameters(), torch.empty(0))
 
-    def _run(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        """The model's scores, and the features if a head needs them."""
+    def _run(self, args: Any, kwargs: Any) -> running.Outputs:
+        """Return the model's scores, and the features if a head needs them."""
 
         def scores() -> Tensor:
             outputs = self.model(*args, **kwargs)
-            preds = outputs if isinstance(outputs, Tensor) else getattr(outputs, "logits", outputs)
-            check_preds(preds)
+            preds = getattr(outputs, "logits", outputs)
+            inputs.check_preds(preds)
             return preds
 
         is_ready = torch.compiler.is_dynamo_compiling() and not running.in_training_mode(self.model)
         with contextlib.nullcontext() if is_ready else running.evaluation_mode(self.model):
-            if not self._has_head:
+            if not self._heads:
                 return scores(), None
-            return running.run_with_features(self.model, self._layers, heads_of(self.head)[0].weight.shape[1], scores)
+            return running.run_with_features(self.model, self._layers, self._heads[0].weight.shape[1], scores)
 
-    def _apply_rule(self, rule: Rule, input_type: InputType, preds: Tensor, features: Tensor | None) -> Any:
+    def _decide(self, rule: Rule, input_type: InputType, preds: Tensor, features: Tensor | None) -> parity.Decided:
+        """Apply one label's rule to scores of this type."""
         if rule.column is not None and preds.ndim != 2:
             raise ValueError("The model must return a column for each label, but it returns one score a row.")
-        head = None if rule.head is None else heads_of(self.head)[rule.column or 0]
+        head = None if rule.head is None else self._heads[rule.column or 0]
         return replace(rule, input_type=input_type).apply(preds, features, head)
 
     # Checking that it is what was certified
 
-    def _verify(self, at: int, certificate: Any, may_change_type: bool) -> str:
+    @torch.no_grad()
+    def _verify(self, at: int, certificate: Any) -> str:
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
-        if not hasattr(certificate, "rule"):  # a number
+        if not isinstance(certificate, Claim):
             return ""
-        batch, rule = certificate.example, self._rules[at]
-        outputs = batch and batch.outputs(self.model, self._run)
-        if not outputs:
-            return f"{_NOT_SHOWN} {certificate.message}"
+        example, rule = certificate.example, self._rules[at]
+        if example is None:
+            return _NOT_SHOWN + certificate.message
+        certified = self._decide(rule, rule.input_type, example.preds, example.features)
+        # `forward` may add a sigmoid or a softmax to what was certified, or leave one out.
+        types: Any = [self.input_type] if self._shown_type or self._heads else ["logits", "probabilities"]
+        distances, preds = dict.fromkeys(types, math.inf), None
+        for preds, features in example.outputs(self._run, self._weight()):
+            for input_type in types:
+                with contextlib.suppress(ValueError, IndexError):  # scores of another shape
+                    shipped = self._decide(rule, input_type, preds, features)
+                    distance = parity.distance(certified, shipped, rule, input_type)
+                    distances[input_type] = min(distances[input_type], distance)
+            if min(distances.values()) <= parity.SAME:
+                break
+        if preds is None:
+            return _NOT_SHOWN + certificate.message
 
-        def distance(input_type: InputType, output: Any) -> float:
-            try:
-                prediction, _, confidence = self._apply_rule(rule, input_type, *output)
-            except (ValueError, IndexError):  # scores of another shape
-                return math.inf
-            return batch.distance(rule, prediction, confidence, input_type)
-
-        # `forward` may add a sigmoid or a softmax, or leave one out.
-        types: list[Any] = ["logits", "probabilities"] if may_change_type and at == 0 else [self.input_type]
-        self.input_type, output = min(itertools.product(types, outputs), key=lambda pair: distance(*pair))
-        nearest, preds = distance(self.input_type, output), output[0]
-        may_round = 2 in (preds.element_size(), batch.preds.element_size()) or not (preds.is_cpu and batch.ran_on_cpu)
-        if nearest > (parity.ROUNDED if may_round else parity.SAME):
+        self.input_type = self._shown_type = min(types, key=distances.get)
+        self._rules[at] = replace(rule, precision=name_of(example.preds.dtype))
+        if distances[self.input_type] <= parity.SAME:
+            return certificate.message
+        is_half = 2 in (preds.element_size(), example.preds.element_size())
+        may_round = is_half or not (preds.is_cpu and example.ran_on_cpu)
+        if not may_round or distances[self.input_type] > parity.ROUNDED:
             raise ValueError(
                 "The model gives other scores on a certified batch than those that were certified, so the certificate "
                 "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
                 "with any temperature."
             )
-        self._rules[at], self._scores_to_check = replace(rule, precision=name_of(batch.preds.dtype)), 0
-        self._rules[at].check_precision(preds, self.input_type)
-        if nearest <= parity.SAME:
-            return certificate.message
         warn(f"{_ROUNDED} Certify in the precision and on the device that you will use.")
         return f"{_ROUNDED} For that one: {certificate.message}"
 
-    def _run_and_check_type(self, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        """`_run`, for as long as nothing has shown that the scores are of the rule's type."""
-        ending = running.LastOperations([])
-        is_logits = self.input_type == "logits"
+    def _run_and_check_type(self, args: Any, kwargs: Any) -> running.Outputs:
+        """`_run`, which raises if the scores' values, or the operations that made them, show the other type."""
+        ending, shown = running.LastOperations(), None
         if torch.compiler.is_compiling():  # there are no values to look at
             with ending:
                 preds, features = self._run(args, kwargs)
-            if is_logits and ending.has_activation:
-                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
-            return preds, features
-
-        preds, features = self._run(args, kwargs)
-        scores = preds if self.rule.column is None else preds.flatten()
-        scores = scores[~scores.isnan() if scores.ndim == 1 else ~scores.isnan().any(1)]
-        if not len(scores):
-            return preds, features
-        left = self._scores_to_check - int(scores.numel())
-        if not look_like_probabilities(scores):
-            if not is_logits:
-                raise ValueError(_WRONG_TYPE.format(self.input_type, "logits"))
-            left = 0
-        elif is_logits:
-            with torch.no_grad(), ending:  # a second pass, as any mode turns off a Transformer's fast path
-                self._run(args, kwargs)
-            if ending.has_activation or left <= 0:
-                raise ValueError(_WRONG_TYPE.format(self.input_type, "probabilities"))
-        self._scores_to_check = left
+        else:
+            preds, features = self._run(args, kwargs)
+            scores = preds if self.rule.column is None else preds.flatten()
+            scores = scores[~scores[:, None].flatten(1).isnan().any(1)]
+            self._doubtful_scores += int(scores.numel())
+            if not_probabilities(scores).any():
+                shown = "logits"
+            elif self._doubtful_scores >= _ENOUGH_SCORES:
+                shown = "probabilities"
+            else:
+                with torch.no_grad(), ending:  # a second pass, as any mode turns off a Transformer's fast path
+                    self._run(args, kwargs)
+            if shown == self.input_type:
+                self._shown_type = self.input_type
+        if ending.has_activation:
+            shown = "probabilities"
+        if shown not in (None, self.input_type):
+            raise ValueError(
+                f'The rule is for {self.input_type}, but the model seems to return {shown}. Pass input_type="{shown}" '
+                f'to SelectiveModel, or input_type="{self.input_type}" if that is what they are.'
+            )
         return preds, features
 
-    def _fingerprint(self) -> int:
-        """A checksum of all that a claim rests on, besides the rule."""
-        state = self.model.state_dict() if isinstance(self.model, nn.Module) else {}
-        weights = [each for each in state.values() if isinstance(each, Tensor) and each.is_floating_point()]
-        sums = [int(fingerprints.checksum(each)) for each in weights if not each.is_meta]
-        if self._has_head:
-            sums += [each.checksum() for each in heads_of(self.head)]
-        return zlib.crc32(json.dumps([self.input_type, sums]).encode())
+    def _checksum(self) -> str:
+        """A checksum of all that a claim rests on, besides the rule: the input type, the model and the head."""
+        state = nn.ModuleList(self.children()).state_dict().values()
+        weights = [each for each in state if torch.is_tensor(each) and each.is_floating_point() and not each.is_meta]
+        total = sum(place * int(fingerprints.checksum(each)) for place, each in enumerate(weights, 1))
+        return f"{self.input_type} {total}"
 
     # Saving and exporting
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+        return super().__getstate__() | {"forward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.pickled_selective_model(state))
@@ -314,17 +278,14 @@ class SelectiveModel(nn.Module):
         return replica
 
     def __prepare_scriptable__(self) -> nn.Module:
-        parameters = inspect.signature(self.forward).parameters.values()
-        required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-        if self._has_head or self.labels is not None or len(required) > 1:
+        if self._heads or self.labels:
             raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
         scriptable = running.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
-        if self._scores_to_check > 0 and self.input_type == "logits":
-            graph = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
-            if "aten::sigmoid" in graph or "aten::softmax" in graph:
+        if self.input_type == "logits" != self._shown_type:
+            ending = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
+            if "aten::sigmoid" in ending or "aten::softmax" in ending:
                 raise ValueError("The model may return probabilities. Call it on a batch first, or pass `input_type`.")
-        one_row = torch.empty(1, dtype=next((each.dtype for each in self.parameters()), torch.float32))
-        self.rule.check_precision(one_row, self.input_type)
+        self.rule.check_precision(self._weight().flatten(), self.input_type)
         return scriptable
 
     def get_extra_state(self) -> Tensor:
@@ -335,54 +296,41 @@ class SelectiveModel(nn.Module):
             "claimed_for": self._claimed_for,
             "labels": self.labels,
             "layers": self._layers,
-            "heads": len(self.head) if self._has_head and isinstance(self.head, LabelHeads) else None,
+            "heads": len(self._heads),
             "input_type": self.input_type,
-            "is_type_stated": self._is_type_stated,
         }
         return torch.tensor([STATE_VERSION, *json.dumps(state).encode()], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
-        version, *values = state.tolist()
-        is_known = version in range(1, STATE_VERSION + 1) and state.dtype == torch.float64
-        if not is_known or len(values) < (2 if version == 1 else 6):
-            raise ValueError(
-                f"The saved SelectiveModel has version {version:g} with {len(state)} values in {state.dtype}, which "
-                "this package cannot read. Upgrade the package, or save it again without casting."
-            )
+        version, values = split_state(state, STATE_VERSION, "SelectiveModel")
         if version == STATE_VERSION:
             saved = json.loads(bytes(map(int, values)))
         else:
-            saved = migrations.selective_model_state(int(version), values)
-        self._rules = [Rule(**{**each, "cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
-        self._claims, self._claimed_for = saved["claims"], saved["claimed_for"]
-        self.labels, self._layers = saved["labels"] and tuple(saved["labels"]), saved["layers"]
-        is_stated_here = self._is_type_stated and self.input_type == saved["input_type"]
-        self.input_type, self._is_type_stated = saved["input_type"], saved["is_type_stated"] or is_stated_here
-        # The state may be loaded into a model with another last step.
-        self._scores_to_check = 0 if self._is_type_stated else _ENOUGH_SCORES
+            saved = migrations.selective_model_state(version, values)
+        self._rules = [Rule(**each | {"cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
+        self._claims, self._claimed_for, self._layers = saved["claims"], saved["claimed_for"], saved["layers"]
+        self.labels, self.input_type = saved["labels"] and tuple(saved["labels"]), saved["input_type"]
         self._modules.pop("head", None)
         if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
-            heads = saved["heads"]
-            head = BalancedHead() if heads is None else LabelHeads(BalancedHead() for _ in range(heads))
-            self.head = head.to(self._device())
+            heads = [BalancedHead() for _ in range(saved["heads"] or 1)]
+            self.head = joined(heads, self.rule.column is not None).to(self._weight().device)
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}"
 
 
-def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | None) -> Rule:
-    """The rule of a certificate or a number. ``label`` is the key under which it was given, if it came in a dict."""
-    rule: Rule = getattr(given, "rule", Rule(classes=0))
+def _rule_of(given: Any, label: str | None, heads: Head | None) -> Rule:
+    """Return the rule of a certificate or a number. ``label`` is its key, if it came in a dict."""
+    rule = getattr(given, "rule", Rule(classes=0))
     if rule is None:
         raise ValueError("This certificate has no `rule`. Use one from `certify`, or give a number as `threshold`.")
     if label is not None and (rule.column is None or given.label not in (None, label)):
         raise ValueError(f"The rule under {label!r} must come from a report with `labels`, and from label={label!r}.")
-    if heads is not None and isinstance(heads, LabelHeads) != (rule.column is not None):
+    if heads and isinstance(heads, BalancedHead) != (rule.column is None):
         raise ValueError("With several labels, pass their certificates as `threshold`, and `callback.head` as `head`.")
-    head = None if heads is None else heads_of(heads)[rule.column or 0]
-    if not hasattr(given, "rule"):  # a number
-        rule = rule if head is None else head.rule(refit=False)
-        return replace(rule, module=None, threshold=options.check_float("threshold", given, "[-inf, inf]"))
+    if not isinstance(given, Claim):
+        rule = rule_of(heads, refit=False) if heads else rule
+        return replace(rule, threshold=options.check_float("threshold", given, "[-inf, inf]"))
 
     if not given.certified:
         raise ValueError(f"`threshold` is a certificate that failed. {given.message}")
@@ -391,8 +339,8 @@ def _rule_of(given: Any, label: str | None, heads: BalancedHead | LabelHeads | N
             "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
             "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
         )
-    if rule.head is not None and (head is None or head.checksum() != rule.head):
+    if rule.head is not None and not (heads and heads_of(heads)[rule.column or 0].checksum() == rule.head):
         raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
-    if rule.head is None and head is not None and head.helps and label is None:
+    if rule.head is None and heads and label is None and heads_of(heads)[rule.column or 0].helps:
         raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
-    return replace(rule, module=None)
+    return rule

@@ -10,7 +10,7 @@ import torch
 
 from lightning_selective.certify import certificate, rule, triage
 from lightning_selective.files import FilePath, read_file, write_file
-from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of
+from lightning_selective.repair.head import BalancedHead, heads_of, joined
 
 FORMAT, VERSION = "lightning_selective.rule", 1
 # The only classes that a file can name. Their names and their fields are part of the format.
@@ -32,37 +32,35 @@ def save(claim: Any, path: FilePath) -> None:
     module = getattr(claim.rule, "module", None)
     heads = [{"layer": head.layer, "state": head.state_dict()} for head in heads_of(module)] if module else []
     text = json.dumps({"format": FORMAT, "version": VERSION, "claim": claim, "heads": heads}, default=_to_plain)
-    # JSON has no infinity or NaN.
+    # Strict JSON has no infinity or NaN.
     document = json.loads(text, parse_constant=lambda name: {"type": "float", "value": name})
     write_file(path, json.dumps(document | {"checksum": _checksum(document)}, indent=1))
 
 
-def load(kind: Any, path: FilePath) -> Any:
+def load(kind: type, path: FilePath) -> Any:
+    text = read_file(path)
     try:
-        text = read_file(path)
         document = json.loads(text)
-        if document["format"] != FORMAT:
-            raise ValueError("it is another kind of file")
-        if document["version"] != VERSION:
-            raise ValueError(f"it has version {document['version']}, and this package reads {VERSION}. Upgrade it")
+        if (document["format"], document["version"]) != (FORMAT, VERSION):
+            raise ValueError("it is of another format or a later version. Upgrade the package")
         if document.pop("checksum") != _checksum(document):
             raise ValueError("it was changed after it was saved, so its promises may not hold. Use the original")
-        document = json.loads(text, object_hook=_from_plain)
-        claim = document["claim"]
+        claim = json.loads(text, object_hook=_from_plain)["claim"]
         if not isinstance(claim, kind):
             raise ValueError(f"it holds a {type(claim).__name__}. Use the `load` of that class")
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} cannot be read as a rule that `{kind.__name__}.save` wrote: {error}.") from None
 
-    heads = LabelHeads(BalancedHead(layer=saved["layer"]) for saved in document["heads"])
-    for head, saved in zip(heads, document["heads"], strict=True):
-        head.load_state_dict({name: torch.from_numpy(np.array(values)) for name, values in saved["state"].items()})
+    heads = []
+    for saved in document["heads"]:
+        heads.append(BalancedHead(layer=saved["layer"]))
+        heads[-1].load_state_dict({name: torch.tensor(np.array(values)) for name, values in saved["state"].items()})
     if heads:
-        vars(claim.rule)["module"] = heads[0] if claim.rule.column is None else heads
+        vars(claim.rule)["module"] = joined(heads, claim.rule.column is not None)
     return claim
 
 
-def _checksum(document: dict) -> int:
+def _checksum(document: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(document, sort_keys=True).encode())
 
 
@@ -72,7 +70,7 @@ def _to_plain(value: Any) -> Any:
     return {"type": type(value).__name__} | {each.name: getattr(value, each.name) for each in fields(value)}
 
 
-def _from_plain(saved: dict) -> Any:
+def _from_plain(saved: dict[str, Any]) -> Any:
     saved = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
     if saved.get("type") == "float":
         return float(saved["value"])

@@ -14,11 +14,14 @@ from torch.overrides import TorchFunctionMode
 from lightning_selective.certify.rule import Rule, decide
 from lightning_selective.functional.confidence import predict
 from lightning_selective.repair import fingerprints
-from lightning_selective.repair.head import BalancedHead, LabelHeads, heads_of
+from lightning_selective.repair.head import Head, heads_of
 
 _PRODUCTS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm)
 _LAYERS = (*_PRODUCTS, F.conv1d, F.conv2d, F.conv3d, torch.einsum, Tensor.mul, torch.log, Tensor.log, torch.logit)
 _ACTIVATIONS = (torch.sigmoid, Tensor.sigmoid, Tensor.sigmoid_, torch.softmax, Tensor.softmax, F.softmax)
+
+Outputs = tuple[Tensor, Tensor | None]
+"""A model's scores, and the features that entered its last layer if they are needed."""
 
 _lock = threading.Lock()
 _borrowed: dict[int, tuple[int, list[nn.Module]]] = {}
@@ -48,7 +51,7 @@ def in_training_mode(model: Any) -> list[nn.Module]:
     return [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
 
 
-def find_layers(model: nn.Module, heads: BalancedHead | LabelHeads) -> list[str]:
+def find_layers(model: nn.Module, heads: Head) -> list[str]:
     """The modules that may be the head's layer, of which a forward pass must call one. Empty if it is a function."""
     head = heads_of(heads)[0]
     if len(head.model_weights) and not torch.isin(fingerprints.weights_of(model).cpu(), head.model_weights.cpu()).all():
@@ -56,7 +59,7 @@ def find_layers(model: nn.Module, heads: BalancedHead | LabelHeads) -> list[str]
             "The model's weights are not those that the head was fitted on. Load those weights, or fit the head again "
             "with `trainer.validate`."
         )
-    outputs = [len(heads) if isinstance(heads, LabelHeads) else len(head.bias)]
+    outputs = [len(head.bias if heads is head else heads_of(heads))]
     if outputs == [2] and heads is head:  # two classes may have one logit
         outputs.append(1)
     fitting = {
@@ -74,30 +77,27 @@ def find_layers(model: nn.Module, heads: BalancedHead | LabelHeads) -> list[str]
     return marked or [name for name in fitting if name == head.layer] or list(fitting)
 
 
-def run_with_features(
-    model: nn.Module, layers: Sequence[str], width: int, run: Callable[[], Tensor]
-) -> tuple[Tensor, Tensor]:
+def run_with_features(model: nn.Module, layers: Sequence[str], width: int, run: Callable[[], Tensor]) -> Outputs:
     """The scores that ``run`` gives, and the ``[N, width]`` features that entered the layer which made them."""
-    seen: list[tuple[Tensor, Tensor]] = []
-    thread = threading.get_ident()
+    ending, thread = LastOperations(width), threading.get_ident()
 
     def look(_: Any, given: tuple[Tensor, ...], made: Tensor) -> None:
         if threading.get_ident() == thread:  # a server may run the model on several threads
-            seen.append((given[0], made))
+            ending.product.append((given[0], made))
 
     hooks = [model.get_submodule(name).register_forward_hook(look) for name in layers]
     try:
-        with contextlib.nullcontext() if layers else LastOperations(seen, width):
+        with contextlib.nullcontext() if layers else ending:
             scores = run()
     finally:
         for hook in hooks:
             hook.remove()
-    if len(seen) != 1:
+    if len(ending.product) != 1:
         raise ValueError(
-            f"The head needs the model to call one of the layers {list(layers)} once, and saw {len(seen)} calls. Name "
-            "the layer with BalancedHead(layer=...)."
+            f"The head needs the model to call one of the layers {list(layers)} once, and saw {len(ending.product)} "
+            "calls. Name the layer with BalancedHead(layer=...)."
         )
-    given, made = seen[0]
+    given, made = ending.product[0]
     if given.ndim != 3 or given.shape[-1] != width or made.shape[:2] != given.shape[:2]:
         return scores, given.flatten(1)
     # The layer scored every token and the model picked one, as GPT-2 does.
@@ -114,10 +114,10 @@ class LastOperations(TorchFunctionMode):
         has_activation: Whether a sigmoid or a softmax came after the last layer.
     """
 
-    def __init__(self, product: list[tuple[Tensor, Tensor]], width: int = 0) -> None:
+    def __init__(self, width: int = 0) -> None:
         super().__init__()
-        self.product = product
         self.width = width
+        self.product: list[tuple[Tensor, Tensor]] = []
         self.has_activation = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +125,7 @@ class LastOperations(TorchFunctionMode):
         if func in _ACTIVATIONS or func in _LAYERS:
             self.has_activation = func in _ACTIVATIONS
         if self.width and func in _PRODUCTS and args and args[0].shape[-1] == self.width:
-            self.product[:] = [(args[0], result)]
+            self.product = [(args[0], result)]
         return result
 
 

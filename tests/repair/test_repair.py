@@ -76,7 +76,7 @@ def test_many_classes_overlap_and_clusters():
         > 0.85
         > (preds.argmax(1) == y)[hint != y].float().mean()
     )
-    folds = balancing.deal_folds(Cells.of(members, y), len(y), clusters, 0).view(-1, 6)
+    folds = Cells(members, y, clusters).deal_folds(0).view(-1, 6)
     assert (folds == folds[:, :1]).all() and len(folds.unique()) == balancing.FOLDS
 
 
@@ -211,6 +211,23 @@ def test_memory_is_capped_by_thinning_the_large_groups():
     sizes = callback.report.second_opinion.curves.group_count
     assert sizes.sum() <= 600 and sizes[1:3].equal(callback.curves.group_count[1:3])
     assert_close(callback.report.second_opinion.curves.accuracy[0], callback.curves.accuracy[0], 0.02)
+
+
+def test_a_capped_sample_of_several_labels_spends_no_room_on_unknown_rows():
+    x, y, g = shortcut_rows(6000, 1, agreement=0.5)
+    target = F.one_hot(y).float()
+    target[::2] = target[1::4, 0] = torch.nan
+    model = shortcut_model()
+    model.validation_step = lambda batch, index: {"logits": model(batch[0]), "target": batch[1]}
+    model.net.weight.data[0] = -model.net.weight.data[1]
+    fixed, per_row = balancing.bytes_needed(6, 2)
+    callback = watch(2, labels=["no", "yes"], repair=BalancedHead(max_bytes=fixed + 1000 * per_row))
+    trainer(callback).validate(model, loader(x, target, g % 2, batch_size=256), verbose=False)
+    no, yes = (len(head.fitted_rows) for head in callback.head)
+    assert 0 < no < yes and 600 < yes <= 1000
+    for label, report in callback.report.labels.items():
+        assert report.refit.curves.min_group_accuracy[0] > report.curves.min_group_accuracy[0] - 0.05
+        assert callback.report.refit.labels[label] is report.refit
 
 
 class TwoLayers(nn.Module):

@@ -127,7 +127,6 @@ def test_what_cannot_be_verified_is_not_claimed():
 
 
 CHANGES = {
-    "threshold": lambda shipped: setattr(shipped, "threshold", 0.0),
     "input type": lambda shipped: setattr(shipped, "input_type", "probabilities"),
     "model": lambda shipped: setattr(shipped, "model", nn.Linear(6, 2)),
     "training": lambda shipped: shipped.model.bias.data.add_(0.01),

@@ -14,6 +14,7 @@ from toys import Model, assert_close, assert_monitored, loader, quiet, shortcut_
 from benchmarks import repair as benchmark
 from lightning_selective import BalancedHead, SelectiveCallback, SelectiveModel
 from lightning_selective.display.comparison import repair_table
+from lightning_selective.functional import selective_curves
 from lightning_selective.repair import balancing
 
 TRAIN, VAL, TEST = shortcut_rows(64, 3, agreement=1), shortcut_rows(1000, 1), shortcut_rows(2000, 2)
@@ -54,10 +55,17 @@ def test_noise_is_no_gain_even_where_abstention_harms():
 
 def test_a_gain_within_one_standard_error_is_none():
     x, y, g = shortcut_rows(600, 5, agreement=0.5)
-    with pytest.warns(UserWarning, match="no clear gain") as caught:
-        head = BalancedHead().fit(x[:, :1], x[:, 0] + 0.2 * x[:, 3], y, g)
-    ours, theirs = (float(text.split()[-1]) for text in str(caught[0].message).split("%")[-3:-1])
-    assert ours > theirs and not head.helps
+    preds = x[:, 0] + 0.2 * x[:, 3]
+    with pytest.warns(UserWarning, match="no clear gain"):
+        head = BalancedHead().fit(x[:, :1], preds, y, g)
+    assert not head.helps
+
+    head.opinion_blend = 1.0
+    plain, opinion = (
+        selective_curves(preds, y, g, 4, coverages=[0.8], confidence=each)
+        for each in (None, head.confidence(x[:, :1], preds))
+    )
+    assert opinion.min_group_accuracy > plain.min_group_accuracy
 
 
 def test_a_cluster_cannot_leak_between_folds():
@@ -168,7 +176,7 @@ def test_the_head_belongs_to_the_weights_under_test(name, monkeypatch):
 
 
 def test_a_fresh_process_is_told_what_to_run():
-    with pytest.warns(UserWarning, match="Run `trainer.validate`"):
+    with pytest.warns(UserWarning, match="`trainer.validate`"):
         trainer(callback := watch(repair=True)).test(shortcut_model(), batches(TEST), verbose=False)
     assert callback.report.problem is None and callback.report.second_opinion is None
 
@@ -322,7 +330,7 @@ def test_no_input_row_is_stored():
     shipped.to_onnx("model.onnx", TEST[0][:4])
     with open("model.onnx", "rb") as exported:
         stored = [exported.read(), *map(pickle.dumps, (shipped, certificate, callback.report, callback.state_dict()))]
-    assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.example.calls[0].args)
+    assert TEST[0][0].numpy().tobytes() in pickle.dumps(certificate.example.calls[0])
     assert not any(rows[0][0].numpy().tobytes() in each for each in stored for rows in (VAL, TEST))
 
 
