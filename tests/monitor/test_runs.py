@@ -40,7 +40,7 @@ def fit_and_test(*callbacks):
 FAILURES = {
     "monitor.monitor.SelectiveMonitor.for_task": True,
     "monitor.selection.input_keys": True,
-    "monitor.monitor.SelectiveMonitor._checked_report": True,
+    "monitor.monitor.SelectiveMonitor._report_of": True,
     "monitor.selection.refusal": True,
     "monitor.loggers.scalars_of": True,
     "repair.fingerprints.weights_of": False,

@@ -218,7 +218,7 @@ def test_a_capped_sample_of_several_labels_spends_no_room_on_unknown_rows():
     target = F.one_hot(y).float()
     target[::2] = target[1::4, 0] = torch.nan
     model = shortcut_model()
-    model.validation_step = lambda batch, index: {"logits": model(batch[0]), "target": batch[1]}
+    model.validation_step = lambda batch, batch_idx=0: {"logits": model(batch[0]), "target": batch[1]}
     model.net.weight.data[0] = -model.net.weight.data[1]
     fixed, per_row = balancing.bytes_needed(6, 2)
     callback = watch(2, labels=["no", "yes"], repair=BalancedHead(max_bytes=fixed + 1000 * per_row))
