@@ -59,17 +59,15 @@ def write_scalars(writer: Any, scalars: Mapping[str, float], step: int) -> None:
 
 def summary_values(tag: str, summary: Summary, coverages: Sequence[float]) -> list[Any]:
     """The summary for the tab, and as text its verdict and its tables at ``coverages``."""
-    metadata = summary_pb2.SummaryMetadata(data_class=summary_pb2.DATA_CLASS_TENSOR)
-    metadata.plugin_data.plugin_name = PLUGIN_NAME
-    tensor = make_tensor_proto(b"")
-    tensor.string_val[:] = [encode(summary) + b"\xff"]  # NumPy, which readers go through, strips trailing zero bytes
+    metadata = {"data_class": summary_pb2.DATA_CLASS_TENSOR, "plugin_data": {"plugin_name": PLUGIN_NAME}}
+    tensor = make_tensor_proto(encode(summary) + b"\xff")  # NumPy, which it goes through, strips trailing zero bytes
     values = [Value(tag=f"{tag}/summary", metadata=metadata, tensor=tensor)]
     if summary["epoch"] is None and summary["run"] is not None:
         # A second `trainer.test` at the same step would replace the first, so each gets a copy.
         values.append(Value(tag=f"{tag}/summary/{summary['run']}", metadata=metadata, tensor=tensor))
     if summary["problem"] is None:
-        tables = (markdown(tables_at(summary, coverage)) for coverage in coverages or (1.0,))
-        values += text(f"{tag}/groups", "\n\n".join(tables)).value
+        tables = [block for coverage in coverages or [1.0] for block in tables_at(summary, coverage)]
+        values += text(f"{tag}/groups", markdown(tables)).value
     verdict: list[Block] = [f"Status: {summary['status']}.", *summary["verdict"], *summary["notes"]]
     repair = summary["repair"]
     if repair:

@@ -15,7 +15,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
-from PIL import Image
 
 from lightning_selective.display.summary import Series, Summary, labels_by_loss
 from lightning_selective.text import printable
@@ -23,6 +22,7 @@ from lightning_selective.text import printable
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness. Its yellow is too faint.
 COLOURS = ("#0072B2", "#D55E00", "#CC79A7", "#009E73", "#E69F00", "#56B4E9")
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_WHOLE = 1000  # a limit that shortens no real name
 _MUTED = "#C4C4C4"
 _COVERAGE = "coverage (share answered)"
 
@@ -45,12 +45,15 @@ def label(name: str, limit: int = 32) -> str:
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[-limit // 2 + 1 :]}"
 
 
-def add_legend(where: Axes | Figure, entries: Legend, frameon: bool = False, **options: Any) -> None:
-    """Add a legend whose names stay text: matplotlib would drop ``_name`` and typeset ``$name$``."""
-    lines = [Line2D([], [], label="-", **style) for _, style in entries]
-    legend = where.legend(handles=lines, frameon=frameon, **options)
-    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=name, **PLAIN_TEXT)
+def add_legend(where: Axes | Figure, entries: Legend, limit: int = _WHOLE, **options: Any) -> None:
+    """Add a legend with one line for each name and colour, and names of at most ``limit`` letters.
+
+    They are set afterwards so that they stay text: matplotlib would drop ``_name`` and typeset ``$name$``.
+    """
+    lines = {(name, str(style["color"])): Line2D([], [], label="-", **style) for name, style in entries}
+    legend = where.legend(handles=list(lines.values()), **{"frameon": False, **options})
+    for text, (name, _) in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=label(name, limit), **PLAIN_TEXT)
 
 
 def style_axes(axes: Axes, title: str, x_label: str, y_label: str) -> None:
@@ -66,10 +69,8 @@ def show_percentages(axes: Axes) -> None:
 
 
 def to_png(figure: Figure) -> bytes:
-    """Encode with a palette, for a third of the size. TensorBoard checksums every byte in Python, which is slow."""
-    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     png = io.BytesIO()
-    Image.frombytes("RGBA", size, pixels).quantize().save(png, "png")
+    FigureCanvasAgg(figure).print_png(png)
     return png.getvalue()
 
 
@@ -157,7 +158,7 @@ PANELS = {
     "worst_group": Panel(_draw_worst_group, "Worst group: {worst}", "accuracy of the answers"),
     "sensitivity": Panel(partial(_draw_rate, "sensitivity"), "Sensitivity", "share of kept positives found"),
     "specificity": Panel(partial(_draw_rate, "specificity"), "Specificity", "share of kept negatives cleared"),
-    "labels": Panel(_draw_labels, "Sensitivity by label", "", "coverage 100% (grey) and 80%"),
+    "labels": Panel(_draw_labels, "Sensitivity by label", "", "answering all (grey) and 80%"),
     "margins": Panel(_draw_margins, "Margins", "share of the group", "← sure and wrong    sure and right →"),
     "coverage": Panel(partial(_draw_rate, "coverage"), "Coverage by group", "share of the group answered"),
     "right_kept": Panel(partial(_draw_rate, "tpr"), "Right predictions kept", "share of right predictions"),
@@ -192,12 +193,6 @@ def _draw(name: str, axes: Axes, summary: Summary, colours: Colours) -> tuple[st
     return title, panel.draw(axes, summary, colours)
 
 
-def _distinct(legend: Legend, shorten: Callable[[str], str]) -> Legend:
-    """Keep one entry for each name and colour."""
-    entries = {(name, str(style["color"])): (shorten(name), style) for name, style in legend}
-    return list(entries.values())
-
-
 def plot_panel(summary: Summary, name: str, axes: Axes | None) -> tuple[Any, Axes]:
     """Draw one panel with whole names, in the user's style and in the next colours of the axes' cycle."""
     if name not in _panels_of(summary):
@@ -210,16 +205,16 @@ def plot_panel(summary: Summary, name: str, axes: Axes | None) -> tuple[Any, Axe
         probe.remove()
     title, legend = _draw(name, axes, summary, colours)
     if legend:
-        add_legend(axes, _distinct(legend, printable), rcParams["legend.frameon"])
-        title = _heading(summary, title, printable)
+        add_legend(axes, legend)
+        title = _heading(summary, title, _WHOLE)
     axes.set_title(printable(title), **PLAIN_TEXT)
     return axes.figure, axes
 
 
-def _heading(summary: Summary, title: str, shorten: Callable[[str], str]) -> str:
+def _heading(summary: Summary, title: str, limit: int) -> str:
     """Add the summary's label and epoch to a title."""
     if summary["label"] is not None:
-        title += f" ({shorten(summary['label'])})"
+        title += f" ({label(summary['label'], limit)})"
     return title if summary["epoch"] is None else f"{title}, epoch {summary['epoch']}"
 
 
@@ -234,13 +229,19 @@ def _draw_styled(name: str, axes: Axes, summary: Summary, title: str = "") -> Le
     return legend
 
 
+def side_by_side(runs: Mapping[str, Summary]) -> Figure:
+    """Draw the accuracy panel of each run under its title. The runs have the same groups."""
+    figure, legend = new_figure(4 * len(runs), 3.6), []
+    figure.set_dpi(200)
+    for place, title in enumerate(runs, 1):
+        legend += _draw_styled("accuracy", figure.add_subplot(1, len(runs), place), runs[title], title)
+    add_legend(figure, legend, 18, loc="outside lower center", ncols=2 * len(runs), labelspacing=0.1)
+    return figure
+
+
 def card(summary: Summary) -> Figure:
     """Draw the accuracy panel alone, to be legible in TensorBoard's cards, which are some 330 pixels wide."""
-    figure, shorten = new_figure(4, 3.6), partial(label, limit=18)
-    figure.set_dpi(200)
-    legend = _draw_styled("accuracy", figure.subplots(), summary, _heading(summary, "Accuracy", shorten))
-    add_legend(figure, _distinct(legend, shorten), loc="outside lower center", ncols=2, labelspacing=0.1)
-    return figure
+    return side_by_side({_heading(summary, "Accuracy", 14): summary})
 
 
 def overview(summary: Summary) -> Figure:
@@ -251,16 +252,6 @@ def overview(summary: Summary) -> Figure:
     legend = []
     for place, name in enumerate(names, 1):
         legend += _draw_styled(name, figure.add_subplot(2, (len(names) + 1) // 2, place), summary)
-    figure.suptitle(_heading(summary, "What abstention does to each group", label), fontsize=14, **PLAIN_TEXT)
-    add_legend(figure, _distinct(legend, label), loc="lower center", ncols=4)
-    return figure
-
-
-def side_by_side(runs: Mapping[str, Summary]) -> Figure:
-    """Draw the demo's runs next to each other, under their titles. They have the same few groups."""
-    figure, legend = new_figure(4.6 * len(runs), 7.6), []
-    for (title, summary), (top, bottom) in zip(runs.items(), figure.subplots(2, len(runs)).T, strict=True):
-        legend += _draw_styled("accuracy", top, summary, title)
-        legend += _draw_styled("worst_group", bottom, summary)
-    add_legend(figure, _distinct(legend, label), loc="outside lower center", ncols=7)
+    figure.suptitle(_heading(summary, "What abstention does to each group", 60), fontsize=14, **PLAIN_TEXT)
+    add_legend(figure, legend, 26, loc="lower center", ncols=5)
     return figure

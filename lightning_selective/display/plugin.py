@@ -175,7 +175,7 @@ def _continue(runs: dict[str, History], parent_name: str, name: str) -> None:
 
 
 def _result(datum: Any) -> Result:
-    blob = datum.numpy.item() if datum.numpy.size == 1 and datum.numpy.dtype.kind in "OS" else b""
+    blob = datum.numpy.item()
     place = {"step": datum.step, "time": datum.wall_time, "key": f"{datum.step}@{datum.wall_time:.4f}"}
     return Result(datum.step, datum.wall_time, blob, _brief(blob, "") | place)
 

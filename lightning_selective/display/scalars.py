@@ -37,8 +37,14 @@ _AT_COVERAGE = {
     "positive_coverage": "group_positive_coverage",
 }
 # The overall keys, which are named after fields of `SelectiveCurves`. The gaps are those of the worst group.
-_OVERALL = ("accuracy", "worst_group_accuracy", "min_group_accuracy", "selective_equalized_odds")
-_GAPS = ("agnostic_gap", "robin_hood_gap")
+_OVERALL = (
+    "accuracy",
+    "worst_group_accuracy",
+    "min_group_accuracy",
+    "agnostic_gap",
+    "robin_hood_gap",
+    "selective_equalized_odds",
+)
 _AT_FULL_COVERAGE = ("worst_group_accuracy", "accuracy", "sensitivity", "specificity")
 _keys_as_files: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 
@@ -90,17 +96,18 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
         fields += _BINARY_RATES
     if report.labels:
         coverages, fields = sorted(coverages, key=lambda each: abs(each - 0.8))[:1], ["accuracy", "sensitivity"]
-    points = _points(report, coverages)
-    reports = report.labels.values() or [report]
+    points, reports = _points(report, coverages), report.by_label.values()
     overall = list(map(_overall, reports))
     values = _worst(overall)
 
     if len(report.group_names) <= MAX_GROUP_SCALARS:
-        columns = [("accuracy", "", 0), *((field, *point) for field in fields for point in points.items())]
         names = names_in_keys(report.group_names, loggers)
-        for field, suffix, at in columns:
-            by_label = np.stack([getattr(each.curves, f"group_{field}").numpy()[:, at] for each in reports])
-            values |= _named(f"group_{field}{suffix}", names, np.fmin.reduce(by_label).tolist())
+        for field in fields:
+            lowest = np.fmin.reduce([getattr(each.curves, f"group_{field}").numpy() for each in reports])
+            if field == "accuracy":
+                values |= _named("group_accuracy", names, lowest[:, 0].tolist())
+            for suffix, at in points.items():
+                values |= _named(f"group_{field}{suffix}", names, lowest[:, at].tolist())
     if 0 < len(report.labels) <= MAX_GROUP_SCALARS:
         names = names_in_keys(list(report.labels), loggers)
         at_points = [key + suffix for suffix in points for key in ("worst_group_accuracy", "sensitivity")]
@@ -108,7 +115,7 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
             values |= _named(f"label_{key}", names, [each[key] for each in overall])
     for use, repaired in (("second_opinion", report.second_opinion), ("refit", report.refit)):
         if repaired:
-            own = _worst(list(map(_overall, repaired.labels.values() or [repaired])))
+            own = _worst(list(map(_overall, repaired.by_label.values())))
             values |= _named(use, own, own.values())
     return values
 
@@ -128,27 +135,26 @@ def _named(section: str, names: Iterable[str], values: Iterable[float]) -> dict[
 
 def _overall(report: Report) -> dict[str, float]:
     """The keys of one label that name no group."""
-    curves, keys = report.curves, [*_OVERALL, *_GAPS]
+    curves, keys = report.curves, list(_OVERALL)
     if report.rule.classes == 2:
         keys += [*_BINARY_RATES, "equalized_odds_difference"]
     points, values = _points(report, report.task.logged), {}
     for key in keys:
         series = getattr(curves, key).numpy()
-        if key in _GAPS:
+        if series.ndim == 2:
             series = series[int(curves.worst_group)]
         if key in _AT_FULL_COVERAGE:
             values[key] = series[0]
         values |= {key + suffix: series[at] for suffix, at in points.items()}
-    return {key: float(value) for key, value in (values | report.criteria).items()}
+    return values | {key: float(value) for key, value in report.criteria.items()}
 
 
 def _worst(labels: list[dict[str, float]]) -> dict[str, float]:
     """Each key's worst value over the labels. It is NaN only if it is NaN for all."""
-    values = dict(labels[0])
-    for own in labels[1:]:
-        for key in values:
-            worse = np.fmax if "difference" in key or "equalized_odds" in key else np.fmin
-            values[key] = float(worse(values[key], own[key]))
+    values = {}
+    for key in labels[0]:
+        worse = np.fmax if "difference" in key or "equalized_odds" in key else np.fmin
+        values[key] = float(worse.reduce([own[key] for own in labels]))
     return values
 
 

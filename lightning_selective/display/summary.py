@@ -136,7 +136,7 @@ def decode(blob: bytes) -> Summary:
     """Read an encoded summary of any version."""
     try:
         stored = json.loads(zlib.decompressobj().decompress(blob, _MAX_BYTES))
-    except (zlib.error, ValueError, RecursionError):
+    except (zlib.error, ValueError, TypeError, RecursionError):
         stored = None
     return upgraded(stored)
 

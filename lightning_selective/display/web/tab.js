@@ -7,7 +7,7 @@ import { createView, fold } from "./view.js";
 
 const POLL_MS = 3000;
 const STAGES = { val: "validation", validate: "trainer.validate", test: "test" };
-const REPAIRS = { second: "With a new choice of what to answer (second opinion):", refit: "With a retrained last layer (refit):" };
+const REPAIRS = { second: "Repaired by a new choice of what to answer (second opinion):", refit: "Repaired by a retrained last layer (refit):" };
 const SNIPPET = "Trainer(callbacks=[SelectiveCallback(4, group_key=2)])  # for batches of (x, y, group), with 4 groups";
 
 async function get(route, parameters = {}) {
