@@ -129,8 +129,7 @@ def repair_table(report: Report) -> str:
 
 def compare_labels(report: Report, baseline: Report, coverage: float, delta: float) -> dict[str, comparison.Comparison]:
     """A comparison with a baseline for each label, or one under "". The labels share ``delta``."""
-    labels = [*report.labels] or [""]
     return {
-        label: report.compare(baseline, coverage=coverage, delta=delta / len(labels), label=label or None)
-        for label in labels
+        label: report.compare(baseline, coverage=coverage, delta=delta / len(report.by_label), label=label or None)
+        for label in report.by_label
     }

@@ -1,12 +1,11 @@
 """The interactive view's files, and the view as one self-contained page."""
 
-import base64
 import html
 import json
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
 DATA_TAG = '<script type="application/json" id="report">'
@@ -23,29 +22,27 @@ def _script_json(value: object) -> str:
     return json.dumps(value, allow_nan=False).replace("<", "\\u003c")
 
 
-def standalone_page(title: str, content: dict[str, Any]) -> str:
+def standalone_page(content: dict[str, Any]) -> str:
     """The same modules that the TensorBoard tab loads, inlined through an import map so that no bundler is needed."""
     files = web_files()
     imports = {
-        f"selective/{name}": "data:text/javascript;base64,"
-        + base64.b64encode(re.sub(r'from "\./', 'from "selective/', source).encode()).decode()
+        f"selective/{name}": "data:text/javascript," + quote(source.replace('from "./', 'from "selective/'))
         for name, source in files.items()
         if name.endswith(".js")
     }
-    report = _script_json(content)
     return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{html.escape(title)}</title>
+<title>{html.escape(content["title"])}</title>
 <style>{files["style.css"]}{files["report.css"]}</style>
 <script type="importmap">{_script_json({"imports": imports})}</script>
 </head>
 <body>
 <noscript>This report needs JavaScript.</noscript>
-{DATA_TAG}{report}</script>
+{DATA_TAG}{_script_json(content)}</script>
 <script type="module">import {{ showReport }} from "selective/report.js"; showReport();</script>
 </body>
 </html>

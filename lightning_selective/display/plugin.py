@@ -110,8 +110,7 @@ class SelectivePlugin(TBPlugin):
             ]
 
         results = runs.get(asked["run"], History()).results
-        if route == "history":
-            # Only the table of runs needs `lowest`, which is large.
+        if route == "history":  # only the table of runs needs `lowest`, which is large
             return [result.describe(label) | {"lowest": None} for result in results]
         for result in results:
             if result.brief["key"] == asked["key"]:
@@ -175,9 +174,9 @@ def _continue(runs: dict[str, History], parent_name: str, name: str) -> None:
 
 
 def _result(datum: Any) -> Result:
-    blob = datum.numpy.item()
-    place = {"step": datum.step, "time": datum.wall_time, "key": f"{datum.step}@{datum.wall_time:.4f}"}
-    return Result(datum.step, datum.wall_time, blob, _brief(blob, "") | place)
+    step, time, blob = datum.step, datum.wall_time, datum.numpy.item()
+    place = {"step": step, "time": time, "key": f"{step}@{time:.4f}"}
+    return Result(step, time, blob, _brief(blob, "") | place)
 
 
 @lru_cache(maxsize=4096)

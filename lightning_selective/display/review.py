@@ -45,13 +45,14 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
     whole = replace(report, labels=shown) if report.labels else shown.get("", report)
     certified = [each.certified_coverage for each in reports.values()]
     summary = summarize_report(whole, coverages=[report.coverage, *filter(None, certified)])
-    with_rule = [label for label, each in reports.items() if each.claim]
+    # The page opens on a label that has a rule, and of those on the most urgent.
+    first = max(reports, key=lambda label: (bool(reports[label].claim), label == summary["label"]), default="")
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
         "made": f"Made on {datetime.date.today()} by lightning-selective {__version__}.",
         "coverage": report.coverage,
-        "label": min(with_rule or reports, key=lambda label: label != summary["label"], default=""),
+        "label": first,
         "decision": _decision(judgement, reports),
         "outcome": judgement.outcome,
         "checks": judgement.checks,
@@ -62,7 +63,7 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
         "details": {label: _details(each, comparisons.get(label)) for label, each in reports.items()},
         "summary": summary,
     }
-    return standalone_page(title, content)
+    return standalone_page(content)
 
 
 def _at_certificate(report: Report) -> Report:
@@ -106,9 +107,10 @@ def _details(report: Report, baseline: Comparison | None) -> dict[str, Any]:
     terms, repair = _terms(report), compare(report, report.certified_coverage)
     if repair:
         (_, _, *uses), (_, before, *after) = repair["table"][:2]
-        changes = [f"{value} with the {use} ({MEANINGS[use]})" for use, value in zip(uses, after, strict=True)]
-        cost = " Some cases do worse than before: see below." if repair["losses"] else ""
-        terms["Repair"] = f"The lowest group goes from {before} to {', or '.join(changes)}.{cost}"
+        for use, accuracy in zip(uses, after, strict=True):
+            gain = f"With {MEANINGS[use]}, the lowest group's accuracy goes from {before} to {accuracy}."
+            has_cost = any(loss.startswith(f"The {use}") for loss in repair["losses"])
+            terms[f"Repair ({use})"] = f"{gain} Some cases do worse: see below." if has_cost else gain
     if baseline:
         terms["Baseline"] = baseline.headline()
     return {
@@ -142,13 +144,11 @@ def _terms(report: Report) -> dict[str, str]:
     else:
         threshold = report.threshold_at(report.coverage)
         promise = "None for new rows, as no rule is certified."
-        if claim is not None and claim.threshold is not None:
+        if claim and claim.threshold is not None:
             threshold = claim.threshold
             promise = f"At least {claim.goal}, on new rows like these, with {100 * (1 - claim.delta):g}% confidence."
         rule = report.rule.instruction(threshold)
         is_reviewed = ~(rows.confidence >= threshold)
-    if not is_reviewed.any():
-        return {"Rule": rule, "Promise": promise, "Cost": f"None of these rows goes to a person.{errors}"}
 
     shares = {
         group_name(name): is_reviewed[places].mean()
@@ -159,7 +159,7 @@ def _terms(report: Report) -> dict[str, str]:
     cost = f"A person must decide {percent(is_reviewed.mean())} of {which}"
     if report.has_positives and np.any(rows.target):
         cost += f", and {percent(is_reviewed[rows.target == 1].mean())} of the positives"
-    if len(shares) > 1:
+    if len(shares) > 1 and is_reviewed.any():
         most = max(shares, key=shares.__getitem__)
         cost += f". Most affected is {most}, with {percent(shares[most])}"
     return {"Rule": rule, "Promise": promise, "Cost": f"{cost}.{errors}"}

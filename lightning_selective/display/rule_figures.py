@@ -31,23 +31,21 @@ Points = Sequence[Sequence[float]]
 
 def triage_figure(rule: "Triage") -> Figure:
     """Draw the cleared, reviewed and flagged rows of each group as a bar, and beside them what other limits cost."""
-    title, tradeoff = rule.title, rule.tradeoff
-    fates = {group.name: astuple(group.rows) for group in rule.groups}
-    total, *names = (name for name in fates if sum(fates[name]))
-    if len(names) > _MOST_GROUPS:
-        names = sorted(names, key=lambda name: -fates[name][1] / sum(fates[name]))[:_MOST_GROUPS]
-        title += ": the groups that are reviewed most"
-    names.insert(0, total)
-    figure = new_figure(12, 2.2 + 0.42 * len(names))
+    everyone, *groups = (group for group in rule.groups if group.rows.total)
+    groups.sort(key=lambda group: -group.rows.reviewed / group.rows.total)
+    groups, tradeoff = [everyone, *groups[:_MOST_GROUPS]], rule.tradeoff
+    figure = new_figure(12, 2.2 + 0.42 * len(groups))
     bars, curve = figure.subplots(1, 2, width_ratios=[3, 2])
 
-    rows, places = np.array([fates[name] for name in names]).T, range(len(names))
+    rows, places = np.array([astuple(group.rows) for group in groups]).T, range(len(groups))
     widths = 1000 * rows / rows.sum(0)
     for fate, width, end in zip(_FATES, widths, widths.cumsum(0), strict=True):
         part = bars.barh(places, width, left=end - width, color=_FATES[fate], label=fate)
         bars.bar_label(part, fmt=lambda value: f"{value:.0f}" if value >= 30 else "", label_type="center")
-    style_axes(bars, title, "per thousand rows of the group", "")
-    bars.set_yticks(places, [f"{label(name)} ({sum(fates[name]):,})" for name in names], **PLAIN_TEXT)
+    style_axes(
+        bars, rule.title, f"per thousand rows of the group (up to {_MOST_GROUPS} groups, from the most reviewed)", ""
+    )
+    bars.set_yticks(places, [f"{label(group.name)} ({group.rows.total:,})" for group in groups], **PLAIN_TEXT)
     bars.invert_yaxis()
     figure.legend(loc="outside lower left", ncols=3, frameon=False)
 

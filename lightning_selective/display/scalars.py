@@ -113,7 +113,8 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
         at_points = [key + suffix for suffix in points for key in ("worst_group_accuracy", "sensitivity")]
         for key in ("worst_group_accuracy", *at_points):
             values |= _named(f"label_{key}", names, [each[key] for each in overall])
-    for use, repaired in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+    for use in ("second_opinion", "refit"):
+        repaired = getattr(report, use)
         if repaired:
             own = _worst(list(map(_overall, repaired.by_label.values())))
             values |= _named(use, own, own.values())

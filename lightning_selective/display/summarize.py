@@ -176,9 +176,10 @@ def summarize_repair(
 ) -> dict[str, Summary]:
     """A summary for each use of the report's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
     summaries = {}
-    for use, repaired in (("second_opinion", report.second_opinion), ("refit", report.refit)):
+    for use in ("second_opinion", "refit"):
+        repaired = getattr(report, use)
         if repaired:
             summary = summaries[use] = summarize_report(repaired, position, coverages)
-            for label, each in (by_label(summary) or {"": summary}).items():
-                each["repair"] = compare(repaired.labels.get(label, repaired))
+            for label, each in repaired.by_label.items():
+                by_label(summary).get(label, summary)["repair"] = compare(each)
     return summaries

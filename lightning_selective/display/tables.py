@@ -78,7 +78,7 @@ def _class_row(column: str, name: str, rows: Summary | GroupSummary, at: int) ->
         "Found without abstention": percent(rates["sensitivity"][0]),
         "Found of those kept": percent(rates["sensitivity"][at]),
     }
-    if positives:  # a report that version 0.2 pickled has no counts
+    if positives and "sensitivity_low" in rates:  # a report that version 0.2 pickled has neither
         row["95% interval"] = _interval(rates["sensitivity_low"][at], rates["sensitivity_high"][at])
         row["Positives kept, unweighted"] = f"{positives[at]:,} of {positives[0]:,}"
     return row | {

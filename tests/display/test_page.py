@@ -63,7 +63,7 @@ def test_a_repaired_and_certified_page_has_it_all(page):
     assert f"{1 - certificate.coverage:.1%} of the rows" in terms["Cost"]
     assert f"with {1 - min(certificate.group_coverage):.1%}" in terms["Cost"]
     before = callback.report.to_frame(certificate.coverage - 1e-10).accuracy.min()
-    assert f"from {before:.1%} to {min(certificate.group_accuracy):.1%} with the second opinion" in terms["Repair"]
+    assert f"from {before:.1%} to {min(certificate.group_accuracy):.1%}" in terms["Repair (second opinion)"]
     page.expect(page.locator(".gain")).to_contain_text("class 1 (sensitivity)")
     assert not re.search(r"certify|repair=True", page.locator("article").inner_text())
 
