@@ -25,7 +25,7 @@ from lightning_selective.files import FilePath, write_file
 from lightning_selective.find import found as searched_rows
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.find.search import find_groups
-from lightning_selective.functional import GroupRates, SelectiveCurves
+from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.curves import curves_from_ranking
 from lightning_selective.functional.options import Numbers, check_float
 from lightning_selective.functional.ranking import Ranking, row_mass
@@ -81,8 +81,6 @@ class Report:
     is_validation: bool = False
     class_counts: Tensor | None = None
     """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
-    rates: GroupRates | None = None
-    """The rates that ``criteria`` compare."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
     setting: str = "python"
@@ -108,7 +106,7 @@ class Report:
         if not self.rule.has_classes:  # the criteria need classes, and the margins depend on the confidence's scale
             edges, counts = self.curves.margin_edges, self.curves.margin_counts
             self.curves = self.curves._replace(margin_edges=edges.new_zeros(1), margin_counts=counts[:, :0])
-            self.criteria, self.rates = {}, None
+            self.criteria = {}
 
     # What users call
 

@@ -79,16 +79,10 @@ class CalibrationSet(NamedTuple):
         confidence: Tensor | None = None,
         clusters: Tensor | None = None,
         group_names: Sequence[str] | None = None,
-        ignore_index: int | None = None,
         refusal: str | None = None,
-        is_typed: bool = True,
     ) -> "CalibrationSet":
-        """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says.
-
-        Unless ``is_typed``, the rule only assumes that they are logits.
-        """
-        input_type = rule.input_type if is_typed else None
-        encoding = Encoding.checked(num_groups, input_type, ignore_index, rule.decision_threshold)
+        """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says."""
+        encoding = Encoding.checked(num_groups, rule.input_type, None, rule.decision_threshold)
         names = options.check_group_names(group_names, num_groups)
         rows = checked_rows(encoding, preds, target, groups, confidence, clusters, is_own=rule.confidence == "own")
         return cls.decode(rows, rule, names)._replace(refusal=refusal)

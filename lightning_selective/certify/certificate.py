@@ -8,16 +8,16 @@ from scipy import special, stats
 from torch import Tensor
 
 from lightning_selective.certify.calibration import CalibrationSet, Claim, Promise, subject_of
-from lightning_selective.certify.rule import Rule
+from lightning_selective.certify.rule import Confidence, Rule
 from lightning_selective.certify.thresholds import in_order, lower_bound, place_candidates
 from lightning_selective.functional import inputs, options
+from lightning_selective.functional.rows import Encoding, checked_rows
 from lightning_selective.judge.findings import FEW_ROWS
 from lightning_selective.judge.sentences import why_useless
 from lightning_selective.text import group_name, listing, percent
 
 ClassAccuracy = float | Sequence[float] | None
 """A target for the answered rows of each true class: one for all, or one each, with 0 for none."""
-TELLING_ROWS = 10  # fewer kept rows than this say little about a group or a class
 _STEPS = 10_000  # with a budget for review, the promised accuracy is rounded down to one in this many
 _GOOD_AUC = 0.6
 
@@ -102,25 +102,12 @@ def certify_threshold(
         >>> certificate.certified, 0.7 < certificate.coverage < 0.81, certificate.group_accuracy
         (True, True, (1.0, 1.0))
     """
-    inputs.check_preds(preds)
-    rule = Rule(
-        classes=inputs.num_classes(preds),
-        input_type=options.check_input_type(input_type),
-        decision_threshold=options.check_decision_threshold(decision_threshold),
-        confidence="softmax_response" if confidence is None else "own",
-    )
-    rows = CalibrationSet.from_tensors(
-        rule,
-        preds,
-        target,
-        groups,
-        num_groups,
-        confidence,
-        clusters,
-        group_names,
-        ignore_index,
-        is_typed=input_type is not None,
-    )
+    cut = options.check_decision_threshold(decision_threshold)
+    encoding = Encoding.checked(num_groups, input_type, ignore_index, cut)
+    encoded = checked_rows(encoding, preds, target, groups, confidence, clusters)
+    kind: Confidence = "softmax_response" if confidence is None else "own"
+    rule = Rule(inputs.num_classes(preds), input_type or "logits", cut, kind)
+    rows = CalibrationSet.decode(encoded, rule, options.check_group_names(group_names, num_groups))
     return certify(rows, accuracy, None, delta, min_group_coverage, class_accuracy, coverages)
 
 
@@ -139,43 +126,20 @@ def certify(
     """
     if (accuracy is None) == (review is None):
         raise ValueError("Give either `accuracy`, the target for every group, or `review`, the most to abstain on.")
-    level = delta = options.check_float("delta", delta, "(0, 1)")
-    min_group_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
     if review is None:
         accuracy = options.check_float("accuracy", accuracy, "(0, 1)")
     else:
         review = options.check_float("review", review, "(0, 1)")
         accuracy = rows.rule.chance + 1 / _STEPS  # the least that is worth promising
-        level /= 2  # half for the budget, and half for the accuracy
+    min_coverage = options.check_float("min_group_coverage", min_group_coverage, "[0, 1]")
     class_targets = check_class_targets(class_accuracy, rows.rule)
     if not len(rows.covered) and (review or not class_targets):
         raise ValueError("No group has `min_rows` rows, so there is nothing to certify. Lower `min_rows`.")
 
-    # Test each promise at each candidate threshold. The tables are [promises, thresholds].
-    rows = in_order(rows)
-    promises = _promises(rows, accuracy, class_targets)
-    targets = 1 - np.vstack([promise["limit"] for promise in promises])
-    thresholds, tested = place_candidates(rows, coverages, review, level)
-    level /= len(thresholds)
-    _, observed, trials = tested.count(tested.of_promises(promises), thresholds)
-    passes = _passes(observed, trials, targets, level, hands_on=tested.size < rows.size)
-    counts = rows.count(rows.of_promises(promises), [*thresholds, -np.inf])
-    is_allowed = (counts[0] >= counts[0, :, -1:] * min_group_coverage * (1 - 1e-12)).all(0)
-
-    # The passing candidate with the most coverage wins, or with a budget the one with the best bound.
-    passing = np.flatnonzero(passes & is_allowed[:-1])
-    winner = max(passing, default=-1)
-    if review and len(passing):
-        floors = lower_bound(observed, trials, level)[: len(rows.covered)].min(0)
-        winner = max(reversed(passing), key=floors.item)
-        accuracy = int(floors[winner] * _STEPS) / _STEPS
-    threshold = float(thresholds[winner])
-
-    goal = _goal(rows, accuracy, class_targets, min_group_coverage, review)
-    refused = Certificate(
-        delta=delta,
+    # The certificate starts as what was asked for. The tests then grant it or name the obstacle.
+    asked = Certificate(
+        delta=options.check_float("delta", delta, "(0, 1)"),
         label=rows.label,
-        goal=goal,
         is_clustered=rows.cluster is not None,
         example=rows.example,
         accuracy=accuracy,
@@ -183,18 +147,22 @@ def certify(
         rule=rows.rule,
         review=review,
     )
-    # The guards refuse whatever the tests say.
-    reason = rows.refusal or neglected_class(rows, threshold if class_accuracy is None else None)
-    if not reason and len(passing):
-        return _grant(refused, rows, threshold, class_targets)
-    if not reason:
-        part, reason, could_help = _diagnose(counts, targets, is_allowed)
-        reason = f"{subject_of(promises[part])} blocks: {reason}"
-        if passes.any() or not is_allowed[:-1].any():
-            reason += " A lower `min_group_coverage` would allow other thresholds."
-        group = rows.covered.item(part) if part < len(rows.covered) else None
-        refused = replace(refused, blocking_group=group, more_data_could_help=could_help)
-    return replace(refused, message=f"No threshold can be certified for {goal}. {reason}")
+    rows = in_order(rows)
+    found, threshold = _test_candidates(asked, rows, _promises(rows, accuracy, class_targets), coverages, min_coverage)
+    refusal = rows.refusal or neglected_class(rows, threshold, class_accuracy)
+    if refusal:  # whatever the tests say
+        found = replace(asked, message=refusal)
+
+    goal = f"{100 * found.accuracy:.10g}% accuracy in {rows.every_group()}"
+    if class_targets:
+        goal += ", and " + listing([f"{100 * each:.10g}% in class {label}" for label, each in class_targets.items()])
+    if min_coverage:
+        goal += f", with at least {100 * min_coverage:.10g}% of each one's held-out rows kept"
+    if review:
+        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
+    if found.certified:
+        return _complete(replace(found, goal=goal), rows, threshold, class_targets)
+    return replace(found, goal=goal, message=f"No threshold can be certified for {goal}. {found.message}")
 
 
 def check_class_targets(given: ClassAccuracy, rule: Rule) -> dict[int, float]:
@@ -215,76 +183,96 @@ def _promises(rows: CalibrationSet, accuracy: float, class_targets: dict[int, fl
     return promises + [rows.promise("error", 1 - each, true_class=label) for label, each in class_targets.items()]
 
 
-def _passes(observed: np.ndarray, trials: np.ndarray, targets: np.ndarray, level: float, hands_on: bool) -> np.ndarray:
-    """For each candidate, whether exact binomial tests show that every accuracy exceeds its target.
+def _test_candidates(
+    asked: Certificate,
+    rows: CalibrationSet,
+    promises: list[Promise],
+    coverages: options.Numbers | None,
+    min_coverage: float,
+) -> tuple[Certificate, float]:
+    """Test each promise at each candidate threshold. The tables here are ``[promises, candidates]``.
 
-    All must pass, so their number needs no correction. A candidate that passes ``hands_on`` its level to the next
-    (Wiens's fallback, 2003). That needs thresholds that were placed on other rows.
+    Returns:
+        ``asked`` as certified, and the winning threshold. Or ``asked`` with the obstacle, and the lowest candidate.
     """
-    p_values = special.betainc(observed * trials, (1 - observed) * trials + 1, targets)
-    passes, inherited = [], 0.0
-    for largest in np.where(observed > 0, p_values, 1).max(0):
-        passes.append(largest <= level + inherited)
-        inherited = level + inherited if hands_on and passes[-1] else 0
-    return np.array(passes)
+    level = asked.delta / 2 if asked.review else asked.delta  # a budget takes the other half
+    thresholds, tested = place_candidates(rows, coverages, asked.review, level)
+    level /= len(thresholds)
+    targets = 1 - np.vstack([promise["limit"] for promise in promises])
+    _, observed, trials = tested.count(tested.of_promises(promises), thresholds)
+    p_values = np.where(observed > 0, special.betainc(observed * trials, (1 - observed) * trials + 1, targets), 1)
+
+    # All the exact binomial tests must pass, so their number needs no correction. A candidate that passes hands its
+    # level on to the next (Wiens's fallback, 2003), which needs thresholds that were placed on other rows.
+    passing, inherited = [], 0.0
+    for at, p_value in enumerate(p_values.max(0)):
+        passes = p_value <= level + inherited
+        inherited = level + inherited if passes and tested.size < rows.size else 0
+        if passes:
+            passing.append(at)
+
+    parts = rows.of_promises(promises)
+    counts, total = rows.count(parts, thresholds), np.vstack(list(map(len, parts)))
+    is_allowed = (counts[0] >= total * min_coverage * (1 - 1e-12)).all(0)
+    winners = [at for at in reversed(passing) if is_allowed[at]]
+    if not winners:
+        part, reason, could_help = _diagnose(counts, total, targets, is_allowed)
+        message = f"{subject_of(promises[part])} blocks: {reason}"
+        if passing or not is_allowed.any():
+            message += " A lower `min_group_coverage` would allow other thresholds."
+        group = rows.covered.item(part) if part < len(rows.covered) else None
+        return replace(asked, message=message, blocking_group=group, more_data_could_help=could_help), thresholds[-1]
+
+    # The most coverage wins, or with a budget the best bound on the lowest group.
+    winner, accuracy = winners[0], asked.accuracy
+    if asked.review:
+        floors = lower_bound(observed, trials, level)[: len(rows.covered)].min(0)
+        winner = max(winners, key=floors.item)
+        accuracy = int(floors[winner] * _STEPS) / _STEPS
+    return replace(asked, certified=True, accuracy=accuracy), thresholds.item(winner)
 
 
-def _diagnose(counts: np.ndarray, targets: np.ndarray, is_allowed: np.ndarray) -> tuple[int, str, bool]:
-    """The promise that most stands in the way, how near it comes, and whether more data could help.
-
-    The last column of ``counts`` is at full coverage.
-    """
-    kept, observed, trials = np.nan_to_num(counts)
-    total, noise = kept[:, -1:], trials.clip(1) ** -0.5
+def _diagnose(
+    counts: np.ndarray, total: np.ndarray, targets: np.ndarray, is_allowed: np.ndarray
+) -> tuple[int, str, bool]:
+    """The promise that most stands in the way, how near it comes, and whether more data could help. It is advice."""
     if not total.all():
-        return total.argmin(), "it has no rows. Add some, or leave it out.", False
-    # There is hope where enough answers are above the target, or within 1.65 standard errors of it.
-    is_near = (observed > targets - 1.65 * noise * np.sqrt(targets * (1 - targets))) | (kept == 0)
-    is_telling = kept >= np.where(observed > targets, TELLING_ROWS, FEW_ROWS)
-    # A small group leaves the question open, unless even its few rows are clearly below the target.
-    is_hopeful = is_near & is_allowed & (is_telling | (total < FEW_ROWS) & is_near[:, -1:])
-    could_help = bool(is_hopeful.all(0).any())
+        return total.argmin().item(), "it has no rows. Add some, or leave it out.", False
+    kept, observed, trials = np.nan_to_num(counts)
+    noise = trials.clip(1) ** -0.5
+    # There is hope where a fair number of answers is above the target, or within 1.65 standard errors of it.
+    is_near = observed > targets - 1.65 * noise * np.sqrt(targets * (1 - targets))
+    is_hopeful = is_near & is_allowed & (kept >= (total / 4).clip(max=FEW_ROWS))
+    could_help = is_hopeful.all(0).any().item()
+    advice = "No threshold brings it and all the others near the target. Improve the model, or ask for less."
+    if could_help:
+        is_allowed, advice = is_hopeful.all(0), "That is too few to be sure. More data could help."
 
-    cautious = np.where(is_allowed, observed - noise - targets, -np.inf)
-    part = cautious.max(1).argmin()
-    advice = "That is too few to be sure. More data could help."
-    if not could_help:
-        part = np.lexsort([cautious.max(1), is_hopeful.sum(1)])[0]
-        advice = "No threshold brings it and all the others near the target. Improve the model, or ask for less."
-    best = part, cautious[part].argmax()
+    # A promise without hope blocks first, and otherwise the one with the least room, after allowing for noise.
+    room = np.where(is_allowed, observed - noise - targets, -np.inf)
+    part = np.lexsort([room.max(1), is_hopeful.any(1)])[0]
+    best = part, room[part].argmax()
     found = f"at its most convincing threshold, {percent(observed[best])} of its {kept[best]:,.0f} answers are right."
     return part, f"{found} {advice}", could_help
 
 
-def _goal(
-    rows: CalibrationSet, accuracy: float, class_targets: dict[int, float], min_coverage: float, review: float | None
-) -> str:
-    """Say all that a certificate is for."""
-    goal = f"{100 * accuracy:.10g}% accuracy in {rows.every_group()}"
-    if class_targets:
-        goal += ", and " + listing([f"{100 * each:.10g}% in class {label}" for label, each in class_targets.items()])
-    if min_coverage:
-        goal += f", with at least {100 * min_coverage:.10g}% of each one's held-out rows kept"
-    if review:
-        goal += f", with at most {100 * review:.10g}% of all rows sent to review"
-    return goal
-
-
 @np.errstate(invalid="ignore")  # an exempt group may have no rows
-def _grant(asked: Certificate, rows: CalibrationSet, threshold: float, class_targets: dict[int, float]) -> Certificate:
+def _complete(
+    granted: Certificate, rows: CalibrationSet, threshold: float, class_targets: dict[int, float]
+) -> Certificate:
     """Add the winning threshold, with what it promises and what it does to the held-out rows."""
-    promises = _promises(rows, asked.accuracy, class_targets)
-    if asked.review:
-        promises.append(rows.promise("review", asked.review))
+    promises = _promises(rows, granted.accuracy, class_targets)
+    if granted.review:
+        promises.append(rows.promise("review", granted.review))
     (kept, total), (observed, _), _ = rows.count(rows.of_groups(), [threshold, -np.inf]).swapaxes(1, 2)
     shares, answered = kept / total, rows.answered(threshold)
     coverage, least = answered.size / rows.size, np.nan_to_num(shares, nan=2).argmin()
 
     what = "every row" if coverage == 1 else f"the rows with {rows.rule.describe(threshold)}"
     message = (
-        f"Certified: with probability {100 * (1 - asked.delta):g}%, keeping {what} gives {asked.goal}. That is "
+        f"Certified: with probability {100 * (1 - granted.delta):g}%, keeping {what} gives {granted.goal}. That is "
         f"{percent(coverage)} of the held-out rows, and {percent(shares[least])} of "
-        f"{group_name(rows.group_names[least])}, the least kept. {rows.assumptions(asked.review is not None)}"
+        f"{group_name(rows.group_names[least])}, the least kept. {rows.assumptions(granted.review is not None)}"
     )
     if class_targets:
         message += " A class's target needs the same mix of groups within that class."
@@ -301,8 +289,7 @@ def _grant(asked: Certificate, rows: CalibrationSet, threshold: float, class_tar
             f"that out. {message}"
         )
     return replace(
-        asked,
-        certified=True,
+        granted,
         threshold=threshold,
         coverage=coverage,
         group_coverage=tuple(shares.tolist()),
@@ -317,14 +304,16 @@ def _grant(asked: Certificate, rows: CalibrationSet, threshold: float, class_tar
 # The guards against a model that passes by neglecting a class. Release checks use them too.
 
 
-def neglected_class(rows: CalibrationSet, threshold: float | None) -> str | None:
-    """Why the model is no use at any threshold, or loses one of two classes at this one, and what to do about it."""
+def neglected_class(rows: CalibrationSet, threshold: float, class_accuracy: ClassAccuracy) -> str | None:
+    """Why the model is no use at any threshold, or loses one of two classes at this one, and what to do about it.
+
+    A ``class_accuracy`` is the user's own word on the second.
+    """
     by_class = rows.by_class()
+    reason = why_useless(by_class)
     if len(by_class) != 2:
-        reason = why_useless(by_class, None)
         return reason and f"{reason} Improve the model."
-    reason = why_useless(by_class, by_class[:, 1] + by_class[::-1, 0])
-    if not reason and threshold is not None:
+    if not reason and class_accuracy is None:
         answers = rows.answered(threshold).by_class()
         for label in np.flatnonzero(is_lost(answers)):
             reason = (

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_selective.find.found import FoundGroups
     from lightning_selective.report import Report
 
+_TELLING_ROWS = 10  # fewer answered rows than this say little about a group
 _MOST_OVERSHOOT = 0.05  # of the coverage, which tied confidences can push above the request
 _TOO_FEW_ROWS = "The limit could not be checked, as {} is under `min_rows` or has no answered row"
 
@@ -193,7 +194,7 @@ def _worst_gap(report: Report, point: SelectiveCurves, most: float) -> tuple[str
 def _check_classes(report: Report, point: SelectiveCurves, limits: Limits) -> Iterator[Check]:
     """The checks that fail where every group passes only because the model neglects a class."""
     rows, threshold = report.samples(), float(point.thresholds)
-    reason = certificate.neglected_class(rows, threshold if limits.class_accuracy is None else None)
+    reason = certificate.neglected_class(rows, threshold, limits.class_accuracy)
     if reason:
         yield Check(f"a model that beats guessing, and has each class mostly right {_when(point)}", reason, False)
     answers = rows.answered(threshold).by_class().tolist()
@@ -210,7 +211,7 @@ def _not_covered(report: Report, point: SelectiveCurves | None) -> Iterator[str]
         if len(lost):
             yield f"Class {listing(list(map(str, lost)))} is mostly wrong or not answered {_when(point)}."
     curves = point or report.curves
-    few = np.flatnonzero(curves.group_is_small | (curves.group_kept[:, 0] < certificate.TELLING_ROWS))
+    few = np.flatnonzero(curves.group_is_small | (curves.group_kept[:, 0] < _TELLING_ROWS))
     if len(few):
         names = [f"{group_name(report.group_names[group])} ({int(curves.group_count[group]):,} rows)" for group in few]
         yield f"These groups are under `min_rows`, or have too few answered rows to be judged: {listing(names, 20)}."

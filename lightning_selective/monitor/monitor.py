@@ -238,7 +238,7 @@ class SelectiveMonitor(RowStore):
         with self.sync_context(self._processes.gather, should_sync=self._processes.size > 1):
             report = self._report(source)
         self.reset()  # a metric refers to itself, so its rows would otherwise wait for the garbage collector
-        if report.problem == UNTYPED_SCORES and fields.get("setting") == "callback":
+        if report.problem == UNTYPED_SCORES:
             fields["problem"] = _UNTYPED_IN_STEP
         return report.with_fields(**fields)
 
@@ -334,9 +334,7 @@ class SelectiveMonitor(RowStore):
         rule = Rule(kind.classes, kind.input_type, threshold, kind.confidence, None if task.labels is None else column)
         held_out = ranking.rows if self.exact else None
         criteria = rates.fairness_gaps(group_rates)
-        return Report(
-            task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class, rates=group_rates
-        )
+        return Report(task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class)
 
     def plot(self, val: Report | None = None, ax: Any = None) -> Any:
         """Draw group accuracy against coverage, for ``val`` or else the current report. Returns (figure, axes)."""
