@@ -34,7 +34,7 @@ def simulate(mean: float, std: float, others_mean: float = 1.0) -> Outcome:
         torch.special.erfc(torch.stack([THRESHOLDS + means, THRESHOLDS - means], 1) / stds[:, None] / math.sqrt(2)) / 2
     )
     accuracy = kept[0, 1] / kept[0].sum(0)
-    reference = agnostic_accuracy(kept[:, :, 0], kept.sum(0) / kept[:, :, :1].sum(0))[0]
+    reference = agnostic_accuracy(kept[0, :, :1], kept.sum(0) / kept[:, :, :1].sum(0))
     groups = [torch.distributions.Normal(centre, width) for centre, width in zip(means, stds, strict=True)]
     start = [float(accuracy_from_margins(group.cdf, THRESHOLDS[:1])) for group in groups]
     density = [float(group.log_prob(THRESHOLDS[:1]).exp()) for group in groups]

@@ -113,11 +113,6 @@ class SelectiveCurves(NamedTuple):
         return values.masked_fill(self.group_is_small[:, None], torch.nan) if len(self.group_is_small) else values
 
     @property
-    def is_weighted(self) -> bool:
-        """Whether ``group_weights`` give the groups other shares than their rows do."""
-        return bool(((self.group_share - self.group_count / self.outcome_count.sum()).abs() > 1e-6).any())
-
-    @property
     def worst_group_accuracy(self) -> Tensor:
         """``[T]``: the accuracy of ``worst_group``, the same group all along."""
         return self._large(self.group_accuracy)[self.worst_group]
@@ -212,8 +207,7 @@ def curves_from_ranking(
     accuracy_low, accuracy_high = wilson_interval(accuracy, size / effect)
     sensitivity_low, sensitivity_high = wilson_interval(sensitivity, effective_positives)
 
-    by_group = by_outcome[:, :-1].movedim(0, 1)
-    robin_hood = robin_hood_accuracy(by_group[..., -1], by_group[..., :-1], mass, accuracy[-1, :-1])
+    robin_hood = robin_hood_accuracy(by_outcome[:, :-1], mass, accuracy)
     if ranking.unassigned:
         robin_hood *= torch.nan
     is_small = (size[:-1, -1] < min_rows) & (min_rows > 1)
@@ -241,8 +235,8 @@ def curves_from_ranking(
         group_coverage=groups(coverage),
         group_tpr=groups(keep_rate[1]),
         group_fpr=groups(keep_rate[0]),
-        agnostic_accuracy=agnostic_accuracy(by_group[..., -1], keep_rate[:, -1, :-1]).float(),
-        robin_hood_accuracy=robin_hood.float(),
+        agnostic_accuracy=groups(agnostic_accuracy(by_outcome[..., -1:], keep_rate[:, -1:])),
+        robin_hood_accuracy=groups(robin_hood),
         worst_group=(accuracy[:-1, -1].nan_to_num(2.0) + 2 * is_small).argmin(),
         group_accuracy_low=groups(accuracy_low),
         group_accuracy_high=groups(accuracy_high),

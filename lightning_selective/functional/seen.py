@@ -72,7 +72,3 @@ def _count(keys: Tensor) -> tuple[np.ndarray, np.ndarray, str]:
     hashes, counts = np.unique(hash_array(keys.cpu().numpy()).astype(np.uint32), return_counts=True)
     digest = hashlib.sha256(hashes.tobytes() + counts.tobytes()).hexdigest()
     return counts, hashes[counts == 1], digest[:16]
-
-
-class Fingerprint:  # to be deleted once its callers use `fingerprint`
-    of, parse = fingerprint, str

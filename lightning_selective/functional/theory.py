@@ -1,7 +1,7 @@
 """Closed forms from Jones et al. (2021): what margins imply for selective accuracy, and the two references.
 
 Both references keep as much correct and wrong mass as the real classifier, and spread it differently over the groups.
-They take ``total [G, 2]`` and ``kept [G, 2, T]`` (wrong and correct rows), and ``mass [G]`` (of one row).
+The first axis of their counts is (wrong rows, correct rows).
 """
 
 from collections.abc import Callable
@@ -81,8 +81,8 @@ def histogram_moments(edges: Tensor, counts: Tensor) -> Tensor:
 
 
 def agnostic_accuracy(total: Tensor, share: Tensor) -> Tensor:
-    """Return ``[G, T]`` accuracies if each group keeps the same ``share [2, T]`` of its wrong and correct rows."""
-    wrong, correct = (total.unsqueeze(2) * share.nan_to_num(0.0)).unbind(1)
+    """Return the accuracies if each group keeps the same ``share`` of its ``total`` rows. The two broadcast."""
+    wrong, correct = total * share.nan_to_num(0.0)
     return correct / (correct + wrong)
 
 
@@ -100,11 +100,17 @@ def _levelled_odds(give: Tensor, hold: Tensor, budget: Tensor) -> Tensor:
     return (excess / held).masked_fill(settled, 0.0).amax(0).masked_fill(budget == 0, torch.inf)
 
 
-def robin_hood_accuracy(total: Tensor, kept: Tensor, mass: Tensor, accuracy: Tensor) -> Tensor:
-    """Return ``[G, T]`` accuracies if wrong rows are dropped from the worst group, and correct rows from the best."""
-    wrong, correct = (total * mass[:, None]).unbind(1)
-    dropped_wrong, dropped_correct = ((total.unsqueeze(2) - kept) * mass[:, None, None]).sum(0)
+def robin_hood_accuracy(kept: Tensor, mass: Tensor, accuracy: Tensor) -> Tensor:
+    """Return the accuracies if wrong rows are dropped from the worst group, and correct rows from the best.
+
+    Args:
+        kept: ``[2, G, T]``, whose last point is full coverage.
+        mass: ``[G]``, the weight of one row.
+        accuracy: ``[G + 1, T]``, the real accuracy of each group and then the average. The result has this shape too.
+    """
+    wrong, correct = kept[..., -1] * mass
+    dropped_wrong, dropped_correct = mass @ (kept[..., -1:] - kept)
     floor = 1 / (1 + _levelled_odds(wrong, correct, dropped_wrong))
     ceiling = 1 - 1 / (1 + _levelled_odds(correct, wrong, dropped_correct))
-    start = (total[:, 1] / total.sum(1)).unsqueeze(1)
-    return start.maximum(floor.minimum(accuracy)).minimum(ceiling.maximum(accuracy))
+    start, average = accuracy[:, -1:], accuracy[-1]
+    return start.maximum(floor.minimum(average)).minimum(ceiling.maximum(average))
