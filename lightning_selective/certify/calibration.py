@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from lightning_selective import migrations
 from lightning_selective.certify.rule import Rule
 from lightning_selective.files import FilePath
-from lightning_selective.functional import options
 from lightning_selective.functional.clusters import effective_sample_sizes
-from lightning_selective.functional.rows import NO_CLUSTER, Encoding, Rows, checked_rows, first_slot
+from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
 from lightning_selective.text import group_name, listing
 
 Promise = dict[str, Any]
@@ -68,25 +66,6 @@ class CalibrationSet(NamedTuple):
         ids = np.where(counted.cluster == NO_CLUSTER, NO_CLUSTER + np.arange(counted.size), counted.cluster)
         return counted._replace(cluster=np.unique(ids, return_inverse=True)[1])
 
-    @classmethod
-    def from_tensors(
-        cls,
-        rule: Rule,
-        preds: Tensor,
-        target: Tensor,
-        groups: Tensor,
-        num_groups: int,
-        confidence: Tensor | None = None,
-        clusters: Tensor | None = None,
-        group_names: Sequence[str] | None = None,
-        refusal: str | None = None,
-    ) -> "CalibrationSet":
-        """Check the arguments of `functional.selective_curves`, and read ``preds`` as ``rule`` says."""
-        encoding = Encoding.checked(num_groups, rule.input_type, None, rule.decision_threshold)
-        names = options.check_group_names(group_names, num_groups)
-        rows = checked_rows(encoding, preds, target, groups, confidence, clusters, is_own=rule.confidence == "own")
-        return cls.decode(rows, rule, names)._replace(refusal=refusal)
-
     @property
     def size(self) -> int:
         return len(self.confidence)
@@ -98,7 +77,8 @@ class CalibrationSet(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> "CalibrationSet":
         """The rows that these indices, or this mask, choose."""
-        return self._make(value[chosen] if isinstance(value, np.ndarray) else value for value in self)
+        fields: list = [value[chosen] if isinstance(value, np.ndarray) else value for value in self]
+        return CalibrationSet(*fields)
 
     def by_class(self) -> np.ndarray:
         """``[K, 2]``: the wrong and the correct rows of each class."""
@@ -131,7 +111,7 @@ class CalibrationSet(NamedTuple):
             parts.append(places)
         return parts
 
-    def count(self, parts: Sequence[np.ndarray], thresholds: ArrayLike = -np.inf) -> np.ndarray:
+    def tally(self, parts: Sequence[np.ndarray], thresholds: ArrayLike = -np.inf) -> np.ndarray:
         """``[3, parts, *thresholds]``: the answered rows, their accuracy, and their effective sample size.
 
         Each of ``parts`` has the indices of some rows. By default all are answered. The accuracy of no rows is NaN.

@@ -199,7 +199,7 @@ def _test_candidates(
     thresholds, tested = place_candidates(rows, coverages, asked.review, level)
     level /= len(thresholds)
     targets = 1 - np.vstack([promise["limit"] for promise in promises])
-    _, observed, trials = tested.count(tested.of_promises(promises), thresholds)
+    _, observed, trials = tested.tally(tested.of_promises(promises), thresholds)
     p_values = np.where(observed > 0, special.betainc(observed * trials, (1 - observed) * trials + 1, targets), 1)
 
     # All the exact binomial tests must pass, so their number needs no correction. A candidate that passes hands its
@@ -212,7 +212,7 @@ def _test_candidates(
             passing.append(at)
 
     parts = rows.of_promises(promises)
-    counts, total = rows.count(parts, thresholds), np.vstack(list(map(len, parts)))
+    counts, total = rows.tally(parts, thresholds), np.vstack(list(map(len, parts)))
     is_allowed = (counts[0] >= total * min_coverage * (1 - 1e-12)).all(0)
     winners = [at for at in reversed(passing) if is_allowed[at]]
     if not winners:
@@ -264,7 +264,7 @@ def _complete(
     promises = _promises(rows, granted.accuracy, class_targets)
     if granted.review:
         promises.append(rows.promise("review", granted.review))
-    (kept, total), (observed, _), _ = rows.count(rows.of_groups(), [threshold, -np.inf]).swapaxes(1, 2)
+    (kept, total), (observed, _), _ = rows.tally(rows.of_groups(), [threshold, -np.inf]).swapaxes(1, 2)
     shares, answered = kept / total, rows.answered(threshold)
     coverage, least = answered.size / rows.size, np.nan_to_num(shares, nan=2).argmin()
 

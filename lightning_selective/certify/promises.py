@@ -53,7 +53,7 @@ def check(claim: Any, rows: CalibrationSet) -> RuleCheck:
             weights = list(filter(None, mix.values()))
         threshold = claim.rule.threshold if loss == "error" else -np.inf
         # With the loss in the place of correctness, an accuracy is its rate.
-        sizes, rates, effective = rows._replace(is_correct=losses[loss]).count(strata, threshold)
+        sizes, rates, effective = rows._replace(is_correct=losses[loss]).tally(strata, threshold)
         if not sizes.all():
             unchecked.append(f"Not checked: in {whom}, there are no rows to show what share {LOSSES[loss]}.")
             continue

@@ -169,12 +169,12 @@ def _lowest_accuracy(report: Report, point: SelectiveCurves, floor: float) -> tu
     kept, correct = point.group_kept[:, 0], point.group_kept_correct[:, 0]
     is_exempt = point.group_is_small | (point.group_count == 0)
     accuracies = (correct.double() / kept).nan_to_num(-1).masked_fill(is_exempt, 2)
-    accuracy, lowest = accuracies.min(0)
-    name = group_name(report.group_names[lowest])
+    lowest = accuracies.argmin()
+    name, accuracy = group_name(report.group_names[lowest]), float(accuracies[lowest])
     if not 0 <= accuracy <= 1:
         return _TOO_FEW_ROWS.format(name), False
     counts = f"{int(correct[lowest]):,} of {int(kept[lowest]):,}"
-    return f"The lowest is {name}, with accuracy {hundredths(accuracy, floor)}% ({counts})", bool(accuracy >= floor)
+    return f"The lowest is {name}, with accuracy {hundredths(accuracy, floor)}% ({counts})", accuracy >= floor
 
 
 def _worst_gap(report: Report, point: SelectiveCurves, most: float) -> tuple[str, bool]:

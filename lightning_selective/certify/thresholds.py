@@ -32,7 +32,7 @@ def review_budget(rows: CalibrationSet, limit: float, level: float) -> Budget:
     With ``group_weights`` each group has a bound of its own, and they are summed by weight.
     """
     weights = rows.group_weights
-    sizes, _, effective = rows.count([np.arange(rows.size)] if weights is None else rows.of_groups())
+    sizes, _, effective = rows.tally([np.arange(rows.size)] if weights is None else rows.of_groups())
 
     def is_full(groups: np.ndarray) -> bool:
         """Whether one more row, of any group, could break the limit."""

@@ -211,7 +211,7 @@ class _Side:
         self.scores, self.groups = scores[order], rows.group[order]
         parts = rows.of_promises(self.promises)
         self.cases = [np.append(np.inf, np.sort(scores[places])[::-1]) for places in parts]
-        self.sizes, _, self.effective = rows.count(parts)
+        self.sizes, _, self.effective = rows.tally(parts)
 
     def pivots(self, limit: float) -> np.ndarray:
         """For each promise, the score that the threshold must stay above.

@@ -68,11 +68,11 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
 
 def _at_certificate(report: Report) -> Report:
     """Add the certified coverage to the curves, so that the page can open on it."""
-    coverage = report.certified_coverage
-    if coverage is None:
+    threshold, coverage = report.certified_threshold, report.certified_coverage
+    if threshold is None or coverage is None:
         return report
     changed = with_point(report, coverage)
-    changed.curves.thresholds[changed.task.coverages.index(coverage)] = report.certified_threshold
+    changed.curves.thresholds[changed.task.coverages.index(coverage)] = threshold
     changed.verdict = report.verdict  # the page must say what the terminal says
     return changed
 

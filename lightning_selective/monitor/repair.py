@@ -33,7 +33,7 @@ FitHead = Callable[[], tuple[Head, Report]]
 
 # The sample adds two columns to the rows' group columns. A row stays while its random lot is below its chance.
 _LOT, _CHANCE = "lot in the sample", "chance of being in the sample"
-_SHARED_FIELDS = ("is_validation", "setting", "table", "in_use", "look", "example")
+_SHARED_FIELDS = ("is_validation", "table", "in_use", "look", "example")
 
 
 class Sample:

@@ -16,7 +16,7 @@ from lightning_selective.errors import warn
 from lightning_selective.functional import SelectiveCurves, inputs, options, selective_curves
 from lightning_selective.functional.confidence import log_odds, predict
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.rows import class_ids
+from lightning_selective.functional.rows import Encoding, checked_rows, class_ids
 from lightning_selective.functional.tensors import without_casting
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.balancing import MIN_ROWS, Cells, tune
@@ -233,10 +233,10 @@ class BalancedHead(nn.Module):
         rule = rule_of(without_rows(self), refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
         refusal = FITTED_ROWS if self.has_seen(fingerprints.signatures(features)) else None
-        rows = CalibrationSet.from_tensors(
-            rule, scores, target, groups, num_groups, confidence, clusters, group_names, refusal=refusal
-        )
-        return certify(rows, **goal)
+        encoding = Encoding.checked(num_groups, rule.input_type, None, rule.decision_threshold)
+        encoded = checked_rows(encoding, scores, target, groups, confidence, clusters, is_own=False)
+        rows = CalibrationSet.decode(encoded, rule, options.check_group_names(group_names, num_groups))
+        return certify(rows._replace(refusal=refusal), **goal)
 
     def has_seen(self, signatures: Tensor) -> bool:
         """Whether any of the rows with these signatures fitted the head."""

@@ -14,6 +14,7 @@ from torch import nn
 from toys import loader, shortcut_model, shortcut_rows, trainer, watch
 
 from lightning_selective import BalancedHead, Certificate, SelectiveModel, Triage, evaluate
+from lightning_selective.certify.release import Judgement, Limits
 from lightning_selective.cli.commands import main
 
 FIXTURES = Path(__file__).parents[1] / "released/fixtures"
@@ -179,6 +180,22 @@ def test_groups_and_labels_match_by_name():
     assert not swapped.check(certificate).broken
     with pytest.raises(ValueError, match="not read as"):
         swapped.labels["bad"].check(certificate)
+
+
+def test_a_release_with_a_saved_rule_is_judged_at_its_threshold_and_for_its_label():
+    old, new = rows(0), rows(1)
+    options = {"labels": ["first", "second"], "groups": old.site}
+    several = evaluate(np.c_[old.logit, old.logit], np.c_[old.y, old.y], **options)
+    rule = several.labels["first"].certify(accuracy=0.95)
+    assert Judgement(several, shipped=rule).reservations == ["1 of the 2 labels were not checked: second."]
+
+    # The positives are right, but too unsure for the threshold that ships. At 80% coverage, most are answered.
+    rule = report_of(old).certify(accuracy=0.95)
+    new.loc[new.y == 1, "logit"] = rule.threshold
+    limits = Limits(min_worst_accuracy=0.8)
+    assert Judgement(report_of(new), limits).outcome != "failed"
+    (missed,) = (check for check in Judgement(report_of(new), limits, shipped=rule).checks if not check.passed)
+    assert "positives, 0 are answered" in missed.found
 
 
 def test_what_cannot_be_checked_is_refused():
