@@ -448,7 +448,7 @@ def selective_model_state(version: int, values: list[float]) -> dict[str, Any]:
         saved = _selective_model_from_numbers([*values, 0.5, 0, -1, 0] if version == 1 else values)
     rules = [{**gate["rule"], "threshold": gate["threshold"], "cuts": gate["band"]} for gate in saved["gates"]]
     claims = [gate["claim"] for gate in saved["gates"]]
-    return {**saved, "rules": rules, "claims": claims, "claimed_for": None, "is_type_stated": False}
+    return {**saved, "rules": rules, "claims": claims, "claimed_for": None}
 
 
 def _selective_model_from_numbers(values: list[float]) -> dict[str, Any]:
@@ -484,6 +484,5 @@ def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
         "_rules": [replace(rule, threshold=threshold, cuts=cuts) for rule, threshold, cuts, _ in gates],
         "_claims": [claim for *_, claim in gates],
         "_claimed_for": None,
-        "_is_type_stated": False,
-        "_scores_to_check": 16 if state.pop("_doubts_logits", False) else 0,
+        "_shown_type": None if state.pop("_doubts_logits", False) else state["input_type"],
     }

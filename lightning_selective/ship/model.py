@@ -88,7 +88,7 @@ class SelectiveModel(nn.Module):
         given: Mapping[Any, Any] = threshold if isinstance(threshold, Mapping) else {None: threshold}
         if not given:
             raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
-        for each in given.values():
+        for each in given.values():  # a repair's certificate brings its head
             head = head or getattr(getattr(each, "rule", None), "module", None)
         self._rules = [replace(_rule_of(each, label, head), module=None) for label, each in given.items()]
 
@@ -236,13 +236,14 @@ class SelectiveModel(nn.Module):
         else:
             preds, features = self._run(args, kwargs)
             scores = preds if self.rule.column is None else preds.flatten()
-            scores = scores[~scores[:, None].flatten(1).isnan().any(1)]
-            self._doubtful_scores += int(scores.numel())
+            has_nan = scores[:, None].flatten(1).isnan().any(1)
+            scores = scores[~has_nan]
             if not_probabilities(scores).any():
                 shown = "logits"
-            elif self._doubtful_scores >= _ENOUGH_SCORES:
+            elif self._doubtful_scores + scores.numel() >= _ENOUGH_SCORES:
                 shown = "probabilities"
             else:
+                self._doubtful_scores += int(scores.numel())
                 with torch.no_grad(), ending:  # a second pass, as any mode turns off a Transformer's fast path
                     self._run(args, kwargs)
             if shown == self.input_type:
@@ -281,7 +282,7 @@ class SelectiveModel(nn.Module):
         if self._heads or self.labels:
             raise ValueError("Only a SelectiveModel of one input and rule, and no head, can be scripted. Trace it.")
         scriptable = running.Scriptable(self.model, replace(self.rule, input_type=self.input_type))
-        if self.input_type == "logits" != self._shown_type:
+        if self.input_type == "logits" and self._shown_type != "logits":
             ending = str(torch.jit.script(scriptable.model).inlined_graph).rpartition("aten::linear")[2]
             if "aten::sigmoid" in ending or "aten::softmax" in ending:
                 raise ValueError("The model may return probabilities. Call it on a batch first, or pass `input_type`.")

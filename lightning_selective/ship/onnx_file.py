@@ -18,7 +18,6 @@ from lightning_selective.ship import running
 from lightning_selective.ship.parity import Call
 
 
-@torch.no_grad()
 def export(shipped: nn.Module, inputs: Call) -> Any:
     """Return the ONNX program of ``shipped.with_confidence``.
 
@@ -26,7 +25,8 @@ def export(shipped: nn.Module, inputs: Call) -> Any:
     wrong answers in silence. So the program is run at other lengths, and the length is fixed if it differs.
     """
     args, kwargs = inputs
-    shipped(*args, **kwargs)  # the exporter would hide a refusal inside an error of its own
+    with torch.no_grad():
+        shipped(*args, **kwargs)  # the exporter would hide a refusal inside an error of its own
     names = inspect.getfullargspec(shipped.forward).args[: len(args)]
     names += [f"inputs_{at}" for at in range(len(names), len(args))]  # those that `*args` takes
     module = nn.Module()
@@ -59,6 +59,7 @@ def export(shipped: nn.Module, inputs: Call) -> Any:
     return program_for(None)
 
 
+@torch.no_grad()
 def _check_other_lengths(program: Any, module: nn.Module, inputs: Call, length: int) -> None:
     """Compare the confidences at two shorter lengths, and at each one just outside what the exporter assumed."""
 

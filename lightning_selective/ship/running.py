@@ -43,8 +43,9 @@ def evaluation_mode(model: Any) -> Iterator[None]:
             threads, training = _borrowed.pop(id(model))
             if threads > 1:
                 _borrowed[id(model)] = threads - 1, training
-            for module in training if threads == 1 else ():
-                module.training = True
+            else:
+                for module in training:
+                    module.training = True
 
 
 def in_training_mode(model: Any) -> list[nn.Module]:
@@ -59,9 +60,10 @@ def find_layers(model: nn.Module, heads: Head) -> list[str]:
             "The model's weights are not those that the head was fitted on. Load those weights, or fit the head again "
             "with `trainer.validate`."
         )
-    outputs = [len(head.bias if heads is head else heads_of(heads))]
-    if outputs == [2] and heads is head:  # two classes may have one logit
-        outputs.append(1)
+    classes, width = head.weight.shape
+    outputs = [len(heads_of(heads))] if classes == 2 else []  # two classes may have one logit, and labels always do
+    if heads is head:
+        outputs.append(classes)
     fitting = {
         name: layer.weight
         for name, layer in model.named_modules()
@@ -69,7 +71,7 @@ def find_layers(model: nn.Module, heads: Head) -> list[str]:
         and not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
         and all(child == "parametrizations" for child, _ in layer.named_children())
         and layer.weight.ndim > 1
-        and layer.weight.numel() / head.weight.shape[1] in outputs
+        and layer.weight.numel() / width in outputs
     }
     marked = [
         name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights.tolist()

@@ -25,8 +25,7 @@ def comments(rows, length, names):
 @pytest.mark.parametrize(
     ("positional", "keywords"),
     [
-        (["input_ids", "token_type_ids", "attention_mask"], []),
-        (["input_ids"], ["attention_mask"]),
+        (["input_ids", "token_type_ids"], ["attention_mask"]),
         ([], ["attention_mask", "input_ids"]),
     ],
 )

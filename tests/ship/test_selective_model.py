@@ -63,6 +63,15 @@ def test_probabilities_are_not_taken_for_the_certified_logits(use):
             USES[use](SelectiveModel(wrong, certificate))
 
 
+def test_probabilities_that_no_operation_shows_are_refused_within_sixteen_rows():
+    shipped = SelectiveModel(nn.Identity(), 1.0)
+    assert shipped(torch.full([20], torch.nan))[1].all()
+    for _ in range(15):
+        shipped(torch.tensor([0.7]))
+    with pytest.raises(ValueError, match="return probabilities"):
+        shipped(torch.tensor([0.7]))
+
+
 def test_the_check_does_not_break_a_graph():
     shipped = SelectiveModel(net := shortcut_model().net.eval(), from_arrays(net))
     exported = torch.export.export(shipped, (X,), strict=True).module()
