@@ -470,7 +470,7 @@ class Report:
 
     def _mass_of(self, samples: CalibrationSet) -> np.ndarray:
         """How much each row counts in an average."""
-        group_mass = row_mass(self.curves.group_count, 0, self.task.group_weights)
+        group_mass = row_mass(self.curves.group_count, self.task.group_weights)
         return np.append(group_mass, 1)[samples.group]
 
     def coverage_at(self, threshold: float) -> float:

@@ -184,7 +184,7 @@ def curves_from_ranking(
     # The axes are [is positive, is correct, group, point]. The last group is all rows, the last point full coverage.
     table = counts[..., : points + 1].double().movedim(0, 2)
     size, positives = table.sum((0, 1)), table[1].sum(0)
-    mass = row_mass(size[:-1, -1], ranking.unassigned, weights)
+    mass = row_mass(size[:-1, -1], weights)
 
     # Clusters and unequal weights leave fewer independent rows (Kish, 1965).
     effect, effective_positives = torch.ones_like(size), positives.clone()

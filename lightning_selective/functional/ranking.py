@@ -69,7 +69,12 @@ class Ranking:
         """Return each row's weight as a whole number. It is 0 for a row that is left out."""
         by_group = self.total.new_ones(self.num_groups + 1)
         if weights is not None:
-            by_group = pad(row_mass(self.total[:-1].sum((1, 2)), self.unassigned, weights) * _TOTAL_MASS, (0, 1))
+            if self.unassigned:
+                raise BadValuesError(
+                    f"`group_weights` needs every row to be in exactly one group, but {self.unassigned:,} of them are "
+                    "in none or in several. Leave `group_weights` out."
+                )
+            by_group = pad(row_mass(self.total[:-1].sum((1, 2)), weights) * _TOTAL_MASS, (0, 1))
         by_cell = pad(by_group.long().repeat_interleave(4), (0, NUM_SLOTS))
         masses = by_cell.to(self.rows.cell.device).index_select(0, self.rows.cell)
         return masses if self.copies is None else masses * self.copies
@@ -100,15 +105,10 @@ class Ranking:
         return kept, moments[..., asked]
 
 
-def row_mass(sizes: Tensor, unassigned: int, weights: Weights) -> Tensor:
+def row_mass(sizes: Tensor, weights: Weights) -> Tensor:
     """Return ``[G]``: the weight of one row of each group, given the groups' sizes."""
     if weights is None:
         return torch.ones_like(sizes, dtype=torch.float64)
-    if unassigned:
-        raise BadValuesError(
-            f"`group_weights` needs every row to be in exactly one group, but {unassigned:,} of them are in none or in "
-            "several. Leave `group_weights` out."
-        )
     mass = (sizes.double().new_tensor(weights) / sizes).masked_fill(sizes == 0, 0.0)
     if sizes.any() and not mass.any():
         raise BadValuesError("`group_weights` is 0 for every group that has rows. Give one of them a positive weight.")

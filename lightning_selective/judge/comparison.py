@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pandas
 import torch
 from numpy.typing import ArrayLike
+from pandas import DataFrame, Index, factorize
+from pandas.api.types import infer_dtype
 from scipy.sparse import csr_array
 from scipy.special import ndtri
 
@@ -47,9 +48,9 @@ class Comparison:
     coverage: float
     delta: float
     lowest: tuple[float, ...]
-    _frame: Any
+    _frame: DataFrame
 
-    def to_frame(self) -> Any:
+    def to_frame(self) -> DataFrame:
         """A pandas DataFrame by group: ``baseline``, ``accuracy``, their ``difference``, and its ``low`` and ``high``.
 
         A group under ``min_rows``, or one that a model never answers, has no interval.
@@ -101,11 +102,11 @@ def _points(difference: float, low: float, high: float) -> str:
     return f"{100 * difference:+.1f} points (interval {100 * low:+.1f} to {100 * high:+.1f})"
 
 
-def _naming(start: str, frame: Any) -> list[str]:
+def _naming(start: str, frame: DataFrame) -> list[str]:
     return [f"{start} {listing(list(map(group_name, frame.index)))}."] if len(frame) else []
 
 
-def _changes(start: str, frame: Any) -> list[str]:
+def _changes(start: str, frame: DataFrame) -> list[str]:
     """A sentence for each of the largest changes, and one for the rest."""
     frame = frame.sort_values("difference", key=abs, ascending=False)
     largest = [
@@ -126,14 +127,14 @@ def _check_same_rows(new: CalibrationSet, baseline: CalibrationSet) -> None:
             )
 
 
-def check_same_order(table: Any, other: Any) -> None:
+def check_same_order(table: object, other: object) -> None:
     """Raise if two DataFrames hold the same ids, in their index or in a column, but in another order."""
-    if not (isinstance(table, pandas.DataFrame) and isinstance(other, pandas.DataFrame)):
+    if not (isinstance(table, DataFrame) and isinstance(other, DataFrame)):
         return
     columns = {"index": (table.index, other.index)}
     for name, column in table.items():
-        if name in other and pandas.api.types.infer_dtype(column) in ("integer", "string"):
-            columns[f"column {name!r}"] = pandas.Index(column), pandas.Index(other[name])
+        if name in other and infer_dtype(column) in ("integer", "string"):
+            columns[f"column {name!r}"] = Index(column), Index(other[name])
     for name, (ours, theirs) in columns.items():
         if not ours.equals(theirs) and ours.is_unique and set(ours) == set(theirs):
             raise ValueError(f"The {name} of the two tables has the same ids in another order. Sort both by it.")
@@ -147,18 +148,9 @@ class _Estimate(NamedTuple):
     """``[2, groups]``: the distances to the lower and to the upper end of its Wilson interval."""
     spread: np.ndarray
     """``√(n · accuracy · (1 − accuracy))``."""
-    residuals: Any
+    residuals: csr_array
     """Sparse ``[clusters, groups]``. Without clusters, each row is one."""
     norm: np.ndarray
-
-
-def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of a row and a group that it is in."""
-    if rows.members is None:
-        row = np.flatnonzero(rows.group < len(rows.group_names))
-        return row, rows.group[row].astype(int)
-    places = rows.of_groups()
-    return np.concatenate(places), np.arange(len(places)).repeat(list(map(len, places)))
 
 
 def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshold: float, z: float) -> _Estimate:
@@ -167,16 +159,17 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     kept = np.flatnonzero(is_kept[row])
     row, group = row[kept], group[kept]
     is_correct = rows.is_correct[row]
-    size = np.bincount(group, minlength=num_groups)
-    accuracy = np.bincount(group, is_correct, num_groups) / size
-    spread = np.sqrt(size * accuracy * (1 - accuracy))
+    size, correct = np.bincount(group, minlength=num_groups), np.bincount(group, is_correct, num_groups)
+    accuracy = correct / size
+    # This multiple of the residual changes no cosine. It is a whole number, so what cancels leaves no rounding error.
+    residual = is_correct * size[group] - correct[group]
+    spread = np.sqrt(correct * (1 - accuracy))
     unit = row
     if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
         packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster)
         moments = cluster_moments(packed.map(torch.from_numpy), ~is_kept, num_groups, 2)[0]
         unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
-    # Entries of the same cluster are summed. Dividing by `size`, as a residual is defined, would change no cosine.
-    residuals = csr_array((is_correct - accuracy[group], (unit, group)), shape=(rows.size, num_groups))
+    residuals = csr_array((residual, (unit, group)), shape=(rows.size, num_groups))  # which sums each cluster
     norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
     ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
     return _Estimate(accuracy, abs(ends - accuracy), spread, residuals, norm)
@@ -189,12 +182,13 @@ def compare(
     """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
     if new.cluster is not None and baseline.cluster is not None and not np.array_equal(new.cluster, baseline.cluster):
         # The same clusters may have other ids.
-        new, baseline = (rows._replace(cluster=pandas.factorize(rows.cluster)[0]) for rows in (new, baseline))
+        new, baseline = (rows._replace(cluster=factorize(rows.cluster)[0]) for rows in (new, baseline))
     _check_same_rows(new, baseline)
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))
-    row, group = _memberships(new)
+    members = new.of_groups()
+    row, group = np.concatenate(members), groups.repeat(list(map(len, members)))  # a row comes once for each group
     after = _estimate(new, row, group, thresholds[0], z)
     before = _estimate(baseline, row, group, thresholds[1], z)
     products = after.residuals.T @ before.residuals
@@ -211,7 +205,7 @@ def compare(
         difference = after.accuracy[ours] - before.accuracy[theirs]
         return np.stack([difference, difference - down, difference + up])
 
-    frame = pandas.DataFrame({"baseline": before.accuracy, "accuracy": after.accuracy})
+    frame = DataFrame({"baseline": before.accuracy, "accuracy": after.accuracy})
     frame[["difference", "low", "high"]] = interval(groups, groups).T
     frame.loc[~is_judged, ["low", "high"]] = np.nan
 
@@ -220,5 +214,5 @@ def compare(
     if len(answered) and answered.difference.notna().all():
         difference, low, _ = interval(answered.index, answered.baseline.idxmin()).min(1).tolist()
         lowest = difference, low, float(interval(answered.accuracy.idxmin(), answered.index)[2].max())
-    frame.index = pandas.Index(new.group_names, name="group")
+    frame.index = Index(new.group_names, name="group")
     return Comparison(coverage, delta, lowest, frame)

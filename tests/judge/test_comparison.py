@@ -202,3 +202,16 @@ def test_the_audit_compares_with_a_baseline_file(capsys, tmp_path):
     for flags, cause in ([], "targets differ"), (["--on", "id"], "same keys"):
         assert main([*command, "--target", "y", *flags]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_a_group_within_one_cluster_shows_no_correlation():
+    """Its residuals sum to 0 there, and rounding errors must not stand in for them."""
+    for seed in range(8):
+        frame = two_models(90, seed)
+        clusters = frame.patient.where(frame.g > 0, -1)
+        new, old = (evaluate(frame[model], frame.y, frame.g, clusters=clusters) for model in ("new", "old"))
+        before, after, difference, low, _ = new.compare(old, coverage=1.0).to_frame().iloc[0]
+        z = norm.isf(0.05 / 6)
+        assert low == pytest.approx(
+            difference - math.hypot(after - wilson(after, 1, z)[0], wilson(before, 1, z)[1] - before)
+        )
