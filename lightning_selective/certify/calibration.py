@@ -166,7 +166,7 @@ def subject_of(promise: Promise) -> str:
 
 def places_of(codes: np.ndarray, size: int) -> list[np.ndarray]:
     """For each code under ``size``, the indices that hold it."""
-    order = codes.argsort(kind="stable")
+    order = codes.astype(np.min_scalar_type(size)).argsort(kind="stable")  # small integers sort in linear time
     return np.split(order, codes[order].searchsorted(np.arange(1, size + 1)))[:size]
 
 

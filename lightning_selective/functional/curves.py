@@ -110,6 +110,7 @@ class SelectiveCurves(NamedTuple):
         return f"<SelectiveCurves of {groups:,} groups at {points:,} coverages: read fields such as .group_accuracy>"
 
     def _large(self, values: Tensor) -> Tensor:
+        """Blank the values of the groups that are too small to judge."""
         return values.masked_fill(self.group_is_small[:, None], torch.nan) if len(self.group_is_small) else values
 
     @property
@@ -178,7 +179,8 @@ def curves_from_ranking(
     edges = _confidence_edges(probes)
     # One pass counts at the thresholds, then at full coverage, and then at the inner edges of the margins' histogram.
     counts, moments = ranking.count(torch.cat([thresholds, pad(edges[1:-1], (1, 0), value=-torch.inf)]))
-    wrong_by_bin, correct_by_bin = -pad(counts[:-1, ..., points:].sum(1), (0, 1)).diff().movedim(1, 0)
+    above_edges = counts[:-1, ..., points:].sum(1)
+    wrong_by_bin, correct_by_bin = -pad(above_edges, (0, 1)).diff().movedim(1, 0)
     margins = edges - edges[0]
 
     # The axes are [is positive, is correct, group, point]. The last group is all rows, the last point full coverage.
@@ -221,6 +223,7 @@ def curves_from_ranking(
             "the confidences between 0.01 and 100 with an increasing function, such as the logit of a probability."
         )
 
+    # The result has the requested points only.
     def pooled(rates: Tensor) -> Tensor:
         return rates[-1, :-1].float()
 
@@ -333,7 +336,7 @@ def _areas(rows: Rows, masses: Tensor, chosen: Tensor) -> Tensor:
     step = (-rows.confidence[chosen]).unique(return_inverse=True)[1] + 1  # the curve starts with no row kept
     kept, errors = (step.bincount(part, 1).cumsum(0) for part in (mass, mass * is_wrong))
     risk = errors / kept
-    risk[0] = risk[:2][-1]
+    risk[0] = risk[:2][-1]  # at coverage 0 it repeats the first value, if there is one
     return torch.trapezoid(torch.stack([risk, errors / kept[-1]]), kept) / kept[-1]
 
 

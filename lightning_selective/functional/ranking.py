@@ -49,8 +49,8 @@ class Ranking:
 
     def _tally(self, column: Tensor | int, width: int) -> tuple[Tensor, Tensor]:
         """Count the rows by their cell and their ``column``. Return the table of the groups, and that of the slots."""
-        end = first_slot(self.num_groups) * width
-        counts = (self.rows.cell * width).add_(column).bincount(self.copies, end + NUM_SLOTS * width).cpu().long()
+        place, end = torch.add(column, self.rows.cell, alpha=width), first_slot(self.num_groups) * width
+        counts = place.bincount(self.copies, end + NUM_SLOTS * width).cpu().long()
         return counts[:end].view(-1, 2, 2, width), counts[end:]
 
     def _by_group(self, counts: Tensor, column: Tensor | int) -> Tensor:
@@ -133,7 +133,7 @@ def _quantiles(confidence: Tensor, masses: Tensor | None, budgets: Tensor) -> Te
     """
     if masses is None and confidence.is_cpu:  # NumPy sorts values many times faster than torch
         return torch.from_numpy(np.sort(confidence.numpy()))[budgets]
-    if masses is not None and _are_many(confidence):  # sort only the buckets in which a budget runs out
+    if _are_many(confidence) and masses is not None:  # sort only the buckets in which a budget runs out
         bucket = _buckets(confidence)
         weight = masses.new_zeros(_BUCKETS).index_add_(0, bucket, masses)
         found = torch.searchsorted(weight.cumsum(0), budgets, right=True)

@@ -70,16 +70,16 @@ class Comparison:
         return f"{start} is {outcome}: {_points(difference, low, high)}."
 
     def losses(self, model: str = "model") -> list[str]:
+        """Name the groups that get no more answers, or less accurate ones."""
         frame = self._frame
-        unanswered = frame[frame.accuracy.isna() & frame.baseline.notna()]
-        return _naming(f"The {model} no longer answers", unanswered) + _changes(
-            f"The {model} loses", frame[frame.high < 0]
-        )
+        unanswered, worse = frame[frame.accuracy.isna() & frame.baseline.notna()], frame[frame.high < 0]
+        return _naming(f"The {model} no longer answers", unanswered) + _changes(f"The {model} loses", worse)
 
     def gains(self, model: str = "model") -> list[str]:
+        """Name the groups that only now get answers, or get more accurate ones."""
         frame = self._frame
-        answered = frame[frame.accuracy.notna() & frame.baseline.isna()]
-        return _naming(f"The {model} now answers", answered) + _changes(f"The {model} gains", frame[frame.low > 0])
+        answered, better = frame[frame.accuracy.notna() & frame.baseline.isna()], frame[frame.low > 0]
+        return _naming(f"The {model} now answers", answered) + _changes(f"The {model} gains", better)
 
     @property
     def lines(self) -> list[str]:

@@ -98,7 +98,7 @@ def find(
 
     class_rates, p_sacrificed = _test_classes(curves, point, min_gap)
     p_backwards = _test_confidence(curves, point) if is_own_confidence else 1.0
-    least = float(min(p_serious.min(), p_sacrificed.min(), p_backwards))
+    least = min(*p_serious.tolist(), *p_sacrificed.tolist(), p_backwards)
 
     by_point = (
         curves.group_kept,

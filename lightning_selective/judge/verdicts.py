@@ -160,7 +160,7 @@ def judge_curves(
     if not by_class.any():
         return Verdict(groups, without_results("There are no rows to judge."))
 
-    p_value = 0.0 if useless else found.p_value
+    p_value = 0.0 if useless else found.p_value  # it is under 1 only if something is serious
     status: Status = "caution" if any(group.has_finding for group in found.groups) else "ok"
     if p_value < 1:
         status = "serious"
