@@ -77,7 +77,7 @@ def _accuracies(models: list[Report], classes: list[str], coverage: float) -> li
         columns = {
             "lowest group": [each.curves.min_group_accuracy[at] for each in models],
             "average": [each.curves.accuracy[at] for each in models],
-            **{classes[label]: by_class[:, label] for label in sorted(change.argsort()[:_MOST_CLASSES])},
+            **{classes[label]: list(by_class[:, label]) for label in sorted(change.argsort()[:_MOST_CLASSES])},
         }
         rows += [[f"{name} at {percent(point, 0)}", *map(percent, values)] for name, values in columns.items()]
     return rows

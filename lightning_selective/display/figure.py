@@ -6,7 +6,7 @@ A panel sets no font, grid or palette, so it takes the style of its axes. Users'
 import io
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib import rcParams
@@ -35,7 +35,7 @@ Colours = dict[int, Any]
 # The look of every figure
 
 
-def new_figure(width: float, height: float, layout: str | None = "constrained") -> Figure:
+def new_figure(width: float, height: float, layout: Literal["constrained"] | None = "constrained") -> Figure:
     return Figure((width, height), dpi=100, facecolor="white", layout=layout)
 
 
@@ -89,7 +89,7 @@ def _line(axes: Axes, summary: Summary, series: Series, name: str, width: float,
 def _group_line(key: str, axes: Axes, summary: Summary, index: int, colours: Colours) -> Legend:
     """Draw one group's series. The worst group's is thicker, and an accuracy has its interval."""
     group = summary["groups"][index]
-    series = {**group, **group["rates"]}[key]
+    series: Any = {**group, **group["rates"]}[key]
     if index not in colours:
         return _line(axes, summary, series, "others", 0.5, color=_MUTED, zorder=1.8)
     if key == "accuracy":
@@ -103,7 +103,7 @@ def _draw_rate(key: str, axes: Axes, summary: Summary, colours: Colours) -> Lege
     legend = []
     for index in range(len(summary["groups"])):
         legend += _group_line(key, axes, summary, index, colours)
-    average = {**summary, **summary["rates"]}.get(key)
+    average: Any = {**summary, **summary["rates"]}.get(key)
     if average:
         legend += _line(axes, summary, average, "average", 0.8)
     return legend

@@ -95,7 +95,7 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
     if report.rule.classes == 2:
         fields += _BINARY_RATES
     if report.labels:
-        coverages, fields = sorted(coverages, key=lambda each: abs(each - 0.8))[:1], ["accuracy", "sensitivity"]
+        coverages, fields = tuple(sorted(coverages, key=lambda each: abs(each - 0.8)))[:1], ["accuracy", "sensitivity"]
     points, reports = _points(report, coverages), report.by_label.values()
     overall = list(map(_overall, reports))
     values = _worst(overall)

@@ -68,7 +68,7 @@ def summarize(
     verdict = verdict or verdicts.verdict(curves, group_names)
     requested = curves.requested_coverage.double().numpy().round(6)
     points = np.argsort(-requested, kind="stable")
-    if only is not None:
+    if only:
         points = points[np.isin(requested[points], np.round(only, 6))]
 
     def series(values: Tensor) -> Any:
@@ -91,9 +91,6 @@ def summarize(
         for index in sorted(urgency)
     ]
     thresholds = curves.thresholds.numpy()[points]
-    rules = None
-    if rule is not None and not np.isnan(thresholds).any():
-        rules = [rule.describe(threshold) for threshold in thresholds.tolist()]
     summary: Any = dict.fromkeys(Summary.__annotations__)
     summary.update(
         version=VERSION,
@@ -103,7 +100,6 @@ def summarize(
         requested=requested[points].tolist(),
         # As text, because JSON has no infinity; with every digit, because users copy thresholds.
         thresholds=list(map(str, thresholds)),
-        rules=rules,
         coverage=series(curves.coverage),
         accuracy=series(curves.accuracy),
         rates={rate: series(getattr(curves, rate)) for rate in rates},
@@ -112,6 +108,8 @@ def summarize(
         margin_edges=[edge if math.isfinite(edge) else None for edge in curves.margin_edges.tolist()],
         labels={},
     )
+    if rule and not np.isnan(thresholds).any():
+        summary["rules"] = list(map(rule.describe, thresholds.tolist()))
     return summary
 
 
@@ -119,7 +117,7 @@ def _listed(values: np.ndarray) -> Any:
     """Make a list for JSON. Rates get six decimals, and NaN becomes None."""
     if values.dtype.kind == "f":
         values = values.astype(float).round(6)
-    return np.where(np.isfinite(values), values, None).tolist()
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
 
 
 def _lowest(curves: SelectiveCurves, verdict: verdicts.Verdict, points: np.ndarray) -> list[dict[str, Any]]:
