@@ -43,8 +43,8 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
     reports = {} if report.problem else report.by_label
     shown = {label: _at_certificate(each) for label, each in reports.items()}
     whole = replace(report, labels=shown) if report.labels else shown.get("", report)
-    certified = [each.certified_coverage for each in reports.values()]
-    summary = summarize_report(whole, coverages=[report.coverage, *filter(None, certified)])
+    opening = [each.certified_coverage or report.coverage for each in reports.values()]
+    summary = summarize_report(whole, coverages=opening)
     # The page opens on a label that has a rule, and of those on the most urgent.
     first = max(reports, key=lambda label: (bool(reports[label].claim), label == summary["label"]), default="")
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
