@@ -228,7 +228,7 @@ def _is_an_attribute(other: Column, codes: np.ndarray) -> bool:
     returns = jumps + 1 - len(pd.unique(of_code))
     changes = np.count_nonzero(other.bins != of_code[codes])
     changes_by_chance = jumps * (len(codes) / len(of_code) - 1)
-    return returns >= 3 and changes + 1 < changes_by_chance / 10
+    return bool(returns >= 3 and changes + 1 < changes_by_chance / 10)
 
 
 def _clustering_of_errors(codes: np.ndarray, residuals: np.ndarray) -> float:

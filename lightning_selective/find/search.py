@@ -42,8 +42,8 @@ class Proposal:
     def members(self, rows: CalibrationSet) -> np.ndarray:
         """Which rows are of the class and meet the conditions."""
         inside = rows.target == self.label
-        for column, condition in self.conditions:
-            inside &= column.meets[column.bins[rows.table_row], condition]
+        for column, place in self.conditions:
+            inside &= column.meets[column.bins[rows.table_row], place]
         return inside
 
     def rule(self) -> dict[Key, Any]:
@@ -72,10 +72,13 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     wanted = columns_of(report.table, keys)
     if len(wanted) > MAX_COLUMNS:
         raise ValueError(f"The search takes at most {MAX_COLUMNS} columns. Choose some with `columns`.")
+
+    # Read the table. Rows are put in its order, so that their order of arrival does not matter.
     rows = rows.take(np.argsort(rows.table_row, kind="stable"))
     sample = rows.take(np.arange(0, rows.size, 1 + rows.size // 5000))
     table, reasons, possible_ids = _read_table(report.table, sample, [*(keys or ()), *report.task.scheme.keys])
 
+    # Find the independent units: the user's clusters, else an id that repeats, else the rows of the table.
     notes, cluster = [], report.task.cluster
     # In the callback, clusters that the user did not name are batch rows, which the table's rows number better.
     if rows.cluster is not None and (cluster is not None or getattr(report.held_out, "table_rows", None) is None):
@@ -91,6 +94,8 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
             cluster, units = ids[0].key, roles.units_of(ids[0], rows)
             notes.append(f"The values of {cluster!r} repeat as ids do, so rows that share one count as a cluster.")
     rows = rows._replace(cluster=units)
+
+    # Choose the columns to search.
     reasons[cluster] = "it names the clusters"
     left_out = {key: reasons[key] for key in wanted if reasons[key]}
     columns = [table[key] for key in wanted if key not in left_out]
@@ -110,10 +115,12 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     for family in families.values():
         findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))
 
+    # Say what was found.
     where = f"in {len(columns):,} column(s), when {percent(is_kept.mean(), 0)} of the rows are answered"
     if findings:
-        summary = f"Found {len(findings)} failing group(s) {where}."
-        summary += f" The chance that any is false is at most {100 * delta:g}%."
+        summary = (
+            f"Found {len(findings)} failing group(s) {where}. The chance that any is false is at most {100 * delta:g}%."
+        )
         notes.append(
             "Each accuracy is of the half of the rows that did not suggest the group. A real risk factor shows up too, "
             "so a finding need not be a flaw of the model. Groups that overlap these were skipped, and may fail too."
@@ -217,17 +224,18 @@ def _propose(columns: Sequence[Column], rows: CalibrationSet) -> list[Proposal]:
         wrong, right = (_count_pairs(columns, part)[first, second] for part in (errors, successes))
         scores = _g_statistic(wrong, right, len(errors), len(successes))
         scores -= _pair_penalty(len(conditions)) * (first != second)
-        best = np.argsort(-scores)[:_SHORTLIST]
-        for at in np.union1d(best, np.flatnonzero((first == second) & (scores > 4)))[::-1]:
-            if scores[at] > 0:
-                pair = [conditions[each] for each in sorted({first[at], second[at]})]
-                found.append(Proposal(scores[at], label, pair))
+        # The pairs of one strong condition may fill the shortlist, so clear single conditions are always on it.
+        is_listed = (first == second) & (scores > 4)
+        is_listed[np.argsort(-scores)[:_SHORTLIST]] = True
+        for at in np.flatnonzero(is_listed & (scores > 0))[::-1]:
+            pair = [conditions[each] for each in sorted({first[at], second[at]})]
+            found.append(Proposal(scores[at], label, pair))
     return _without_repeats(found, rows.take(~rows.is_correct), _MOST_PROPOSALS)
 
 
 def _count_pairs(columns: Sequence[Column], table_rows: np.ndarray) -> np.ndarray:
     """How many of these rows meet each two conditions."""
-    counts = np.float64(0)
+    counts = np.zeros(1)
     for chunk in np.array_split(table_rows, 1 + len(table_rows) // _CHUNK):
         meets = np.hstack([column.meets.take(column.bins[chunk], 0) for column in columns]).astype(np.float32)
         counts = counts + (meets.T @ meets).astype(float)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence, Sized
 from datetime import date, datetime, time
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,10 +60,6 @@ class Coded(NamedTuple):
         """Return one entry for each row, from one for each value."""
         return torch.as_tensor(per_value)[torch.from_numpy(self.codes)]
 
-    def count(self, is_counted: Sequence[bool]) -> int:
-        """Count the rows whose value is marked."""
-        return int(np.asarray(is_counted)[self.codes].sum())
-
 
 def distinct(column: Any) -> Coded:
     """Read a list, array or tensor, or a pandas, Arrow or polars column. Python code runs once for each value."""
@@ -116,8 +111,8 @@ def storable(value: Any) -> Any:
 
 def as_number(value: Any) -> float | None:
     """Return the number that a plain value is, or that its text spells. "yes" and "true" are 1."""
-    if isinstance(value, Real):
-        return value  # type: ignore[return-value]
+    if isinstance(value, int | float):
+        return value
     try:
         number = float(TRUTH_WORDS.get(value.lower(), value))
     except (AttributeError, ValueError):
@@ -161,12 +156,11 @@ def number_groups(values: Any) -> tuple[Tensor, list[str]]:
         (tensor([1, 0, 1]), ['group 2019', 'group 2021'])
     """
     column = distinct(values)
-    missing = column.count([value in (None, -1, -100) for value in column.values])
+    missing = column.spread([value in (None, -1, -100) for value in column.values]).sum()
     if missing:
         raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
     positions = {value: position for position, value in enumerate(sorted_values(column.values))}
-    ids = column.spread([positions[value] for value in column.values])
-    return ids, [_name(value) for value in positions]
+    return column.spread(list(map(positions.get, column.values))), list(map(_name, positions))
 
 
 def _name(value: Any) -> str:
@@ -174,4 +168,4 @@ def _name(value: Any) -> str:
         return str(storable(value))
     if value % 1:
         raise BadValuesError(f"`groups` has the fraction {value}. Cut it into bands: Groups.from_table(..., cuts=...).")
-    return f"group {value:.0f}" if isinstance(value, float) else f"group {value}"
+    return f"group {int(value)}"

@@ -55,7 +55,7 @@ class Column:
 
     def _encode_values(self, column: Coded) -> Tensor:
         found = list(map(self._encode_value, column.values))
-        codes = column.spread(np.int64(found))
+        codes = column.spread(np.array(found, dtype=np.int64))
         if self.BAD in found:
             example = column.values[found.index(self.BAD)]
             raise BadValuesError(self.describe_bad(self._count_bad(codes), f" One such value is {example!r}."))

@@ -94,19 +94,19 @@ class Groups:
         self.attributes = _a_dict("attributes", attributes)
         self.flags = _a_list("flags", flags)
         self.rules = {str(name): _read_rule(rule) for name, rule in _a_dict("rules", rules).items()}
-        self.by_label = None if by_label is None else list(map(str, _a_list("by_label", by_label)))
+        self.by_label = None if by_label is None else list(map(str, _a_list("by_label", by_label, may_be_empty=False)))
         self.intersections, self.cluster, self.searched = intersections, cluster, searched
         self.min_rows = options.check_int("min_rows", min_rows, 1)
         self.is_described, self.is_crossed = True, by_label is not None
 
-        # Every group is a rule: one condition on each of some columns.
+        # Every group is a rule: one condition on each of some columns. A flag's condition is True.
         listed = self._listed()
         groups = list(islice(self._each_group(listed), MAX_GROUPS + 1))
         self.are_classes = not groups
         if self.are_classes and cluster is None:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
         self._name_groups([name for name, _ in groups])
-        self._make_columns(listed, [rule for _, rule in groups])
+        self._make_readers(listed, [rule for _, rule in groups])
 
     def _listed(self) -> dict[Key, list[Any]]:
         """Return each attribute's values as conditions."""
@@ -140,6 +140,7 @@ class Groups:
         return [*alone, *given]
 
     def _name_groups(self, names: list[str]) -> None:
+        """Set `names`, with each name repeated for each label if the groups are split by label."""
         if self.by_label is not None:
             names = list(map("/".join, product(self.by_label, names))) or self.by_label
         if len(names) > MAX_GROUPS and not self.are_classes:
@@ -150,7 +151,8 @@ class Groups:
             )
         self.names = options.check_group_names(names or None, len(names))
 
-    def _make_columns(self, listed: dict[Key, list[Any]], rules: list[dict[Key, Any]]) -> None:
+    def _make_readers(self, listed: dict[Key, list[Any]], rules: list[dict[Key, Any]]) -> None:
+        """Make a reader for each column that the ``rules``, one for each group, or the cluster name."""
         self.readers: dict[Key, Any] = {}
         # Two groups overlap if their conditions share a bin in every column.
         can_share = np.ones((len(rules), len(rules)), dtype=bool)
@@ -324,7 +326,8 @@ def _cross_with_label(members: Tensor, label: Tensor, classes: int) -> Tensor:
 
 
 def _a_list(name: str, values: Any, may_be_empty: bool = True) -> list[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not (may_be_empty or len(values)):
+    is_a_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    if not is_a_list or not (may_be_empty or len(values)):
         raise TypeError(f"`{name}` must be a list of values, got {values!r}.")
     return list(values)
 
@@ -345,16 +348,17 @@ def _read_condition(key: Key, given: Any) -> Any:
     """Return a user's condition as a `Band`, or as a value that JSON can hold."""
     if not isinstance(given, tuple | list | set | range | Mapping):
         return storable(plain(given))
-    ends = [None if end in (-math.inf, math.inf) else storable(plain(end)) for end in given]
-    limits = [as_seconds(end) if isinstance(end, str) else end for end in ends if end is not None]
+    ends = [storable(plain(end)) for end in given]
+    limits: list = [as_seconds(end) if isinstance(end, str) else end for end in ends if end is not None]
     if not isinstance(given, tuple | list) or len(ends) != 2 or None in limits:
         raise TypeError(
             f"A condition on {key!r} must be one value, None, or a band: a pair of numbers or of dates. Got {given!r}. "
             "For several values, write a rule for each."
         )
-    if limits != sorted(set(limits)) or given[0] == math.inf or given[1] == -math.inf:
+    if limits != sorted(set(limits)):
         raise ValueError(f"A band of {key!r} must go from a lower end up to a higher one, got {given!r}.")
-    return Band(*ends)
+    low, high = ends
+    return Band(None if low == -math.inf else low, None if high == math.inf else high)
 
 
 def _name(key: Key, given: Any, condition: Any) -> str:

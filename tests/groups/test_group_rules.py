@@ -190,3 +190,20 @@ def test_the_users_table_is_kept_but_never_pickled():
     assert b"Private" not in saved.getvalue()
     (again,) = pickle.loads(pickle.dumps(tables))["val"]
     assert again.rows == 2 and again.metadata is None and again["sex"].equal(tables["val"][0]["sex"])
+
+
+def test_overlap_and_members_of_random_rules_against_a_literal_test():
+    rng, conditions = np.random.default_rng(0), [None, 1, 2, (None, 1), (1, 3), (2, None), (2.5, 4)]
+    cells = [None, 0, 1, 1.5, 2, 2.2, 2.7, 3.5, 5]
+    table = {"x": [x for x in cells for _ in cells], "y": cells * len(cells)}
+
+    def meets(cell, condition):
+        if not isinstance(condition, tuple):
+            return cell == condition
+        return cell is not None and (condition[0] or -9) <= cell < (condition[1] or 9)
+
+    for _ in range(100):
+        rules = [{key: conditions[rng.integers(7)] for key in ("x", "y", "xy")[rng.integers(3)]} for _ in range(2)]
+        rows = [[row for row in range(81) if all(meets(table[key][row], rule[key]) for key in rule)] for rule in rules]
+        groups = Groups(rules=dict(zip("ab", rules, strict=True)))
+        assert members(groups, table) == rows and groups.overlaps == bool(set(rows[0]) & set(rows[1]))
