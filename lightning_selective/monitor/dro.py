@@ -84,10 +84,10 @@ class DroTraining:
         step.tracer.replacement = loss
         outputs = self._networks.run(step.tracer, run, *args)
         step.tracer.raise_failure()
-        self._sees_gradients = loss.pairing is not None
+        self._sees_gradients = loss.comparison is not None
         if loss.scores or trainer.global_step != steps_before or not self._is_skip(outputs):
             loss.check_step()
-            self._networks.learn()
+            self._networks.learn(step.tracer)
             self._is_finite = loss.scores[0].detach().isfinite().all()
             self._batch_number = number
             self._check_layout(may_learn=True)

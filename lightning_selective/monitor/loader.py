@@ -62,12 +62,8 @@ class Evaluation:
             run.readers[key] = StepReader(
                 module,
                 internals.STEP_NAMES[self._stage],
-                predict_fn=settings.predict_fn,
-                labels=settings.num_labels,
-                has_threshold=settings.has_threshold,
-                mc_passes=settings.mc_passes,
+                settings,
                 keeps_features=fits_head or head is not None,
-                repair_layer=None if repair is None else repair.layer,
                 is_compiled=internals.is_compiled(module),
                 context=partial(internals.step_context, trainer, self._stage),
             )

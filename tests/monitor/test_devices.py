@@ -28,6 +28,7 @@ from benchmarks.measure import CountsOperations
 from lightning_selective import functional as F
 from lightning_selective.functional.tensors import add_counts
 from lightning_selective.metrics.processes import Processes
+from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing.reader import StepReader
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer
@@ -92,14 +93,17 @@ def test_tracing_and_tallying_never_read_a_value():
     model, (x, y, g) = Model().to("meta"), (column.to("meta") for column in data(16))
     batch = {"x": x, "y": y, "a": g, "b": x[:, 0], "c": g}
 
-    def run():
+    def run(batch):
         order = batch["x"][:, 0].argsort()
         losses = torch.nn.functional.cross_entropy(model(x)[order].repeat(2, 1), y[order].repeat(2), reduction="none")
         return (losses * (g[order].repeat(2) > 0)).mean()
 
-    reader, step = StepReader(model, "validation_step"), Step(batch, groups, None, Tracer())
+    reader, step = (
+        StepReader(model, "validation_step", Settings(Task.checked(groups), {})),
+        Step(batch, groups, None, Tracer()),
+    )
     reader.route = "an earlier batch"  # only the first is checked by value
-    predictions = reader.read(step, reader.run(step, run), "val", None, 0)
+    predictions = reader.read(step, reader.run(step, run, batch), "val", None, 0)
     monitor = ls.SelectiveMonitor.for_task(Task.checked(groups), Processes(torch.device("meta")))
     monitor.add(predictions)
     monitor.check(values=False)

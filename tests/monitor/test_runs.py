@@ -225,14 +225,14 @@ def test_a_pinned_buffer_may_be_refilled_while_its_copy_is_pending():
 @pytest.mark.parametrize(
     "place",
     [
-        "pairing.Pairings.of_loss",
-        "pairing.Pairings.of_metric",
-        "networks.Networks._skip",
+        "comparisons.Comparisons.of_loss",
+        "comparisons.Comparisons.of_metric",
+        "networks._skip",
         "networks.Networks.learn",
         "tracer.Tracer._layer",
-        "tracer.Tracer._before_write",
-        "facts.Memory.facts_of",
-        "reader.choose",
+        "values.Memory.before_write",
+        "values.Memory.look_up",
+        "choosing.Chooser.read",
     ],
 )
 def test_a_tracer_that_fails_on_a_later_batch_gives_the_right_number_or_none(place, monkeypatch):

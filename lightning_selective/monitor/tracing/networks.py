@@ -1,4 +1,4 @@
-"""Wrapping the calls of a step's modules, to skip what need not be traced.
+"""Wraps the calls of a step's modules, to skip what need not be traced.
 
 The first batch is traced whole, and shows which modules only turn inputs into scores. From then on the tracer steps
 aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from lightning_selective.monitor.tracing import private
-from lightning_selective.monitor.tracing.choosing import is_internal
-from lightning_selective.monitor.tracing.facts import UNKNOWN, Facts, Layer
+from lightning_selective.monitor.tracing.lineage import Lineage
 from lightning_selective.monitor.tracing.patches import CALL, Patches
+from lightning_selective.monitor.tracing.propagation import union
 from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.trails import Trail
+from lightning_selective.monitor.tracing.values import Comparison, Layer, Value
 
 _METRIC_PACKAGES = ("torchmetrics.classification", "torchmetrics.segmentation", "lightning_selective.metrics")
 # These compute differently under any torch function mode.
@@ -31,10 +31,17 @@ class _ModuleCall(NamedTuple):
 
     method: Method
     depth: int
-    inputs: list[Facts]
-    outputs: list[Facts]
-    pairings: list[Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    comparisons: list[Comparison]
     """Those that were recorded during the call."""
+
+    def only_makes_scores(self, traced_layers: Iterable[Layer]) -> bool:
+        """Tell whether each output comes from a new layer, other than ``traced_layers``, and nothing else happened."""
+        given = union(self.inputs, "layers").union(traced_layers)
+        are_new = [value.layers and not value.layers & given for value in self.outputs]
+        are_plain = [value.is_linear for value in self.inputs + self.outputs]
+        return bool(are_new) and all(are_new) and all(are_plain) and all(each.is_internal for each in self.comparisons)
 
 
 class Networks:
@@ -46,16 +53,13 @@ class Networks:
         self._methods += [(each, "generate") for each in modules if hasattr(type(each), "generate")]
         self._metrics = list(filter(_is_metric, modules))
         self._loggers = [each for each in modules[:1] if hasattr(each, "log")]
-        self._calls: list[_ModuleCall] = []
-        self._skipped: dict[Method, _ModuleCall] = {}
+        self._skipped: dict[Method, tuple[frozenset[int], list[Value]]] = {}
+        """For each method that is not traced, the batch's tensors that it was given, and what it returned."""
         self._named, self._has_learned = named, False
-        self.named_layers: list[Any] = []
-        """The layers that the named module ran in this step. Its weight may be computed anew at each call."""
         self.has_compiled_part = is_compiled or any(map(private.is_compiled, modules))
 
     def run(self, tracer: Tracer, step: Callable[..., Any], *args: Any) -> Any:
         """Return ``step(*args)``, traced."""
-        self._calls, self.named_layers = [], []
         with Patches() as patches:
             for method in self._methods:
                 patches.wrap(*method, partial(self._call, tracer, method))
@@ -66,7 +70,7 @@ class Networks:
                 patches.wrap(module, "log", partial(_log, tracer))
             with tracer:
                 outputs = step(*args)
-        tracer.note_returned(outputs)
+        tracer.sums.note_returned(outputs)
         return outputs
 
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -74,79 +78,84 @@ class Networks:
         if not _is_tracing(tracer) or is_running_step(module):
             return run(*args, **kwargs)
         with tracer.bookkeeping():
-            inputs = [tracer.memory.facts_of(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
-        known = self._skipped.get(method)
-        outputs = known.outputs if known and _columns_of(inputs) <= _columns_of(known.inputs) else []
+            inputs = [tracer.memory.look_up(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
+        columns, outputs = self._skipped.get(method, (frozenset(), []))
+        if not union(inputs, "columns") <= columns:
+            outputs = []
         if outputs or _is_opaque(module):
             shows_losses = not outputs and private.is_compiled(module)
             result = run(*args, **kwargs) if shows_losses else _untraced(tracer, run, *args, **kwargs)
             with tracer.bookkeeping():
-                self._skip(tracer, inputs, outputs, result)
+                _skip(tracer, inputs, outputs, result)
             return result
 
-        start = len(tracer.pairings.found)
+        start = len(tracer.comparisons.found)
         tracer.depth += 1
         try:
             result = run(*args, **kwargs)
         finally:
             tracer.depth -= 1
         with tracer.bookkeeping():
-            self._note_call(tracer, method, inputs, result, tracer.pairings.found[start:])
+            outputs = _as_part_of_the_model(tracer, inputs, result)
+            if module is self._named:
+                tracer.named_layers.append(tracer.last_layer)
+            if not self._has_learned:
+                made = tracer.comparisons.found[start:]
+                tracer.module_calls.append(_ModuleCall(method, tracer.depth, _lasting(inputs), _lasting(outputs), made))
         return result
 
-    def _note_call(self, tracer: Tracer, method: Method, inputs: list[Facts], result: Any, made: list[Any]) -> None:
-        # What a module adds to its own output before it returns, such as a bias, is part of the model.
-        adjusted = max((facts.adjusted for facts in inputs), default=0)
-        outputs = []
-        for tensor, _ in tensors_in(result):
-            facts = tracer.memory.facts_of(tensor)
-            if facts.adjusted > adjusted:
-                facts = tracer.memory.revise(tensor, facts._replace(adjusted=adjusted))
-            if facts.source is not None:
-                source = facts.source
-                source.facts = source.facts._replace(adjusted=min(adjusted, source.facts.adjusted))
-            outputs.append(facts)
-        if method[0] is self._named:
-            self.named_layers.append(tracer.last_layer)
-        if not self._has_learned:
-            self._calls.append(_ModuleCall(method, tracer.depth, _lasting(inputs), _lasting(outputs), made))
-
-    def _skip(self, tracer: Tracer, inputs: list[Facts], known: list[Facts], result: Any) -> None:
-        """Give the outputs the facts that they had in the first batch, or else those of an unknown network."""
-        tracer.note_layer(inputs)
-        tensors = [tensor for tensor, _ in tensors_in(result)]
-        if len(known) != len(tensors):
-            known = [Facts(layers=frozenset([Layer()])) for _ in tensors]
-        for tensor, facts in zip(tensors, known, strict=True):
-            if tracer.memory.facts_of(tensor) is UNKNOWN:
-                tracer.memory.remember(tensor, facts._replace(trail=Trail(tensor)))
-
-    def learn(self, traced_layers: Iterable[Layer] = ()) -> None:
+    def learn(self, tracer: Tracer, traced_layers: Iterable[Layer] = ()) -> None:
         """Decide what to skip, once a batch has been read. ``traced_layers`` must be seen in every batch."""
         if self._has_learned:
             return
-
-        def only_makes_scores(call: _ModuleCall) -> bool:
-            given = set(traced_layers).union(*(facts.layers for facts in call.inputs))
-            are_new = [facts.layers and not facts.layers & given for facts in call.outputs]
-            are_plain = [facts.is_linear for facts in call.inputs + call.outputs]
-            return bool(are_new) and all(are_new) and all(are_plain) and all(map(is_internal, call.pairings))
-
-        traced = {call.method for call in self._calls if not only_makes_scores(call)}
+        traced = {call.method for call in tracer.module_calls if not call.only_makes_scores(traced_layers)}
         wrapped, skipped_depth = set(), torch.inf
-        for call in reversed(self._calls):  # In this order, a call comes before those that it made.
+        for call in reversed(tracer.module_calls):  # In this order, a call comes before those that it made.
             if call.depth > skipped_depth:
                 continue
             wrapped.add(call.method)
             skipped_depth = torch.inf if call.method in traced else call.depth
             if call.method not in traced:
-                self._skipped[call.method] = call._replace(pairings=[])
-        for call in self._skipped.values():
-            for facts in call.inputs + call.outputs:
-                for layer in facts.layers:
-                    layer.inputs = layer.weight = None
+                self._skipped[call.method] = union(call.inputs, "columns"), call.outputs
+                for layer in union(call.outputs, "layers"):
+                    layer.operands = ()
         self._methods = [each for each in self._methods if each in wrapped or _is_opaque(each[0])]
-        self._calls, self._has_learned = [], True
+        self._has_learned = True
+
+
+def _as_part_of_the_model(tracer: Tracer, inputs: list[Value], result: Any) -> list[Value]:
+    """Return a module's outputs. What it adds to them itself, such as a bias, is no adjustment by the step."""
+    adjusted = max((value.adjusted for value in inputs), default=0)
+    outputs = []
+    for tensor, _ in tensors_in(result):
+        value = tracer.memory.look_up(tensor)
+        if value.adjusted > adjusted:
+            value = tracer.memory.remember(tensor, value._replace(adjusted=adjusted), like=tensor)
+        if value.source and value.source.value.adjusted > adjusted:
+            value.source.value = value.source.value._replace(adjusted=adjusted)
+        outputs.append(value)
+    return outputs
+
+
+def _skip(tracer: Tracer, inputs: list[Value], known: list[Value], result: Any) -> None:
+    """Give the outputs the values that they had in the first batch, or else those of an unknown network."""
+    tracer.note_layer(inputs)
+    tensors = [tensor for tensor, _ in tensors_in(result)]
+    if len(known) != len(tensors):
+        known = [Value(layers=frozenset([Layer()])) for _ in tensors]
+    for tensor, value in zip(tensors, known, strict=True):
+        if not tracer.memory.look_up(tensor).lineage:
+            tracer.memory.remember(tensor, value._replace(lineage=Lineage(tensor), identity=object()))
+
+
+def _lasting(values: list[Value]) -> list[Value]:
+    """Keep what holds in any batch. ``is_linear`` becomes false for a tensor that is more than scores."""
+    lasting = []
+    for value in values:
+        is_plain = value.source is None and all(each.is_internal for each in value.comparisons)
+        kept = {name: getattr(value, name) for name in ("columns", "layers", "scale", "adjusted", "width")}
+        lasting.append(Value(**kept, is_linear=is_plain))
+    return lasting
 
 
 def _is_opaque(module: nn.Module) -> bool:
@@ -174,20 +183,6 @@ def _modules(module: nn.Module) -> Iterator[nn.Module]:
             yield from _modules(child)
 
 
-def _lasting(tensors: list[Facts]) -> list[Facts]:
-    """Keep the facts that hold in any batch. ``is_linear`` becomes false for a tensor that is more than scores."""
-    lasting = []
-    for facts in tensors:
-        is_plain = facts.source is None and all(map(is_internal, facts.pairings))
-        kept = {name: getattr(facts, name) for name in ("columns", "layers", "scale", "adjusted", "width")}
-        lasting.append(Facts(**kept, is_linear=is_plain))
-    return lasting
-
-
-def _columns_of(inputs: list[Facts]) -> set[int]:
-    return {column for facts in inputs for column in facts.columns}
-
-
 def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _is_tracing(tracer):
         return run(*args, **kwargs)
@@ -199,7 +194,7 @@ def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer.note_logged(name, value)
+    tracer.sums.note_logged(name, value)
     return _untraced(tracer, run, name, value, *args, **kwargs)
 
 
@@ -209,5 +204,5 @@ def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any,
     preds, target = given.get("preds"), given.get("target")
     if _is_tracing(tracer) and torch.is_tensor(preds) and torch.is_tensor(target):
         with tracer.bookkeeping():
-            tracer.pairings.of_metric(metric, preds, target)
+            tracer.comparisons.of_metric(metric, tracer.memory.hold(preds), tracer.memory.hold(target))
     return _untraced(tracer, run, *args, **kwargs)

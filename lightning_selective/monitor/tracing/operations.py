@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.monitor.tracing.facts import Facts
+from lightning_selective.monitor.tracing.values import Value
 
 TESTS = ("eq", "ne", "gt", "ge", "lt", "le")
 SORTS = ("sort", "argsort", "topk")
@@ -50,8 +50,6 @@ _SYNONYMS = {
 }
 _SPELLINGS = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 
-Operand = tuple[Tensor, Facts]
-
 
 class Call(NamedTuple):
     """One call of a torch function, after it has run."""
@@ -60,21 +58,16 @@ class Call(NamedTuple):
     func: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    operands: list[Operand]
+    operands: list[Value]
     outputs: list[Tensor]
-
-    @property
-    def parts(self) -> list[Facts]:
-        """The facts of each operand."""
-        return [facts for _, facts in self.operands]
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
 
-    def having(self, fact: str) -> list[Operand]:
-        """List the operands for which this field of `Facts` is set."""
-        return [(tensor, facts) for tensor, facts in self.operands if getattr(facts, fact)]
+    def having(self, field: str) -> list[Value]:
+        """List the operands for which this field of `Value` is set."""
+        return [operand for operand in self.operands if getattr(operand, field)]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -87,7 +80,7 @@ class Call(NamedTuple):
     def number(self) -> float | None:
         """Return the second argument, if it is one number that can be read without synchronising with the device."""
         other = self.argument(1, "other")
-        if isinstance(other, Tensor) and other.numel() == 1 and other.is_cpu and not self.parts[1].trail:
+        if isinstance(other, Tensor) and other.numel() == 1 and other.is_cpu and not self.operands[1].lineage:
             return float(other.detach())
         return other if isinstance(other, int | float) else None
 

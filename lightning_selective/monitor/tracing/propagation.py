@@ -1,16 +1,16 @@
-"""Works out the facts of a call's result from those of its operands."""
+"""Works out what is known of a call's result from what is known of its operands."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_selective.monitor.tracing.facts import ADJUSTED, SHIFTED, Facts, Memory
-from lightning_selective.monitor.tracing.operations import SORTS, TESTS, Call, Operand, tensors_among
-from lightning_selective.monitor.tracing.trails import Trail, broadcast, is_unmasked
+from lightning_selective.monitor.tracing.lineage import Lineage, is_unmasked
+from lightning_selective.monitor.tracing.operations import SORTS, TESTS, Call, tensors_among
+from lightning_selective.monitor.tracing.values import ADJUSTED, SHIFTED, Value, broadcast
 
 _INVERTED = {"same": "flipped", "scaled": "flipped", "flipped": "same", "is": "test"}
 _NEW_SCALE: Any = {("exp", "log-probability"): "probability", ("log", "probability"): "log-probability"}
@@ -19,75 +19,73 @@ _KEEPS_SCALE = (*_WEIGHTING, "add", "sub", "rsub", "neg", "clamp", "clip", "clam
 _AVERAGES = ("mean", "sum", "interpolate", "batch_norm", "avg_pool2d", "adaptive_avg_pool2d")
 
 
-def _union(sets: Iterable[frozenset[Any]]) -> frozenset[Any]:
-    return frozenset().union(*sets)
+def union(parts: Iterable[Value], field: str) -> frozenset[Any]:
+    """Join the sets that these values have in one field."""
+    return frozenset().union(*(getattr(part, field) for part in parts))
 
 
-def merged(parts: list[Facts], trail: Trail) -> Facts:
-    """Return the facts of a new value that is made of these parts."""
-    facts = Facts(trail, _union(part.columns for part in parts), max((part.selectors for part in parts), key=len))
+def merged(parts: Sequence[Value], lineage: Lineage) -> Value:
+    """Return a new value that is made of these parts."""
+    value = Value(lineage, union(parts, "columns"), max((part.masks for part in parts), key=len), object())
     learned = [part for part in parts if part.layers]
     if not learned:
-        return facts._replace(
-            origins=_union(part.origins for part in parts),
-            values=trail,
+        return value._replace(
+            origins=union(parts, "origins"),
             is_one_hot=any(part.is_one_hot for part in parts),
             may_be_reversed=any(part.may_be_reversed for part in parts),
             is_tally=all(part.is_tally for part in parts if part.origins),
         )
-    return facts._replace(
-        layers=_union(part.layers for part in learned),
+    return value._replace(
+        layers=union(learned, "layers"),
         scale=learned[0].scale if len({part.scale for part in learned}) == 1 else None,
         adjusted=max(part.adjusted for part in learned),
         width=max(part.width for part in learned),
     )
 
 
-def opaque(call: Call, output: Tensor) -> Facts:
+def opaque(call: Call, output: Tensor) -> Value:
     """Handle a function whose elements cannot be followed. The resizing of a label is the one exception."""
-    tensor, first = call.operands[0]
+    first, size = call.operands[0], output.shape[2:]
     if call.name == "interpolate" and first.origins:
-        size = output.shape[2:]
-        return _moved(first, tensor, output, lambda numbers: nn.functional.interpolate(numbers.float(), size).int())
-    facts = merged(call.parts, Trail(output))
-    scale = facts.scale if call.name in _AVERAGES else None
-    return facts._replace(scale=scale, is_tally=facts.is_tally or call.name in ("bincount", "unique", "histc"))
+        return _moved(first, output, lambda numbers: nn.functional.interpolate(numbers.float(), size).int())
+    value = merged(call.operands, Lineage(output))
+    scale = value.scale if call.name in _AVERAGES else None
+    return value._replace(scale=scale, is_tally=value.is_tally or call.name in ("bincount", "unique", "histc"))
 
 
-# Functions that move elements. What a trail remembers must not refer to the step's tensors, or they would stay alive.
+# Functions that move elements. A lineage must not refer to the step's tensors, or they would stay alive.
 
 
-def cast(call: Call) -> Facts:
-    """Keep the facts, unless the cast rounds scores or merges predicted classes."""
-    tensor, facts = call.operands[0]
-    if facts.is_decided:
-        becomes_boolean = call.output.dtype == torch.bool != tensor.dtype
-        is_changed = becomes_boolean and facts.form == "same" and facts.source.classes > 2
+def cast(call: Call) -> Value:
+    """Keep all that is known, unless the cast rounds scores or merges predicted classes."""
+    value = call.operands[0]
+    if value.is_decided:
+        becomes_boolean = call.output.dtype == torch.bool != value.tensor.dtype
+        is_changed = becomes_boolean and value.form == "same" and value.source.classes > 2
     else:
-        is_changed = facts.source and tensor.is_floating_point() and not call.output.is_floating_point()
-    return facts._replace(source=None) if is_changed else facts
+        is_changed = value.tensor.is_floating_point() and not call.output.is_floating_point()
+    return value._replace(source=None) if is_changed else value
 
 
-def _moved(facts: Facts, tensor: Tensor, output: Tensor, rearrange: Any, drops: bool = False) -> Facts:
-    """Return the facts of ``output``, which is ``rearrange(tensor)``."""
-    shape, trail = tensor.shape, Trail(output)
-    if facts.trail:
-        trail = Trail(output, [facts.trail], lambda numbers: rearrange(numbers.reshape(shape)), drops)
-    return facts._replace(trail=trail, base=None)
+def _moved(value: Value, output: Tensor, rearrange: Callable[[Tensor], Tensor], drops: bool = False) -> Value:
+    """Return the value of ``output``, which is ``rearrange(value.tensor)``."""
+    shape, lineage = value.shape, Lineage(output)
+    if value.lineage:
+        lineage = Lineage(output, [value.lineage], lambda numbers: rearrange(numbers.reshape(shape)), drops)
+    return value._replace(lineage=lineage, base=None)
 
 
-def move(call: Call, position: int) -> Facts:
+def move(call: Call, position: int) -> Value:
     """Handle the output at ``position`` of a function that takes its elements from its first operand."""
-    (tensor, facts), output = call.operands[0], call.outputs[position]
+    (value, *masks), output = call.operands, call.outputs[position]
     func, args, kwargs, shape = call.func, call.args[1:], call.kwargs, output.shape
-    selectors = call.parts[1:]
     if call.name in ("expand", "expand_as", "broadcast_to"):
-        return _moved(facts, tensor, output, lambda numbers: numbers.expand(shape))
+        return _moved(value, output, lambda numbers: numbers.expand(shape))
     if call.name == "one_hot":
-        return look_up(facts, tensor, output)._replace(is_one_hot=True, may_be_reversed=False)
+        return look_up(value, output)._replace(is_one_hot=True, may_be_reversed=False)
     if call.name == "pad":
         args, kwargs = (call.argument(1, "pad"),), {}
-    if selectors:  # the step may go on to change its indices
+    if masks:  # The step may go on to change its indices.
         args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
     index = args[0] if call.name == "getitem" else None
 
@@ -98,103 +96,105 @@ def move(call: Call, position: int) -> Facts:
             return numbers.reshape(index.numel(), -1)[places]
         return tensors_among(func(numbers, *args, **kwargs))[position]
 
-    shrinks = output.numel() < tensor.numel()
-    moved = _moved(facts, tensor, output, rearrange, drops=shrinks or bool(selectors))
-    if not selectors:
-        return _narrowed(moved, tensor, output)
-    return moved._replace(selectors=(*facts.selectors, *selectors)) if shrinks else moved
+    shrinks = output.numel() < value.size
+    moved = _moved(value, output, rearrange, drops=shrinks or bool(masks))
+    if not masks:
+        return _narrowed(moved, value, output)
+    return moved._replace(masks=(*value.masks, *masks)) if shrinks else moved
 
 
-def _narrowed(facts: Facts, tensor: Tensor, output: Tensor) -> Facts:
+def _narrowed(result: Value, operand: Value, output: Tensor) -> Value:
     """Reduce the width, if the dimension of the last layer's outputs is gone."""
-    if output.shape.count(facts.width) < tensor.shape.count(facts.width):
-        return facts._replace(width=max(1, facts.width * output.numel() // max(1, tensor.numel())))
-    return facts
+    if output.shape.count(result.width) < operand.shape.count(result.width):
+        return result._replace(width=max(1, result.width * output.numel() // max(1, operand.size)))
+    return result
 
 
-def look_up(keys: Facts, tensor: Tensor, output: Tensor) -> Facts:
+def look_up(keys: Value, output: Tensor) -> Value:
     """Handle ``table[keys]``, where each key gives one or more elements."""
-    repeats = output.numel() // max(1, tensor.numel())
-    if not keys.trail or output.shape[: tensor.ndim] != tensor.shape:
-        return merged([keys], Trail(output))
+    repeats = output.numel() // max(1, keys.size)
+    if not keys.lineage or output.shape[: len(keys.shape)] != keys.shape:
+        return merged([keys], Lineage(output))
     if repeats == 1:
-        return merged([keys], keys.trail)
-    return merged([keys], Trail(output, [keys.trail], lambda numbers: numbers[:, None].expand(-1, repeats)))
+        return merged([keys], keys.lineage)._replace(identity=keys.lineage)
+    return merged([keys], Lineage(output, [keys.lineage], lambda numbers: numbers[:, None].expand(-1, repeats)))
 
 
-def join(call: Call) -> Facts:
+def join(call: Call) -> Value:
     """Handle ``cat``, ``stack`` and their like."""
-    func, args, kwargs, parts = call.func, call.args[1:], call.kwargs, call.parts
+    func, args, kwargs, parts = call.func, call.args[1:], call.kwargs, call.operands
     if call.name == "pad_sequence":
         args = (call.argument(1, "batch_first", False),)
-    shapes = [tensor.shape for tensor, _ in call.operands]
+    shapes = [part.shape for part in parts]
 
     def rearrange(*numbers: Tensor) -> Tensor:
         return func(list(map(torch.reshape, numbers, shapes)), *args, **kwargs)
 
-    trail = Trail(call.output, [facts.trail or Trail(tensor) for tensor, facts in call.operands], rearrange)
-    first, *others = (part._replace(trail=None, selectors=(), base=None) for part in parts)
-    if all(other == first for other in others):
-        return parts[0]._replace(trail=trail, base=None)
-    return merged(parts, trail)._replace(pairings=_union(part.pairings for part in parts))
+    lineage = Lineage(call.output, [part.lineage or Lineage(part.tensor) for part in parts], rearrange)
+    kinds = {part._replace(lineage=None, masks=(), base=None, snapshot=None) for part in parts}
+    if len({kind._replace(identity=None) if kind.layers else kind for kind in kinds}) == 1:
+        return parts[0]._replace(lineage=lineage, base=None)
+    return merged(parts, lineage)._replace(comparisons=union(parts, "comparisons"))
 
 
-def write(call: Call) -> Facts:
+def write(call: Call) -> Value:
     """Handle a function that puts a tensor or a number into some places of its first operand."""
-    (tensor, facts), (value, given), output = call.operands[0], call.operands[-1], call.output
+    old, given, output = call.operands[0], call.operands[-1], call.output
     if call.name in ("copy", "set"):
-        return given._replace(trail=broadcast([(value, given.trail)], output), base=None) if given.trail else given
-    is_written = value is call.args[-1]  # otherwise it is the index, and a number is written
+        return given._replace(lineage=broadcast([given], output), base=None) if given.lineage else given
+    is_written = given.tensor is call.args[-1]  # Otherwise it is the index, and a number is written.
     if given.layers and is_written:
-        return merged(call.parts, Trail(output))
-    if facts.layers:
-        return merged(call.parts, Trail(output))._replace(adjusted=ADJUSTED)
-    stays_in_place = call.name not in ("setitem", "scatter") or (value.dtype == torch.bool and not is_written)
-    if stays_in_place and (not facts.trail or (given.origins and is_written)):
-        return look_up(given, value, output)
-    if stays_in_place or not given.trail:
-        return merged([facts], facts.trail or Trail(output))._replace(values=object())
+        return merged(call.operands, Lineage(output))
+    if old.layers:
+        return merged(call.operands, Lineage(output))._replace(adjusted=ADJUSTED)
+
+    stays_in_place = call.name not in ("setitem", "scatter") or (given.tensor.dtype == torch.bool and not is_written)
+    if stays_in_place and (not old.lineage or (given.origins and is_written)):
+        return look_up(given, output)
+    if stays_in_place or not given.lineage:
+        return merged([old], old.lineage or Lineage(output))
 
     # What is written is a label, or a number at the places that a label names, which makes a one-hot target.
-    func, shape, value_shape = call.func, tensor.shape, value.shape
+    func, shape, given_shape = call.func, old.shape, given.shape
     index = tree_map_only(Tensor, torch.clone, call.args[1 : 3 if call.name == "scatter" else 2])
 
-    def rearrange(old: Tensor, new: Tensor) -> Tensor:
-        numbers = old.reshape(shape).clone()
-        result = func(numbers, *index, new.reshape(value_shape))
+    def rearrange(before: Tensor, new: Tensor) -> Tensor:
+        numbers = before.reshape(shape).clone()
+        result = func(numbers, *index, new.reshape(given_shape))
         return numbers if result is None else result
 
-    trail = Trail(output, [facts.trail or Trail(output), given.trail], rearrange)
-    return merged([facts, given], trail)._replace(is_one_hot=not is_written)
+    lineage = Lineage(output, [old.lineage or Lineage(output), given.lineage], rearrange)
+    return merged([old, given], lineage)._replace(is_one_hot=not is_written)
 
 
-def reduce(call: Call, output: Tensor) -> Facts:
+def reduce(call: Call, output: Tensor) -> Value:
     """Handle a sum, a maximum or a sort along some dimensions."""
-    (tensor, facts), dim = call.operands[0], call.dim()
+    value, dim = call.operands[0], call.dim()
     if call.name in SORTS:
-        if output is call.outputs[-1] or facts.layers:
+        if output is call.outputs[-1] or value.layers:
             return opaque(call, output)
         order = call.outputs[1].clone()
-        return _moved(facts, tensor, output, lambda numbers: numbers.gather(dim, order))
-    if facts.layers and not facts.pairings:
-        return _narrowed(opaque(call, output), tensor, output)
-    dims = list(range(tensor.ndim))
+        return _moved(value, output, lambda numbers: numbers.gather(dim, order))
+    if value.layers and not value.comparisons:
+        return _narrowed(opaque(call, output), value, output)
+
+    dims = list(range(len(value.shape)))
     if dims and dim is not None:
         dims = [dims[each] for each in (dim if isinstance(dim, tuple | list) else [dim])]
-    reduced = _moved(facts, tensor, output, lambda numbers: numbers.movedim(dims, list(range(-len(dims), 0))))
-    if facts.pairings:
-        return reduced._replace(is_linear=facts.is_linear and call.name in ("sum", "mean"))
-    if output.numel() > tensor.numel():  # a reduction of nothing
+    reduced = _moved(value, output, lambda numbers: numbers.movedim(dims, list(range(-len(dims), 0))))
+    if value.comparisons:
+        return reduced._replace(is_linear=value.is_linear and call.name in ("sum", "mean"))
+    if output.numel() > value.size:  # It is a reduction of nothing.
         return opaque(call, output)
-    return merged([facts], reduced.trail)._replace(is_one_hot=False, is_tally=facts.is_tally or 0 in dims)
+    return merged([value], reduced.lineage)._replace(is_one_hot=False, is_tally=value.is_tally or 0 in dims)
 
 
 # Elementwise functions
 
 
-def _form_after(call: Call, facts: Facts) -> tuple[Any, float | None]:
+def _form_after(call: Call, value: Value) -> tuple[Any, float | None]:
     """Return the form and constant of a label or a prediction after the call."""
-    name, number, is_plain = call.name, call.number(), facts.form == "same"
+    name, number, is_plain = call.name, call.number(), value.form == "same"
     if number is None and len(call.operands) > 1:
         return "other", None
     if name in TESTS and number is not None and is_plain:
@@ -205,12 +205,12 @@ def _form_after(call: Call, facts: Facts) -> tuple[Any, float | None]:
     if name in ("isnan", "isfinite"):
         return "validity", None
     if name == "invert" or (name, number) == ("rsub", 1):
-        if facts.form == "validity" or (facts.form == "is" and facts.constant not in (0, 1)):
+        if value.form == "validity" or (value.form == "is" and value.constant not in (0, 1)):
             return "validity", None
-        return _INVERTED.get(facts.form, "other"), None
+        return _INVERTED.get(value.form, "other"), None
     factor = -1 if name == "neg" else number
-    if name in ("neg", "mul", "div") and factor and (factor > 0 or not facts.layers):
-        return "scaled" if is_plain else facts.form, facts.constant
+    if name in ("neg", "mul", "div") and factor and (factor > 0 or not value.layers):
+        return "scaled" if is_plain else value.form, value.constant
     return "other", None
 
 
@@ -223,46 +223,43 @@ def _may_reverse(call: Call, form: str, constant: float | None) -> bool:
     return call.name in ("neg", "rsub", "invert", "xor", "lt", "le", "eq", "ne")
 
 
-def of_labels(call: Call, memory: Memory) -> Facts:
+def of_labels(call: Call) -> Value:
     """Handle a call in which no operand is learned."""
-    labels = call.having("trail")
-    tensor, first = labels[0]
-    form, constant = _form_after(call, first)
+    labels = call.having("lineage")
+    form, constant = _form_after(call, labels[0])
+    base = labels[0] if labels[0].form == "same" else labels[0].base
     if _may_reverse(call, form, constant):
-        first = first._replace(may_be_reversed=True)
-        labels = [(tensor, first), *labels[1:]]
+        labels[0] = labels[0]._replace(may_be_reversed=True)
     if form != "other":
-        base = memory.hold(tensor) if first.form == "same" else first.base
-        return first._replace(form=form, constant=constant, base=None if form == "same" else base)
+        return labels[0]._replace(form=form, constant=constant, base=None if form == "same" else base)
 
     # The values come from the largest operands that are not masks.
-    def rank(operand: Operand) -> tuple[int, bool]:
-        return operand[0].numel(), operand[0].dtype != torch.bool
+    def rank(label: Value) -> tuple[int, bool]:
+        return label.size, label.tensor.dtype != torch.bool
 
     largest = max(labels, key=rank)
-    data = [operand for operand in labels if rank(operand) == rank(largest)]
-    alike = [(tensor, facts.trail) for tensor, facts in data if facts.origins & largest[1].origins]
-    result = merged([facts for _, facts in data], broadcast(alike, call.output) if alike else Trail(call.output))
-    is_validity = all(facts.form == "validity" for _, facts in labels) and call.output.dtype == torch.bool
-    are_tallies = [facts.is_tally for tensor, facts in labels if tensor.dtype != torch.bool]
+    data = [label for label in labels if rank(label) == rank(largest)]
+    alike = [label for label in data if label.origins & largest.origins]
+    result = merged(data, broadcast(alike, call.output) if alike else Lineage(call.output))
+    is_validity = all(label.form == "validity" for label in labels) and call.output.dtype == torch.bool
+    are_tallies = [label.is_tally for label in labels if label.tensor.dtype != torch.bool]
     return result._replace(
-        values=object(),
-        columns=_union(facts.columns for facts in call.parts),
+        columns=union(labels, "columns"),
         form="validity" if is_validity else "same",
         is_tally=all(are_tallies) if are_tallies else result.is_tally,
     )
 
 
-def of_scores(call: Call) -> Facts:
-    """Handle a call in which some operands are learned, and none holds the terms of a pairing."""
+def of_scores(call: Call) -> Value:
+    """Handle a call in which some operands are learned, and none holds the terms of a comparison."""
     name, output, number, learned = call.name, call.output, call.number(), call.having("layers")
-    tensor, first = max(learned, key=lambda operand: operand[0].numel())
-    whole = [facts for tensor, facts in learned if tensor.numel() == output.numel()]
-    is_aligned = all(facts.trail is first.trail for facts in whole)
-    kept, selector = _mask_in(call, tensor) if len(learned) == 1 else (None, None)
-    result = merged(call.parts, broadcast([(tensor, first.trail)], output, kept) if is_aligned else Trail(output))
-    if selector:
-        result = result._replace(selectors=(*first.selectors, selector))
+    first = max(learned, key=lambda value: value.size)
+    whole = [value for value in learned if value.size == output.numel()]
+    is_aligned = all(value.lineage is first.lineage for value in whole)
+    kept, mask = _mask_in(call, learned)
+    result = merged(call.operands, broadcast([first], output, kept) if is_aligned else Lineage(output))
+    if mask:
+        result = result._replace(masks=(*first.masks, mask))
 
     scale = _NEW_SCALE.get((name, first.scale))
     if name in (*_KEEPS_SCALE, "dropout") and output.is_floating_point():
@@ -272,56 +269,54 @@ def of_scores(call: Call) -> Facts:
             scale = result.scale
 
     adjusted = result.adjusted
-    sizes = [each.numel() for each, facts in call.operands if not facts.layers and not isinstance(each, nn.Parameter)]
+    sizes = [each.size for each in call.operands if not each.layers and not isinstance(each.tensor, nn.Parameter)]
     if name in ("add", "sub", "mul", "div") and max(sizes, default=0) > 1:
         adjusted = ADJUSTED
     elif name in ("add", "sub") and (sizes if number is None else abs(number) > 1e-3):
         adjusted = max(adjusted, SHIFTED)
     result = result._replace(scale=scale, adjusted=adjusted)
 
-    if not is_aligned or any(facts.source is not first.source for _, facts in learned):
+    if not is_aligned or any(value.source is not first.source for value in learned):
         return result
     form, constant = first.form, first.constant
-    if not selector and (name not in ("log", "exp") or not first.source or first.is_decided):
+    if not mask and (name not in ("log", "exp") or not first.source or first.is_decided):
         form, constant = _form_after(call, first)
     return result._replace(source=first.source, form=form, constant=constant)
 
 
-def _mask_in(call: Call, data: Tensor) -> tuple[Any, Any]:
-    """If the call masks ``data`` by a tensor that is not learned, return what it keeps and the facts of that mask."""
-    masks = [(tensor, facts) for tensor, facts in call.operands if tensor is not data]
-    if not masks or call.name not in ("mul", "and", "or", "masked_fill", "where"):
+def _mask_in(call: Call, data: Sequence[Value]) -> tuple[Any, Any]:
+    """If the call masks the one value in ``data`` by one that is not learned, return what it keeps, and that mask."""
+    others = [operand for operand in call.operands if operand is not data[0]]
+    if len(data) > 1 or not others or call.name not in ("mul", "and", "or", "masked_fill", "where"):
         return None, None
-    (mask, facts), is_inverted = masks[0], call.name in ("or", "masked_fill")
+    mask, is_inverted = others[0], call.name in ("or", "masked_fill")
     if call.name == "where":
         condition, chosen = (1, 0) if call.func is Tensor.where else (0, 1)
-        (mask, facts), is_inverted = call.operands[condition], call.args[chosen] is not data
-    if facts.layers or not mask.ndim or mask.numel() == 1 < data.numel():
+        mask, is_inverted = call.operands[condition], call.args[chosen] is not data[0].tensor
+    if mask.layers or not mask.shape or mask.size == 1 < data[0].size:
         return None, None
     if is_inverted:
-        return mask == 0, facts._replace(form="test" if facts.form == "is" else facts.form)
-    return mask != 0, facts
+        return mask.tensor == 0, mask._replace(form="test" if mask.form == "is" else mask.form)
+    return mask.tensor != 0, mask
 
 
-def of_terms(call: Call) -> Facts:
-    """Handle a call in which some operands hold the terms of a pairing."""
-    terms, learned = call.having("pairings"), call.having("layers")
-    pairings = _union(facts.pairings for facts in call.parts)
-    data, first = terms[0]
-    kept, selector = _mask_in(call, data) if len(terms) == 1 else (None, None)
-    if selector and all(pairing.is_breakdown(selector) for pairing in pairings):
-        for pairing in pairings:
-            pairing.drops_invalid |= selector.values is pairing.label.values
-        kept = selector = None
-    if call.name == "mul" and len(learned) == 2:  # a focal factor may be exactly 0, so only its own mask counts
-        for tensor, facts in call.having("selectors"):
-            unmasked = is_unmasked(facts.trail).view(tensor.shape)
-            kept, selector = unmasked if kept is None else kept & unmasked, facts.selectors[-1]
-    trail = broadcast([(tensor, facts.trail) for tensor, facts in terms], call.output, kept)
-    selectors = max((facts.selectors for _, facts in terms), key=len)
-    return merged(call.parts, trail)._replace(
+def of_terms(call: Call) -> Value:
+    """Handle a call in which some operands hold the terms of a comparison."""
+    terms, learned = call.having("comparisons"), call.having("layers")
+    comparisons = union(terms, "comparisons")
+    kept, mask = _mask_in(call, terms)
+    if mask and all(comparison.is_breakdown(mask) for comparison in comparisons):
+        for comparison in comparisons:
+            comparison.drops_invalid |= mask.identity is comparison.target.identity
+        kept = mask = None
+    if call.name == "mul" and len(learned) == 2:  # A focal factor may be exactly 0, so only its own mask counts.
+        for factor in call.having("masks"):
+            unmasked = is_unmasked(factor.lineage).view(factor.shape)
+            kept, mask = unmasked if kept is None else kept & unmasked, factor.masks[-1]
+    masks = max((value.masks for value in terms), key=len)
+    return merged(call.operands, broadcast(terms, call.output, kept))._replace(
         scale=None,
-        pairings=pairings,
-        selectors=(*selectors, selector) if selector else selectors,
-        is_linear=call.name in _WEIGHTING and len(learned) == 1 and first.is_linear,
+        comparisons=comparisons,
+        masks=(*masks, mask) if mask else masks,
+        is_linear=call.name in _WEIGHTING and len(learned) == 1 and terms[0].is_linear,
     )

@@ -12,12 +12,11 @@ from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Groups
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
 from lightning_selective.metrics.processes import Processes
-from lightning_selective.monitor.tracing.choosing import is_internal
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, cannot_replace_loss
-from lightning_selective.monitor.tracing.facts import Pairing
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import Layout, Rows
 from lightning_selective.monitor.tracing.tracer import reduction_of
+from lightning_selective.monitor.tracing.values import Comparison
 from lightning_selective.repair.dro import GroupDRO, weigh
 
 _NO_LOSS = (
@@ -47,7 +46,7 @@ class LossReplacement:
         self._step, self._update = step, update
         self.scores: list[Tensor] = []
         """The scores of each loss call that is trained on."""
-        self.pairing: Pairing | None = None
+        self.comparison: Comparison | None = None
         """The record of the replaced call. It is None in compiled code."""
         self._arguments: dict[str, Any] = {}
         self._unreduced: Tensor | None = None
@@ -73,7 +72,7 @@ class LossReplacement:
                 raise cannot_replace_loss(
                     "its loss call is inside torch.utils.checkpoint, which would repeat it untraced"
                 )
-            self.pairing = self._step.tracer.note_loss(name, arguments, copy)
+            self.comparison = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
             self._unreduced = elements
             return copy
@@ -83,12 +82,17 @@ class LossReplacement:
 
     def on_sum(self, terms: Tensor, result: Tensor) -> Tensor:
         """Replace an unreduced loss where the step sums it up, if only masks and weights came in between."""
-        facts, elements = self._step.tracer.memory.facts_of(terms), self._unreduced
-        if elements is None or self.pairing not in facts.pairings or not facts.is_linear or not result.requires_grad:
+        value, elements = self._step.tracer.memory.look_up(terms), self._unreduced
+        if (
+            elements is None
+            or self.comparison not in value.comparisons
+            or not value.is_linear
+            or not result.requires_grad
+        ):
             return result
         self._unreduced = None
         (factors,) = torch.autograd.grad(result, elements, retain_graph=True)
-        if facts.selectors:  # A mask flattens the terms, which takes one dimension.
+        if value.masks:  # A mask flattens the terms, which takes one dimension.
             is_by_row = terms.ndim < elements.ndim - 1
         else:
             is_by_row = terms.numel() < elements.numel() or terms.ndim < elements.ndim
@@ -99,7 +103,7 @@ class LossReplacement:
     ) -> Tensor:
         """The user's loss is the sum of ``elements`` over ``divisor``, or torch's own weighted mean if that is None."""
         try:
-            rows, by_label = self._compiled_rows() if self.pairing is None else self._traced_rows(self.pairing)
+            rows, by_label = self._compiled_rows() if self.comparison is None else self._traced_rows(self.comparison)
         except UnreadableError as error:
             raise cannot_replace_loss(str(error).rstrip()) from None
         label = rows.labels()
@@ -128,20 +132,20 @@ class LossReplacement:
             process_group=self._process_group,
         )
         loss = weighed.loss if divisor is None else weighed.loss * (weighed.rows * scale / max(divisor, 1))
-        if self.pairing is not None:
+        if self.comparison is not None:
             loss.register_hook(self._note_gradient)
         return loss
 
-    def _traced_rows(self, pairing: Pairing) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
-        origins = [self._step.batch.columns[origin].tensor for origin in pairing.label.origins]
-        is_mixed = pairing.is_one_hot and (not origins or any(each.is_floating_point() for each in origins))
-        if is_mixed or pairing.label.layers:
-            raise cannot_replace_loss(f"its call {pairing.name} has soft targets, as mixup makes")
-        if pairing.is_one_hot and self._is_binary:
-            raise cannot_replace_loss(f"its call {pairing.name} has a term for each class")
-        reading = Reading(pairing)
-        if pairing.ignore_index not in (None, LEFT_OUT):
-            reading.keep(reading.target != pairing.ignore_index)
+    def _traced_rows(self, comparison: Comparison) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
+        origins = [self._step.batch.columns[origin].tensor for origin in comparison.origins]
+        is_mixed = comparison.is_one_hot and (not origins or any(each.is_floating_point() for each in origins))
+        if is_mixed or comparison.target.layers:
+            raise cannot_replace_loss(f"its call {comparison.name} has soft targets, as mixup makes")
+        if comparison.is_one_hot and self._is_binary:
+            raise cannot_replace_loss(f"its call {comparison.name} has a term for each class")
+        reading = Reading(comparison)
+        if comparison.ignore_index not in (None, LEFT_OUT):
+            reading.keep(reading.target != comparison.ignore_index)
         rows = Rows(self._step, reading, self._labels, self.layout)
         predictions = rows.predictions()
         for applies in reading.faults.values():
@@ -149,14 +153,9 @@ class LossReplacement:
         return predictions, rows.by_label
 
     def _compiled_rows(self) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
-        """Compiled code leaves no trail. A target that equals a tensor of the batch has its rows in order."""
+        """Compiled code leaves no lineage. A target that equals a tensor of the batch has its rows in order."""
         scores, target, labels = self._arguments["input"].detach(), self._arguments["target"], self._labels
-        is_moved = torch.ones((), dtype=torch.bool, device=target.device)
-        for column in self._step.batch.columns:
-            if column.tensor.numel() == target.numel():
-                given = column.tensor.to(target.device).reshape(target.shape)
-                is_moved = is_moved & ((given != target) & (given == given)).any()
-        self.faults[0] += is_moved
+        self.faults[0] += ~self._step.batch.has_copy_of(target)
 
         def by_label(values: Tensor) -> Tensor:
             return values.reshape(-1) if labels is None else values.reshape(-1, labels)
@@ -190,13 +189,13 @@ class LossReplacement:
             raise cannot_replace_loss(
                 f"its call of {self._name} is not the final loss, as in a focal loss, or is in compiled code"
             )
-        own = self.pairing
+        own = self.comparison
         if own is None:
             return
-        for other in self._step.tracer.pairings.found:
-            is_trained = other.kind == "by hand" and other.scores.held.tensor.requires_grad and not is_internal(other)
-            is_other = other.scores.facts is not own.scores.facts and other.scores.held.tensor is not self.scores[0]
-            if is_trained and is_other and other.label.origins & own.label.origins and not other.is_weak:
+        for other in self._step.tracer.comparisons.found:
+            is_trained = other.kind == "by hand" and other.scores.value.tensor.requires_grad and not other.is_internal
+            is_other = not other.scores.value.is_same(own.scores.value)
+            if is_trained and is_other and other.origins & own.origins and not other.is_weak:
                 raise cannot_replace_loss(
                     f"besides {own.name}, it has {other.name} on other scores, as an auxiliary head has"
                 )

@@ -11,9 +11,10 @@ from torch.utils.data import default_collate
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import Predictions
 from lightning_selective.monitor.tracing.errors import SAY_THE_GROUPS, UnreadableError
+from lightning_selective.monitor.tracing.lineage import NOWHERE, Lineage, agreed, follow
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.step import RETURNED, TABLE, Batch, Column, GroupColumn, Step
-from lightning_selective.monitor.tracing.trails import NOWHERE, Trail, agreed, follow
+from lightning_selective.monitor.tracing.values import Layer
 
 LOST = f"its target cannot be followed back to the rows of the batch. {SAY_THE_GROUPS}"
 SQUARE = (
@@ -45,17 +46,19 @@ class Rows:
     """Matches a reading's predictions with the rows of the batch. With ``labels``, a prediction is a row of labels."""
 
     def __init__(self, step: Step, reading: Reading, labels: int | None, layout: Layout) -> None:
-        self._step, self._reading, self._labels, self._layout = step, reading, labels, layout
-        label = reading.pairing.label
-        self._trail = label.trail if label.origins else None
-        self._origin = step.batch.columns[min(label.origins)] if label.origins else None
+        self._step, self.reading, self._labels, self._layout = step, reading, labels, layout
+        self._scores, self._target = reading.comparison.scores, reading.comparison.target
+        origins = self._target.origins
+        self._lineage = self._target.lineage if origins else None
+        self._origin = step.batch.columns[min(origins)] if origins else None
+        """The tensor of the batch that holds the target."""
         self._cells: Tensor | None = None
         """The place of each score in the table of labels, if the step flattened or masked that table."""
         self._known: dict[tuple[int, tuple[int, ...]], Tensor] = {}
         self._untraced: Tensor | None = None
         """Which predictions could not be followed back to exactly one row."""
         self._unit: tuple[int, ...] | None = None
-        self._shape = reading.pairing.scores.held.tensor.shape
+        self._shape = self._scores.value.shape
         if labels is None:
             self._check_one_label()
             self.size = len(reading)
@@ -66,24 +69,25 @@ class Rows:
     # Several labels
 
     def _check_one_label(self) -> None:
-        scores = self._reading.pairing.scores
-        if scores.class_dim is not None:
+        if self._scores.class_dim is not None:
             return
-        shape, width = self._shape, scores.facts.width
-        if not any(layer.trail for layer in scores.facts.layers):  # nothing is known of the network's last layer
+        shape, width = self._shape, self._scores.value.width
+        if not any(
+            layer.lineage for layer in self._scores.value.layers
+        ):  # nothing is known of the network's last layer
             width = shape[2] if len(shape) == 3 else shape[1:2].numel()
         if width > 1 and all(self._step.scheme.row_shape(each.values) != shape for each in self._step.columns.values()):
             raise UnreadableError(_SEVERAL_LABELS)
 
     def _find_labels(self, labels: int) -> None:
-        if self._reading.pairing.scores.class_dim is not None:
+        if self._scores.class_dim is not None:
             raise UnreadableError("`labels` needs a score for each label, but it chooses one class. Leave `labels` out")
         if len(self._shape) > 1 and labels in (self._shape[-1], self._shape[1]):
             return
-        if self._origin is None or self._trail is None or self._origin.shape[1:] != (labels,):
+        if self._origin is None or self._lineage is None or self._origin.shape[1:] != (labels,):
             raise UnreadableError(f"`labels` names {labels} labels, but the scores have the shape {list(self._shape)}")
-        start, self._shape = self._origin.trail, self._origin.shape
-        self._cells = self._reading.place(follow(self._trail, {start: start.numbers})).clamp_min(NOWHERE).long()
+        start, self._shape = self._origin.lineage, self._origin.shape
+        self._cells = self.reading.place(follow(self._lineage, {start: start.numbers})).clamp_min(NOWHERE).long()
 
     def by_label(self, values: Tensor) -> Tensor:
         """Return ``[N, L]`` from a value for each score, with 0 for a label that the step left out."""
@@ -101,34 +105,32 @@ class Rows:
 
     # Groups
 
-    def _target_trail(self) -> Trail:
-        """Return the target's trail. If that is lost, a step that reorders nothing may use an equal column's."""
-        if self._trail is not None:
-            return self._trail
-        target = self._reading.pairing.target.tensor
-        twins = [column for column in self._step.batch.columns if column.trail.size == target.numel()]
+    def _target_lineage(self) -> Lineage:
+        """Return the target's lineage. If that is lost, a step that reorders nothing may use an equal column's."""
+        if self._lineage is not None:
+            return self._lineage
+        twins = [column for column in self._step.batch.columns if column.lineage.size == self._target.size]
         if not twins or self._step.tracer.moves_rows:
             raise UnreadableError(LOST)
-        matches = [(each.tensor.to(target.device).reshape(-1) == target.reshape(-1)).all() for each in twins]
-        self._reading.faults[LOST] = ~torch.stack(matches).any()
-        self._origin, self._trail = twins[0], twins[0].trail
-        return self._trail
+        self.reading.faults[LOST] = ~self._step.batch.has_copy_of(self._target.tensor)
+        self._origin, self._lineage = twins[0], twins[0].lineage
+        return self._lineage
 
     def _numbers(self, batch: Batch, unit: tuple[int, ...]) -> Tensor:
         """Return each prediction's row, counted from 1, among the rows or tokens of the shape ``unit``."""
         if (id(batch), unit) not in self._known:
-            numbers = follow(self._target_trail(), batch.rows(unit, bool(self._layout.time_major)))
-            self._known[id(batch), unit] = self._per_prediction(self._reading.place(numbers))
+            numbers = follow(self._target_lineage(), batch.rows(unit, bool(self._layout.time_major)))
+            self._known[id(batch), unit] = self._per_prediction(self.reading.place(numbers))
         return self._known[id(batch), unit]
 
     def _repeats(self, batch: Batch, unit: tuple[int, ...]) -> int:
         """Return how many predictions each row has, if all are still in the batch's order. Otherwise 0."""
-        column = self._step.batch.by_trail.get(self._trail)
+        column = self._step.batch.by_lineage.get(self._lineage)
         if column is not None and batch is not self._step.batch:
-            column = batch.by_trail.get(column.before.trail)
+            column = batch.by_lineage.get(column.before.lineage)
         if column is None or column.shape[: len(unit)] != unit or self._layout.time_major or self._cells is not None:
             return 0
-        is_whole = self._reading.pairing.trail is None and not column.is_one_row(unit)
+        is_whole = self.reading.comparison.lineage is None and not column.is_one_row(unit)
         return self.size // max(1, math.prod(unit)) if is_whole else 0
 
     def _note_layout(self, unit: tuple[int, ...]) -> None:
@@ -143,7 +145,7 @@ class Rows:
 
     def _of_rows(self, values: Tensor, batch: Batch, unit: tuple[int, ...]) -> Tensor:
         """Return a value for each prediction, given one for each row or token of the batch."""
-        self._target_trail()
+        self._target_lineage()
         self._note_layout(unit)
         repeats = self._repeats(batch, unit)
         if repeats:
@@ -158,21 +160,21 @@ class Rows:
     def _line_up(self, column: GroupColumn) -> Tensor:
         """Return the column with a value for each prediction."""
         step, unit = self._step, self._step.scheme.row_shape(column.values)
-        values = to_device(column.values, self._reading.target.device)
+        values = to_device(column.values, self.reading.target.device)
         if len(unit) > 1:
             values = values.flatten(0, len(unit) - 1)
-        trail = column.facts.trail if column.facts.origins else None
+        lineage = column.traced.lineage if column.traced.origins else None
         if column.source == TABLE:
             return self._of_rows(values, step.loaded, unit)
-        is_lined_up = len(values) == self.size and self._reading.pairing.trail is None
-        if column.source == RETURNED and is_lined_up and (trail is None or self._trail is None):
+        is_lined_up = len(values) == self.size and self.reading.comparison.lineage is None
+        if column.source == RETURNED and is_lined_up and (lineage is None or self._lineage is None):
             return values
-        if trail in step.batch.by_trail:
-            shape = step.batch.by_trail[trail].shape
+        if lineage in step.batch.by_lineage:
+            shape = step.batch.by_lineage[lineage].shape
             if shape.numel() == len(values) and 1 not in shape[1:]:
                 unit = tuple(shape)
-        elif trail is not None and self._origin is not None:
-            return self._match(values, trail, self._origin.shape)
+        elif lineage is not None and self._origin is not None:
+            return self._match(values, lineage, self._origin.shape)
         if self._origin is not None and not _has_rows(self._origin, unit):
             if is_lined_up:
                 return values
@@ -182,12 +184,12 @@ class Rows:
             )
         return self._of_rows(values, step.batch, unit)
 
-    def _match(self, values: Tensor, trail: Trail, shape: torch.Size) -> Tensor:
+    def _match(self, values: Tensor, lineage: Lineage, shape: torch.Size) -> Tensor:
         """Line up groups that the user's code picked or moved, in the step's order or in one of their own."""
         time_major = bool(self._layout.time_major)
 
         def rows_of_values(unit: tuple[int, ...]) -> Tensor:
-            return agreed(follow(trail, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
+            return agreed(follow(lineage, self._step.batch.rows(unit, time_major)).reshape(len(values), -1))
 
         is_of_tokens = len(shape) > 1 and len(values) > max(shape[:2]) and self._labels is None
         unit = tuple(shape[:2]) if is_of_tokens else (shape[time_major],)
@@ -209,20 +211,24 @@ class Rows:
         if self._origin is None:
             return None
         siblings, unit = self._origin.siblings, tuple(self._origin.shape[:1])
-        if siblings and len(self._reading.pairing.label.origins) > 1:  # The target is a tensor for each row.
+        if siblings and len(self._target.origins) > 1:  # The target is a tensor for each row.
             unit = (len(siblings),)
         unit = self._unit or unit
         repeats = self._repeats(self._step.batch, unit)
         if repeats == 1 or not unit:
             return None
         if repeats:
-            rows = torch.arange(unit[0], device=self._reading.target.device)
+            rows = torch.arange(unit[0], device=self.reading.target.device)
             return rows.repeat_interleave(repeats, output_size=self.size)
         return self._numbers(self._step.batch, unit).long()
 
     def predictions(self) -> Predictions:
         """Return the predictions with their groups. They may share memory with the step's own tensors."""
-        reading = self._reading
+        reading, confidence = self.reading, self.reading.confidence
+        if confidence is not None:
+            confidence = confidence.detach().clone()
+            if confidence.numel() == len(reading):
+                confidence = self.by_label(confidence.flatten())
         if self._cells is not None:
             reading.keep(self._cells != NOWHERE)
         groups = {key: self._line_up(column) for key, column in self._step.columns.items()}
@@ -232,6 +238,7 @@ class Rows:
             groups=groups,
             input_type=reading.input_type or "logits",
             assumes_logits=reading.input_type is None,
+            confidence=confidence,
             clusters=self._clusters(),
             counted=None if reading.counted is None else self.by_label(reading.counted),
             untraced=self._untraced,
@@ -240,7 +247,7 @@ class Rows:
 
     def real_rows(self, items: int, place: int) -> Tensor:
         """Return which predictions are not of the padding, which is row ``place`` of ``items``, counted from 1."""
-        reading = self._reading
+        reading = self.reading
         if items == 1:
             return reading.target.new_zeros(self.size, dtype=torch.bool)
         numbers = self._numbers(self._step.loaded, (items,))
@@ -250,26 +257,25 @@ class Rows:
         reading.faults[f"the item that pads this process cannot be found, as {LOST}"] = is_lost.any()
         return numbers != place
 
-    def features(self, layer: Any) -> Tensor:
+    def features(self, layer: Layer) -> Tensor:
         """Return the ``[N, D]`` inputs of a traced layer. A prediction of several rows gets NaN, which no fit takes."""
-        inputs, weight, trail = layer.inputs.tensor.detach(), layer.weight, layer.trail
+        inputs, weight = (operand.tensor.detach() for operand in layer.operands)
+        scores, lineage = self._scores, layer.lineage
         inputs = inputs.flatten(1) if weight.ndim > 2 else inputs.reshape(-1, inputs.shape[-1])
         if weight.ndim > 2 and inputs.shape[1] != weight.shape[1:].numel():
             raise ValueError("`repair` needs a last layer that sees each row once, but this one slides over an image.")
-        scores = self._reading.pairing.scores
-        scores_trail: Any = scores.facts.trail
-        is_moved = scores_trail not in (None, trail) and scores_trail.parents
+        is_moved = scores.value.lineage not in (None, lineage) and scores.value.lineage.parents
         if len(inputs) == self.size and not is_moved:
             return inputs.clone()
-        width = trail.size // max(1, len(inputs))
+        width = lineage.size // max(1, len(inputs))
         if not is_moved or len(inputs) < self.size or (scores.class_dim is not None and width < scores.classes):
             raise ValueError(
                 f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for "
                 f"{self.size}."
             )
-        numbers = follow(scores_trail, {trail: lambda: (trail.numbers() - 1) // width + 1})
+        numbers = follow(scores.value.lineage, {lineage: lambda: (lineage.numbers() - 1) // width + 1})
         if scores.class_dim is not None:
-            by_class = numbers.view(scores.held.tensor.shape).movedim(scores.class_dim, -1)
+            by_class = numbers.view(scores.value.shape).movedim(scores.class_dim, -1)
             numbers = agreed(by_class.reshape(-1, scores.classes))
         numbers = self._per_prediction(numbers).to(inputs.device)
         return inputs[(numbers - 1).clamp_min(0)].masked_fill(numbers[:, None] < 0, torch.nan)

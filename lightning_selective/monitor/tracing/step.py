@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lightning_selective.groups import Groups, Key
 from lightning_selective.monitor.tracing.errors import NoGroupsError
-from lightning_selective.monitor.tracing.facts import UNKNOWN, Facts
+from lightning_selective.monitor.tracing.lineage import Lineage
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.trails import Trail
+from lightning_selective.monitor.tracing.values import UNKNOWN, Value
 
 MAX_DEPTH = 5
 """How deeply the containers of a batch are searched."""
@@ -54,8 +54,8 @@ class Column(NamedTuple):
 
     tensor: Tensor
     shape: torch.Size
-    trail: Trail
-    before: Facts
+    lineage: Lineage
+    before: Value
     """What was known of the tensor before it became part of this batch."""
     siblings: list[Any]
 
@@ -66,16 +66,16 @@ class Column(NamedTuple):
 
     def row_numbers(self, unit: tuple[int, ...], time_major: bool) -> Tensor:
         """Return the row of each element, counted from 1, or zeros if the column does not have such rows."""
-        shape, trail = self.shape, self.trail
+        shape, lineage = self.shape, self.lineage
         if self.is_one_row(unit):
-            return trail.blank() + 1 + [each is self.tensor for each in self.siblings].index(True)
-        numbers = torch.arange(1, math.prod(unit) + 1, dtype=torch.int32, device=trail.device)
+            return lineage.blank() + 1 + [each is self.tensor for each in self.siblings].index(True)
+        numbers = torch.arange(1, math.prod(unit) + 1, dtype=torch.int32, device=lineage.device)
         is_leading = shape[: len(unit)] == unit
         if shape[1:2] == unit and (time_major or not is_leading):
             return numbers.view(-1, *[1] * (len(shape) - 2)).expand(shape)
         if is_leading or unit == (1,):
-            return numbers[:, None].expand(-1, trail.size // max(1, len(numbers)))
-        return trail.blank()
+            return numbers[:, None].expand(-1, lineage.size // max(1, len(numbers)))
+        return lineage.blank()
 
 
 class Batch:
@@ -83,29 +83,44 @@ class Batch:
 
     def __init__(self, tracer: Tracer, batch: Any) -> None:
         self.columns: list[Column] = []
-        self.by_trail: dict[Trail | None, Column] = {}
+        self.by_lineage: dict[Lineage | None, Column] = {}
         for tensor, siblings in tensors_in(batch):
-            before = tracer.memory.facts_of(tensor)
-            if before.trail in self.by_trail:
+            before = tracer.memory.look_up(tensor)
+            if before.lineage in self.by_lineage:
                 continue  # The tensor is in the batch twice.
-            trail = Trail(tensor, [before.trail] if before.trail else ())
+            lineage = Lineage(tensor, [before.lineage] if before.lineage else ())
             own = frozenset([len(self.columns)])
-            tracer.memory.remember(tensor, Facts(trail, own, origins=own, values=trail))
-            self.by_trail[trail] = column = Column(tensor, tensor.shape, trail, before, siblings)
+            tracer.memory.remember(tensor, Value(lineage, own, identity=lineage, origins=own))
+            self.by_lineage[lineage] = column = Column(tensor, tensor.shape, lineage, before, siblings)
             self.columns.append(column)
 
-    def elements(self, origins: frozenset[int]) -> tuple[dict[Trail, Any], int]:
+    @property
+    def device(self) -> torch.device:
+        """The accelerator that holds some of it, or else the CPU."""
+        devices = (column.lineage.device for column in self.columns if column.lineage.device.type != "cpu")
+        return next(devices, torch.device("cpu"))
+
+    def has_copy_of(self, target: Tensor) -> Tensor:
+        """Tell whether a column has the target's values in their order, apart from its own NaNs."""
+        is_found = target.new_zeros((), dtype=torch.bool)
+        for column in self.columns:
+            if column.tensor.numel() == target.numel():
+                given = column.tensor.to(target.device).reshape(target.shape)
+                is_found = is_found | ((given == target) | given.isnan()).all()
+        return is_found
+
+    def elements(self, origins: frozenset[int]) -> tuple[dict[Lineage, Any], int]:
         """Return the starts for `follow` that number each element of these columns, and how many there are."""
         starts, size = {}, 0
         for origin in origins:
-            trail = self.columns[origin].trail
-            starts[trail] = lambda trail=trail, offset=size: trail.numbers() + offset
-            size += trail.size
+            lineage = self.columns[origin].lineage
+            starts[lineage] = lambda lineage=lineage, offset=size: lineage.numbers() + offset
+            size += lineage.size
         return starts, size
 
-    def rows(self, unit: tuple[int, ...], time_major: bool) -> dict[Trail, Any]:
+    def rows(self, unit: tuple[int, ...], time_major: bool) -> dict[Lineage, Any]:
         """Return the starts for `follow` that number each row, for a ``unit`` of ``(N,)``, or token, for ``(N, T)``."""
-        return {column.trail: partial(column.row_numbers, unit, time_major) for column in self.columns}
+        return {column.lineage: partial(column.row_numbers, unit, time_major) for column in self.columns}
 
 
 class GroupColumn(NamedTuple):
@@ -113,7 +128,7 @@ class GroupColumn(NamedTuple):
 
     values: Tensor
     source: str
-    facts: Facts = UNKNOWN
+    traced: Value = UNKNOWN
 
 
 class Step:
@@ -127,6 +142,8 @@ class Step:
 
     note: Any = None
     """The loader's `Note` on the batch, if the loader is tracked."""
+    arguments: tuple[Any, ...] = ()
+    """Those with which to call the step again."""
     lost_table: str | None = None
     """Why the batch's rows cannot be found in a table that holds only metadata for the search."""
 
@@ -153,8 +170,8 @@ class Step:
             wanted = self._missing_keys() if is_mapping else []
         self._add_columns(batch, wanted, BATCH)
         for key, column in self.columns.items():
-            if key != scheme.cluster and column.facts.values in self.batch.by_trail:
-                tracer.group_columns |= column.facts.origins
+            if key != scheme.cluster and column.traced.identity in self.batch.by_lineage:
+                tracer.comparisons.group_columns |= column.traced.origins
 
     def _missing_keys(self) -> list[Key]:
         return [key for key in self.scheme.keys if key not in self.columns]
@@ -163,14 +180,14 @@ class Step:
         """Return the values that the loader gave, if Lightning has rounded them. In bfloat16, 1999 is 2000."""
         if tensor.element_size() > 2 or not tensor.is_floating_point():
             return tensor
-        facts = self.tracer.memory.facts_of(tensor)
-        column = self.batch.by_trail.get(facts.trail)
+        value = self.tracer.memory.look_up(tensor)
+        column = self.batch.by_lineage.get(value.lineage)
         before = column.before if column else UNKNOWN
-        original = self.loaded.by_trail.get(before.trail)
-        if original is None or before.values is not before.trail or before.form != "same":
+        original = self.loaded.by_lineage.get(before.lineage)
+        if original is None or before.identity is not before.lineage or before.form != "same":
             return tensor
         exact = original.tensor.to(tensor.device, copy=True).reshape(tensor.shape)
-        self.tracer.memory.remember(exact, facts)
+        self.tracer.memory.remember(exact, value)
         return exact
 
     def _add_columns(self, container: Any, keys: list[Key], source: str) -> None:
@@ -178,7 +195,7 @@ class Step:
             values = _look_up(container, key)
             if isinstance(values, Tensor):
                 column = self.scheme.to_tensor(key, self._uncast(values)).clone()
-                self.columns[key] = GroupColumn(column, source, self.tracer.memory.facts_of(values))
+                self.columns[key] = GroupColumn(column, source, self.tracer.memory.look_up(values))
             elif values is not None and (container is self.given or values is not _look_up(self.given, key)):
                 self.columns[key] = GroupColumn(self.scheme.to_tensor(key, values), source)
 

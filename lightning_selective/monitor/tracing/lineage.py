@@ -1,8 +1,8 @@
 """Tracks where each element of a tensor came from.
 
-To find out, the elements of an earlier tensor are numbered, and the moves are repeated on those numbers. A trail only
+To find out, the elements of an earlier tensor are numbered, and the moves are repeated on those numbers. A lineage only
 remembers how to do that, so following costs nothing until it is asked for. Casts, reshapes and most arithmetic leave
-the elements in their order, so their results share the trail of their operand.
+the elements in their order, so their results share the lineage of their operand.
 """
 
 import itertools
@@ -17,7 +17,7 @@ NOWHERE, SEVERAL = 0, -1
 _created = itertools.count()
 
 
-class Trail:
+class Lineage:
     """How the elements of ``like`` were taken from those of the ``parents``.
 
     ``rearrange`` takes a flat tensor of numbers for each parent. It returns the numbers in the order of the result,
@@ -27,7 +27,7 @@ class Trail:
     def __init__(
         self,
         like: Tensor,
-        parents: Sequence["Trail"] = (),
+        parents: Sequence["Lineage"] = (),
         rearrange: Callable[..., Tensor] = torch.clone,
         drops: bool = False,
     ) -> None:
@@ -49,9 +49,9 @@ class Trail:
         return self.rearrange(*(each.to(self.device) for each in numbers)).reshape(self.size, -1)
 
 
-def ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
-    """List ``trail`` and those before it, back to the ``starts``, with the oldest first."""
-    found, pending = {trail}, [trail]
+def ancestors(lineage: Lineage, starts: Container[Lineage] = ()) -> list[Lineage]:
+    """List ``lineage`` and those before it, back to the ``starts``, with the oldest first."""
+    found, pending = {lineage}, [lineage]
     while pending:
         current = pending.pop()
         if current not in starts:
@@ -60,17 +60,17 @@ def ancestors(trail: Trail, starts: Container[Trail] = ()) -> list[Trail]:
     return sorted(found, key=lambda each: each.age)
 
 
-def follow(trail: Trail, starts: dict[Trail, Callable[[], Tensor]], exact: bool = True) -> Tensor:
+def follow(lineage: Lineage, starts: dict[Lineage, Callable[[], Tensor]], exact: bool = True) -> Tensor:
     """Give each element its number in one of the ``starts``. Unless ``exact``, take the largest of several."""
-    numbers: dict[Trail, Tensor] = {}
-    for each in ancestors(trail, starts):
+    numbers: dict[Lineage, Tensor] = {}
+    for each in ancestors(lineage, starts):
         if each in starts:
             numbers[each] = starts[each]().flatten()
         elif each.parents:
             numbers[each] = agreed(each.apply([numbers[parent] for parent in each.parents]), exact)
         else:
             numbers[each] = each.blank()
-    return numbers[trail]
+    return numbers[lineage]
 
 
 def agreed(numbers: Tensor, exact: bool = True) -> Tensor:
@@ -84,33 +84,19 @@ def agreed(numbers: Tensor, exact: bool = True) -> Tensor:
     return largest.masked_fill(differs.any(1), SEVERAL)
 
 
-def is_unmasked(trail: Trail) -> Tensor:
+def is_unmasked(lineage: Lineage) -> Tensor:
     """Tell which elements no mask has set to zero."""
-    roots = {each: each.numbers for each in ancestors(trail) if not each.parents}
-    return follow(trail, roots, exact=False) != NOWHERE
+    roots = {each: each.numbers for each in ancestors(lineage) if not each.parents}
+    return follow(lineage, roots, exact=False) != NOWHERE
 
 
-def reaching(trail: Trail, start: Trail) -> Tensor:
-    """Tell which elements of ``start`` arrive in ``trail`` without being masked out or left behind."""
-    arrives = {trail: trail.numbers().bool()}
-    for each in reversed(ancestors(trail, [start])):
+def reaching(lineage: Lineage, start: Lineage) -> Tensor:
+    """Tell which elements of ``start`` arrive in ``lineage`` without being masked out or left behind."""
+    arrives = {lineage: lineage.numbers().bool()}
+    for each in reversed(ancestors(lineage, [start])):
         for parent in () if each is start else set(each.parents):
             numbers = each.apply([other.numbers() if other is parent else other.blank() for other in each.parents])
             places = (numbers * arrives[each][:, None]).flatten().long()
             found = places.new_zeros(parent.size + 1, dtype=torch.bool).index_fill_(0, places, True)
             arrives[parent] = found[1:].to(parent.device) | arrives.get(parent, False)
     return arrives[start]
-
-
-def broadcast(parts: Sequence[tuple[Tensor, Trail]], result: Tensor, kept: Tensor | None = None) -> Trail:
-    """Make the trail of an elementwise result, from its operands and their trails. ``kept`` masks it."""
-    trails = [trail for _, trail in parts]
-    if kept is None and trails[0].size == result.numel() and len(set(trails)) == 1:
-        return trails[0]
-    shapes, shape = [tensor.shape for tensor, _ in parts], result.shape
-
-    def rearrange(*numbers: Tensor) -> Tensor:
-        stacked = torch.stack([each.reshape(own).expand(shape) for each, own in zip(numbers, shapes, strict=True)], -1)
-        return stacked if kept is None else stacked * kept[..., None]
-
-    return Trail(result, trails, rearrange, drops=kept is not None)
