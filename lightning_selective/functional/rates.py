@@ -122,19 +122,21 @@ def groups_fix_the_label(rates: GroupRates) -> Tensor:
 
 def fairness_gaps(rates: GroupRates) -> dict[str, Tensor]:
     """Return the gaps between groups, named as in `CRITERIA`. With over two classes, take the worst class."""
-    size = len(rates.count)
-    by_class = [rate.reshape(size, -1) for rate in (rates.selection_rate, rates.tpr, rates.fpr, rates.ppv, rates.npv)]
-    parity, opportunity, false_positive, ppv, npv = nan_max(spread(torch.stack(by_class, 2)))
-    selection = by_class[0]
-    ratios = nan_min(selection) / nan_max(selection)
-    ratio = nan_min(ratios.masked_fill(spread(selection).isnan(), torch.nan))
     # Between groups of different labels, the criteria that do not condition on the label say nothing about parity.
     is_undefined = groups_fix_the_label(rates)
-    parity, ratio, ppv, npv = torch.stack([parity, ratio, ppv, npv]).masked_fill(is_undefined, torch.nan)
-    if rates.fpr.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
+
+    def gap(rate: Tensor) -> Tensor:
+        return nan_max(spread(rate).reshape(-1))
+
+    selection = rates.selection_rate
+    ratios = (nan_min(selection) / nan_max(selection)).masked_fill(spread(selection).isnan(), torch.nan)
+    unconditioned = torch.stack([gap(selection), nan_min(ratios.reshape(-1)), gap(rates.ppv), gap(rates.npv)])
+    parity, ratio, ppv, npv = unconditioned.masked_fill(is_undefined, torch.nan)
+    opportunity, false_positive = gap(rates.tpr), gap(rates.fpr)
+    if selection.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
         false_positive = false_positive.masked_fill(is_undefined, torch.nan)
-    odds = torch.maximum(opportunity, false_positive)
-    gaps = (parity, ratio, spread(rates.accuracy), opportunity, false_positive, odds, ppv, npv)
+    odds = opportunity.maximum(false_positive)
+    gaps = (parity, ratio, gap(rates.accuracy), opportunity, false_positive, odds, ppv, npv)
     return dict(zip(CRITERIA, gaps, strict=True))
 
 

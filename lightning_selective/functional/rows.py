@@ -48,9 +48,6 @@ class Rows(NamedTuple):
         """Apply ``change`` to every column that is present."""
         return Rows._make(None if column is None else change(column) for column in self)
 
-    def to(self, device: torch.device) -> "Rows":
-        return self.map(lambda column: column.to(device))
-
 
 class Encoding(NamedTuple):
     """How to read a batch."""

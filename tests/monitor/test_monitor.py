@@ -351,4 +351,4 @@ def test_a_sample_of_pixels_weighs_early_and_late_batches_alike(monkeypatch):
 
 def test_two_predicted_classes_need_exact_mode():
     with pytest.raises(ValueError, match="exact=False needs scores"):
-        evaluate((LOGITS > 0).long(), Y, G, confidence=LOGITS.sigmoid(), exact=False)
+        evaluate(NAMES[(LOGITS > 0).long()], NAMES[Y], G, confidence=LOGITS.sigmoid(), exact=False)
