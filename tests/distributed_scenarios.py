@@ -271,7 +271,8 @@ def overlap_labels_clusters_and_repair_match_one_process(options):
         )
         trainer(callback, **options).validate(model, loader(x, target), verbose=False)
         with torch.no_grad():
-            members = groups.assign({"odd": g % 2, "large": g > 1, "patient": g}, y, 2).groups
+            columns = {"odd": g % 2, "large": g > 1, "patient": g}
+            members = groups.assign({key: groups.to_tensor(key, columns[key]) for key in columns}, y, 2).groups
             for column, report in enumerate(list(callback.report.labels.values()) or [callback.report]):
                 scores, label = (
                     (model(x)[:, column], target[:, column].nan_to_num(-100))

@@ -35,6 +35,7 @@ from lightning_selective.functional.rows import (
 from lightning_selective.functional.tensors import without_casting
 
 STATE_VERSION = 3
+_FILLS = {"clusters": NO_CLUSTER, "table_rows": -1}  # for the pieces that lack a column which others have
 _JOIN_EVERY = 128  # pieces; a tensor object costs as much memory as 60 rows, so small pieces are joined
 _FULL_PIECE = 32_768  # rows; joining larger pieces again would make the cost of `update` grow
 
@@ -286,7 +287,7 @@ class RowStore(GroupMetric):
         for name in self._columns:
             column = getattr(self, name)
             pieces = column[start:]
-            like, fill = max(pieces, key=len), NO_CLUSTER if name == "clusters" else 0
+            like, fill = max(pieces, key=len), _FILLS.get(name, 0)
             if len(like):
                 pieces = [
                     piece.to(like.device) if len(piece) else like.new_full((size, *like.shape[1:]), fill)

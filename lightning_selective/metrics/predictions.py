@@ -46,7 +46,6 @@ class Predictions(NamedTuple):
     """What ``clusters`` are, if they are the user's own and not the batch rows."""
     confidence_kind: Literal["own", "second_opinion"] = "own"
     """Where ``confidence`` comes from, if there is one."""
-    assumes_logits: bool = False  # unused, and to be deleted
     decision_threshold: float | None = None
     """The threshold on the probability that the step itself uses. It replaces the task's, if that is the default."""
 

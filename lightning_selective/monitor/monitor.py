@@ -164,8 +164,6 @@ class SelectiveMonitor(RowStore):
         """Add a batch that is checked already. A small one waits for others, and a large one is counted at once."""
         if batch.preds.numel() > LARGE_BATCH:
             self._flush()  # so that joining it to others never copies it
-        if batch.assumes_logits:  # to be deleted
-            batch = batch._replace(input_type=None)
         self._pending.append(batch._replace(features=None))
         if has_waited_enough(len(self._pending), batch.preds.numel()):
             self._flush()
