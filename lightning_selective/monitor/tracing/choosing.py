@@ -212,8 +212,9 @@ class Chooser:
         """Read the lead with its masks applied, and add a fault wherever one of the ``others`` contradicts it."""
         reading, everyone = Reading(lead, self._has_threshold), [lead, *others]
         target = reading.target
-        for ignored in {each.ignore_index for each in everyone} - {None, LEFT_OUT}:
-            reading.keep(target != ignored)
+        for each in everyone:
+            if each.ignore_index is not None and each.ignore_index != LEFT_OUT:
+                reading.keep(target != each.ignore_index)
         if any(each.drops_invalid for each in everyone):
             reading.keep(reading.is_class())
         if lead.name.startswith("nll_loss") and reading.input_type is None:

@@ -31,8 +31,8 @@ class Snapshot:
 class Layer:
     """One call of a layer."""
 
-    lineage: Lineage | None = None
-    """That of its output."""
+    lineage: Any = None
+    """The `Lineage` of its output, if the call was traced."""
     is_hidden: bool = False
     """Whether its output went into another layer."""
     operands: Sequence[Value] = ()
