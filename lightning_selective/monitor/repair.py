@@ -188,10 +188,11 @@ class Variants:
         self._signatures: list[Tensor] = []
 
     def add(self, rows: Predictions) -> None:
-        assert rows.features is not None
-        self._signatures.append(fingerprints.signatures(rows.features))
+        features = rows.features
+        assert features is not None
+        self._signatures.append(fingerprints.signatures(features))
         pairs = zip(self._heads, _by_label(rows.preds, self._task), strict=True)
-        self.add_scored(rows, [head.uses(head.own_logits(rows.features, preds), preds) for head, preds in pairs])
+        self.add_scored(rows, [(head.confidence(features, preds), head(features, preds)) for head, preds in pairs])
 
     def add_scored(self, rows: Predictions, scores: Sequence[Sequence[Tensor]]) -> None:
         """Add rows, given each label's second opinion and refitted logits."""
@@ -205,8 +206,8 @@ class Variants:
 
     def saw_fitted_rows(self) -> bool:
         """Whether any row that was added had fitted the head. All processes must ask together."""
-        shared = self._processes.exchange([each.cpu() for each in self._signatures])
-        signatures = [each for own in shared for each in own]
+        own = self._signatures and [torch.cat(self._signatures).cpu()]  # a process may have no rows
+        signatures = [each for part in self._processes.exchange(own) for each in part]
         return bool(signatures) and any(head.has_seen(torch.cat(signatures)) for head in self._heads)
 
     def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:

@@ -184,7 +184,9 @@ class BalancedHead(nn.Module):
             self.fitted_rows = fingerprints.signatures(features)
             self.model_weights = self.layer_weights = target.new_empty(0)
             self._choose_blends(logits, preds.cpu(), target, cells, mass)
-            self.out_of_fold = self.uses(logits.to(preds.device), preds)
+            logits = logits.to(preds.device)
+            confidence = self._opinion(logits, preds, self.opinion_blend)
+            self.out_of_fold = confidence, self._blend(logits, preds, self.refit_blend)
 
         self.notes = ()
         if cells.is_pooled.any():
@@ -206,11 +208,11 @@ class BalancedHead(nn.Module):
 
     def confidence(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N]``: the head's log-odds for the class that the model predicted."""
-        return self._opinion(self.own_logits(features, preds), preds, self.opinion_blend)
+        return self._opinion(self._own_logits(features, preds), preds, self.opinion_blend)
 
     def forward(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N, K]``: the refitted logits."""
-        return self._blend(self.own_logits(features, preds), preds, self.refit_blend)
+        return self._blend(self._own_logits(features, preds), preds, self.refit_blend)
 
     def certify(
         self,
@@ -249,7 +251,7 @@ class BalancedHead(nn.Module):
 
     # From the head's own logits to its two uses
 
-    def own_logits(self, features: Tensor, preds: Tensor) -> Tensor:
+    def _own_logits(self, features: Tensor, preds: Tensor) -> Tensor:
         """``[N, K]``, in float32 even under autocast. ``preds`` are only checked."""
         if not self.weight.numel():
             raise ValueError("This BalancedHead is not fitted. Call fit(features, preds, target, groups) first.")
@@ -273,10 +275,6 @@ class BalancedHead(nn.Module):
         with torch.autocast(device.type, enabled=False):
             return nn.functional.linear(*operands)
 
-    def uses(self, logits: Tensor, preds: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the second opinion and the refit, from the head's own logits."""
-        return self._opinion(logits, preds, self.opinion_blend), self._blend(logits, preds, self.refit_blend)
-
     def _blend(self, logits: Tensor, preds: Tensor, share: float) -> Tensor:
         """``[N, K]``: move ``share`` of the way from logits whose argmax is the model's prediction to the head's."""
         if share == 1:
@@ -287,7 +285,9 @@ class BalancedHead(nn.Module):
         if is_single or self.decision_threshold != 0.5:
             odds = log_odds(start) - math.log(self.decision_threshold / (1 - self.decision_threshold))
             start = nn.functional.pad(odds[:, None], (1, 0))
-        return share * logits + (1 - share) * start.clamp(-1e4, 1e4) if share else start
+        if share == 0:
+            return start
+        return share * logits + (1 - share) * start.clamp(-1e4, 1e4)
 
     def _opinion(self, logits: Tensor, preds: Tensor, share: float) -> Tensor:
         """``[N]``: the blended log-odds of the model's prediction, or with no blend the model's softmax response."""
