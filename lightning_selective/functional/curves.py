@@ -216,7 +216,7 @@ def curves_from_ranking(
 
     # Few rows make coarse steps too, and that is no fault of the bins.
     overshoot = (coverage[-1, :-1] - requested[:points]).max()
-    if ranking.copies is not None and overshoot > max(0.005, 10 * mass.max() / kept[-1, -1]):
+    if ranking.copies is not None and overshoot > 0.005 and overshoot * kept[-1, -1] > 10 * mass.max():
         warn(
             f"With exact=False the confidences crowd into too few bins (or are tied): a coverage is {overshoot:.3f} "
             "above the one requested. The points reported are still true. For closer ones use exact=True, or spread "

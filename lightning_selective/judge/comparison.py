@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -60,7 +59,7 @@ class Comparison:
     def headline(self, model: str = "model") -> str:
         difference, low, high = self.lowest
         start = f"At {round(100 * self.coverage, 1):g}% coverage, the {model}'s lowest group"
-        if math.isnan(difference):
+        if np.isnan(difference):
             return f"{start} cannot be compared, as too few rows of some group are answered."
         outcome = "not shown to be better or worse"
         if low > 0:
@@ -166,7 +165,7 @@ def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshol
     spread = np.sqrt(correct * (1 - accuracy))
     unit = row
     if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
-        packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster)
+        packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster)  # type: ignore[arg-type]
         moments = cluster_moments(packed.map(torch.from_numpy), ~is_kept, num_groups, 2)[0]
         unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
     residuals = csr_array((residual, (unit, group)), shape=(rows.size, num_groups))  # which sums each cluster
@@ -209,7 +208,7 @@ def compare(
     frame[["difference", "low", "high"]] = interval(groups, groups).T
     frame.loc[~is_judged, ["low", "high"]] = np.nan
 
-    lowest = (math.nan,) * 3
+    lowest = (np.nan,) * 3
     answered = frame[is_judged].dropna(how="all")  # by either model
     if len(answered) and answered.difference.notna().all():
         difference, low, _ = interval(answered.index, answered.baseline.idxmin()).min(1).tolist()

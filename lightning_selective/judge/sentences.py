@@ -1,6 +1,5 @@
 """A verdict's findings in plain words, and what to do about them."""
 
-import math
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
@@ -146,7 +145,7 @@ def _who(group: JudgedGroup, found: Findings) -> str:
     name, accuracy = group.name, percent(group.accuracy)
     if not group.kept:
         return f"The model serves {name} worst: it answers none of these {group.rows:,} rows."
-    if math.isnan(group.others):
+    if np.isnan(group.others):
         return f"For {name}, {accuracy} of the answers are right. There is no other group to compare with."
     where = "elsewhere (weighted average)" if found.is_weighted else "for the other rows"
     rates = f"{accuracy} of its answers there are right, against {percent(group.others)} {where}"
@@ -197,7 +196,7 @@ def _doubt(groups: list[JudgedGroup]) -> tuple[str, str]:
     gaps = np.nan_to_num([group.others - (group.kept and group.low) for group in groups])
     doubt = advice = ""
     if gaps.max() > 0:
-        doubt = f" A group may yet be about {math.ceil(1000 * gaps.max()) / 10:.1f} points less accurate."
+        doubt = f" A group may yet be about {np.ceil(1000 * gaps.max()) / 10:.1f} points less accurate."
     if gaps.max() > CLEAR_GAP:
         advice = f" To rule out a gap, gather more rows of {groups[gaps.argmax()].name}."
     return doubt, advice

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, get_args
 
 from lightning_selective import migrations
 from lightning_selective.functional import SelectiveCurves, options
@@ -16,7 +16,7 @@ from lightning_selective.text import group_name, listing, percent, printable
 
 ALPHA = 0.05
 USUAL_COVERAGE = 0.8
-STATUSES: tuple[Status, ...] = ("ok", "caution", "serious")
+STATUSES = get_args(Status)
 _TRENDS = {
     "falls": "As coverage drops, accuracy falls",
     "mixed": "As coverage drops, accuracy both rises and falls",
@@ -180,8 +180,10 @@ def judge_curves(
 def _other_coverages(groups: Sequence[GroupVerdict], worst: GroupVerdict) -> list[str]:
     """Give the details that do not bear on the status."""
     below = [group_name(group.name) for group in groups if group.below_reference]
-    reference = "below its group-agnostic reference, its accuracy if abstaining worked equally well in every group"
-    lines = [f"Significantly {reference}, at some coverage: {listing(below) or 'no group'}."]
+    lines = [
+        "Significantly below its group-agnostic reference, its accuracy if abstaining worked equally well in every "
+        f"group, at some coverage: {listing(below) or 'no group'}."
+    ]
     for trend, opening in _TRENDS.items():
         names = [group_name(group.name) for group in groups if group.trend == trend]
         if names:
@@ -202,13 +204,13 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
     useless = [label for label, each in verdicts.items() if each.useless]
     if useless:
         tallies.append(f"The model predicts one class, or is no better than chance, for {listing(useless, 20)}.")
-    first, *rest = verdicts[leading].lines
+    who, effect, step, *details = verdicts[leading].lines
     groups = (replace(group, name=f"{name}: {group.name}") for name, each in verdicts.items() for group in each.groups)
     sacrificed = (each.sacrificed_class for each in verdicts.values() if each.sacrificed_class is not None)
     return replace(
         verdicts[leading],
         groups=tuple(groups),
-        lines=(f"{leading}: {first}", *rest[:2], *tallies, *rest[2:]),
+        lines=(f"{leading}: {who}", effect, step, *tallies, *details),
         sacrificed_class=next(sacrificed, None),
         p_value=min(each.p_value for each in verdicts.values()),
         useless=bool(useless),
