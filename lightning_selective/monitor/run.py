@@ -169,7 +169,7 @@ class Run:
         """Give the callback a report for each loader, and log them. The sanity check has none."""
         trainer, callback = self.trainer, self.callback
         evaluations, self._evaluations = self._evaluations, []
-        if trainer.sanity_checking:
+        if trainer.sanity_checking or not evaluations:  # a user's hook may run another loop by hand
             return
         callback.reports = reports = [evaluation.finish() for evaluation in evaluations]
         callback.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]

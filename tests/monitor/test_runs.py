@@ -107,6 +107,18 @@ def test_one_callbacks_refit_adds_no_validation_rows_to_anothers_test():
         assert callback.curves.group_count.sum() == callback.report.refit.curves.group_count.sum() == len(TEST.dataset)
 
 
+def test_a_hook_that_runs_the_test_loop_by_hand_does_not_end_the_fit():
+    def run_tests(fitter, module):
+        fitter.testing = True
+        fitter.test_loop.run()
+        fitter.training = True
+
+    model, callback = Model(), watch()
+    model.test_dataloader = lambda: TEST
+    trainer(callback, LambdaCallback(on_train_epoch_start=run_tests)).fit(model, TRAIN, VAL)
+    assert callback.curves.group_count.sum() == len(VAL.dataset)
+
+
 # Guards on the loss under DRO
 
 
