@@ -85,19 +85,12 @@ class Evaluation:
 
     # Each batch
 
-    def step(self, run_step: Callable[..., Any], *args: Any) -> Any:
+    def step(self, run_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Run the user's step, and count its predictions."""
-        self._batches += 1
-        outputs = self._read_step(run_step, *args)
-        if self._batches == 1 and isinstance(self._repair, Sample):  # by now, DDP has broadcast the buffers
-            with self._repair_guarded():
-                self._repair.model_weights = fingerprints.weights_of(self._trainer.lightning_module)
-        return outputs
-
-    def _read_step(self, run_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         trainer, callback, module = self._trainer, self._run.callback, self._trainer.lightning_module
-        step = rows = None
+        step = padding = rows = None
         calls: list[Call] = []
+        self._batches += 1
         with contextlib.ExitStack() as recording:
             if not self._has_no_groups:
                 with self._guarded():
@@ -105,10 +98,17 @@ class Evaluation:
                         self._inputs.append(selection.input_keys(batch))
                     if self._may_certify and self._steering_metric is None and self._example is None:
                         calls = recording.enter_context(recorded_calls(module, batch, internals.is_compiled(module)))
-                    step, padding = self._start_step(batch)
-            if step is None:
-                return run_step(batch, *args)
-            outputs = self._reader.run(step, run_step, batch, *args)
+                    step = self._run.follower.start_step(self._stage, self._loaders, self._index, batch)
+                    self._lost_table = self._lost_table or step.lost_table
+                    if self._shard is not None:
+                        padding = self._shard.add(batch, step.note)
+            outputs = run_step(batch, *args) if step is None else self._reader.run(step, run_step, batch, *args)
+        if self._batches == 1 and isinstance(self._repair, Sample):  # by now, DDP has broadcast the buffers
+            with self._repair_guarded():
+                self._repair.model_weights = fingerprints.weights_of(module)
+        if step is None:
+            return outputs
+
         with self._guarded():
             seed = hash((torch.initial_seed(), trainer.global_rank, self._index, self._batches - 1)) % 2**63
             predictions = self._reader.read(step, outputs, self._stage, padding, seed)
@@ -116,10 +116,9 @@ class Evaluation:
                 self._has_skipped = True
             else:
                 predictions = self._count(predictions, step)
-                if calls and 0 < predictions.preds.numel() <= LARGE_BATCH:
-                    self._example = ExampleBatch(
-                        calls, predictions.preds, predictions.features, predictions.preds.is_cpu
-                    )
+                preds = predictions.preds
+                if calls and 0 < preds.numel() <= LARGE_BATCH:
+                    self._example = ExampleBatch(calls, preds, predictions.features, preds.is_cpu)
                 if callback._shows_predictions and not trainer.sanity_checking:
                     rows = _as_dict(predictions, self._settings.task)
         with self._guarded():
@@ -127,12 +126,6 @@ class Evaluation:
         if rows is not None:  # the user's own code, whose errors are not hidden
             callback.on_predictions(self._stage, self._index, batch, rows)
         return outputs
-
-    def _start_step(self, batch: Any) -> tuple[Step, tuple[int, int] | None]:
-        """The step's record, and where its batch has padding, as `Shard.add` gives it."""
-        step = self._run.follower.start_step(self._stage, self._loaders, self._index, batch)
-        self._lost_table = self._lost_table or step.lost_table
-        return step, None if self._shard is None else self._shard.add(batch, step.note)
 
     def _count(self, predictions: Predictions, step: Step) -> Predictions:
         """Return the predictions as they were counted: all on one device, although a step may move some."""
