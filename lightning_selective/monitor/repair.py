@@ -121,7 +121,7 @@ def _assign(scheme: Groups, rows: Predictions, target: Tensor) -> tuple[Tensor, 
     """Return the rows' boolean ``[N, G]`` membership under one label's ``target``, and their clusters."""
     assigned = scheme.assign(rows.groups, target, rows.num_classes)
     clusters = rows.clusters if assigned.clusters is None else assigned.clusters
-    return as_members(assigned.groups, len(scheme.names)), clusters
+    return as_members(assigned.groups, len(scheme.names)), clusters  # type: ignore[return-value]
 
 
 def _by_label(values: Tensor, task: Task) -> Sequence[Tensor]:

@@ -194,7 +194,7 @@ class SelectiveModel(nn.Module):
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
         if not isinstance(certificate, Claim):
             return ""
-        example, rule = certificate.example, self._rules[at]
+        example, rule = certificate.example, self._rules[at]  # type: ignore[attr-defined]
         if example is None:
             return _NOT_SHOWN + certificate.message
         certified = self._decide(rule, rule.input_type, example.preds, example.features)
@@ -212,7 +212,7 @@ class SelectiveModel(nn.Module):
         if preds is None:
             return _NOT_SHOWN + certificate.message
 
-        self.input_type = self._shown_type = min(types, key=distances.get)
+        self.input_type = self._shown_type = min(types, key=lambda each: distances[each])
         self._rules[at] = replace(rule, precision=name_of(example.preds.dtype))
         if distances[self.input_type] <= parity.SAME:
             return certificate.message

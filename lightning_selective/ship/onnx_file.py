@@ -31,7 +31,7 @@ def export(shipped: nn.Module, inputs: Call) -> Any:
     names += [f"inputs_{at}" for at in range(len(names), len(args))]  # those that `*args` takes
     module = nn.Module()
     module.source = shipped
-    module.forward = lambda inputs: shipped.with_confidence(*inputs[0], **inputs[1])
+    module.forward = lambda inputs: shipped.with_confidence(*inputs[0], **inputs[1])  # type: ignore[operator]
 
     def program_for(open_length: int | None) -> Any:
         def open_axes(tensor: Tensor) -> dict[int, Any]:
