@@ -23,6 +23,7 @@ MISSING_GROUP_HINT = "Every row needs a group: give rows with a missing value a 
 UNTYPED_SCORES = (
     "`preds` could be probabilities or logits: all of them lie in [0, 1], and sum to 1 if there are several classes. "
     'For probabilities, or decisions of 0 and 1, pass input_type="probabilities". For logits, pass input_type="logits".'
+    ' In a step or a `predict_fn`, return {"probabilities": scores, "target": target}, or the same with "logits".'
 )
 
 

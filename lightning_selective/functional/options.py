@@ -33,7 +33,7 @@ def check_float(name: str, value: Any, bounds: str) -> float:
     if isinstance(value, bool) or not isinstance(value, float | Real):
         raise TypeError(f"`{name}` must be a number in {bounds}, got {value!r}.")
     low, high = map(float, bounds[1:-1].split(","))
-    if not (low < value < high or (value == low and "[" in bounds) or (value == high and "]" in bounds)):
+    if not (low < float(value) < high or (value == low and "[" in bounds) or (value == high and "]" in bounds)):
         raise ValueError(f"`{name}` must be in {bounds}, got {value}.")
     return float(value)
 

@@ -263,8 +263,8 @@ class RowStore(GroupMetric):
             self._join_small_pieces()
             return
         bins = self._bins(num_groups, labels, rows.cell.device)
-        for column, own_bins in enumerate(bins):
-            ranking.add_to_bins(own_bins, of_label(rows, column))
+        for label, own_bins in enumerate(bins):
+            ranking.add_to_bins(own_bins, of_label(rows, label))
         self.bins[:] = [bins]
 
     def _bins(self, num_groups: int, labels: int, device: torch.device) -> Tensor:

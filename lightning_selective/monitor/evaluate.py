@@ -140,8 +140,8 @@ def evaluate(
         rows = from_arguments(task, scores[:, 0], truth[:, 0], columns, None, units)
         batch = _by_token(task, rows, scores, truth, confidence)
     else:
-        are_ids = classes and not scores.is_floating_point()
-        batch = from_arguments(task, scores, truth, columns, confidence, units, len(classes) if are_ids else None)
+        count = len(classes) if classes and not scores.is_floating_point() else None
+        batch = from_arguments(task, scores, truth, columns, confidence, units, count)
     if clusters is not None:
         batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
     monitor = SelectiveMonitor.for_task(task, Processes(device))

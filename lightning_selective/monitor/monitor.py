@@ -33,10 +33,6 @@ from lightning_selective.task import Task, scheme_of
 
 MAX_PREDICTIONS = 2**24  # on each process; beyond it, pixels and tokens are sampled
 _PIECE_ROWS, _PIECE_VALUES = 2**18, 2**22  # encoding more at once would only take more memory
-_UNTYPED_IN_STEP = (
-    "The scores could be probabilities or logits, as all of them lie in [0, 1]. Name their `input_type`: return "
-    '{"probabilities": scores, "target": target} from `predict_fn` or the step, or the same with "logits".'
-)
 _NO_GROUPS = (
     "No groups were given, so {}. To see real groups, such as sex or site, give their "
     "columns: `groups` in Python, or --group in the audit."
@@ -236,8 +232,6 @@ class SelectiveMonitor(RowStore):
         with self.sync_context(self._processes.gather, should_sync=self._processes.size > 1):
             report = self._report(source)
         self.reset()  # a metric refers to itself, so its rows would otherwise wait for the garbage collector
-        if report.problem == UNTYPED_SCORES:
-            fields["problem"] = _UNTYPED_IN_STEP
         return report.with_fields(**fields)
 
     def compute(self) -> Report:
