@@ -45,8 +45,8 @@ def load(kind: type[Any], path: FilePath) -> Any:
             raise ValueError("it is of another format or a later version. Upgrade the package")
         if document.pop("checksum") != _checksum(document):
             raise ValueError("it was changed after it was saved, so its promises may not hold. Use the original")
-        claim: Any = json.loads(text, object_hook=_from_plain)["claim"]
-        if type(claim) is not kind:
+        claim = json.loads(text, object_hook=_from_plain)["claim"]
+        if not isinstance(claim, kind):
             raise ValueError(f"it holds a {type(claim).__name__}. Use the `load` of that class")
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"{path} cannot be read as a rule that `{kind.__name__}.save` wrote: {error}.") from None
