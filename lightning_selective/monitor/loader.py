@@ -226,7 +226,6 @@ class Evaluation:
         report = self._monitor.finish(
             self._source,
             is_validation=self._stage == "val",
-            setting="callback",
             in_use=self._settings.in_use,
             look=callback._position.look + 1 if in_fit else 0,
             example=None if self._example is None else self._example.on_host(),
