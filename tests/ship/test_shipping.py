@@ -287,8 +287,8 @@ def test_random_modules_from_fit_to_a_reloaded_model(seed):
         certificate = report.certify(review=0.3)
         if not certificate.certified:
             # A second opinion keeps the model's predictions, so a group can stay no better than guessing.
-            is_guessing = report is not callback.report.refit and "better than guessing" in certificate.message
-            assert report is callback.report or is_guessing or not callback.head.helps
+            is_guessing = report is not callback.report.refit and certificate.accuracy < 0.51
+            assert report is callback.report or is_guessing or not callback.head.helps, certificate.message
             continue
         with quiet():
             shipped = SelectiveModel(model, certificate, head=None if report is callback.report else callback.head)
