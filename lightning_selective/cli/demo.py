@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -18,10 +19,9 @@ from lightning_selective import GroupDRO, SelectiveCallback
 from lightning_selective.display.comparison import repair_table
 from lightning_selective.display.figure import side_by_side, to_png
 from lightning_selective.display.summarize import summarize_report
-from lightning_selective.display.summary import nearest_point
 from lightning_selective.files import local_path, write_file
 from lightning_selective.report import Report
-from lightning_selective.text import align, percent, printable
+from lightning_selective.text import percent
 
 GROUP_NAMES = ["0-4/red", "0-4/green", "5-9/red", "5-9/green"]
 AGREEMENT = 0.96  # how often the colour matches the label in training
@@ -105,24 +105,23 @@ def run(output: Path, seed: int) -> None:
     print("Training by ERM, and repairing that model on its validation rows ...", flush=True)
     erm = train("erm", output, seed)
     print("Training by group DRO ...", flush=True)
-    reports = {"ERM": erm, "ERM, repaired": erm.second_opinion, "Group DRO": train("dro", output, seed)}
-    summaries = {title: summarize_report(report) for title, report in reports.items() if report is not None}
+    reports: dict = {"ERM": erm, "ERM, repaired": erm.second_opinion, "Group DRO": train("dro", output, seed)}
 
-    worst = summaries["ERM"]["worst"]
-    rows = [["", "coverage", "average", GROUP_NAMES[worst], "its group-agnostic reference", "its coverage"]]
-    for title, summary in summaries.items():
-        group = summary["groups"][worst]
-        for at in (nearest_point(summary, coverage) for coverage in (1.0, 0.8, 0.5)):
-            values = (summary["accuracy"][at], group["accuracy"][at], group["agnostic"][at], group["coverage"][at])
-            rows.append([title, percent(summary["requested"][at], 0), *map(percent, values)])
+    worst = GROUP_NAMES[erm.curves.worst_group]
+    accuracy = {
+        title: {percent(coverage, 0): report.to_frame(coverage).accuracy[worst] for coverage in (1.0, 0.8, 0.5)}
+        for title, report in reports.items()
+    }
     picture = output / "erm_vs_dro.png"
-    write_file(picture, to_png(side_by_side(summaries)))
+    write_file(picture, to_png(side_by_side({title: summarize_report(report) for title, report in reports.items()})))
     # Beside this Python if it is there, as the environment may not be activated.
     beside = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(beside) if beside.exists() else "tensorboard", "--logdir", str(output)])
     print(
-        f"\n{align(rows)}\nThe repair shown here changes only what is abstained on: it is the second opinion below.\n"
+        f"\nThe accuracy of {worst}, which ERM serves worst, by the share of all rows that are answered:\n"
+        f"{pd.DataFrame(accuracy).to_string(float_format=percent)}\n"
+        "The repair shown here changes only what is abstained on: it is the second opinion below.\n"
         f"\n{repair_table(erm)}\n"
-        f"\nERM: {printable(summaries['ERM']['verdict'][0])}"
+        f"\nERM: {erm.verdict.lines[0]}\n"
+        f"\nPicture: {picture}\nFor every epoch, run this and open the Selective tab:\n  {command}"
     )
-    print(f"\nPicture: {picture}\nFor every epoch, run this and open the Selective tab:\n  {command}")

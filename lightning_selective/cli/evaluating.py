@@ -139,10 +139,10 @@ def _true_classes(table: Table, arguments: Namespace, count: int) -> tuple[np.nd
     labels = column.categories.str.replace(r"^(\d+)[.,]000$", r"\1" if count <= 1000 else "?", regex=True)
     ids = _class_ids(labels, arguments)
     is_share = (count == 2) & (ids >= 0) & (ids <= 1)
-    problem = f"is not a class from 0 to {count - 1}. List the labels in the classes' order with --classes"
-    if arguments.classes:
-        problem = "is not one of --classes"
-    problem += ". If it marks a row without a label, pass it to --skip-unlabelled"
+    problem = (
+        f"is not a class from 0 to {count - 1}, or one of --classes. List all the labels in the classes' order with "
+        "--classes. If it marks a row without a label, pass it to --skip-unlabelled"
+    )
     table.require((np.isin(ids, range(count)) | is_share)[column.codes], name, problem)
     spelled = dict(zip(ids, column.categories, strict=True))
     return ids[column.codes], [spelled.get(at, str(each)) for at, each in enumerate(arguments.classes or range(count))]

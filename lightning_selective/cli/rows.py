@@ -75,12 +75,11 @@ class Rows:
         return np.column_stack([shares(self.truth, name, self.marks or ()) for name in names])
 
     def _join(self, output_key: str, truth_key: str, may_skip: bool) -> None:
-        keys = []
+        """Put the rows of the truth in the order of the output's."""
         for table, name in ((self.output, output_key), (self.truth, truth_key)):
-            key = pd.Index(table.text(name))
-            table.require(~key.duplicated(), name, "repeats a key. Give --on a column that tells the rows apart")
-            keys.append(key)
-        positions = keys[1].get_indexer(keys[0])
+            problem = "repeats a key. Give --on a column that tells the rows apart"
+            table.require(~table.text(name).duplicated(), name, problem)
+        positions = pd.Index(self.truth.text(truth_key)).get_indexer(self.output.text(output_key))
         is_matched = positions >= 0
         if not (may_skip and is_matched.any()):
             problem = "is a key that the other file lacks. Write the keys alike, or pass --skip-unmatched"
@@ -132,9 +131,10 @@ def _natural_order(text: str) -> tuple:
 def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
     """Return numbers from 0 to 1, or true and false, with NaN where unknown. A column of lists gives ``[N, L]``."""
     if not table.holds_lists(name):
-        codes, found = pd.factorize(table.text(name, allow_blank=True).str.lower())
-        if found.isin(["", *marks, *TRUTH_WORDS]).all():
-            return np.array([np.nan if word in marks else TRUTH_WORDS.get(word, np.nan) for word in found])[codes]
+        text = table.text(name, allow_blank=True).str.lower()
+        words = TRUTH_WORDS | dict.fromkeys(["", *marks], np.nan)
+        if text.isin(words).all():
+            return text.map(words).to_numpy(float)
     values = table.numbers(name, blank=np.nan, marks=marks)
     if marks == UNLABELLED:
         values = np.where(values < 0, np.nan, values)
@@ -143,10 +143,8 @@ def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
     return values
 
 
-def numbers_or_text(table: Table, name: str) -> np.ndarray:
+def numbers_or_text(table: Table, name: str) -> np.ndarray | pd.Series:
     """Return a column as numbers if every cell is one, and otherwise as text."""
     with contextlib.suppress(DataError):
-        if not table.holds_lists(name):
-            return table.numbers(name, blank=np.nan)
-    codes, found = pd.factorize(table.text(name, allow_blank=True))
-    return found.to_numpy(object)[codes]
+        return table.numbers(name, blank=np.nan)
+    return table.text(name, allow_blank=True)

@@ -1,7 +1,6 @@
 """One reader for each file format. Each returns the header, and a function that yields blocks of rows."""
 
 import codecs
-import contextlib
 import csv
 import gzip
 import io
@@ -26,8 +25,8 @@ _BLOCK_ROWS = 20_000
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _NUMBER = re.compile(r"\s*[+-]?\d+([.,]\d*)?(e[+-]?\d+)?\s*")
 
-Blocks = Iterator[tuple[Sequence[int], list[pa.Array]]]
-"""For each block of rows: their line numbers (none or zeros if there are no lines), and the columns asked for."""
+Blocks = Iterator[tuple[list[int], list[pa.Array]]]
+"""For each block of rows: their line numbers (none if the format has no lines), and the columns asked for."""
 Source = tuple[list[str], Callable[[list[int]], Blocks]]
 """The header, and a function from positions in the header to the blocks of those columns."""
 
@@ -119,8 +118,8 @@ def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[s
         header.insert(0, "")  # R gives its row names no heading
     width = max(position for position, name in enumerate(header, 1) if name.strip())
 
-    def rows() -> Iterator[tuple[int, tuple[str, ...]]]:
-        """Yield each row that has content, with the number of its first line."""
+    def rows(lines: list[int]) -> Iterator[tuple[str, ...]]:
+        """Yield each row that has content, and add the number of its first line to ``lines``."""
         text.seek(0)
         reader = split(chain(islice(text, header_line, None), ["\n"]), delimiter)
         last_line = header_line
@@ -140,7 +139,8 @@ def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[s
                     f"them {header[width - 1]!r}. Remove notes below the table, close every quote, and quote cells "
                     f"that hold a {delimiter!r}."
                 )
-            yield line, tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
+            lines.append(line)
+            yield tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
         if cells:  # or the last row would be the empty line that was added
             raise DataError(
                 f"{path}, line {line}: a quote is opened and never closed, or only after what look like further rows. "
@@ -166,26 +166,29 @@ def _swallows_a_row(cells: list[str], delimiter: str, width: int) -> bool:
 def _read_json(path: Path, text: Any, block_rows: int, is_array: bool) -> Source:
     """Read one object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
 
-    def rows() -> Iterator[tuple[int, dict[str, Any]]]:
+    def rows(lines: list[int]) -> Iterator[dict[str, Any]]:
         text.seek(0)
         for number, record in enumerate(json.load(text) if is_array else text, 1):
             if not is_array:
                 if record.isspace():
                     continue
-                with contextlib.suppress(ValueError):
+                lines.append(number)
+                try:
                     record = json.loads(record)
+                except ValueError:
+                    record = None
             if not isinstance(record, dict):
                 raise DataError(f"{path}, {'row' if is_array else 'line'} {number}: not a JSON object.")
-            yield 0 if is_array else number, record
+            yield record
 
     def column(values: Sequence[Any], position: int) -> pa.Array:
         for key in key_paths[position]:
             values = [each.get(key) if isinstance(each, dict) else None for each in values]
-        if set(map(type, values)) == {float}:
+        if set(map(type, values)) == {float}:  # which spares writing them as text, only to parse that
             return pa.array(values)
         return pa.array(["" if each is None else str(each) for each in values], pa.large_string())
 
-    key_paths = list(dict.fromkeys(keys for _, record in islice(rows(), 100) for keys in _key_paths(record)))
+    key_paths = list(dict.fromkeys(keys for record in islice(rows([]), 100) for keys in _key_paths(record)))
     return list(map(".".join, key_paths)), partial(_in_blocks, rows, column, block_rows)
 
 
@@ -198,11 +201,12 @@ def _key_paths(record: dict[str, Any], *outer: str) -> Iterator[tuple[str, ...]]
 
 
 def _in_blocks(read_rows: Callable, column: Callable, block_rows: int, positions: list[int]) -> Blocks:
-    """Turn the numbered rows of a text file into blocks of columns."""
-    numbered = read_rows()
-    while block := list(islice(numbered, block_rows)):
-        lines, rows = zip(*block, strict=True)
-        yield lines, [column(rows, position) for position in positions]
+    """Turn the rows of a text file into blocks of columns."""
+    lines: list[int] = []  # apart from the rows, as a pair for each row would keep the garbage collector busy
+    rows = read_rows(lines)
+    while block := list(islice(rows, block_rows)):
+        yield lines, [column(block, position) for position in positions]
+        lines.clear()
 
 
 def _read_parquet(file: Any) -> Source:
@@ -227,20 +231,17 @@ def _flatten(table: pa.Table) -> pa.Table:
 
 def _read_npz(path: Path, file: Any) -> Source:
     archive = np.load(file, allow_pickle=False)
-    entries = [entry for entry in archive.zip.infolist() if entry.filename.endswith(".npy")]
-    if not entries:
+    if archive.files == archive.zip.namelist():  # the name of an array would have lost its ".npy"
         raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz.")
 
     def blocks(positions: list[int]) -> Blocks:
-        size = sum(entries[position].file_size for position in positions)
+        size = sum(archive.zip.filelist[position].file_size for position in positions)
         check_limit(path, size, MAX_ARRAY_BYTES, "bytes of arrays")
-        arrays = [np.atleast_1d(archive[entries[position].filename]) for position in positions]
-        if any(len(array) != len(arrays[0]) or array.ndim > 2 for array in arrays):
-            raise DataError(f"{path}: the arrays must be [N] or [N, K], but are {[each.shape for each in arrays]}.")
-        for start in range(0, len(arrays[0]), _BLOCK_ROWS):
-            yield [], [to_arrow(array[start : start + _BLOCK_ROWS]) for array in arrays]
+        names = [archive.files[position] for position in positions]
+        for batch in pa.table([to_arrow(archive[name]) for name in names], names).to_batches(_BLOCK_ROWS):
+            yield [], batch.columns
 
-    return [entry.filename.removesuffix(".npy") for entry in entries], blocks
+    return archive.files, blocks
 
 
 def to_arrow(array: np.ndarray) -> pa.Array:
@@ -248,4 +249,4 @@ def to_arrow(array: np.ndarray) -> pa.Array:
     if array.dtype.kind == "f":
         array = array.astype(float)
     flat = pa.array(array.ravel())
-    return flat if len(flat) == len(array) else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])
+    return flat if array.shape[1:] in [(), (1,)] else pa.FixedSizeListArray.from_arrays(flat, array.shape[1])

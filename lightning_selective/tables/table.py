@@ -1,12 +1,9 @@
 """`Table`: a file's columns by name, as text or numbers. A bad or ambiguous cell raises with its column and line."""
 
 import contextlib
-import csv
 import re
 import tempfile
 import weakref
-import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +23,6 @@ _PAIR = r"""(?i)[\[(]+['"]?([^\s,'"]+)['"]?,\s*['"]?(true|false)['"]?[\])]+"""
 """A choice's log-likelihood, and whether it is the greedy one, as lm-evaluation-harness logs them."""
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
-_LIBRARY_ERRORS = (OSError, EOFError, ValueError, LookupError, RecursionError, zlib.error, csv.Error, pa.ArrowException)
 
 
 class Table:
@@ -73,18 +69,15 @@ class Table:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        """Turn each library's error into a `DataError` of one line."""
+        """Turn whatever a library raises on a bad file into a `DataError`."""
         try:
             yield
-        except DataError:
+        except (DataError, MemoryError):
             raise
         except UnicodeError as error:
             raise DataError(f"{self.path} cannot be read: {error}. Name its encoding with --encoding.") from None
-        except zipfile.BadZipFile:
-            raise DataError(f"{self.path} is a damaged .npz, spreadsheet or archive. Save it again.") from None
-        except _LIBRARY_ERRORS as error:
-            reason = getattr(error, "strerror", None) or str(error).splitlines()[0]
-            raise DataError(f"{self.path} cannot be read: {reason}.") from None
+        except Exception as error:
+            raise DataError(f"{self.path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
     def _positions(self, name: str) -> list[int]:
         exact = [position for position, found in enumerate(self.header) if found == name]
@@ -122,8 +115,8 @@ class Table:
         with self._reading():
             # While a block is read, the table holds just its rows, so that any error can name their places.
             for lines, arrays in self._blocks([position for _, position in named]):
-                self._unit = "line" if any(lines) else "row"
-                self._places = np.array(lines) if any(lines) else rows + 1 + np.arange(len(arrays[0]))
+                self._unit = "line" if lines else "row"
+                self._places = np.array(lines) if lines else rows + 1 + np.arange(len(arrays[0]))
                 self._cells: dict[str, pa.Array] = {}
                 for (name, _), array in zip(named, arrays, strict=True):
                     if self._cells.setdefault(name, array) is not array and not array.equals(self._cells[name]):

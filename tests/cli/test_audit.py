@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,12 @@ def test_intersections_crossing_and_weights(audit):
     assert "each of the 4 groups" in audit(content, *COLUMNS, "--group-weights", "1", "2", code=2)
 
 
+def zipped(name):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, "")
+    return buffer.getvalue()
+
+
 def with_line(number, line):
     lines = CLEAN.splitlines()
     lines[number - 1] = line
@@ -138,7 +145,8 @@ def with_line(number, line):
         ('{"z0":1,"z1":2,"y":0,"site":"a"}\n{"z0":\n', "line 2: not a JSON object"),
         (FRAME.assign(site=[1.0, 2.0, math.nan] * 40).to_parquet(), "row 3, column 'site'"),
         (FRAME.to_parquet()[:200], "cannot be read"),
-        (b"PK\x03\x04", "spreadsheet"),
+        (b"PK\x03\x04", "cannot be read"),
+        (zipped("xl/workbook.xml"), "spreadsheet"),
         ("z0,z1,y,site\n", "no rows"),
         ("", "is empty"),
     ],
