@@ -100,7 +100,7 @@ def run(output: Path, seed: int) -> None:
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
-    torch.set_num_threads(1)  # the network is tiny, and the figures are drawn on another core
+    torch.set_num_threads(1)  # the network is tiny
     print("Digits 0-4 against 5-9, tinted so that colour gives the label away in 96% of the training images.")
     print("Training by ERM, and repairing that model on its validation rows ...", flush=True)
     erm = train("erm", output, seed)

@@ -22,8 +22,8 @@ from lightning_selective.text import listing, printable
 MAX_GROUPS = 10_000
 
 
-def note(text: str) -> None:
-    print(f"Note: {printable(text)}", file=sys.stderr)
+def note(text: str, kind: str = "Note") -> None:
+    print(f"{kind}: {printable(text)}", file=sys.stderr)
 
 
 def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
@@ -76,7 +76,7 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
         min_gap=arguments.min_gap,
     )
     searched = {name: numbers_or_text(rows.table_with(name), name) for name in rows.searched}
-    report = report.with_fields(setting="audit", coverage=arguments.coverage, table=searched)
+    report = report.with_fields(coverage=arguments.coverage, table=searched)
     if arguments.score:  # thresholds are distances from the cut, and no probabilities
         for each in (report, *report.labels.values()):
             cut = arguments.decision_threshold[(each.rule.column or 0) % len(arguments.decision_threshold)]
@@ -137,7 +137,7 @@ def _true_classes(table: Table, arguments: Namespace, count: int) -> tuple[np.nd
     column = categories(table, name)
     # With so many classes, "1.000" may be a thousand, and is refused.
     labels = column.categories.str.replace(r"^(\d+)[.,]000$", r"\1" if count <= 1000 else "?", regex=True)
-    ids = _class_ids(labels, arguments)
+    ids = _class_ids(labels, arguments, count)
     is_share = (count == 2) & (ids >= 0) & (ids <= 1)
     problem = (
         f"is not a class from 0 to {count - 1}, or one of --classes. List all the labels in the classes' order with "
@@ -148,11 +148,11 @@ def _true_classes(table: Table, arguments: Namespace, count: int) -> tuple[np.nd
     return ids[column.codes], [spelled.get(at, str(each)) for at, each in enumerate(arguments.classes or range(count))]
 
 
-def _class_ids(labels: pd.Index, arguments: Namespace) -> np.ndarray:
+def _class_ids(labels: pd.Index, arguments: Namespace, count: int) -> np.ndarray:
     """Return the class of each label. One that is no class gets −1, NaN, or the number that it spells."""
     if not arguments.classes:
         remedy = "or list the labels in the columns' order with --classes"
-        return arrays.class_ids(list(labels.str.replace(",", ".")), arguments.scores, remedy)
+        return arrays.class_ids(list(labels.str.replace(",", ".")), arguments.scores, count, remedy)
     known = pd.Index([fold(canonical(name)) for name in arguments.classes])
     if not known.is_unique:
         raise DataError(f"--classes must list different labels, but it lists {arguments.classes}.")
@@ -176,7 +176,7 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
 
     # Which of two classes is the positive one is known from --classes, from 0 and 1, or from true and false.
     values = truth.categories.union(predicted.categories)
-    ids = _class_ids(values, arguments)
+    ids = _class_ids(values, arguments, 2)
     if len(arguments.classes) <= 2 and sorted(ids) == [0, 1]:
         classes = list(values[ids.argsort()])
         return predicted.set_categories(classes).codes, truth.set_categories(classes).codes, classes

@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import BadValuesError
+from lightning_selective.functional.inputs import BadValuesError, num_classes
 from lightning_selective.functional.options import check_unmasked
 from lightning_selective.functional.tensors import wide_float
 from lightning_selective.groups import cells
@@ -82,7 +82,7 @@ def read_outputs(
 
     scores, columns = as_tensor("preds", given), _names_of(preds)
     if truth.ndim == 1 and (len(columns) > 1 or not isinstance(truth, Tensor)):
-        truth = _number_target(target, columns, ignore_index)
+        truth = _number_target(target, columns, num_classes(scores), ignore_index)
     ids = as_tensor("target", truth, scores.device)
     if len(columns) == 1 and scores.numel() == ids.numel():
         advice = "Give the column of class 1, or pass .to_numpy() if this is it."
@@ -123,11 +123,11 @@ def _find_scores(parts: Sequence[Any], truth: Tensor | np.ndarray) -> Any:
     return arrays[0]
 
 
-def _number_target(target: Any, columns: list[str], ignore_index: int | None) -> Tensor:
+def _number_target(target: Any, columns: list[str], count: int, ignore_index: int | None) -> Tensor:
     """Return the target as positions among the score columns. NaN leaves a row out."""
     column = cells.distinct(target)
     labels = [value for value in column.values if value not in (None, ignore_index)]
-    ids = class_ids(list(map(_as_text, labels)), columns, "or pass preds.to_numpy() and class ids from 0")
+    ids = class_ids(list(map(_as_text, labels)), columns, count, "or pass preds.to_numpy() and class ids from 0")
     if np.isnan(ids).any():
         raise TypeError(
             f"`target` has the values {labels[:10]}, and one of them names no column of `preds`. Number the classes "
@@ -207,18 +207,18 @@ def _own_parts(names: Sequence[str]) -> list[str]:
     return [" ".join((count - shared).elements()) for count in counts]
 
 
-def class_ids(labels: list[str], columns: list[str], remedy: str) -> np.ndarray:
+def class_ids(labels: list[str], columns: list[str], count: int, remedy: str) -> np.ndarray:
     """Return the class of each label, or NaN. Which text means which score is never guessed from the alphabet.
 
-    The labels are the names of the score columns, or else numbers, which the caller checks. Unless there are more
-    than two columns, false and true, or no and yes, are 0 and 1.
+    The labels are the names of the score columns, or else numbers, which the caller checks. If the ``count`` of
+    classes is two, false and true, or no and yes, are 0 and 1. ``remedy`` ends the message of a refusal.
     """
     by_name = _find_columns(labels, columns)
     is_named = not np.isnan(by_name).any()
     if is_named and not set(labels) <= set(map(str, range(len(columns)))):
         return by_name
 
-    words = {} if len(columns) > 2 else cells.TRUTH_WORDS
+    words = cells.TRUTH_WORDS if count == 2 else {}
     by_number = pd.to_numeric([words.get(label.casefold(), label) for label in labels], errors="coerce")
     numbers = pd.Series([_CLASS_OF_WORD.get(part, part) for part in _own_parts(columns)])
     numbers = pd.to_numeric(numbers, errors="coerce")

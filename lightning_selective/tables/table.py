@@ -187,13 +187,11 @@ class Table:
             cells = cells.flatten()
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             values = np.asarray(cells, float)
-            is_blank = np.isnan(values)
         else:
-            text = _as_text(cells)
-            values = self._parse(name, text)
-            is_blank = np.asarray(pc.is_in(pc.utf8_lower(text), pa.array(["", "nan", "na", *marks])))
+            values = self._parse(name, _as_text(cells))
         is_good = ~np.isnan(values)
         if blank is not None:
+            is_blank = np.asarray(pc.is_in(pc.utf8_lower(_as_text(cells)), pa.array(["", "nan", "na", *marks])))
             values = np.where(is_blank, blank, values)
             is_good |= is_blank
         problem = f"is not a number with the decimal mark {self._decimal_marks.get(name, '.')!r}"

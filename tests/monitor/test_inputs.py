@@ -351,3 +351,22 @@ def test_the_probability_of_class_one_is_refused_as_a_confidence():
     ):
         with pytest.raises(ValueError, match="probability or score of that class"):
             call()
+
+
+def test_names_that_are_easily_confused():
+    expected = overall(evaluate(Z, Y))
+    for columns, labels in (
+        (["p_yes", "p_no"], ["yes", "no"]),
+        (["<=50K", ">50K"], ["<=50K", ">50K"]),
+        (["toxic", "not_toxic"], ["Toxic", "Not toxic"]),
+        (["p_female_mean", "p_male_mean"], ["female", "male"]),
+        (["v1.0", "v1"], ["v1.0", "v1"]),
+    ):
+        scores = pd.DataFrame({columns[0]: 0.0, columns[1]: Z.numpy()})
+        assert overall(evaluate(scores, np.array(labels)[Y])) == expected
+    with pytest.raises(ValueError, match="not a class id"):
+        evaluate(pd.DataFrame({"p_0": 0.0, "p_1": Z.numpy()}), -Y)
+    with pytest.raises(ValueError, match="order fold1_p0 fold1_p1"):
+        evaluate(pd.DataFrame({"fold1_p1": Z.numpy(), "fold1_p0": 0.0}), Y)
+    with pytest.raises(TypeError, match="names no column"):
+        evaluate(WIDE, np.array(["no", "yes"])[Y])

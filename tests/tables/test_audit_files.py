@@ -44,6 +44,7 @@ CONTRADICTIONS = [
     (TWO.format("dogProb", "catProb"), "--probabilities dogProb catProb --target y --classes cat dog", "contradicts"),
     (LONE, "--probabilities p_0 --target y", "--classes 1 0"),
     (QUOTES, "--probabilities p --target y", "--no-quotes"),
+    ('y,z\nyes,"[1, 2, 3]"\nno,"[3, 2, 1]"\n', "--logits z --target y", "--classes"),
     (
         ONE_HOT.replace("a,0,1,0", "a,1,1,0"),
         "--probabilities p_cat p_dog p_bird --target is_cat is_dog is_bird",
@@ -114,6 +115,19 @@ def test_a_pipe_and_a_file_named_last(capsys):
         assert text in "".join(capsys.readouterr())
 
 
+def test_options_that_certify_and_triage_refuse(audit):
+    rows = "y,z\n1,2\n0,-2\n"
+    for flags in (
+        "--missed 0.1",
+        "--certify 0.8 --review 0.1",
+        "--certify 1",
+        "--certify 0.8 --delta 0",
+        "--coverage 0",
+    ):
+        assert audit(rows, f"--logits z --target y {flags}", 2).startswith("lightning-selective: ")
+    assert "confidence" in audit(rows, "--score z --decision-threshold 1 --target y --missed 0.1 --review 0.1", 2)
+
+
 def test_each_limit_quotes_itself(audit, monkeypatch, capsys):
     monkeypatch.setattr(formats, "MAX_ARRAY_BYTES", 100)
     np.savez("rows.npz", p=np.zeros(50), y=np.zeros(50))
@@ -140,7 +154,7 @@ def test_triage_a_budget_and_the_search_agree_with_python(audit):
 def test_strict_fails_a_reservation_and_a_page_never_outlives_its_run(audit):
     few = "p,y\n" + "0.1,0\n" * 95 + "0.8,1\n" * 5
     flags = "--probabilities p --target y --max-gap 0.5 --coverage 1 --html page.html"
-    assert audit(few, flags)["outcome"] == "passed with reservations" and "So few rows" in audit.errors
+    assert audit(few, flags)["outcome"] == "passed with reservations" and "class 1 (5 rows)" in audit.errors
     assert audit(few, f"{flags} --strict", 3)["outcome"] == "failed"
     page = Path("page.html").read_text()
     audit("p,y\nx,1\n", flags, 2)
