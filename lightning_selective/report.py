@@ -83,8 +83,6 @@ class Report:
     """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
-    setting: str = "python"
-    """Where the report is made: "python", "callback" or "audit"."""
     repair: Repair = Repair()  # noqa: RUF009  (a tuple)
     in_use: tuple[str, ...] = ()
     """The remedies that the callback applies already, as `Context` names them."""

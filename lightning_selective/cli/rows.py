@@ -131,10 +131,11 @@ def _natural_order(text: str) -> tuple:
 def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
     """Return numbers from 0 to 1, or true and false, with NaN where unknown. A column of lists gives ``[N, L]``."""
     if not table.holds_lists(name):
-        text = table.text(name, allow_blank=True).str.lower()
-        words = TRUTH_WORDS | dict.fromkeys(["", *marks], np.nan)
-        if text.isin(words).all():
-            return text.map(words).to_numpy(float)
+        codes, found = pd.factorize(table.text(name, allow_blank=True))
+        words = found.str.replace(PRINTED, "", regex=True).str.lower()
+        meanings = TRUTH_WORDS | dict.fromkeys(["", *marks], np.nan)
+        if words.isin(meanings).all():
+            return words.map(meanings).to_numpy(float)[codes]
     values = table.numbers(name, blank=np.nan, marks=marks)
     if marks == UNLABELLED:
         values = np.where(values < 0, np.nan, values)

@@ -71,6 +71,7 @@ ALL_RIGHT = [
     ("y,p\n1,0.9\n,0.9\n9,0.2\n0,0.1\n", "--probabilities p --target y --skip-unlabelled 9", 2),
     ("y,p\n1,0.9\n-1.0,0.2\n0,0.1\n", "--probabilities p --labels y --skip-unlabelled", 2),
     (QUOTES, "--probabilities p --target y --no-quotes", 5),
+    ("ok,sure\ntensor(True),0.9\nYes,0.2\n?,0.1\n", "--correct ok --confidence sure --skip-unlabelled", 2),
 ]
 
 
