@@ -39,8 +39,8 @@ def _fraction(text: str) -> float:
 def _add_audit_options(audit: argparse.ArgumentParser) -> None:
     """Every option that names columns gives a list, which is empty if the option is left out."""
     columns: dict[str, Any] = {"nargs": "+", "metavar": "COL", "default": []}
-    column = columns | {"nargs": 1}
-    repeatable = columns | {"action": "extend"}
+    column: dict[str, Any] = columns | {"nargs": 1}
+    repeatable: dict[str, Any] = columns | {"action": "extend"}
     switch: dict[str, Any] = {"action": "store_true"}
     file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
     fraction: dict[str, Any] = {"type": _fraction, "metavar": "F"}

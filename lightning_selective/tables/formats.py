@@ -64,7 +64,7 @@ def open_source(path: Path, file: Any, expected: Sequence[str], quoting: bool | 
     if re.match(r'\s*\[\s*\{\s*"', opening):
         check_limit(path, size, MAX_LINE, "bytes in a JSON array (JSON Lines may be longer)")
         return _read_json(path, text, block_rows, is_array=True)
-    if re.match(r'\s*\{\s*"', opening):
+    if re.match(r'\s*\{\s*"', opening) or (opening and path.suffix.lower() in (".jsonl", ".ndjson")):
         return _read_json(path, text, block_rows, is_array=False)
     return _read_delimited(path, text, block_rows, expected, quoting)
 
