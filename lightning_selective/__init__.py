@@ -68,34 +68,27 @@ __all__ = [
     "verdict",
 ]
 
-_MODULES = {
-    "certify.certificate": ["Certificate", "certify_threshold"],
-    "display.tables": ["fairness_report"],
-    "certify.triage": ["Triage"],
-    "errors": ["SelectiveWarning"],
-    "find.found": ["FoundGroups"],
-    "functional": ["GroupRates", "SelectiveCurves"],
-    "groups": ["Groups"],
-    "judge.verdicts": ["Verdict", "verdict"],
-    "metrics": [
-        "GroupFairness",
-        "GroupSelectiveAccuracy",
-        "ReferenceGap",
-        "RiskCoverageArea",
-        "SelectiveCurve",
-        "SelectiveEqualizedOdds",
-        "WorstGroupAccuracy",
-    ],
-    "monitor.callback": ["SelectiveCallback"],
-    "monitor.evaluate": ["evaluate"],
-    "monitor.monitor": ["SelectiveMonitor"],
-    "repair.derived": ["DerivedClassifier"],
-    "repair.dro": ["GroupDRO"],
-    "repair.head": ["BalancedHead"],
-    "repair.sampler": ["GroupBalancedSampler"],
-    "report": ["Report"],
-    "ship.model": ["SelectiveModel"],
-}
+# A public name is looked for in this order. The light modules come first, and only the last imports Lightning.
+_MODULES = (
+    "errors",
+    "functional",
+    "groups",
+    "metrics",
+    "repair.dro",
+    "repair.sampler",
+    "judge.verdicts",
+    "certify.certificate",
+    "certify.triage",
+    "repair.head",
+    "ship.model",
+    "repair.derived",
+    "find.found",
+    "display.tables",
+    "report",
+    "monitor.monitor",
+    "monitor.evaluate",
+    "monitor.callback",
+)
 
 serve_old_paths()
 
@@ -103,9 +96,11 @@ serve_old_paths()
 def __getattr__(name: str) -> Any:
     if name == "functional":
         return import_module(f"{__name__}.functional")
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+    if name in __all__:
+        for path in _MODULES:
+            module = import_module(f"{__name__}.{path}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -36,14 +36,8 @@ MOVED = {
     "result:Result": "report:Report",
     # Whole files
     "callback.callback": "monitor.callback",
-    "callback.evaluation": "monitor.loader",
-    "callback.internals": "monitor.internals",
-    "callback.publisher": "monitor.loggers",
     "callback.repair": "monitor.repair",
-    "callback.run": "monitor.run",
     "callback.settings": "monitor.settings",
-    "callback.switch": "monitor.dro",
-    "callback.transfer": "monitor.batches",
     "decisions.certify": "certify.certificate",
     "decisions.derived": "repair.derived",
     "decisions.head": "repair.head",
@@ -69,7 +63,7 @@ MOVED = {
 """Where a pickle looks for a class, and where that class is today.
 
 A line is ``"module:Class": "module:Class"``, or ``"module": "module"`` for a whole file. It may lead to a name that has
-moved again. A class that still exists under the old name is found first.
+moved again. Only files that are gone are served: in one that stays, keep the old name as an alias.
 """
 
 
@@ -88,31 +82,18 @@ class Retired:
 
 
 class OldPaths:
-    """An import hook that serves `MOVED`. It makes the modules that are gone, and adds old names to those that stay."""
+    """The last of the import hooks. It makes each module of `MOVED` that is gone, and the folders above it."""
 
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
-        package, _, module = name.partition(".")
-        if package != PACKAGE:
-            return None
-        old_modules = {old.partition(":")[0] for old in MOVED}
-        is_parent = any(old.startswith(f"{module}.") for old in old_modules)
-        if module not in old_modules and not is_parent:
-            return None
-        spec = PathFinder.find_spec(name, path)
-        if spec is None or spec.loader is None:
-            return ModuleSpec(name, self, is_package=is_parent)  # type: ignore[arg-type]
-        spec.loader.create_module = self.create_module  # type: ignore[method-assign]
-        if is_parent and spec.submodule_search_locations is None:  # a folder has become one file
-            spec.submodule_search_locations = []
-        return spec
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if any(f"{PACKAGE}.{old}.".replace(":", ".").startswith(f"{name}.") for old in MOVED):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        module = ModuleType(spec.name)
-        vars(module)["__getattr__"] = partial(_moved, spec.name.partition(".")[2])
-        return module
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python's plain module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        """A module that is gone has no code to run."""
+        vars(module)["__getattr__"] = partial(_moved, module.__name__.partition(".")[2])
 
 
 def _moved(module: str, name: str) -> Any:
@@ -124,97 +105,82 @@ def _moved(module: str, name: str) -> Any:
 
 
 def serve_old_paths() -> None:
-    sys.meta_path.insert(0, OldPaths())
+    sys.meta_path.append(OldPaths())
 
 
 # Pickled callbacks
 
 
 def pickled_callback(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes of a `SelectiveCallback`."""
-    from lightning_selective.monitor.callback import SelectiveCallback
-
+    """Today's attributes of a `SelectiveCallback`. Earlier versions had settings, and some options only there."""
+    settings = state.pop("_settings", None)
+    if settings is None:
+        return state
     if "_name" in state:
-        rebuilt = vars(SelectiveCallback(**callback_options_of_0_1(state)))
-        return rebuilt | {key: value for key, value in state.items() if key not in ("_settings", "_name")}
-    if "labels" not in state:
-        state = callback_from_0_2(state)
-    return callback_from_0_3(state) if "_settings" in state else state
+        return _callback_from_0_1(state, settings) | state
 
-
-def callback_options_of_0_1(state: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that build the same callback today, from a pickle of version 0.1."""
-    groups, predict_fn, mc_passes, _, group_weights, exact, _ = state["_settings"].values
-    has_names = groups.names != tuple(f"group {index}" for index in range(groups.num_groups))
-    return {
-        "num_groups": groups.num_groups,
-        "group_names": groups._attributes or (groups.names if has_names else None),
-        "group_key": groups.key,
-        "dataset_groups": groups._columns,
-        "coverages": state["_coverages"],
-        "group_weights": group_weights,
-        "dro": state["dro"] or False,
-        "dro_start_epoch": state["_start_epoch"],
-        "group_fn": groups.fn,
-        "cross_with_label": groups.cross,
-        "predict_fn": predict_fn,
-        "confidence": "mc_dropout" if mc_passes else "softmax_response",
-        "mc_passes": mc_passes or 10,
-        "exact": exact,
-        "name": state["_name"],
-        "figure": state["_figure"],
-        "verbose": state["_verbose"],
-    }
-
-
-def callback_from_0_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes. That version kept most options only in the form that a run uses."""
-    settings = state["_settings"]
-    task, scheme = settings.task._replace(logged=state["coverages"]), settings.task.scheme
-    tables = {
-        stage: [table_from_0_2(scheme, columns) for columns in loaders] for stage, loaders in settings.tables.items()
-    }
-    return {key: value for key, value in state.items() if key != "_moment"} | {
-        "_settings": settings._replace(task=task, tables=tables),
-        "_position": state["_moment"],
-        "num_groups": len(scheme.names),
-        "groups": scheme if scheme.is_described else None,
-        "dataset_groups": tables or None,
+    task, scheme = settings.task, settings.task.scheme
+    options = {
+        "_position": state.pop("_moment", None),
         "cross_with_label": scheme.is_crossed and not scheme.is_described,
         "decision_threshold": task.decision_thresholds if task.labels else task.decision_thresholds[0],
         "repair": settings.repair or False,
-        "confidence": "mc_dropout" if settings.mc_passes else "softmax_response",
-        "mc_passes": settings.mc_passes or 10,
+        **_confidence_options(settings.mc_passes),
         **{name: getattr(settings, name) for name in ("group_fn", "predict_fn")},
         **{name: getattr(task, name) for name in ("group_weights", "labels", "exact", "min_gap")},
+    } | state  # Version 0.3 also has them as they were given.
+    tables = {stage: [_table(scheme, each) for each in loaders] for stage, loaders in settings.tables.items()}
+    threshold = None if set(task.decision_thresholds) == {0.5} else options["decision_threshold"]
+    return options | {
+        "_scheme": scheme,
+        "_tables": tables,
+        "_given_tables": tables or None,
+        "_given_threshold": threshold,
+        "_monitored": {},
+        "dataset_groups": None,  # The old tables hold the clusters' ids, which must not be saved again.
     }
 
 
-def table_from_0_2(scheme: Any, columns: dict[Any, Any]) -> Any:
-    """That version held an attribute as positions among its values, unless those were all whole numbers."""
+def _callback_from_0_1(state: dict[str, Any], settings: Retired) -> dict[str, Any]:
+    """The attributes of a new callback with the same options."""
+    from lightning_selective.monitor.callback import SelectiveCallback
+
+    groups, predict_fn, mc_passes, _, group_weights, exact, _ = settings
+    has_names = groups.names != tuple(f"group {index}" for index in range(groups.num_groups))
+    callback = SelectiveCallback(
+        groups.num_groups,
+        group_names=groups._attributes or (groups.names if has_names else None),
+        group_key=groups.key,
+        group_fn=groups.fn,
+        dataset_groups=groups._columns,
+        cross_with_label=groups.cross,
+        group_weights=group_weights,
+        predict_fn=predict_fn,
+        exact=exact,
+        **_confidence_options(mc_passes),
+        **{name: state.pop(f"_{name}") for name in ("coverages", "name", "figure", "verbose")},
+    )
+    return vars(callback) | {"dro_start_epoch": state["_start_epoch"]}
+
+
+def _confidence_options(mc_passes: int | None) -> dict[str, Any]:
+    return {"confidence": "mc_dropout" if mc_passes else "softmax_response", "mc_passes": mc_passes or 10}
+
+
+def _table(scheme: Any, columns: dict[Any, Any]) -> Any:
+    """Today's table of ``dataset_groups``, from a table of version 0.3 or a plain dict of version 0.2."""
     import pandas as pd
 
     from lightning_selective.groups.tables import Table
 
-    for key, values in scheme.attributes.items():
-        if key in columns and (pd.to_numeric(list(map(str, values)), "coerce") % 1).any():
-            columns[key] = pd.Series(columns[key]).map(dict(enumerate(values)))
-    return Table(columns, len(next(iter(columns.values()))))
-
-
-def callback_from_0_3(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes. That version stored each option a second time, in its settings."""
-    old = state["_settings"]
-    for tables in old.tables.values():
-        for table in tables:
-            table.cluster = old.task.cluster  # so that the ids of an old pickle are not saved again
-            table |= {key: old.task.scheme.to_tensor(key, column) for key, column in table.items()}
-    gone = ("_settings", "_validation", "num_groups", "groups", "dataset_groups")
-    kept = {key: value for key, value in state.items() if key not in gone}
-    kept["_monitored"] = {}
-    threshold = kept.pop("decision_threshold")
-    kept["_given_threshold"] = None if set(old.task.decision_thresholds) == {0.5} else threshold
-    return kept | {"_scheme": old.task.scheme, "_tables": old.tables, "_given_tables": old.tables or None}
+    if isinstance(columns, Table):
+        rows = columns.rows
+    else:  # It held an attribute as positions among its values, unless those were all whole numbers.
+        rows = len(next(iter(columns.values())))
+        for key, values in scheme.attributes.items():
+            if key in columns and (pd.to_numeric(list(map(str, values)), "coerce") % 1).any():
+                columns[key] = pd.Series(columns[key]).map(dict(enumerate(values)))
+    return Table({key: scheme.to_tensor(key, column) for key, column in columns.items()}, rows, cluster=scheme.cluster)
 
 
 # Reports
@@ -411,11 +377,6 @@ def pickled_group_dro(state: dict[str, Any]) -> dict[str, Any]:
             buffers[new] = buffers.pop(old).float().view(torch.int32)
         state["_non_persistent_buffers_set"].add(new)
     return state | {"has_counts": state["_has_counts"]}
-
-
-def pickled_sampler(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes. Version 0.1 had no ``shard``."""
-    return {"shard": None} | state
 
 
 def head_signatures(saved: Any) -> Any:

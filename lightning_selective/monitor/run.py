@@ -67,7 +67,7 @@ class Run:
             patches.wrap(trainer.strategy, "backward", self._dro_training.backward)
 
     def close(self) -> None:
-        self._patches.undo()
+        self._patches.close()
         self.follower.close()
         self._evaluations = []
 

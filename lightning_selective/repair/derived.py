@@ -1,26 +1,24 @@
 """Derived classifiers (Hardt, Price and Srebro, 2016)."""
 
 import json
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from scipy.optimize import isotonic_regression, milp
 from torch import Tensor
 
-from lightning_selective.files import read_file, write_file
+from lightning_selective.files import FilePath, read_file, write_file
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.rates import check_sample_weight
 
 FORMAT, VERSION = "lightning_selective.DerivedClassifier", 1
 CONSTRAINTS = ("none", "single_threshold", "demographic_parity", "equal_opportunity", "equalized_odds")
-# An ROC curve is a [5, P] array, with a column for each rule "decide 1 above the threshold" and with these rows.
-_FPR, _TPR, _SELECTION_RATE, _COST, _THRESHOLD = range(5)
-_RATES = [_FPR, _TPR, _SELECTION_RATE]
-_EQUALIZED = {"demographic_parity": [_SELECTION_RATE], "equal_opportunity": [_TPR], "equalized_odds": [_TPR, _FPR]}
+_RATES = ["fpr", "tpr", "selection_rate"]
+_EQUALIZED = {"demographic_parity": ["selection_rate"], "equal_opportunity": ["tpr"], "equalized_odds": ["tpr", "fpr"]}
 _OPTIONS = ("constraint", "cost_fp", "cost_fn", "tolerance")
 _DRAWN_POINTS = 200
 
@@ -73,57 +71,57 @@ class DerivedClassifier:
         self, scores: Tensor, target: Tensor, groups: Tensor, sample_weight: Tensor | None = None
     ) -> "DerivedClassifier":
         """Fit on ``[N]`` scores (higher means class 1), outcomes of 0 or 1, and group ids."""
-        values, ids = _columns(scores, groups)
+        rows = _as_table(scores, groups)
         inputs.check_column("target", target, scores, "scores")
-        outcome = options.to_numpy(target)
-        bad = np.sum((outcome != 0) & (outcome != 1))
+        rows["target"], rows["weight"] = options.to_numpy(target), 1.0
+        if sample_weight is not None:
+            rows["weight"] *= options.to_numpy(check_sample_weight(sample_weight, scores, "scores"))
+        bad = ((target != 0) & (target != 1)).sum()
         if bad:
             raise ValueError(f"`target` has {bad} row(s) that are neither 0 nor 1.")
-        if (ids < 0).any():
-            raise ValueError(f"`groups` has {np.sum(ids < 0)} row(s) with a negative id. {inputs.MISSING_GROUP_HINT}")
-        weight = np.ones(len(values))
-        if sample_weight is not None:
-            weight = options.to_numpy(check_sample_weight(sample_weight, scores, "scores")).astype(float)
-        if not weight.any():
+        rows = rows[rows.weight > 0]
+        if rows.empty:
             raise ValueError("There are no rows to fit: `scores` is empty, or `sample_weight` is all zero.")
-        values, outcome, ids, weight = (column[weight > 0] for column in (values, outcome, ids, weight))
 
-        members = _rows_by_group(ids)
-        curves = [self._roc_curve(values[rows], outcome[rows], weight[rows]) for rows in members.values()]
-        hulls = list(map(_hull, curves))
+        shared = None
         if self.constraint == "single_threshold":
-            pooled = self._roc_curve(values, outcome, weight)
-            shared = pooled[_THRESHOLD, pooled[_COST].argmin()]
-            mixtures = []
-            for curve, rows in zip(curves, members.values(), strict=True):
-                point = curve[:, [np.sum(np.unique(values[rows]) > shared)]]
-                point[_THRESHOLD] = shared
-                mixtures.append((point, np.ones(1)))
-        else:
-            mixtures = _best_mixtures(hulls, _EQUALIZED.get(self.constraint, []), self.tolerance)
+            pooled = self._roc_curve(rows)
+            shared = pooled.threshold[pooled.cost.idxmin()]
+        candidates, drawings = {}, {}
+        for group, own in rows.groupby("group"):
+            curve = self._roc_curve(own)
+            candidates[group] = hull = _hull(curve)
+            if shared is not None:  # which leaves the group no choice
+                candidates[group] = curve[curve.highest_refused <= shared].head(1).assign(threshold=shared)
+            sketch = curve.iloc[np.unique(np.linspace(0, len(curve) - 1, _DRAWN_POINTS, dtype=int))]
+            drawings[group] = [[roc.fpr.tolist(), roc.tpr.tolist()] for roc in (sketch, hull)]
 
-        self.rules, self._drawings, self.expected_cost = {}, {}, 0.0
-        for group, curve, hull, (points, chances) in zip(members, curves, hulls, mixtures, strict=True):
-            *rates, cost = (points[:_THRESHOLD] @ chances).tolist()
-            self.rules[group] = GroupRule(tuple(points[_THRESHOLD].tolist()), tuple(chances.tolist()), *rates)
-            self.expected_cost += cost
-            sketch = curve[:, np.unique(np.linspace(0, curve.shape[1] - 1, _DRAWN_POINTS, dtype=int))]
-            self._drawings[group] = [roc[[_FPR, _TPR]].tolist() for roc in (sketch, hull)]
-        self.expected_cost /= float(weight.sum())
+        points = pd.concat(candidates)
+        points["chance"] = _best_chances(points, _EQUALIZED.get(self.constraint, []), self.tolerance)
+        self.expected_cost = float(points.chance @ points.cost / rows.weight.sum())
+        self.rules, self._drawings = {}, drawings
+        for group, used in points[points.chance > 1e-12].groupby(level=0):
+            chances = used.chance / used.chance.sum()
+            self.rules[group] = GroupRule(tuple(used.threshold), tuple(chances), *chances @ used[_RATES])
         return self
 
-    def _roc_curve(self, scores: np.ndarray, target: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """List every rule, from the highest threshold down. A rate is NaN if there is nothing to divide by."""
-        order = np.argsort(scores)[::-1]
-        scores, target, weight = scores[order], target[order], weight[order]
-        last = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))
-        upper, lower = scores[last[:-1]], scores[last[1:]]
+    def _roc_curve(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """List every rule "decide 1 above the threshold", from the highest threshold down, with its rates and cost.
+
+        A rate is NaN if there is nothing to divide by.
+        """
+        scores, ranks = np.unique(-rows.score, return_inverse=True)
+        upper, lower = np.append(np.inf, -scores), np.append(-scores, -np.inf)
         middle = upper / 2 + lower / 2
-        thresholds = np.hstack([np.inf, np.where(middle < upper, middle, lower), -np.inf])
-        negatives, positives = (np.append(0.0, np.cumsum(weight * (target == label))[last]) for label in (0, 1))
+        threshold = np.where(middle < upper, middle, lower)  # Two neighbouring floats have nothing between them.
+        threshold[0] = np.inf
+        negatives, positives = (
+            np.bincount(ranks + 1, rows.weight * (rows.target == label)).cumsum() for label in (0, 1)
+        )
+        masses = zip(_RATES, (negatives, positives, negatives + positives), strict=True)
+        rates = {name: mass / (mass[-1] or np.nan) for name, mass in masses}
         cost = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)
-        rates = [mass / (mass[-1] or np.nan) for mass in (negatives, positives, negatives + positives)]
-        return np.stack([*rates, cost, thresholds])
+        return pd.DataFrame({**rates, "cost": cost, "threshold": threshold, "highest_refused": lower}, copy=False)
 
     def _check_fitted(self) -> None:
         if not self.rules:
@@ -132,16 +130,16 @@ class DerivedClassifier:
     def predict_proba(self, scores: Tensor, groups: Tensor) -> Tensor:
         """``[N]``: the chance of deciding 1."""
         self._check_fitted()
-        values, ids = _columns(scores, groups)
-        chance = np.zeros(len(values))
-        for group, rows in _rows_by_group(ids).items():
+        rows = _as_table(scores, groups)
+        chance = np.zeros(len(rows))
+        for group, own in rows.groupby("group").score:
             if group not in self.rules:
                 raise ValueError(
                     f"`groups` holds group {group}, which the rule was not fitted on. "
                     "Fit it again on rows that include every group."
                 )
-            above = values[rows, None] > self.rules[group].thresholds
-            chance[rows] = np.where(above.all(1), 1.0, above @ self.rules[group].chances)
+            above = own.to_numpy()[:, None] > self.rules[group].thresholds
+            chance[own.index] = np.where(above.all(1), 1.0, above @ self.rules[group].chances)
         return torch.from_numpy(chance).to(scores.device, torch.promote_types(scores.dtype, torch.float32))
 
     def predict(self, scores: Tensor, groups: Tensor, generator: torch.Generator | None = None) -> Tensor:
@@ -164,7 +162,7 @@ class DerivedClassifier:
         }
         return plot_rocs(groups, self.constraint.replace("none", "no constraint").replace("_", " "), ax)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the rule as JSON. docs/formats.md describes it."""
         self._check_fitted()
         document: dict[str, Any] = {"format": FORMAT, "version": VERSION}
@@ -177,16 +175,12 @@ class DerivedClassifier:
         write_file(path, json.dumps(json.loads(json.dumps(document), parse_constant=str)))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "DerivedClassifier":
+    def load(cls, path: FilePath) -> "DerivedClassifier":
         """Read a rule that `save` wrote."""
         try:
             saved = json.loads(read_file(path))
-            if saved["format"] != FORMAT:
-                raise ValueError(f"its format is {saved['format']!r}")
-            if saved["version"] != VERSION:
-                raise ValueError(
-                    f"it has version {saved['version']} and this package reads up to {VERSION}, so upgrade it"
-                )
+            if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+                raise ValueError("it is of another format, or of a later version, for which upgrade the package")
             rule = cls(**{name: saved[name] for name in _OPTIONS})
             rule.expected_cost = float(saved["expected_cost"])
             for group in saved["groups"]:
@@ -196,68 +190,58 @@ class DerivedClassifier:
                 is_mixture = len(thresholds) == len(chances) and np.isclose(sum(chances), 1) and min(chances) >= 0
                 if not is_mixture or np.isnan(thresholds).any():
                     raise ValueError(f"group {group['id']} has no valid mixture of thresholds")
-                rates = (float(group[name]) for name in GroupRule._fields[2:])
-                rule.rules[int(group["id"])] = GroupRule(tuple(thresholds), tuple(chances), *rates)
-                rule._drawings[int(group["id"])] = curve, hull
+                rates = (float(group[name]) for name in _RATES)
+                rule.rules[group["id"]] = GroupRule(tuple(thresholds), tuple(chances), *rates)
+                rule._drawings[group["id"]] = curve, hull
         except (ValueError, TypeError, KeyError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path} cannot be read as a saved DerivedClassifier: {reason}.") from None
+            raise ValueError(f"{path} cannot be read as a saved DerivedClassifier: {error!r}.") from None
         return rule
 
 
-def _columns(scores: Any, groups: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Check the scores and the groups, and return them as arrays."""
+def _as_table(scores: Tensor, groups: Tensor) -> pd.DataFrame:
+    """Check the scores and the groups, and return them as the columns ``score`` and ``group``."""
     inputs.check_tensor("scores", scores)
     if not (scores.ndim == 1 or scores.shape[1:] == (1,)):
         raise ValueError(f"`scores` must have shape [N], one score for class 1, got {list(scores.shape)}.")
     inputs.check_column("groups", groups, scores, "scores")
     inputs.check_groups(groups, 0, scores, "scores")
-    values = options.to_numpy(scores).astype(float).ravel()
-    if np.isnan(values).any():
-        raise ValueError(f"`scores` has {np.isnan(values).sum()} NaN row(s).")
+    if scores.isnan().any():
+        raise ValueError(f"`scores` has {scores.isnan().sum()} NaN row(s).")
+    if (groups < 0).any():
+        raise ValueError(f"`groups` has {(groups < 0).sum()} row(s) with a negative id. {inputs.MISSING_GROUP_HINT}")
     # Infinite scores are valid, and must still lie between the thresholds −inf and inf.
-    return np.nan_to_num(values), options.to_numpy(groups).astype(int)
+    finite = np.nan_to_num(options.to_numpy(scores).astype(float).ravel())
+    return pd.DataFrame({"score": finite, "group": options.to_numpy(groups.long())})
 
 
-def _rows_by_group(groups: np.ndarray) -> dict[int, np.ndarray]:
-    order = np.argsort(groups, kind="stable")
-    ids, starts = np.unique(groups[order], return_index=True)
-    return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
-
-
-def _hull(curve: np.ndarray) -> np.ndarray:
+def _hull(curve: pd.DataFrame) -> pd.DataFrame:
     """Keep the corners of an ROC curve's convex hull, in order: along the top, then back along the bottom.
 
     Isotonic regression of the curve's slope merges exactly those steps that lie inside the hull.
     """
-    moving = np.flatnonzero(np.diff(curve[_SELECTION_RATE], prepend=-1))
-    steps = np.diff(curve[_SELECTION_RATE][moving])
-    slope = np.nan_to_num(np.diff(curve[_TPR][moving]) / steps)
+    moving = curve[curve.selection_rate.diff() != 0]
+    steps = np.diff(moving.selection_rate)
+    slope = np.nan_to_num(np.diff(moving.tpr) / steps)
     top, bottom = (isotonic_regression(slope, weights=steps, increasing=rising).blocks for rising in (False, True))
-    return curve[:, moving[np.append(top, bottom[-2:0:-1])]]
+    return moving.iloc[np.append(top, bottom[-2:0:-1])]
 
 
-def _best_mixtures(hulls: list[np.ndarray], equalized: list[int], tolerance: float) -> list[tuple[Any, Any]]:
-    """Solve the linear programme. Return for each group the corners that it uses, and their chances.
+def _best_chances(points: pd.DataFrame, equalized: list[str], tolerance: float) -> np.ndarray:
+    """Solve the linear programme for the chance of each ROC point. The first level of their index is the group.
 
-    The variables are the corners' chances, and for each rate the lower end of a window that is ``tolerance`` wide.
+    Besides the chances, there is a variable for each rate: the lower end of a window that is ``tolerance`` wide.
     An equalized rate must lie in its window for every group that has this rate.
     """
-    corners, groups = np.nan_to_num(np.hstack(hulls)), len(hulls)
-    owner = np.repeat(range(groups), [hull.shape[1] for hull in hulls])
-    sums = sparse.eye(groups, format="csr")[owner].T
-    rates = sparse.vstack([sums.multiply(corners[rate]) for rate in _RATES])
+    has_rate = points[_RATES].groupby(level=0).count() > 0
+    groups = len(has_rate)
+    sums = sparse.eye(groups, format="csr")[points.index.codes[0]].T
+    rates = sparse.vstack([sums.multiply(points[rate].fillna(0)) for rate in _RATES])
     lower_ends = sparse.kron(np.eye(len(_RATES)), np.ones((groups, 1)))
     matrix = sparse.bmat([[sums, None], [rates, -lower_ends]], format="csr")
-    is_equalized = [rate in equalized and not np.isnan(hull[rate, 0]) for rate in _RATES for hull in hulls]
-    costs = corners[_COST] * 1e4 / max(corners[_COST].max(), 1e-300)  # scaled clear of the solver's tolerance
+    is_equalized = np.concatenate([has_rate[rate] & (rate in equalized) for rate in _RATES])
+    costs = points.cost * 1e4 / max(points.cost.max(), 1e-300)  # scaled clear of the solver's tolerance
     constraints = [(matrix[:groups], 1, 1), (matrix[groups:][is_equalized], 0, tolerance)]
     solution = milp(np.pad(costs, (0, len(_RATES))), constraints=constraints)
     if not solution.success:
         raise RuntimeError(f"The solver found no rule: {solution.message}")
-    mixtures = []
-    for hull, columns in zip(hulls, _rows_by_group(owner).values(), strict=True):
-        chances = solution.x[columns]
-        used = chances > 1e-12
-        mixtures.append((hull[:, used], chances[used] / chances[used].sum()))
-    return mixtures
+    return solution.x[: len(points)]

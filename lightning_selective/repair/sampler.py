@@ -1,6 +1,6 @@
 """Sampling with equal probability per group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,29 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from lightning_selective import migrations
-from lightning_selective.functional.inputs import MISSING_GROUP_HINT
-from lightning_selective.functional.options import check_int, to_numpy
-
-
-def _group_values(groups: Any) -> np.ndarray:
-    """A column of groups as an array of integers or of strings. Missing values raise."""
-    # NumPy would turn a NaN among strings into the string "nan".
-    values = np.array(groups, dtype=object) if isinstance(groups, Sequence) else to_numpy(groups)
-    if values.ndim != 1:
-        raise ValueError(f"`groups` must have one entry per row, got shape {list(values.shape)}.")
-    if values.dtype.kind in "iub":
-        return values.astype(np.int64)
-    items = [item.item() if isinstance(item, torch.Tensor | np.generic) else item for item in values.tolist()]
-    text = sum(isinstance(item, str) for item in items)
-    whole = sum(isinstance(item, int) or (isinstance(item, float) and item.is_integer()) for item in items)
-    bad = len(items) - max(text, whole)
-    if bad:
-        raise ValueError(
-            f"`groups` has {bad} row(s) whose group is missing or of another type than the rest: groups are integers "
-            f"or strings. {MISSING_GROUP_HINT}"
-        )
-    return np.array(items, dtype=str if text else np.int64)
+from lightning_selective.functional.options import check_int
+from lightning_selective.groups.cells import number_groups
 
 
 class GroupBalancedSampler(DistributedSampler[int]):
@@ -57,6 +36,8 @@ class GroupBalancedSampler(DistributedSampler[int]):
         0.5
     """
 
+    shard: tuple[int, int] | None = None  # A pickle of version 0.1 has none of its own.
+
     def __init__(
         self,
         groups: Any,
@@ -66,18 +47,15 @@ class GroupBalancedSampler(DistributedSampler[int]):
         shard: tuple[int, int] | None = None,
     ) -> None:
         # The base's __init__ is skipped: it needs a process group, and samplers are often built before there is one.
-        values = _group_values(groups)
-        if not len(values):
-            raise ValueError("`groups` is empty. Give one group per row of the dataset.")
-        _, ids, self._sizes = np.unique(values, return_inverse=True, return_counts=True)
+        if np.ndim(groups) != 1 or not len(groups):
+            raise ValueError(f"`groups` must have one entry per row of the dataset, got shape {np.shape(groups)}.")
+        ids = number_groups(groups, missing_ids=())[0].numpy()
+        self._sizes = np.bincount(ids)
         self._rows = np.argsort(ids, kind="stable")
-        self._draws = len(values) if num_samples is None else check_int("num_samples", num_samples, 1)
+        self._draws = len(ids) if num_samples is None else check_int("num_samples", num_samples, 1)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)
         self.epoch, self.shard = 0, shard
         self.shuffle, self.drop_last = True, False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(migrations.pickled_sampler(state))
 
     def _shard(self) -> tuple[int, int]:
         if self.shard is not None:

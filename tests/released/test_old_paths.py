@@ -19,12 +19,10 @@ from lightning_selective import migrations
 migrations.MOVED |= {
     "gone.deeper": "shelf.books",
     "shelf.report:Novel": "gone.deeper:Book",
-    "shelf.books:Volume": "shelf.books:Book",
-    "flat.inner:Book": "shelf.books:Book",
 }
 from lightning_selective.shelf.books import Book
 
-old = [("gone.deeper", "Book"), ("shelf.report", "Novel"), ("shelf.books", "Volume"), ("flat.inner", "Book")]
+old = [("gone.deeper", "Book"), ("shelf.report", "Novel")]
 for module, name in old:
     assert pickle.loads(f"clightning_selective.{module}\\n{name}\\n.".encode()) is Book
 assert "torch" not in sys.modules
@@ -36,7 +34,6 @@ def test_files_may_move_and_folders_may_come_and_go():
     (package / "shelf").mkdir()
     (package / "shelf/__init__.py").touch()
     (package / "shelf/books.py").write_text("class Book: ...")
-    (package / "flat.py").touch()
     subprocess.run([sys.executable, "-c", REARRANGED], check=True, env={**os.environ, "PYTHONPATH": os.getcwd()})
 
 

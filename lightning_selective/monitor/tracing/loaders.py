@@ -50,25 +50,23 @@ class Tracker:
     """
 
     def __init__(self, loader: Any, checked_size: int | None = None) -> None:
-        self._loader, self.checked_size = weakref.ref(loader), checked_size
+        self._loader, self._checked_size = weakref.ref(loader), checked_size
         self._is_plain = type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
         self.latest: deque[Any] = deque(maxlen=2 if self._is_plain else _READ_AHEAD)
 
     def __call__(self) -> Any:
         loader: Any = self._loader()
         collate_fn = loader.collate_fn
-        loader.collate_fn = partial(_collate_with_note, collate_fn, self.checked_size)
+        loader.collate_fn = partial(_collate_with_note, collate_fn, self._checked_size)
         try:
-            iterator = private.make_iterator(loader, lambda iterator, noted: iterator.tracker.take_note(*noted))
+            return private.make_iterator(loader, self._take_note)
         finally:
             loader.collate_fn = collate_fn
-        iterator.tracker = self
-        return iterator
 
     def __reduce__(self) -> Any:
         return Tracker, (self._loader(),)
 
-    def take_note(self, batch: Any, note: Note) -> Any:
+    def _take_note(self, batch: Any, note: Note) -> Any:
         """Keep the note, and pass the batch on."""
         self.latest.append((batch if self._is_plain else _signature(batch), note))
         return batch
@@ -95,10 +93,9 @@ def why_untrackable(loader: Any) -> str | None:
 
 def track(loader: Any, checked_size: int | None) -> Tracker:
     """Make the loader send notes. With ``checked_size``, the order is tested only in batches of that many items."""
-    tracker = vars(loader).setdefault(private.ITERATOR_FACTORY, Tracker(loader, checked_size))
-    if loader.persistent_workers:
-        private.keep_workers_if_tracked(loader, tracker)
-    return tracker
+    if private.ITERATOR_FACTORY not in vars(loader):
+        private.stop_persistent_workers(loader)  # They would send no notes.
+    return vars(loader).setdefault(private.ITERATOR_FACTORY, Tracker(loader, checked_size))
 
 
 def untrack(loader: Any) -> None:
@@ -139,11 +136,13 @@ def _collate_with_note(collate_fn: Collate, checked_size: int | None, items: Any
 def _find_order(collate_fn: Collate, spare: list[Any], batch: Any, random_state: Tensor) -> tuple[bool, int | None]:
     """Return whether the batch is in order, and the row of its last item."""
     size = len(spare) - 1
-    with contextlib.suppress(ValueError):  # The items differ in shape.
-        stacked = [np.stack(column) for column in zip(*map(_arrays, spare[1:]), strict=True)]
-        if set() < _signature(batch) <= set(_checksums(stacked)):
+    with contextlib.suppress(ValueError, TypeError):  # The items differ in shape, or NumPy lacks their type.
+        stacked = [np.stack(column) for column in zip(*map(_leaves, spare[1:]), strict=True)]
+        if set() < _signature(batch) <= _signature(stacked):
             return True, size
 
+    # Each part of the batch that grows in the probe is evidence. `kept` holds the rows of those that keep the order,
+    # and `moved` marks, in each of the others, the rows that have doubled.
     items = _identities(spare[1:])
     probe = _collate_again(collate_fn, spare, batch, random_state)
     kept, moved, is_all_kept, is_told_apart = [], [], True, False
@@ -213,18 +212,18 @@ def _signature(batch: Any) -> set[int]:
 
 
 def _identities(rows: Any) -> np.ndarray:
+    """Return a number for each row, which equal rows share."""
     return np.array([hash(tuple(_checksums(row))) for row in rows])
 
 
 def _checksums(value: Any) -> list[int]:
-    return [hash((array.shape, array.tobytes())) for array in _arrays(value)]
-
-
-def _arrays(value: Any) -> list[np.ndarray]:
-    return [to_numpy(hash(leaf) if isinstance(leaf, str) else leaf) for leaf in _leaves(value)]
+    """Return a number for each array, number or text in ``value``."""
+    arrays = (to_numpy(hash(leaf) if isinstance(leaf, str) else leaf) for leaf in _leaves(value))
+    return [hash((array.shape, array.tobytes())) for array in arrays]
 
 
 def _leaves(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
+    """Yield the arrays, numbers and texts in ``value``. A list of token ids counts as one array."""
     is_tokens = isinstance(value, list) and set(map(type, value)) == {int}
     if is_tokens or isinstance(value, Tensor | np.ndarray | np.generic | Real | str):
         yield value
