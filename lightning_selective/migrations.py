@@ -402,36 +402,32 @@ def pickled_claim(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def selective_model_state(version: int, values: list[float]) -> dict[str, Any]:
-    """Today's fields, from a state of versions 1 to 3. None of them recorded the weights that its claim was for."""
+    """Today's attributes, from a state of versions 1 to 3. The first two held one rule, as bare numbers."""
+    from lightning_selective.certify.rule import Rule
+
     if version == 3:
         saved = json.loads(bytes(map(int, values)))
-    else:
-        saved = _selective_model_from_numbers([*values, 0.5, 0, -1, 0] if version == 1 else values)
-    rules = [{**gate["rule"], "threshold": gate["threshold"], "cuts": gate["band"]} for gate in saved["gates"]]
-    claims = [gate["claim"] for gate in saved["gates"]]
-    return {**saved, "rules": rules, "claims": claims, "claimed_for": None}
+        gates = [(Rule(**gate["rule"]), gate["threshold"], gate["band"], gate["claim"]) for gate in saved["gates"]]
+        labels = saved["labels"] and tuple(saved["labels"])
+        return saved | _from_gates(gates) | {"_layers": saved["layers"], "labels": labels, "num_heads": saved["heads"]}
 
-
-def _selective_model_from_numbers(values: list[float]) -> dict[str, Any]:
+    if version == 1:
+        values = [*values, 0.5, 0, -1, 0]
     threshold, is_probabilities, decision_threshold, classes, column, use, *layer = values
-    input_type = "probabilities" if is_probabilities else "logits"
-    rule = {
-        "classes": int(classes),
-        "input_type": input_type,
-        "decision_threshold": decision_threshold,
-        "confidence": "second_opinion" if use == 1 else "softmax_response",
-        "column": None if column < 0 else int(column),
-        "head": 0 if use else None,
-    }
-    gates = [{"rule": rule, "threshold": threshold, "band": None, "claim": ""}]
-    layers = [bytes(map(int, layer)).decode()]
-    return {"gates": gates, "labels": None, "layers": layers, "heads": None, "input_type": input_type}
+    rule = Rule(
+        int(classes),
+        "probabilities" if is_probabilities else "logits",
+        decision_threshold,
+        "second_opinion" if use == 1 else "softmax_response",
+        column=None if column < 0 else int(column),
+        head=0 if use else None,
+    )
+    others = {"_layers": [bytes(map(int, layer)).decode()], "labels": None, "num_heads": 1}
+    return _from_gates([(rule, threshold, None, "")]) | others | {"input_type": rule.input_type}
 
 
 def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
-    """Today's attributes. Version 0.3 kept each rule in a tuple with its thresholds, and earlier ones had one rule."""
-    from dataclasses import replace
-
+    """Today's attributes. Version 0.3 had gates, and earlier ones had one rule."""
     from lightning_selective.certify.rule import Rule
 
     if "_rules" in state:
@@ -441,9 +437,16 @@ def pickled_selective_model(state: dict[str, Any]) -> dict[str, Any]:
     else:
         gates = [(state.pop("rule", Rule(classes=0)), state.pop("threshold"), None, "")]
         state |= {"_layers": [state.pop("layer", "")], "labels": None}
-    return state | {
-        "_rules": [replace(rule, threshold=threshold, cuts=cuts) for rule, threshold, cuts, _ in gates],
+    state["_shown_type"] = None if state.pop("_doubts_logits", False) else state["input_type"]
+    return state | _from_gates(gates)
+
+
+def _from_gates(gates: list[Any]) -> dict[str, Any]:
+    """A gate was a rule, its threshold, triage's two, and its claim. None recorded the weights that it was for."""
+    from dataclasses import replace
+
+    return {
+        "_rules": [replace(rule, threshold=threshold, cuts=cuts and tuple(cuts)) for rule, threshold, cuts, _ in gates],
         "_claims": [claim for *_, claim in gates],
         "_claimed_for": None,
-        "_shown_type": None if state.pop("_doubts_logits", False) else state["input_type"],
     }

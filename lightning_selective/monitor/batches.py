@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from lightning_selective.groups.tables import Table
 from lightning_selective.metrics.predictions import TABLE_ROW
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor import internals
-from lightning_selective.monitor.selection import input_keys
+from lightning_selective.monitor.internals import Method
+from lightning_selective.monitor.provenance import input_keys
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing import loaders
 from lightning_selective.monitor.tracing.errors import WiringError
@@ -51,13 +51,16 @@ class BatchFollower:
         is_shared: Whether several processes share each loader.
     """
 
+    _arrived: Any = None
+    """The batch's tracer, its tensors as they were loaded, and the note that each loader has on it."""
+    _tracing: Tracer | None = None
+    """That tracer, for as long as the batch is on its way to the step."""
+
     def __init__(self, trainer: Any, settings: Settings, patches: Patches, trains: bool, is_shared: bool) -> None:
-        self._trainer, self._settings, self._is_shared = trainer, settings, is_shared
-        self._trackers: weakref.WeakKeyDictionary[Any, loaders.Tracker] = weakref.WeakKeyDictionary()
-        self._arrived: Any = None
-        """The batch's tracer, its tensors as they were loaded, and the note that each loader has on it."""
-        self._tracing: Any = contextlib.nullcontext()
-        """That tracer, for as long as the batch is on its way to the step."""
+        self._trainer = trainer
+        self._settings = settings
+        self._is_shared = is_shared
+        self._trackers = weakref.WeakKeyDictionary[Any, loaders.Tracker]()
         self._followed = set(settings.tables)
         """The stages whose batches are followed. In any other, the step's own batch says all."""
         if is_shared:
@@ -77,7 +80,7 @@ class BatchFollower:
         for loader in self._trackers:
             loaders.untrack(loader)
 
-    def _track(self, process: Callable[[Any], Any], loader: Any) -> Any:
+    def _track(self, process: Method, loader: Any) -> Any:
         loader, stage = process(loader), internals.stage_of(self._trainer)
         if stage in self._followed and not loaders.why_untrackable(loader):
             if stage in self._settings.tables:
@@ -86,16 +89,16 @@ class BatchFollower:
                 self._trackers[loader] = loaders.track(loader, _padded_batch_size(loader))
         return loader
 
-    def _arrive(self, first_hook: Callable[[Any], Any], batch: Any) -> Any:
-        self._arrived, self._tracing = None, contextlib.nullcontext()
+    def _arrive(self, first_hook: Method, batch: Any) -> Any:
+        self._arrived = self._tracing = None
         if internals.stage_of(self._trainer) in self._followed:
             notes = {id(loader): tracker.note_for(batch) for loader, tracker in self._trackers.items()}
             self._tracing = tracer = self._new_tracer()
             self._arrived = tracer, Batch(tracer, batch), notes
         return first_hook(batch)
 
-    def _follow(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._tracing:
+    def _follow(self, hook: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._tracing or contextlib.nullcontext():
             return hook(*args, **kwargs)
 
     def _new_tracer(self) -> Tracer:
@@ -104,12 +107,13 @@ class BatchFollower:
 
     def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Step:
         """Return the record of the step that is about to run on ``batch``."""
-        arrived: Any = self._arrived or (self._new_tracer(), None, {})
-        tracer, loaded, notes = arrived
-        self._tracing = contextlib.nullcontext()
+        tracer, loaded, notes = self._arrived or (self._new_tracer(), None, {})
+        self._tracing = None
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._arrived = None
-        loader, columns, reason = stage_loaders[index], {}, None
+        loader = stage_loaders[index]
+        columns = {}
+        reason = None
         note = notes.get(id(loader))
         if stage in self._settings.tables:
             table = self.table(stage, stage_loaders, index)
@@ -123,7 +127,8 @@ class BatchFollower:
                 if table:  # Without group columns, only the search is lost.
                     raise WiringError(_CANNOT_FOLLOW.format(stage, reason))
         step = Step(batch, self._settings.task.scheme, self._settings.group_fn, tracer, loaded, columns)
-        step.note, step.lost_table = note, reason
+        step.note = note
+        step.lost_table = reason
         return step
 
     def table(self, stage: str, stage_loaders: list[Any], index: int) -> Table:
@@ -168,8 +173,10 @@ class Shard:
     _problem = ""
 
     def __init__(self, loader: Any) -> None:
-        self._sampler, self._batch_sampler = loaders.sampler_of(loader), getattr(loader, "batch_sampler", None)
-        self._own, self._is_padded = _own_items(self._sampler), _padded_batch_size(loader) != 0
+        self._sampler = loaders.sampler_of(loader)
+        self._batch_sampler = getattr(loader, "batch_sampler", None)
+        self._own = _own_items(self._sampler)
+        self._is_padded = _padded_batch_size(loader) != 0
         self._rows = [np.empty(0, dtype=np.int64)]
         drops_last = self._own is not None and getattr(self._batch_sampler, "drop_last", False)
         if drops_last and len(self._sampler) % getattr(self._batch_sampler, "batch_size", 1):

@@ -6,10 +6,10 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import torch
-from torch import Tensor
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor, nn
 
 from lightning_selective import migrations
 from lightning_selective.display.comparison import repair_table
@@ -19,16 +19,12 @@ from lightning_selective.groups import Groups
 from lightning_selective.groups.tables import read_tables
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals, settings
-from lightning_selective.monitor.repair import Head
 from lightning_selective.monitor.run import Run
 from lightning_selective.repair.dro import GroupDRO, add_group
-from lightning_selective.repair.head import BalancedHead, LabelHeads
+from lightning_selective.repair.head import BalancedHead, Head, joined
 from lightning_selective.report import Report
 from lightning_selective.task import scheme_of
 from lightning_selective.text import show
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule, Trainer
 
 STATE_VERSION = 1
 
@@ -94,8 +90,8 @@ class SelectiveCallback(internals.Callback):
 
     # What is known of earlier runs. The values here are also those of a callback that an earlier release pickled.
     _run: Run | None = None
-    _validation_loader: tuple[Any, ...] | None = None
-    _fitted_module: Callable[[], Any] | None = None
+    _validation_loaders: Mapping[tuple[type, int], Any] = {}
+    _fitted_module: weakref.ref[nn.Module] | None = None
     _initial_dro: GroupDRO | None = None
     _position = RunPosition()
     _has_validated = _warned_absent = False
@@ -130,12 +126,23 @@ class SelectiveCallback(internals.Callback):
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise ValueError(f"`name` must be letters, digits, '_', '.' or '-', got {name!r}.")
         self._scheme = scheme_of(num_groups, groups, group_names, group_key, cross_with_label)
-        self.name, self.coverages, self.min_gap, self.exact = name, coverages, min_gap, exact
-        self.group_key, self.group_fn, self.dataset_groups = group_key, group_fn, dataset_groups
-        self.group_weights, self.cross_with_label = group_weights, cross_with_label
-        self.labels, self.decision_threshold, self.repair = labels, decision_threshold, repair
-        self.predict_fn, self.confidence, self.mc_passes = predict_fn, confidence, mc_passes
-        self.figure, self.verbose = options.check_bool("figure", figure), options.check_bool("verbose", verbose)
+        self.name = name
+        self.coverages = coverages
+        self.min_gap = min_gap
+        self.exact = exact
+        self.group_key = group_key
+        self.group_fn = group_fn
+        self.dataset_groups = dataset_groups
+        self.group_weights = group_weights
+        self.cross_with_label = cross_with_label
+        self.labels = labels
+        self.decision_threshold = decision_threshold
+        self.repair = repair
+        self.predict_fn = predict_fn
+        self.confidence = confidence
+        self.mc_passes = mc_passes
+        self.figure = options.check_bool("figure", figure)
+        self.verbose = options.check_bool("verbose", verbose)
         self.dro: GroupDRO | None = None
         task = settings.of(self).task
         self.coverages = task.logged
@@ -196,8 +203,8 @@ class SelectiveCallback(internals.Callback):
     @property
     def curves_by_label(self) -> dict[str, SelectiveCurves]:
         """With ``labels``, the latest curves of each. Empty at first, and after bad values."""
-        labels = self.report.labels if self.report is not None and self.report.problem is None else {}
-        return {label: report.curves for label, report in labels.items()}
+        labels = self.report.labels if self.report else {}
+        return {label: report.curves for label, report in labels.items() if not report.problem}
 
     @property
     def group_names(self) -> tuple[str, ...]:
@@ -248,8 +255,7 @@ class SelectiveCallback(internals.Callback):
             self.dro.load_state_dict(state_dict["dro"])
         template = settings.check_repair(self.repair, self.exact)
         if template is not None and state_dict.get("head") is not None:
-            heads = [copy.deepcopy(template) for _ in self.labels or [""]]
-            self.head = heads[0] if self.labels is None else LabelHeads(heads)
+            self.head = joined([copy.deepcopy(template) for _ in self.labels or [""]], bool(self.labels))
             self.head.load_state_dict(state_dict["head"])
         self._warned_absent = state_dict["warned_absent"]
         self._monitored = dict(state_dict.get("monitored", {}))
@@ -257,22 +263,23 @@ class SelectiveCallback(internals.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
-        passing = dict.fromkeys(("_run", "_validation_loader", "_fitted_module"))
-        return {**vars(self), **passing, "reports": [], "_given_tables": self._tables or None}
+        emptied = {"_run": None, "_validation_loaders": {}, "_fitted_module": None, "reports": []}
+        return vars(self) | emptied | {"_given_tables": self._tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.pickled_callback(state))
 
     # The life of a run
 
-    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         if stage == "predict":
             return
         peers = [other for other in trainer.callbacks if isinstance(other, SelectiveCallback)]  # type: ignore[attr-defined]
         if len({peer.name for peer in peers}) < len(peers):
             raise ValueError('Two SelectiveCallbacks would log the same keys. Give each its own, as in name="sex".')
-        checked, goes_on = settings.of(self), trainer.global_step > 0
+        checked = settings.of(self)
+        goes_on = trainer.global_step > 0
         # Lightning loads any checkpoint after this hook, so what is reset here is then restored.
         if stage == "fit" and self.dro is not None:
             if sum(peer.dro is not None for peer in peers) > 1:
@@ -282,7 +289,7 @@ class SelectiveCallback(internals.Callback):
             elif not goes_on:  # a reused callback starts afresh
                 vars(self.dro).update(vars(copy.deepcopy(self._initial_dro)))
                 self._warned_absent = False
-        if stage == "fit" and (self._fitted_module is None or self._fitted_module() is not pl_module):
+        if stage == "fit" and self._fitted_module != weakref.ref(pl_module):
             self._monitored = {}  # what chose one model says nothing of another, as in cross-validation
             self._fitted_module = weakref.ref(pl_module)
         self._position = RunPosition(run=uuid.uuid4().hex[:12], look=self._position.look if goes_on else 0)
@@ -295,8 +302,8 @@ class SelectiveCallback(internals.Callback):
     on_validation_epoch_end = on_test_epoch_end = _passed_to(Run.end_evaluation)
     on_validation_end = _passed_to(Run.end_validation)
 
-    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
-        has_reports = self._run is not None and self._run.reports
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        has_reports = self._run and any(self._run.reports.values())
         self._close()
         if self.verbose and has_reports and trainer.is_global_zero:
             with never_fatal("print its verdict"):
@@ -311,14 +318,14 @@ class SelectiveCallback(internals.Callback):
 
     def _print_reports(self, what: str) -> None:
         for index, report in enumerate(self.reports):
-            if report is not None and report.problem is None:
+            if report and not report.problem:
                 loader = f", loader {index}" if len(self.reports) > 1 else ""
                 show(f"\nVerdict on the {what} ({self.name}{loader}):\n{report}")
-                if report.second_opinion is not None:
+                if report.second_opinion:
                     show(f"\n{repair_table(report)}")
 
 
-def _state_on_host(module: torch.nn.Module | None) -> dict[str, Tensor] | None:
+def _state_on_host(module: nn.Module | None) -> dict[str, Tensor] | None:
     if module is None:
         return None
     return {key: value.cpu().clone() for key, value in module.state_dict().items()}

@@ -1,35 +1,30 @@
 """What relies on how Lightning works inside, under either of its two package names."""
 
 import contextlib
-import importlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-import torch
-import torch.distributed as dist
 from lightning_fabric.utilities import seed
-from torch import Tensor
+from pytorch_lightning import Callback as Callback
+from pytorch_lightning import Trainer
+from torch import distributed, nn
 
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.tracing.isolation import scratch_state
 from lightning_selective.monitor.tracing.patches import Patches
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as Callback
-    from pytorch_lightning import Trainer
-else:
+if not TYPE_CHECKING:
+    with contextlib.suppress(ImportError):
+        from lightning.pytorch import Callback as OtherCallback
 
-    def _installed_bases() -> list[type]:
-        bases = [importlib.import_module("pytorch_lightning").Callback]
-        with contextlib.suppress(ImportError):
-            bases.append(importlib.import_module("lightning.pytorch").Callback)
-        return list(dict.fromkeys(bases))
+        class Callback(*dict.fromkeys([Callback, OtherCallback])):
+            """A callback to both `pytorch_lightning` and `lightning.pytorch`, whose classes are unrelated."""
 
-    class Callback(*_installed_bases()):
-        """A callback to both `pytorch_lightning` and `lightning.pytorch`, whose classes are unrelated."""
 
+Method = Callable[..., Any]
+"""One of Lightning's methods. A patch gets the one that it wraps as its first argument."""
 
 STEP_NAMES = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 _NEEDED = (
@@ -51,7 +46,7 @@ _NEEDED = (
 """The private names that this folder uses. A run checks them at its start, so that none can be missed in its middle."""
 
 
-def require_known_internals(trainer: "Trainer") -> None:
+def require_known_internals(trainer: Trainer) -> None:
     for name in _NEEDED:
         try:
             operator.attrgetter(name)(trainer)
@@ -62,15 +57,14 @@ def require_known_internals(trainer: "Trainer") -> None:
             ) from None
 
 
-def data_parallel_processes(trainer: "Trainer") -> Processes:
+def data_parallel_processes(trainer: Trainer) -> Processes:
     """The processes that get different rows. Under tensor parallelism, the others hold the same ones."""
     strategy: Any = trainer.strategy
     world = trainer.world_size
     shard = getattr(strategy, "distributed_sampler_kwargs", None) or {}
-    processes = Processes(
-        strategy.root_device, shard.get("rank", trainer.global_rank), shard.get("num_replicas", world)
-    )
-    if world == 1 or (processes.size == world and dist.is_initialized()):
+    rank = shard.get("rank", trainer.global_rank)
+    processes = Processes(strategy.root_device, rank, shard.get("num_replicas", world))
+    if world == 1 or (processes.size == world and distributed.is_initialized()):
         return processes
     try:
         return processes._replace(group=strategy.device_mesh["data_parallel"].get_group())
@@ -82,20 +76,22 @@ def data_parallel_processes(trainer: "Trainer") -> Processes:
         ) from None
 
 
-def stage_of(trainer: "Trainer") -> str:
+def stage_of(trainer: Trainer) -> str:
+    """The key of `STEP_NAMES` for what the trainer is doing. The sanity check counts as a validation."""
     if trainer.training:
         return "train"
     return "test" if trainer.testing else "val"
 
 
-def training_batch_number(trainer: "Trainer") -> int:
+def training_batch_number(trainer: Trainer) -> int:
     """The same for repeated calls of the step on one batch, as LBFGS makes."""
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
 
 
 def logged_by_training_step(trainer: Any) -> list[str]:
-    logged = [metric.meta for metric in trainer.fit_loop.epoch_loop._results.result_metrics]
-    names = [meta.name for meta in logged if meta.fx in ("training_step", "on_train_batch_end")]
+    """The keys under which a callback can monitor what the training batches have logged."""
+    logged = trainer.fit_loop.epoch_loop._results.result_metrics
+    names = [each.meta.name for each in logged if each.meta.fx in ("training_step", "on_train_batch_end")]
     return [name + suffix for name in names for suffix in ("", "_step", "_epoch")]
 
 
@@ -104,10 +100,10 @@ def loaders(trainer: Any, stage: str) -> list[Any]:
     loop = trainer.fit_loop if stage == "train" else trainer._active_loop
     combined = loop._combined_loader
     # Outside its sequential mode, a CombinedLoader makes one batch out of all its loaders.
-    return list(combined.flattened) if combined._mode == "sequential" or len(combined.flattened) == 1 else [combined]
+    return combined.flattened if combined._mode == "sequential" or len(combined.flattened) == 1 else [combined]
 
 
-def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
+def transfer_hooks(trainer: Trainer) -> list[tuple[Any, str]]:
     """The methods that a batch passes through between its loader and its step, in order."""
     return [
         (trainer.precision_plugin, "convert_input"),
@@ -116,7 +112,7 @@ def transfer_hooks(trainer: "Trainer") -> list[tuple[Any, str]]:
     ]
 
 
-def transfer(trainer: "Trainer", batch: Any) -> Any:
+def transfer(trainer: Trainer, batch: Any) -> Any:
     """A batch from a loader, as its step would get it."""
     for owner, name in transfer_hooks(trainer):
         batch = getattr(owner, name)(batch)
@@ -124,11 +120,12 @@ def transfer(trainer: "Trainer", batch: Any) -> Any:
 
 
 def is_compiled(module: Any) -> bool:
+    """Whether the whole LightningModule was given to `torch.compile`."""
     return getattr(module, "_compiler_ctx", None) is not None
 
 
 @contextlib.contextmanager
-def step_context(trainer: "Trainer", stage: str) -> Iterator[None]:
+def step_context(trainer: Trainer, stage: str) -> Iterator[None]:
     """For repeating an evaluation step: the precision that Lightning runs it in, and no logging."""
     precision = getattr(trainer.precision_plugin, f"{stage}_step_context")
     with precision(), muted_logging(trainer.lightning_module):
@@ -136,7 +133,7 @@ def step_context(trainer: "Trainer", stage: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_validation(trainer: "Trainer") -> Iterator[None]:
+def as_validation(trainer: Trainer) -> Iterator[None]:
     """For a validation inside a test. The user's hooks then see ``trainer.validating``, and log nothing."""
     trainer.validating = True
     try:
@@ -174,26 +171,21 @@ def own_validation_loaders(trainer: Any, randomness: Any) -> tuple[list[Any], fl
     raise ValueError(f"No head belongs to the weights under test, and `val_dataloader` gave no batch: {reason}.")
 
 
-def holds_values(weight: Tensor) -> bool:
-    """FSDP frees a gathered weight after its use."""
-    return type(weight) in (Tensor, torch.nn.Parameter) and weight.untyped_storage().size() > 0
-
-
 @contextlib.contextmanager
-def muted_logging(module: torch.nn.Module) -> Iterator[None]:
+def muted_logging(module: nn.Module) -> Iterator[None]:
+    """For extra calls of the user's step, which must not add to the user's metrics."""
     with Patches() as patches:
         for name in ("log", "log_dict"):
             patches.wrap(module, name, lambda *_, **__: None)
         yield
 
 
-def log_folder(trainer: "Trainer") -> str:
+def log_folder(trainer: Trainer) -> str:
     """A folder of this run's own. ``trainer.log_dir`` is a broadcast, so one rank alone cannot use it."""
     for logger in trainer.loggers:
         if logger.log_dir:
             return str(logger.log_dir)
         if logger.save_dir:  # which all the runs of this logger share
-            return "/".join(
-                str(part) for part in (logger.save_dir, logger.name, logger.version) if part not in (None, "")
-            )
+            parts = logger.save_dir, logger.name, logger.version
+            return "/".join(str(part) for part in parts if part not in (None, ""))
     return str(trainer.default_root_dir)

@@ -1,7 +1,7 @@
 """One loader's evaluation in one epoch. `Evaluation.step` takes a batch from the user's step to the monitor."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,15 @@ from lightning_selective.functional.inputs import NO_CLASSES, BadValuesError
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import LARGE_BATCH, Predictions
 from lightning_selective.metrics.processes import SharedError, describe, never_fatal
-from lightning_selective.monitor import internals, selection
+from lightning_selective.monitor import internals, provenance
 from lightning_selective.monitor.batches import Shard
-from lightning_selective.monitor.example import recorded_calls
 from lightning_selective.monitor.monitor import SelectiveMonitor
-from lightning_selective.monitor.repair import FitHead, Head, Sample, Variants
+from lightning_selective.monitor.repair import Sample, Variants
 from lightning_selective.monitor.tracing.errors import NoGroupsError, WiringError, no_logits
 from lightning_selective.monitor.tracing.reader import NO_PREDICTION, StepReader
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import untraced
-from lightning_selective.repair import fingerprints
+from lightning_selective.repair.head import Head
 from lightning_selective.report import Report
 from lightning_selective.ship.parity import Call, ExampleBatch
 from lightning_selective.task import Task
@@ -41,9 +40,6 @@ class Evaluation:
         head: In a test, the repair head to judge on the same rows.
     """
 
-    fit_head: FitHead | None = None
-    """After `finish`, if rows were kept for the repair: fits a head on them."""
-
     _repair: Sample | Variants | None = None
     """Takes the rows with their features: to fit a head in a validation, or to judge one in a test."""
     _shard: Shard | None = None
@@ -53,27 +49,34 @@ class Evaluation:
     _batches = 0
 
     def __init__(self, run: Any, stage_loaders: list[Any], index: int, head: Head | None = None) -> None:
-        trainer, settings, processes = run.trainer, run.settings, run.processes
-        self._run, self._trainer, self._settings, self._processes = run, trainer, settings, processes
-        self._stage, self._loaders, self._index = internals.stage_of(trainer), stage_loaders, index
-        module, repair, key = trainer.lightning_module, settings.repair, (self._stage, index)
-        fits_head = repair is not None and key == ("val", 0)
+        self._run = run
+        self._trainer = trainer = run.trainer
+        self._settings = settings = run.settings
+        self._processes = processes = run.processes
+        self._stage = stage = internals.stage_of(trainer)
+        self._loaders = stage_loaders
+        self._index = index
+        self._last_report = run.reports.get(index)
+        self._inputs: list[Tensor] = []
+
+        key = stage, index
+        fits_head = settings.repair is not None and key == ("val", 0)
         if key not in run.readers:
             run.readers[key] = StepReader(
-                module,
-                internals.STEP_NAMES[self._stage],
+                trainer.lightning_module,
+                internals.STEP_NAMES[stage],
                 settings,
                 keeps_features=fits_head or head is not None,
-                is_compiled=internals.is_compiled(module),
-                context=partial(internals.step_context, trainer, self._stage),
+                is_compiled=internals.is_compiled(trainer.lightning_module),
+                context=partial(internals.step_context, trainer, stage),
             )
         self._reader: StepReader = run.readers[key]
-        self._is_wired = bool(self._reader.route) or index in run.reports
-        self._inputs: list[Tensor] = []
+        self._is_wired = bool(self._reader.route or self._last_report)
         with self._guarded():
-            self._may_certify = settings.task.exact and not trainer.sanity_checking
-            self._steering_metric = selection.monitored_metric(trainer, index)
-            self._knows_rows = self._may_certify and bool(self._steering_metric or run.callback._monitored)
+            may_certify = settings.task.exact and not trainer.sanity_checking
+            self._steering_metric = provenance.monitored_metric(trainer, index)
+            self._needs_keys = may_certify and bool(self._steering_metric or run.callback._monitored)
+            self._needs_example = may_certify and not self._steering_metric
             if processes.size > 1:
                 self._shard = Shard(stage_loaders[index])
             self._monitor = SelectiveMonitor.for_task(settings.task, processes)
@@ -81,23 +84,24 @@ class Evaluation:
             if head is not None:
                 self._repair = Variants(head, settings.task, processes)
             elif fits_head and not trainer.sanity_checking:
-                self._repair = Sample(settings.task.scheme, repair, processes)
+                self._repair = Sample(settings.task.scheme, settings.repair, processes)
 
     # Each batch
 
-    def step(self, run_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+    def step(self, run_step: internals.Method, batch: Any, *args: Any) -> Any:
         """Run the user's step, and count its predictions."""
-        trainer, callback, module = self._trainer, self._run.callback, self._trainer.lightning_module
+        trainer = self._trainer
+        callback = self._run.callback
         step = padding = rows = None
         calls: list[Call] = []
         self._batches += 1
         with contextlib.ExitStack() as recording:
             if not self._has_no_groups:
                 with self._guarded():
-                    if self._knows_rows:
-                        self._inputs.append(selection.input_keys(batch))
-                    if self._may_certify and self._steering_metric is None and self._example is None:
-                        calls = recording.enter_context(recorded_calls(module, batch, internals.is_compiled(module)))
+                    if self._needs_keys:
+                        self._inputs.append(provenance.input_keys(batch))
+                    if self._needs_example and self._example is None:
+                        calls = recording.enter_context(provenance.recorded_calls(trainer.lightning_module, batch))
                     step = self._run.follower.start_step(self._stage, self._loaders, self._index, batch)
                     self._lost_table = self._lost_table or step.lost_table
                     if self._shard is not None:
@@ -105,7 +109,7 @@ class Evaluation:
             outputs = run_step(batch, *args) if step is None else self._reader.run(step, run_step, batch, *args)
         if self._batches == 1 and isinstance(self._repair, Sample):  # by now, DDP has broadcast the buffers
             with self._repair_guarded():
-                self._repair.model_weights = fingerprints.weights_of(module)
+                self._repair.note_weights(trainer.lightning_module)
         if step is None:
             return outputs
 
@@ -149,14 +153,11 @@ class Evaluation:
             self._is_wired = True
         if not self._source:
             self._source = ", with groups from ".join(filter(None, [self._reader.route, step.describe_groups()]))
-        if self._repair is not None and not self._repair_problem:
+        if self._repair is not None:
             with self._repair_guarded():
                 features, weight = self._reader.features(step)
                 predictions = predictions._replace(features=move(features))
-                repair = self._repair
-                repair.add(predictions)
-                if isinstance(repair, Sample) and not len(repair.layer_weights) and internals.holds_values(weight):
-                    repair.layer_weights = fingerprints.checksum(weight)[None]
+                self._repair.add(predictions, weight)
         return predictions
 
     @contextlib.contextmanager
@@ -178,10 +179,12 @@ class Evaluation:
 
     @contextlib.contextmanager
     def _repair_guarded(self) -> Iterator[None]:
+        """For the repair's share of the work, which stops at its first failure."""
         try:
             yield
         except Exception as error:
-            self._repair_problem = self._repair_problem or describe(error)
+            self._repair = None
+            self._repair_problem = describe(error)
 
     def _may_lack_groups(self) -> bool:
         """Whether the user has given groups for another stage, so that their absence here is no mistake."""
@@ -202,20 +205,21 @@ class Evaluation:
                 report = self._report()
         except SharedError as error:
             return self._blank_report(str(error))
-        if self._settings.repair is not None:
+        if self._settings.repair:
             with never_fatal("use the rows' features, so it gives its report without the repair"):
                 return self._with_repair(report)
         return report
 
     def _report(self) -> Report:
-        trainer, processes, callback = self._trainer, self._processes, self._run.callback
+        trainer = self._trainer
+        callback = self._run.callback
         layout_problem = self._reader.end_epoch(self._loaders[self._index])
         if self._problem or layout_problem:
             raise ValueError(self._problem or layout_problem)
         if self._shard is not None:
-            self._shard.check(processes)
+            self._shard.check(self._processes)
         in_fit = trainer.state.fn == "fit"
-        has_just_resumed = in_fit and trainer.ckpt_path is not None and self._index not in self._run.reports
+        has_just_resumed = in_fit and trainer.ckpt_path and not self._last_report
         if has_just_resumed and self._batches < trainer.num_val_batches[self._index] < torch.inf:
             raise ValueError(
                 "The run resumed in the middle of this validation, so its first rows are lost. The next one is whole "
@@ -228,12 +232,13 @@ class Evaluation:
             is_validation=self._stage == "val",
             in_use=self._settings.in_use,
             look=callback._position.look + 1 if in_fit else 0,
-            example=None if self._example is None else self._example.on_host(),
+            example=self._example and self._example.on_host(),
             table=self._table_to_search(),
         )
         refusal = None
-        if self._knows_rows:
-            refusal = selection.refusal(callback._monitored, self._steering_metric, report, self._inputs, processes)
+        if self._needs_keys:
+            inputs = provenance.gather_keys(self._inputs, self._processes)
+            refusal = provenance.refusal(callback._monitored, self._steering_metric, report, inputs)
         return report.with_fields(refusal=refusal or report.search_refusal())
 
     def _table_to_search(self) -> Any:
@@ -247,26 +252,23 @@ class Evaluation:
 
     def _blank_report(self, problem: str) -> Report:
         """NaN under the keys of the last report. If there was none to show the classes, there are taken to be two."""
-        last = self._run.reports.get(self._index)
+        last = self._last_report
         if last is None:
             return Report.blank(self._settings.task.with_classes(2, pooled=False), Rule(2), "", problem)
         return Report.blank(last.task, Rule(last.rule.classes), "", problem)
 
     def _with_repair(self, report: Report) -> Report:
-        """Add the results of a test's head to the report, or make a validation's `fit_head`."""
+        """Add the results of a test's head to the report, or hand a validation's sample to the run."""
         repair = self._repair
         with self._processes.together():
             if self._repair_problem:
                 raise ValueError(self._repair_problem)
-            if isinstance(repair, Variants) and report.problem is None:
-                if repair.saw_fitted_rows():
-                    raise ValueError(
-                        f"The rows of test loader {self._index}, or some of them, fitted the head, so its figures "
-                        "would be too good. Test on fresh rows, or read the out-of-fold ones of `trainer.validate`."
-                    )
+            if isinstance(repair, Variants) and not report.problem:
+                repair.check_rows_are_fresh(self._index)
                 return repair.finish(report, self._source)
         if isinstance(repair, Sample):
-            self.fit_head = partial(repair.fit_head, report)
+            repair.report = report
+            self._run.sample = repair
         return report
 
 

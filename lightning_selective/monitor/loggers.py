@@ -30,6 +30,7 @@ from lightning_selective.files import write_file
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.dro import NO_GROUP
+from lightning_selective.monitor.internals import Method
 from lightning_selective.monitor.tracing.patches import Patches
 from lightning_selective.report import Report
 
@@ -82,7 +83,8 @@ class Publisher:
     _has_new_reports = False
 
     def __init__(self, trainer: Any, callback: Any, patches: Patches) -> None:
-        self._trainer, self._callback = trainer, callback
+        self._trainer = trainer
+        self._callback = callback
         self._scalars: dict[str, Any] = {}  # of the last evaluation
         self._thread = ThreadPoolExecutor(1, "selective")
         self._summaries: list[tuple[Future[list[Any]], int]] = []
@@ -112,17 +114,17 @@ class Publisher:
     def log_reports(self) -> None:
         """At the end of an evaluation epoch: have the callback's reports logged along with the module's values."""
         prefix = f"{internals.stage_of(self._trainer)}_{self._callback.name}"
-        self._scalars = dict.fromkeys(self._scalars, math.nan)  # a callback that monitors one must still find it
+        scalars = dict.fromkeys(self._scalars, math.nan)  # a callback that monitors one must still find it
         with never_fatal("log its numbers"):
-            scalars = {}
+            fresh = {}
             for suffix, report in self._reports().items():
                 if report.problem:
                     warn(f"SelectiveCallback logs NaN under {prefix}{suffix}. {report.problem}")
                 for key, value in with_prefix(prefix, scalars_of(report, self._trainer.loggers)).items():
-                    scalars[key + suffix] = value
-            self._scalars = scalars
-        values = torch.tensor(list(self._scalars.values()), dtype=torch.float32)
-        self._scalars = dict(zip(self._scalars, values.unbind(), strict=True))
+                    fresh[key + suffix] = value
+            scalars = fresh
+        values = torch.tensor([*scalars.values()], dtype=torch.float32)
+        self._scalars = dict(zip(scalars, values, strict=True))
         self._trainer.callback_metrics.update(self._scalars)
         self._trainer.logged_metrics.update(self._scalars)
         self._has_new_reports = True
@@ -131,13 +133,13 @@ class Publisher:
         """The latest reports, under the ending that Lightning gives to the keys of their loaders."""
         reports = self._callback.reports
         suffix = "/dataloader_idx_{}" if len(reports) > 1 else ""
-        return {suffix.format(index): report for index, report in enumerate(reports) if report is not None}
+        return {suffix.format(index): report for index, report in enumerate(reports) if report}
 
-    def _add_scalars(self, collect: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def _add_scalars(self, collect: Method) -> dict[str, Any]:
         """`self.log` builds a metric for each key, which takes longer than a short validation. So they join here."""
         return collect() | self._scalars if self._has_new_reports else collect()
 
-    def _log_metrics(self, log: Callable[..., None], metrics: dict[str, Any], step: int | None = None) -> None:
+    def _log_metrics(self, log: Method, metrics: dict[str, Any], step: int | None = None) -> None:
         """Lightning hands all scalars to the loggers through here. New reports follow theirs, at the same step."""
         own_key = rf"(train|val|test)_{re.escape(self._callback.name)}(_\w[\w.]*)?/"
         own = set(filter(re.compile(own_key).match, metrics))
@@ -166,7 +168,7 @@ class Publisher:
             details = callback._position, report.task.logged
             with never_fatal("write its figures and tables"):
                 if not only_repair:
-                    self._queue(tag, partial(summarize_report, report.without_rows(), *details), report.problem is None)
+                    self._queue(tag, partial(summarize_report, report.without_rows(), *details), not report.problem)
                 for use, summary in summarize_repair(report, *details).items():
                     self._queue(f"{tag}/{use}", summary.copy, events.has_figure(f"{tag}/{use}", summary))
         # Outside `fit` nothing trains, and the user's `on_test_end` comes next.
@@ -206,7 +208,7 @@ class Publisher:
         if not is_sent:
             write_file(f"{internals.log_folder(self._trainer)}/figures/{_file_name(tag, step)}", png)
 
-    def _run_stage(self, run_loop: Callable[[], Any]) -> Any:
+    def _run_stage(self, run_loop: Method) -> Any:
         with self._thread:
             try:
                 return run_loop()
@@ -214,9 +216,7 @@ class Publisher:
                 self._write_everything()
 
 
-def _log_with_own_keys(
-    logger: Any, own: set[str], log_metrics: Callable[..., None], metrics: dict[str, float], step: int
-) -> None:
+def _log_with_own_keys(logger: Any, own: set[str], log_metrics: Method, metrics: dict[str, float], step: int) -> None:
     """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
     others = {key: value for key, value in metrics.items() if key not in own}
     with never_fatal(f"write its scalars to {type(logger).__name__}"):
@@ -232,6 +232,6 @@ def _log_with_own_keys(
         log_metrics(others, step)
 
 
-def _attempt(write: Callable[..., None], *args: Any) -> None:
+def _attempt(write: Method, *args: Any) -> None:
     with never_fatal("write its events"):
         write(*args)

@@ -1,10 +1,10 @@
 """The callback's repair: it keeps a validation's rows, fits a head on them, and reports on the head's two uses."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_selective.functional.confidence import log_odds
 from lightning_selective.functional.rows import NO_CLUSTER
@@ -13,6 +13,7 @@ from lightning_selective.groups import Groups
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.monitor import SelectiveMonitor
+from lightning_selective.monitor.provenance import gather_keys
 from lightning_selective.repair import balancing, fingerprints
 from lightning_selective.repair.head import (
     FITTED_ROWS,
@@ -28,9 +29,6 @@ from lightning_selective.repair.head import (
 from lightning_selective.report import Repair, Report
 from lightning_selective.task import Task
 
-FitHead = Callable[[], tuple[Head, Report]]
-"""`Sample.fit_head`, bound to the report of its validation."""
-
 # The sample adds two columns to the rows' group columns. A row stays while its random lot is below its chance.
 _LOT, _CHANCE = "lot in the sample", "chance of being in the sample"
 _SHARED_FIELDS = ("is_validation", "table", "in_use", "look", "example")
@@ -41,21 +39,31 @@ class Sample:
 
     It keeps every row until then, without waiting for the device. From then on each cell keeps about the same number
     of rows, the *quota*, so that only the large cells are thinned.
-
-    Attributes:
-        model_weights: The checksums of the weights that made the rows. The evaluation sets them.
-        layer_weights: The checksum of the last layer's weight, where that can be read.
     """
 
-    model_weights = layer_weights = torch.empty(0, dtype=torch.int64)
+    report: Report
+    """The validation's own report, once it has ended."""
+    _model_weights = _layer_weights = torch.empty(0).long()
+    _held = 0
+    _quota = torch.inf
 
     def __init__(self, scheme: Groups, template: BalancedHead, processes: Processes) -> None:
-        self._scheme, self._template, self._processes = scheme, template, processes
+        self._scheme = scheme
+        self._template = template
+        self._processes = processes
         self._generator = torch.Generator().manual_seed(template.seed + processes.rank)
         self._batches: list[Predictions] = []
-        self._held, self._quota = 0, torch.inf
 
-    def add(self, batch: Predictions) -> None:
+    def note_weights(self, model: nn.Module) -> None:
+        """Record which weights make the rows. All processes must call this together."""
+        self._model_weights = fingerprints.weights_of(model)
+
+    def add(self, batch: Predictions, layer_weight: Tensor) -> None:
+        """Add rows with their features, which entered the layer of this weight."""
+        # FSDP frees a gathered weight after its use.
+        has_values = type(layer_weight) in (Tensor, nn.Parameter) and layer_weight.untyped_storage().size()
+        if has_values and not len(self._layer_weights):
+            self._layer_weights = fingerprints.checksum(layer_weight)[None]
         size, width = batch.features.shape  # type: ignore[union-attr]
         fixed, per_row = balancing.bytes_needed(width, batch.num_classes)
         self._room = (self._template.max_bytes - fixed) // (per_row * self._processes.size)
@@ -91,12 +99,13 @@ class Sample:
         self._batches = [rows._replace(groups={**rows.groups, _CHANCE: chance}).take(lots < chance)]
         self._held = len(self._batches[0].target)
 
-    def fit_head(self, report: Report) -> tuple[Head, Report]:
+    def fit_head(self) -> tuple[Head, Report]:
         """Fit a copy of the template for each label, on the rows of every process, which must all call this.
 
-        Returns the head, and the validation's ``report`` with the out-of-fold results.
+        Returns the head, and the validation's report with the out-of-fold results.
         """
-        if report.problem is not None:
+        report = self.report
+        if report.problem:
             raise ValueError(report.problem)
         if self._held:
             self._thin()
@@ -106,10 +115,11 @@ class Sample:
 
         is_shown, task = _fair_share(rows, report)
         heads, scores = [], []
-        for each in report.labels.values() or [report]:
+        for each in report.by_label.values():
             head = copy.deepcopy(self._template)
             scores.append([use[is_shown] for use in _fit_label(head, rows, each)])
-            head.model_weights, head.layer_weights = self.model_weights, self.layer_weights
+            head.model_weights = self._model_weights
+            head.layer_weights = self._layer_weights
             heads.append(head)
         variants = Variants(joined(heads, bool(task.labels)), task, Processes(device))
         variants.add_scored(rows.take(is_shown), scores)
@@ -171,23 +181,27 @@ def _fair_share(rows: Predictions, report: Report) -> tuple[Tensor, Task]:
     return lots < (members * least).sum(1), task._replace(group_weights=tuple(report.curves.group_share.tolist()))
 
 
-def belongs_to(head: Head, model_weights: Tensor) -> bool:
-    """Whether the head was fitted for the weights with these checksums."""
-    return heads_of(head)[0].model_weights.tolist() == model_weights.tolist()
+def belongs_to(head: Head | None, model: nn.Module) -> bool:
+    """Whether the head was fitted for the model's present weights. All processes must call this together."""
+    weights = fingerprints.weights_of(model).tolist()
+    return head is not None and heads_of(head)[0].model_weights.tolist() == weights
 
 
 class Variants:
     """Counts the same rows under each use of a head: its second opinion, and its refit."""
 
     def __init__(self, head: Head, task: Task, processes: Processes) -> None:
-        self.head, self._task, self._processes = head.to(processes.device), task, processes
+        self.head = head.to(processes.device)
+        self._task = task
+        self._processes = processes
         self._heads = heads_of(head)
         at_one_half = task._replace(decision_thresholds=(0.5,) * len(self._heads))
         self._opinion = SelectiveMonitor.for_task(task, processes)
         self._refit = SelectiveMonitor.for_task(at_one_half, processes)
         self._signatures: list[Tensor] = []
 
-    def add(self, rows: Predictions) -> None:
+    def add(self, rows: Predictions, _layer_weight: Tensor) -> None:
+        """Score rows by their features, and add them."""
         features = rows.features
         assert features is not None
         self._signatures.append(fingerprints.signatures(features))
@@ -201,14 +215,17 @@ class Variants:
             confidence = torch.stack([opinion for opinion, _ in scores], 1)
             logits = torch.stack([log_odds(refit) for _, refit in scores], 1)
         self._opinion.add(rows._replace(confidence=confidence, confidence_kind="second_opinion"))
-        refitted = rows.with_labels()._replace(preds=logits, input_type="logits", confidence=None)
-        self._refit.add(refitted._replace(decision_threshold=None))
+        rows = rows.with_labels()
+        self._refit.add(rows._replace(preds=logits, input_type="logits", confidence=None, decision_threshold=None))
 
-    def saw_fitted_rows(self) -> bool:
-        """Whether any row that was added had fitted the head. All processes must ask together."""
-        own = self._signatures and [torch.cat(self._signatures).cpu()]  # a process may have no rows
-        signatures = [each for part in self._processes.exchange(own) for each in part]
-        return bool(signatures) and any(head.has_seen(torch.cat(signatures)) for head in self._heads)
+    def check_rows_are_fresh(self, loader: int) -> None:
+        """Raise if any row that was added had fitted the head. All processes must call this together."""
+        signatures = gather_keys(self._signatures, self._processes)
+        if any(head.has_seen(signatures) for head in self._heads):
+            raise ValueError(
+                f"The rows of test loader {loader}, or some of them, fitted the head, so its figures would be too "
+                "good. Test on fresh rows, or read the out-of-fold ones of `trainer.validate`."
+            )
 
     def finish(self, report: Report, source: str, refusal: str | None = None) -> Report:
         """Return a copy of the model's own report, with its ``second_opinion`` and its ``refit``."""

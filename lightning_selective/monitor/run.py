@@ -2,27 +2,27 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import math
 from itertools import islice
 from typing import Any
 
-import torch
-import torch.distributed as dist
+from torch import distributed
 
 from lightning_selective.metrics.processes import never_fatal
 from lightning_selective.monitor import internals
 from lightning_selective.monitor.batches import BatchFollower
 from lightning_selective.monitor.dro import DroTraining, SkipGuard, warn_if_often_absent
+from lightning_selective.monitor.internals import Method
 from lightning_selective.monitor.loader import Evaluation
 from lightning_selective.monitor.loggers import Publisher
-from lightning_selective.monitor.repair import FitHead, Head, belongs_to
+from lightning_selective.monitor.repair import Sample, belongs_to
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing import isolation, loaders
 from lightning_selective.monitor.tracing.errors import WiringError
 from lightning_selective.monitor.tracing.patches import Patches
 from lightning_selective.monitor.tracing.reader import StepReader
-from lightning_selective.repair import fingerprints
 from lightning_selective.repair.dro import GroupDRO
+from lightning_selective.repair.head import Head
 from lightning_selective.repair.sampler import GroupBalancedSampler
 from lightning_selective.report import Report
 
@@ -36,21 +36,24 @@ class Run:
     Attributes:
         processes: Those that take part in the current evaluation.
         readers: The reader of each stage and loader. It keeps what it has learned from one epoch to the next.
-        reports: The latest report of each loader that has had one in this run.
+        reports: The latest report of each loader in this run, or None if it has no groups.
+        sample: With ``repair``, the rows of the latest validation.
     """
 
     def __init__(self, callback: Any, trainer: Any, settings: Settings) -> None:
         internals.require_known_internals(trainer)
-        self.callback, self.trainer, self.settings = callback, trainer, settings
+        self.callback = callback
+        self.trainer = trainer
+        self.settings = settings
         self.processes = self._all_processes = internals.data_parallel_processes(trainer)
         self.readers: dict[tuple[str, int], StepReader] = {}
-        self.reports: dict[int, Report] = {}
+        self.reports: dict[int, Report | None] = {}
+        self.sample: Sample | None = None
         self._stage = "test" if trainer.state.fn == "test" else "val"
         self._evaluations: list[Evaluation] = []
-        self._fit_head: FitHead = _no_validation
         self._own_dro: dict[GroupDRO, SkipGuard] = {}  # those that the module applies itself
         self._randomness = internals.random_state(include_cuda=False)
-        self._group_of = functools.cache(dist.new_group)
+        self._group_of = functools.cache(distributed.new_group)
 
         trains = trainer.state.fn == "fit" and callback.dro is not None
         self._patches = patches = Patches()
@@ -77,7 +80,7 @@ class Run:
 
     # Training
 
-    def _prepare_loader(self, prepare: Callable[..., Any], loader: Any, **kwargs: Any) -> Any:
+    def _prepare_loader(self, prepare: Method, loader: Any, **kwargs: Any) -> Any:
         """A balanced sampler deals out its own rows. Lightning would replace one that is inside a batch sampler."""
         sampler, processes = loaders.sampler_of(loader), self._all_processes
         if not isinstance(sampler, GroupBalancedSampler):
@@ -97,7 +100,7 @@ class Run:
                 self._own_dro[module] = guard = SkipGuard(self.trainer, module, self._all_processes)
                 self._patches.wrap(self.trainer.strategy, "backward", guard.backward)
 
-    def _training_step(self, step: Callable[..., Any], *args: Any) -> Any:
+    def _training_step(self, step: Method, *args: Any) -> Any:
         for guard in self._own_dro.values():
             guard.start_batch()
         if self._dro_training is None or self.trainer.current_epoch < self.callback.dro_start_epoch:
@@ -128,7 +131,7 @@ class Run:
 
     # Evaluation
 
-    def _leave_out_empty_ranks(self, set_up_loaders: Callable[[], None]) -> None:
+    def _leave_out_empty_ranks(self, set_up_loaders: Method) -> None:
         """A rank without batches skips every hook of an evaluation, so the others combine their counts without it."""
         set_up_loaders()
         self.processes = everyone = self._all_processes
@@ -139,21 +142,21 @@ class Run:
                 raise ValueError("SelectiveCallback cannot combine tensor parallelism with ranks that have no batches.")
             self.processes = everyone._replace(size=len(ranks), group=self._group_of(ranks))
 
-    def _start_evaluation(self, call_start_hooks: Callable[[], None]) -> None:
+    def _start_evaluation(self, call_start_hooks: Method) -> None:
         """This follows all the hooks that start an epoch, as any of them may swap averaged weights in."""
         call_start_hooks()
         if self._is_trial():
             return
-        trainer, stage_loaders = self.trainer, internals.loaders(self.trainer, self._stage)
-        head, self._fit_head = None, _no_validation
-        if self.settings.repair is not None:
-            if trainer.testing:
-                head = self._head_under_test()
-            else:
-                self.callback._validation_loader = stage_loaders, trainer.num_val_batches[0], self._kind_of_run()
+        stage_loaders = internals.loaders(self.trainer, self._stage)
+        head = None
+        if self.settings.repair and self.trainer.testing:
+            head = self._head_under_test()
+        elif self.settings.repair:
+            self.callback._validation_loaders = {self._kind_of_run(): (stage_loaders, self.trainer.num_val_batches[0])}
+        self.sample = None
         self._evaluations = [Evaluation(self, stage_loaders, index, head) for index in range(len(stage_loaders))]
 
-    def _evaluation_step(self, step: Callable[..., Any], *args: Any) -> Any:
+    def _evaluation_step(self, step: Method, *args: Any) -> Any:
         if not self._evaluations:
             return step(*args)
         if len(self._evaluations) == 1:
@@ -172,10 +175,9 @@ class Run:
         if trainer.sanity_checking or not evaluations:  # a user's hook may run another loop by hand
             return
         callback.reports = reports = [evaluation.finish() for evaluation in evaluations]
-        callback.curves_by_loader = [None if each is None or each.problem else each.curves for each in reports]
-        self.reports = {index: report for index, report in enumerate(reports) if report is not None}
-        self._fit_head = evaluations[0].fit_head or _no_validation
-        if self.reports and not trainer.testing:
+        callback.curves_by_loader = [each.curves if each and not each.problem else None for each in reports]
+        self.reports = dict(enumerate(reports))
+        if any(reports) and not trainer.testing:
             callback._has_validated = True
         if trainer.state.fn == "fit":
             position = callback._position
@@ -199,15 +201,19 @@ class Run:
             self.callback.head, self.callback.reports[0] = head, report
             self._publisher.publish(only_repair=True)
 
+    def _fit_head(self) -> tuple[Head, Report]:
+        if self.sample is None:
+            raise ValueError("There was no validation with groups and features.")
+        return self.sample.fit_head()
+
     def _head_under_test(self) -> Head | None:
         """The callback's head, which is fitted again unless it belongs to the weights of every process."""
         head: Head | None = self.callback.head
         with never_fatal("fit the repair head, so it tests without a repair head until `trainer.validate` fits one"):
             with self.processes.together():
-                weights = fingerprints.weights_of(self.trainer.lightning_module)
-                if not all(self.processes.exchange(head is not None and belongs_to(head, weights))):
-                    fit_head = self._validate_again() or _no_validation
-                    head, _ = fit_head()
+                if not all(self.processes.exchange(belongs_to(head, self.trainer.lightning_module))):
+                    self._validate_again()
+                    head, _ = self._fit_head()
             self.callback.head = head
             return head
         return None
@@ -216,18 +222,18 @@ class Run:
         """A remembered validation loader suits only the same kind of module, on as many processes."""
         return type(self.trainer.lightning_module), self.trainer.world_size
 
-    def _validate_again(self) -> FitHead | None:
-        """Inside a test, run the validation step on the remembered loader or the module's own, and leave no trace."""
-        trainer, module = self.trainer, self.trainer.lightning_module
+    def _validate_again(self) -> None:
+        """Inside a test, take a `sample` from the remembered loader or the module's own, and leave no other trace."""
+        trainer = self.trainer
+        module = trainer.lightning_module
         with (
             internals.as_validation(trainer),
             isolation.forked_randomness(module.device),
             isolation.scratch_state(module, weights=False),
         ):
-            stage_loaders, batches, kind = self.callback._validation_loader or ([], 0, None)
-            if kind != self._kind_of_run():
-                stage_loaders, batches = internals.own_validation_loaders(trainer, self._randomness)
-            limit = None if batches == torch.inf else int(batches)
+            remembered = self.callback._validation_loaders.get(self._kind_of_run())
+            stage_loaders, batches = remembered or internals.own_validation_loaders(trainer, self._randomness)
+            limit = None if batches == math.inf else int(batches)
             num_args = min(2, len(inspect.signature(module.validation_step).parameters))
             if len(stage_loaders) > 1:
                 num_args = 3
@@ -237,8 +243,3 @@ class Run:
                     args = internals.transfer(trainer, batch), number, 0
                     evaluation.step(trainer.strategy.validation_step, *args[:num_args])
             evaluation.finish()
-            return evaluation.fit_head
-
-
-def _no_validation() -> tuple[Head, Report]:
-    raise ValueError("There was no validation with groups and features.")

@@ -156,6 +156,8 @@ class BalancedHead(nn.Module):
             decision_threshold=decision_threshold,
             clusters=clusters,
         )
+        if not curves.group_count.any():
+            raise ValueError("`groups` puts no row in any group, so there is nothing to balance. Check its columns.")
         names = options.check_group_names(group_names, size)
         for name, rows in zip(names, curves.group_count, strict=True):
             if 0 < rows < MIN_ROWS:

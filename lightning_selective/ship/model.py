@@ -5,7 +5,7 @@ import inspect
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,10 @@ from lightning_selective.functional.confidence import not_probabilities
 from lightning_selective.functional.options import InputType
 from lightning_selective.repair import fingerprints
 from lightning_selective.repair.head import BalancedHead, Head, heads_of, joined, rule_of, split_state, without_rows
-from lightning_selective.ship import onnx_file, parity, running
+from lightning_selective.ship import onnx_file, parity, rule_file, running
 
 STATE_VERSION = 4
+_SAVED = ("_rules", "_claims", "_claimed_for", "_layers", "labels", "input_type")
 _ENOUGH_SCORES = 16  # this many in a row that would all do as probabilities are no logits
 _NOT_SHOWN = "Not verified: nothing shows that this model gives the scores that were certified. If it does: "
 _ROUNDED = "Not verified: this model rounds otherwise than the certified one, which may move rows near the threshold."
@@ -112,7 +113,14 @@ class SelectiveModel(nn.Module):
 
     @property
     def threshold(self) -> float:
+        """The least confidence that is answered. Assigning one replaces the certified rule, and ends its claim."""
         return self.rule.threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        threshold = options.check_float("threshold", value, "[-inf, inf]")
+        self._rules = [replace(self.rule, threshold=threshold, cuts=None), *self._rules[1:]]
+        self._claims = ["", *self._claims[1:]]
 
     @property
     def claim(self) -> str:
@@ -200,25 +208,27 @@ class SelectiveModel(nn.Module):
         certified = self._decide(rule, rule.input_type, example.preds, example.features)
         # `forward` may add a sigmoid or a softmax to what was certified, or leave one out.
         types: Any = [self.input_type] if self._shown_type or self._heads else ["logits", "probabilities"]
-        distances, preds = dict.fromkeys(types, math.inf), None
+        trials = []
         for preds, features in example.outputs(self._run, self._weight()):
             for input_type in types:
+                distance = math.inf
                 with contextlib.suppress(ValueError, IndexError):  # scores of another shape
                     shipped = self._decide(rule, input_type, preds, features)
                     distance = parity.distance(certified, shipped, rule, input_type)
-                    distances[input_type] = min(distances[input_type], distance)
-            if min(distances.values()) <= parity.SAME:
+                trials.append((distance, input_type))
+            distance, closest_type = min(trials)
+            if distance <= parity.SAME:
                 break
-        if preds is None:
+        if not trials:
             return _NOT_SHOWN + certificate.message
 
-        self.input_type = self._shown_type = min(types, key=lambda each: distances[each])
+        self.input_type = self._shown_type = closest_type
         self._rules[at] = replace(rule, precision=name_of(example.preds.dtype))
-        if distances[self.input_type] <= parity.SAME:
+        if distance <= parity.SAME:
             return certificate.message
         is_half = 2 in (preds.element_size(), example.preds.element_size())
         may_round = is_half or not (preds.is_cpu and example.ran_on_cpu)
-        if not may_round or distances[self.input_type] > parity.ROUNDED:
+        if not may_round or distance > parity.ROUNDED:
             raise ValueError(
                 "The model gives other scores on a certified batch than those that were certified, so the certificate "
                 "does not hold for it. Load the tested weights, and make `forward` return what the step's loss reads, "
@@ -291,29 +301,20 @@ class SelectiveModel(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """JSON as a tensor, so that safetensors and `torch.export` can store it."""
-        state = {
-            "rules": [asdict(rule) for rule in self._rules],
-            "claims": self._claims,
-            "claimed_for": self._claimed_for,
-            "labels": self.labels,
-            "layers": self._layers,
-            "heads": len(self._heads),
-            "input_type": self.input_type,
-        }
-        return torch.tensor([STATE_VERSION, *json.dumps(state).encode()], dtype=torch.float64)
+        saved = {name: getattr(self, name) for name in _SAVED} | {"num_heads": len(self._heads)}
+        text = json.dumps(saved, default=rule_file.to_plain)
+        return torch.tensor([STATE_VERSION, *text.encode()], dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
         version, values = split_state(state, STATE_VERSION, "SelectiveModel")
         if version == STATE_VERSION:
-            saved = json.loads(bytes(map(int, values)))
+            saved = json.loads(bytes(map(int, values)), object_hook=rule_file.from_plain)
         else:
             saved = migrations.selective_model_state(version, values)
-        self._rules = [Rule(**each | {"cuts": each["cuts"] and tuple(each["cuts"])}) for each in saved["rules"]]
-        self._claims, self._claimed_for, self._layers = saved["claims"], saved["claimed_for"], saved["layers"]
-        self.labels, self.input_type = saved["labels"] and tuple(saved["labels"]), saved["input_type"]
+        vars(self).update({name: saved[name] for name in _SAVED})
         self._modules.pop("head", None)
         if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
-            heads = [BalancedHead() for _ in range(saved["heads"] or 1)]
+            heads = [BalancedHead() for _ in range(saved["num_heads"])]
             self.head = joined(heads, self.rule.column is not None).to(self._weight().device)
 
     def extra_repr(self) -> str:

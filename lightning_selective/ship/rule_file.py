@@ -31,7 +31,7 @@ _RECORDS: dict[Any, Any] = {
 def save(claim: Any, path: FilePath) -> None:
     module = getattr(claim.rule, "module", None)
     heads = [{"layer": head.layer, "state": head.state_dict()} for head in heads_of(module)] if module else []
-    text = json.dumps({"format": FORMAT, "version": VERSION, "claim": claim, "heads": heads}, default=_to_plain)
+    text = json.dumps({"format": FORMAT, "version": VERSION, "claim": claim, "heads": heads}, default=to_plain)
     # Strict JSON has no infinity or NaN.
     document = json.loads(text, parse_constant=lambda name: {"type": "float", "value": name})
     write_file(path, json.dumps(document | {"checksum": _checksum(document)}, indent=1))
@@ -45,7 +45,7 @@ def load(kind: type[Any], path: FilePath) -> Any:
             raise ValueError("it is of another format or a later version. Upgrade the package")
         if document.pop("checksum") != _checksum(document):
             raise ValueError("it was changed after it was saved, so its promises may not hold. Use the original")
-        claim = json.loads(text, object_hook=_from_plain)["claim"]
+        claim = json.loads(text, object_hook=from_plain)["claim"]
         if not isinstance(claim, kind):
             raise ValueError(f"it holds a {type(claim).__name__}. Use the `load` of that class")
     except (ValueError, TypeError, KeyError) as error:
@@ -64,13 +64,15 @@ def _checksum(document: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(document, sort_keys=True).encode())
 
 
-def _to_plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
+    """JSON's ``default``: an array becomes a list, and a record becomes its fields, with its class under ``type``."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return {"type": type(value).__name__} | {each.name: getattr(value, each.name) for each in fields(value)}
 
 
-def _from_plain(saved: dict[str, Any]) -> Any:
+def from_plain(saved: dict[str, Any]) -> Any:
+    """JSON's ``object_hook``, which undoes `to_plain`. Lists become tuples."""
     saved = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
     if saved.get("type") == "float":
         return float(saved["value"])

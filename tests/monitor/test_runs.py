@@ -18,7 +18,7 @@ from toys import Model, assert_close, cross_entropy, data, loader, quiet, shortc
 
 from lightning_selective import SelectiveCallback, SelectiveModel
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.monitor.example import recorded_calls
+from lightning_selective.monitor.provenance import recorded_calls
 
 TRAIN, VAL, TEST = (loader(*shortcut_rows(rows, seed), batch_size=200) for seed, rows in enumerate((200, 400, 400)))
 KEY = "val_selective/accuracy"
@@ -39,9 +39,9 @@ def fit_and_test(*callbacks):
 # What breaks in the second epoch, and whether the plain numbers are lost with it.
 FAILURES = {
     "monitor.monitor.SelectiveMonitor.for_task": True,
-    "monitor.selection.input_keys": True,
+    "monitor.provenance.input_keys": True,
     "monitor.monitor.SelectiveMonitor._report_of": True,
-    "monitor.selection.refusal": True,
+    "monitor.provenance.refusal": True,
     "monitor.loggers.scalars_of": True,
     "repair.fingerprints.weights_of": False,
     "monitor.repair.Sample.add": False,
@@ -155,7 +155,7 @@ def test_a_loss_that_is_always_zeroed_is_reported():
 
 def test_a_network_that_is_saved_or_copied_while_its_calls_are_recorded_keeps_no_trace():
     model, x = Model(), data()[0]
-    with recorded_calls(model, [x], is_compiled=False) as calls:
+    with recorded_calls(model, [x]) as calls:
         torch.save(model, saved := io.BytesIO())
         twin = copy.deepcopy(model)
         twin.net[2].bias.data += 1
@@ -180,7 +180,7 @@ class Wide(Model):
 
 
 def test_the_example_batch_stays_within_its_size_and_still_verifies(monkeypatch):
-    monkeypatch.setattr("lightning_selective.monitor.example.MAX_BYTES", 20_000)
+    monkeypatch.setattr("lightning_selective.monitor.provenance.MAX_BYTES", 20_000)
     model, callback = Wide(), SelectiveCallback(figure=False, verbose=False)
     trainer(callback, max_epochs=20, limit_val_batches=0).fit(model, TRAIN)
     trainer(callback).validate(model, VAL, verbose=False)

@@ -85,6 +85,8 @@ def test_bad_rows_get_a_clear_error():
     preds = x[:, 0]
     with pytest.raises(ValueError, match="group 4 has only 1 row"):
         BalancedHead().fit(x, preds, y, g.index_fill(0, torch.tensor([0]), 4))
+    with pytest.raises(ValueError, match="no row in any group"):
+        BalancedHead().fit(x, preds, y, torch.zeros(len(y), 2, dtype=torch.bool))
     with pytest.raises(ValueError, match="1 row.*NaN"):
         BalancedHead().fit(x.index_fill(0, torch.tensor([0]), torch.nan), preds, y, g)
     with pytest.raises(ValueError, match=r"shape \[1500, 6\], the width"):

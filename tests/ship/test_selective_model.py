@@ -135,7 +135,19 @@ def test_what_cannot_be_verified_is_not_claimed():
         assert SelectiveModel(model, rounded).claim.startswith("Not verified")
 
 
+def test_an_assigned_threshold_replaces_the_certified_rule():
+    net = shortcut_model().net
+    report = evaluate(net(X).detach(), Y, 0 * Y)
+    for rule in (report.certify(review=0.3), report.triage(missed=0.05, false_alarms=0.05)):
+        shipped = SelectiveModel(net, rule)
+        shipped.threshold = 1.5
+        assert loaded_again(shipped)(X)[1].equal(SelectiveModel(net, 1.5)(X)[1])
+    with pytest.raises(ValueError, match="threshold"):
+        shipped.threshold = float("nan")
+
+
 CHANGES = {
+    "threshold": lambda shipped: setattr(shipped, "threshold", 0.1),
     "input type": lambda shipped: setattr(shipped, "input_type", "probabilities"),
     "model": lambda shipped: setattr(shipped, "model", nn.Linear(6, 2)),
     "training": lambda shipped: shipped.model.bias.data.add_(0.01),
