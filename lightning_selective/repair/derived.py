@@ -115,9 +115,8 @@ class DerivedClassifier:
         middle = upper / 2 + lower / 2
         threshold = np.where(middle < upper, middle, lower)  # Two neighbouring floats have nothing between them.
         threshold[0] = np.inf
-        negatives, positives = (
-            np.bincount(ranks + 1, rows.weight * (rows.target == label)).cumsum() for label in (0, 1)
-        )
+        negatives = np.bincount(ranks + 1, rows.weight * (rows.target == 0)).cumsum()
+        positives = np.bincount(ranks + 1, rows.weight * (rows.target == 1)).cumsum()
         masses = zip(_RATES, (negatives, positives, negatives + positives), strict=True)
         rates = {name: mass / (mass[-1] or np.nan) for name, mass in masses}
         cost = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)

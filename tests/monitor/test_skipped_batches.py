@@ -75,6 +75,27 @@ def test_gradients_that_are_kept_count_and_those_cleared_later_do_not(clears):
     assert int(train(Accumulates("manual", False), CLEAN).batches_seen) == (3 if clears else 6)
 
 
+def test_a_step_between_batches_applies_the_waiting_gradients():
+    class StepsLater(Guarded):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(self, batch))
+
+        def on_train_batch_end(self, *_):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    assert int(train(StepsLater("manual", False), CLEAN).batches_seen) == 6
+
+
+@pytest.mark.parametrize(
+    "reduce", [torch.mean, lambda losses: losses.sum() / 16, lambda losses: losses[torch.ones(16).bool()].mean()]
+)
+def test_the_weights_move_as_fast_however_the_mean_is_taken(reduce):
+    plain, unreduced = Model(), Model(lambda m, b: reduce(F.cross_entropy(m(b[0]), b[1], reduction="none")))
+    plain.dro = unreduced.dro = None
+    assert_close(train(unreduced, CLEAN).weights, train(plain, CLEAN).weights)
+
+
 def test_dro_true_keeps_the_weight_of_a_rare_group_that_does_badly():
     x, y, _ = data(2000)
     rare = torch.arange(2000) % 100 == 0

@@ -9,51 +9,46 @@ from torch import Tensor
 
 from lightning_selective.functional.rows import with_ungrouped
 from lightning_selective.functional.tensors import to_device
-from lightning_selective.groups import Groups
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
-from lightning_selective.metrics.processes import Processes
-from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, cannot_replace_loss
+from lightning_selective.monitor.tracing.errors import UnreadableError, cannot_replace_loss
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import Layout, Rows
 from lightning_selective.monitor.tracing.tracer import reduction_of
 from lightning_selective.monitor.tracing.values import Comparison
-from lightning_selective.repair.dro import GroupDRO, weigh
+from lightning_selective.repair.dro import Weighed
 
 _NO_LOSS = (
     "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits). It cannot take over a loss "
     "written by hand, timm's smoothing and soft-target losses, or a TorchScript loss"
 )
-_UNTRACED = (
+UNTRACED = (
     "some of its targets cannot be followed back to exactly one row of the batch. That happens with soft targets, as "
     "mixup makes, when the target passes through NumPy, and when compiled code moves the rows"
 )
 
 
 class LossReplacement:
-    """Replaces the result of each step's one loss call, or of the sum that the step makes of an unreduced one."""
+    """Replaces the result of one step's one loss call, or of the sum that the step makes of an unreduced one.
 
-    def __init__(self, dro: GroupDRO, scheme: Groups, labels: int | None, processes: Processes) -> None:
-        self.dro, self._scheme, self._labels, self._process_group = dro, scheme, labels, processes.group
-        self.layout = Layout()
-        self.faults = torch.zeros(2 + len(scheme.keys), dtype=torch.int64, device=processes.device)
-        """Counts kept on the device: untraced rows, losses with no gradient, and the bad values of each key."""
-        self.gradients: list[Tensor] = []
-        """The gradients that reached the DRO loss in this batch."""
-        self.set_step(None)
+    Args:
+        step: The `Step`.
+        weigh: Gives the DRO loss, from the rows' losses and their groups.
+        faults: Counts on the device, which it adds to: the untraced rows, and then the bad values of each group key.
+    """
 
-    def set_step(self, step: Any, update: bool = False) -> None:
-        """Start a `Step`, or let go of the last one with None. ``update`` says whether DRO moves its weights."""
-        self._step, self._update = step, update
+    gradients: list[Tensor | None] | None = None
+    """The gradients that have reached the DRO loss. None before there is such a loss, and in compiled code."""
+    _comparison: Comparison | None = None
+    """The record of the replaced call. It is None in compiled code."""
+    _unreduced: Tensor | None = None
+    """The result of a call with ``reduction="none"``, until the step sums it up."""
+
+    def __init__(
+        self, step: Any, weigh: Callable[..., Weighed], labels: int | None, layout: Layout, faults: Tensor
+    ) -> None:
+        self._step, self._weigh, self._labels, self._layout, self._faults = step, weigh, labels, layout, faults
         self.scores: list[Tensor] = []
         """The scores of each loss call that is trained on."""
-        self.comparison: Comparison | None = None
-        """The record of the replaced call. It is None in compiled code."""
-        self._arguments: dict[str, Any] = {}
-        self._unreduced: Tensor | None = None
-
-    def _note_gradient(self, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.gradients.append(gradient)
 
     def on_loss(self, func: Callable[..., Tensor], arguments: dict[str, Any]) -> Tensor:
         """Return the result of a call of one of torch's losses."""
@@ -63,7 +58,7 @@ class LossReplacement:
         self.scores.append(scores)
         if len(self.scores) > 1:
             return func(**arguments)
-        self._arguments, self._name, self._is_binary = arguments, name, name.startswith("binary")
+        self._arguments, self._is_binary = arguments, name.startswith("binary")
         elements = func(**{**arguments, "reduction": "none", "reduce": None, "size_average": None})
         copy = elements.clone() if reduction == "none" else None
         if not torch.compiler.is_compiling():
@@ -72,7 +67,7 @@ class LossReplacement:
                 raise cannot_replace_loss(
                     "its loss call is inside torch.utils.checkpoint, which would repeat it untraced"
                 )
-            self.comparison = self._step.tracer.note_loss(name, arguments, copy)
+            self._comparison = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
             self._unreduced = elements
             return copy
@@ -85,25 +80,27 @@ class LossReplacement:
         value, elements = self._step.tracer.memory.look_up(terms), self._unreduced
         if (
             elements is None
-            or self.comparison not in value.comparisons
+            or self._comparison not in value.comparisons
             or not value.is_linear
             or not result.requires_grad
         ):
             return result
         self._unreduced = None
-        (factors,) = torch.autograd.grad(result, elements, retain_graph=True)
+        # The factors are the step's masks and weights. A mean's divisor is not among them: it would slow DRO's update.
+        (factors,) = torch.autograd.grad(terms, elements, torch.ones_like(terms), retain_graph=True)
+        divisor = terms.numel() if "Mean" in type(result.grad_fn).__name__ else 1
         if value.masks:  # A mask flattens the terms, which takes one dimension.
             is_by_row = terms.ndim < elements.ndim - 1
         else:
             is_by_row = terms.numel() < elements.numel() or terms.ndim < elements.ndim
-        return self._replace_loss(elements.masked_fill(factors == 0, 0.0) * factors, factors != 0, 1, is_by_row)
+        return self._replace_loss(elements.masked_fill(factors == 0, 0.0) * factors, factors != 0, divisor, is_by_row)
 
     def _replace_loss(
         self, elements: Tensor, counted: Tensor | None, divisor: int | None, is_by_row: bool = False
     ) -> Tensor:
         """The user's loss is the sum of ``elements`` over ``divisor``, or torch's own weighted mean if that is None."""
         try:
-            rows, by_label = self._compiled_rows() if self.comparison is None else self._traced_rows(self.comparison)
+            rows, by_label = self._compiled_rows() if self._comparison is None else self._traced_rows(self._comparison)
         except UnreadableError as error:
             raise cannot_replace_loss(str(error).rstrip()) from None
         label = rows.labels()
@@ -121,19 +118,12 @@ class LossReplacement:
 
         weight = self._arguments.get("weight")
         has_class_weights = divisor is None and not self._arguments["target"].is_floating_point()
-        weighed = weigh(
-            self.dro,
-            elements,
-            groups,
-            update=self._update,
-            together=True,
-            counted=known,
-            class_weights=weight[label.clamp_min(0)] if has_class_weights and weight is not None else None,
-            process_group=self._process_group,
-        )
+        class_weights = weight[label.clamp_min(0)] if has_class_weights and weight is not None else None
+        weighed = self._weigh(elements, groups, counted=known, class_weights=class_weights)
         loss = weighed.loss if divisor is None else weighed.loss * (weighed.rows * scale / max(divisor, 1))
-        if self.comparison is not None:
-            loss.register_hook(self._note_gradient)
+        if self._comparison is not None:
+            self.gradients = []
+            loss.register_hook(self.gradients.append)
         return loss
 
     def _traced_rows(self, comparison: Comparison) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
@@ -146,23 +136,23 @@ class LossReplacement:
         reading = Reading(comparison)
         if comparison.ignore_index not in (None, LEFT_OUT):
             reading.keep(reading.target != comparison.ignore_index)
-        rows = Rows(self._step, reading, self._labels, self.layout)
+        rows = Rows(self._step, reading, self._labels, self._layout)
         predictions = rows.predictions()
         for applies in reading.faults.values():
-            self.faults[0] += applies
+            self._faults[0] += applies
         return predictions, rows.by_label
 
     def _compiled_rows(self) -> tuple[Predictions, Callable[[Tensor], Tensor]]:
         """Compiled code leaves no lineage. A target that equals a tensor of the batch has its rows in order."""
         scores, target, labels = self._arguments["input"].detach(), self._arguments["target"], self._labels
-        self.faults[0] += ~self._step.batch.has_copy_of(target)
+        self._faults[0] += ~self._step.batch.has_copy_of(target)
 
         def by_label(values: Tensor) -> Tensor:
             return values.reshape(-1) if labels is None else values.reshape(-1, labels)
 
         size, groups = target.numel() // (labels or 1), {}
         for key, group in self._step.columns.items():
-            row_dims = len(self._scheme.row_shape(group.values))
+            row_dims = len(self._step.scheme.row_shape(group.values))
             values = to_device(group.values, target.device).flatten(0, row_dims - 1)
             groups[key] = values.repeat_interleave(size // len(values), 0)
         preds = by_label(scores) if self._is_binary else scores.movedim(1, -1).reshape(size, -1)
@@ -171,25 +161,23 @@ class LossReplacement:
 
     def _groups(self, rows: Predictions, label: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
         """Return the groups that DRO weighs, and the rows that count."""
-        assigned = self._scheme.assign(rows.groups, label, rows.num_classes)
+        assigned = self._step.scheme.assign(rows.groups, label, rows.num_classes)
         if assigned.unlisted is not None:
-            self.faults[2:] += (assigned.unlisted & known[:, None]).sum(0)
+            self._faults[1:] += (assigned.unlisted & known[:, None]).sum(0)
         if rows.untraced is not None:
-            self.faults[0] += (rows.untraced & known).sum()
+            self._faults[0] += (rows.untraced & known).sum()
             known = known & ~rows.untraced
         return assigned.groups if assigned.groups.ndim == 1 else with_ungrouped(assigned.groups), known
 
-    def check_step(self) -> None:
+    def check(self) -> None:
         """Raise unless the step's one loss call was replaced, and is the only head that it trains."""
         if len(self.scores) > 1:
             raise cannot_replace_loss(f"it made {len(self.scores)} loss calls, as mixup and extra heads do")
         if not self.scores:
             raise cannot_replace_loss(_NO_LOSS)
         if self._unreduced is not None:
-            raise cannot_replace_loss(
-                f"its call of {self._name} is not the final loss, as in a focal loss, or is in compiled code"
-            )
-        own = self.comparison
+            raise cannot_replace_loss("its loss call is not the final loss, as in a focal loss, or is in compiled code")
+        own = self._comparison
         if own is None:
             return
         for other in self._step.tracer.comparisons.found:
@@ -199,16 +187,3 @@ class LossReplacement:
                 raise cannot_replace_loss(
                     f"besides {own.name}, it has {other.name} on other scores, as an auxiliary head has"
                 )
-
-    def check_values(self) -> None:
-        """Raise on the faults that only values show. This waits for the device."""
-        untraced, unused, *unlisted = self.faults.tolist()
-        self.faults.zero_()
-        if untraced:
-            raise cannot_replace_loss(_UNTRACED)
-        if unused:
-            raise cannot_replace_loss("its loss call is not part of the loss that it trains on")
-        for key, count in zip(self._scheme.keys, unlisted, strict=True):
-            if count:
-                raise WiringError(f"In training, {self._scheme.unlisted_message(key, count)}")
-        self.dro.check()
