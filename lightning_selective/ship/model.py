@@ -314,7 +314,7 @@ class SelectiveModel(nn.Module):
         vars(self).update({name: saved[name] for name in _SAVED})
         self._modules.pop("head", None)
         if any(rule.head is not None for rule in self._rules):  # its weights are loaded next
-            heads = [BalancedHead() for _ in range(saved["num_heads"])]
+            heads = [BalancedHead() for _ in range(saved["num_heads"] or 1)]
             self.head = joined(heads, self.rule.column is not None).to(self._weight().device)
 
     def extra_repr(self) -> str:
