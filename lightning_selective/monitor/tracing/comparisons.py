@@ -9,9 +9,9 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from lightning_selective.monitor.tracing.lineage import Lineage, is_unmasked
 from lightning_selective.monitor.tracing.operations import SORTS, Call
-from lightning_selective.monitor.tracing.values import Comparison, Scores, Snapshot, Value, broadcast
+from lightning_selective.monitor.tracing.propagation import broadcast
+from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Scores, Snapshot, Value
 
 _TORCHMETRICS = torchmetrics.__path__[0] + os.sep
 _TORCH_AND_OURS = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)))
@@ -34,8 +34,17 @@ def _located(name: str) -> str:
     return f"{name} at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+def terms_of(comparison: Comparison) -> Value:
+    """Return the value of a comparison's result, such as each row's loss."""
+    columns = comparison.scores.value.columns | comparison.target.columns
+    layers = comparison.layers or frozenset([Layer()])
+    return Value(comparison.terms, columns, layers=layers, comparisons=frozenset([comparison]))
+
+
 class Comparisons:
-    """All the decisions and comparisons of one step."""
+    """All the decisions and comparisons of one step, and what became of the comparisons' terms."""
+
+    _latest_softmax: Scores | None = None
 
     def __init__(self) -> None:
         self.found: list[Comparison] = []
@@ -44,56 +53,58 @@ class Comparisons:
         """Pairs of the layers and the batch's tensors that were combined in any other way."""
         self.group_columns: set[int] = set()
         """The batch's tensors that hold groups. Each comparison shares this set, so add to it in place."""
+        self.unused: dict[Lineage, Value] = {}
+        """The terms that nothing has been made of yet."""
+        self._summed: dict[Comparison, Any] = {}
         self._known: dict[Any, Comparison] = {}
-        self._latest_softmax: Scores | None = None
 
     # Predictions
 
     def normalise(self, call: Call) -> Value:
         """Return the value of a softmax or a sigmoid, or of its logarithm. Two of the same scores share a source."""
-        value, dim = call.operands[0], None
+        value, dim, spread = call.first, None, 1
         if "softmax" in call.name:
-            dim = 1 if call.dim() is None else call.dim()
-            dim %= len(value.shape)
-        source, latest = value.source, self._latest_softmax
-        if not source or source.is_decided or source.class_dim != dim or value.scale != "log-probability":
-            source = latest if latest and latest.value.is_same(value) and latest.class_dim == dim else None
-        if not source or source.value.shape != value.shape:
-            spread = 1 if dim is None else value.shape[dim]
-            source = self._latest_softmax = Scores(value, dim, lineage=value.lineage, spread=spread)
+            dim = (1 if call.dim is None else call.dim) % len(value.shape)
+            spread = value.shape[dim]
+        source = self._latest_softmax
+        if value.scale == "log-probability" and value.source and not value.is_decided:
+            source = value.source
+        elif source and not source.value.is_same(value):
+            source = None
+        if not source or source.class_dim != dim or source.value.shape != value.shape:
+            source = self._latest_softmax = Scores(value, dim, value.lineage, spread)
         scale: Any = "log-probability" if "log" in call.name else "probability"
         return value._replace(scale=scale, source=source, form="same", identity=object())
 
     def decide(self, call: Call) -> Value | None:
-        """Return the value of an argmax or a threshold, if the call is one."""
-        name, value, output = call.name, call.operands[0], call.outputs[-1]
-        tensor, size, number, dim = value.tensor, value.size, call.number(), call.dim()
-        if not value.layers or value.comparisons or value.is_decided or not tensor.is_floating_point() or not size:
+        """Return the value of an argmax or a threshold, if the call's output is one."""
+        name, value, output, tensor = call.name, call.first, call.output, call.first.tensor
+        if not value.layers or call.terms or value.is_decided or not tensor.is_floating_point() or not value.size:
             return None
-        scores = Scores(value, is_decided=True, lineage=Lineage(output))
-        scores.is_reversed = name in ("argmin", "min", "lt", "le")
+        is_index = output.dtype == torch.long
+        is_descending = call.argument(3, "largest", True) if name == "topk" else call.argument(2, "descending")
+        scores = Scores(
+            value, None, Lineage(output), is_decided=True, is_reversed=name in ("argmin", "min", "lt", "le")
+        )
         decided = Value(scores.lineage, value.columns, layers=value.layers)
 
-        if name in ("argmax", "argmin") or (name in ("max", "min") and len(call.outputs) == 2):
-            if dim is None and size not in tensor.shape:
+        if is_index and name in ("argmax", "argmin", "max", "min"):
+            if call.dim is None and value.size not in tensor.shape:
                 return None
-            scores.class_dim = tensor.shape.index(size) if dim is None else dim % tensor.ndim
-        elif name in SORTS and tensor.ndim:
-            is_descending = call.argument(3, "largest", True) if name == "topk" else call.argument(2, "descending")
-            if not is_descending:
-                return None
-            scores.class_dim, scores.spread = dim % tensor.ndim, output.shape[dim]
-        elif name in ("gt", "ge", "lt", "le") and number is not None:
-            scores.threshold = number
+            scores.class_dim = tensor.shape.index(value.size) if call.dim is None else call.dim % tensor.ndim
+        elif is_index and name in SORTS and is_descending and tensor.ndim:
+            scores.class_dim, scores.spread = call.dim % tensor.ndim, output.shape[call.dim]
+        elif name in ("gt", "ge", "lt", "le") and call.number is not None:
+            threshold = scores.threshold = call.number
             if _caller().f_code.co_filename.startswith(_TORCHMETRICS):
                 if name != "gt":  # Its threshold is on the probability, and its other tests check the input.
                     return None
-            elif value.scale == "logit" or (value.scale is None and not 0 < number < 1):
-                scores.threshold = 0.5 + math.tanh(number / 2) / 2  # This sigmoid cannot overflow.
+            elif value.scale == "logit" or (value.scale is None and not 0 < threshold < 1):
+                scores.threshold = 0.5 + math.tanh(threshold / 2) / 2  # This sigmoid cannot overflow.
                 scores.value = value._replace(scale="logit")
             elif value.scale is None:
                 scores.value = value._replace(scale="probability")
-        elif name in ("gt", "ge") and not call.operands[-1].lineage and not value.adjusted:
+        elif name in ("gt", "ge") and not call.last.lineage and not value.adjusted:
             return decided._replace(form="cut")
         elif name == "round" and value.scale == "probability":
             scores.threshold = 0.5
@@ -107,15 +118,14 @@ class Comparisons:
     def _add(self, scores: Scores, target: Value, name: str = "", **fields: Any) -> Comparison:
         """Record a comparison. Unless it has a name, its scores tell its kind."""
         name = name or ("a comparison" if scores.is_decided else "a loss written by hand")
-        self.found.append(
-            Comparison(_KINDS.get(name, "loss"), _located(name), scores, target, self.group_columns, **fields)
-        )
-        return self.found[-1]
+        found = Comparison(_KINDS.get(name, "loss"), _located(name), scores, target, self.group_columns, **fields)
+        self.found.append(found)
+        return found
 
     def note_mixing(self, call: Call) -> None:
         """Record that the call combines scores with a label, in a way that is no comparison."""
-        for label in call.having("origins"):
-            for scores in call.having("layers"):
+        for label in call.labels:
+            for scores in call.learned:
                 if not scores.comparisons and label.form != "validity":
                     self.mixings.add((scores.layers, label.origins))
 
@@ -143,7 +153,7 @@ class Comparisons:
 
         # A weight of 0 leaves a row out, unless it comes from the scores or from the batch's own class shares.
         if weight and weight.layers and weight.masks:
-            loss.kept = is_unmasked(weight.lineage).view(weight.shape).expand(target.shape)
+            loss.kept = weight.is_unmasked().expand(target.shape)
         elif weight and not (weight.layers or weight.is_tally or loss.is_one_hot):
             is_kept = weight.tensor != 0
             loss.kept = is_kept.expand(target.shape) if is_binary else is_kept[target.tensor.clamp(0, weight.size - 1)]
@@ -168,17 +178,18 @@ class Comparisons:
             return
         if preds.is_decided or not preds.tensor.is_floating_point():
             found = self._of_classes(preds, target, target.tensor)
-        elif preds.size != target.size:
-            found = self._add(Scores(preds, 1, is_decided=True), target, forms={"same"})
         else:
-            threshold = getattr(metric, "threshold", None) or getattr(metric, "decision_threshold", None)
-            found = self._add(Scores(preds, None, threshold, threshold is not None), target, forms={"same"})
+            scores = Scores(preds, 1, is_decided=True)
+            if preds.size == target.size:
+                threshold = getattr(metric, "threshold", None) or getattr(metric, "decision_threshold", None)
+                scores = Scores(preds, threshold=threshold, is_decided=threshold is not None)
+            found = self._add(scores, target, forms={"same"})
         found.name, found.ignore_index = _located(type(metric).__name__), getattr(metric, "ignore_index", None)
 
     def _of_classes(self, predicted: Value, target: Value, result: Tensor) -> Comparison:
         """Record that predicted classes are compared with a target, element by element."""
         if predicted.is_decided and predicted.form == target.form == "is" and target.base:
-            return self._by_class(predicted, target.base, target.constant, result)
+            return self._by_class(predicted, target, result)
         if not predicted.is_decided or predicted.form != "same":
             return self._add(Scores(predicted), target, "a comparison", flaw=CHANGED, terms=_terms(target, result))
         found = self._once(predicted, target, result, "same")
@@ -186,67 +197,62 @@ class Comparisons:
             found.flaw = "one prediction is compared with several targets"
         return found
 
-    def _once(self, value: Value, target: Value, result: Tensor, form: str) -> Comparison:
-        """Return the one comparison of these scores and this target, however often they meet, and add a form to it."""
-        source, test = value.source, id(target.tensor) if target.form == "test" else None
-        key = source, value.lineage, target.lineage, target.identity, test
+    def _once(self, value: Value, target: Value, result: Tensor, form: str, by_class: bool = False) -> Comparison:
+        """Return the one comparison of these scores and this target, however often they meet, and add a form to it.
+
+        ``by_class`` says that the step takes one class at a time, so that its scores are other ones each time.
+        """
+        source, test = value.source, target.form == "test" and id(target.tensor)
+        key = source, by_class or value.lineage, target.lineage, target.identity, test
         if key not in self._known:
-            if target.size != result.numel() and target.lineage:
+            if target.size != result.numel():
                 expanded = Snapshot(target.tensor.clone().expand(result.shape))
                 target = target._replace(lineage=broadcast([target], result), snapshot=expanded)
             lineage = None if value.lineage is source.lineage else value.lineage
-            self._known[key] = self._add(source, target, lineage=lineage, terms=_terms(target, result))
+            self._known[key] = self._add(
+                source, target, lineage=lineage, terms=_terms(target, result), drops_invalid=by_class
+            )
         self._known[key].forms.add(form)
         return self._known[key]
 
-    def _by_class(self, value: Value, target: Value, label: float | None, result: Tensor) -> Comparison:
+    def _by_class(self, value: Value, target: Value, result: Tensor) -> Comparison:
         """Record that ``target == label`` meets the prediction or probability of a class. All classes make one."""
-        key = value.source, target.lineage, target.identity
-        form = "same" if value.source.class_dim is not None or value.constant == label else "crossed"
-        if key not in self._known:
-            self._known[key] = self._once(value, target, result, form)
-        found = self._known[key]
-        found.forms.add(form)
-        found.drops_invalid = True
-        return found
+        is_crossed = value.source.class_dim is None and value.constant != target.constant
+        return self._once(value, target.base, result, "crossed" if is_crossed else "same", by_class=True)
 
     def of_elements(self, call: Call) -> Comparison | None:
         """Record the comparison that an elementwise call makes, if it makes one."""
-        result, labels, learned = call.output, call.having("origins"), call.having("layers")
-        if len(labels) != 1:
+        if len(call.labels) != 1:
             return None
-        target, value, source = labels[0], learned[0], learned[0].source
+        result, target, value, source = call.output, call.labels[0], call.learned[0], call.learned[0].source
         if call.name in ("eq", "ne"):
             return self._of_classes(value, target, result)
-        if not source or value.comparisons or target.is_tally or target.form == "validity":
+        if not source or call.terms or target.is_tally or target.form == "validity":
             return None
         if not target.size == value.size == result.numel():
             return None
 
         is_softmax = source.class_dim is not None and not source.is_decided
-        is_one_class = is_softmax and source.classes not in value.shape[1:]
-        if target.form == "is" and target.base and (value.form == "is" or is_one_class):
-            return self._by_class(value, target.base, target.constant, result)
+        has_all_classes = is_softmax and source.classes in value.shape[1:]
+        if target.form == "is" and target.base and (value.form == "is" or (is_softmax and not has_all_classes)):
+            return self._by_class(value, target, result)
 
         # A target that was scaled or turned around is read as it was before.
-        is_flipped = target.form == "flipped" or (target.form, target.constant) == ("is", 0)
-        is_altered = is_flipped or target.form == "scaled"
-        is_restored = is_altered and target.base
-        if is_altered and target.base:
-            target = target._replace(snapshot=target.base.snapshot)
-
-        if is_softmax and not is_one_class:  # The reading checks by value that the target is one-hot.
-            if target.form == "flipped" or (is_flipped and not is_restored):
+        form = target.form
+        is_flipped = form == "flipped" or (form, target.constant) == ("is", 0)
+        if is_flipped or form == "scaled":
+            if not target.base:
                 return None
-            if source.classes == 2 and target.may_be_reversed and not is_restored:
+            target = target.base
+
+        if has_all_classes:  # The reading checks by value that the target is one-hot.
+            if form == "flipped" or (source.classes == 2 and target.may_be_reversed):
                 return None  # With two classes, the complement of a one-hot target is one-hot too.
             found = self._once(value, target, result, "same")
             found.is_one_hot = True
             return found
-        if is_altered and not is_restored:
-            return None
 
-        forms = {value.form, target.form}
+        forms = {value.form, form}
         is_confusion = call.name == "add" and forms == {"same", "scaled"}  # as in K * target + prediction
         if source.classes != 2:
             is_metric = source.is_decided and (is_confusion or (call.name == "sub" and forms == {"same"}))
@@ -255,9 +261,9 @@ class Comparisons:
         # There are two classes, as in `p * y`, `(1 - y) * log(1 - p)` or `where(y == 1, p, 1 - p)`.
         count = len(self.found)
         found = self._once(value, target, result, "negatives" if is_flipped else "positives")
-        if call.name == "where" and sum(operand.source is source for operand in learned) == 2:
+        if call.name == "where" and sum(operand.source is source for operand in call.learned) == 2:
             found.forms |= {"positives", "negatives"}
-        if not is_flipped and (value.form in ("same", "scaled") or (value.form, value.constant) == ("is", 1)):
+        if not is_flipped and (value.form in ("same", "scaled") or value.constant == 1):
             found.forms.add("same")
         if is_flipped and value.form == "same" and value.scale == "log-probability":
             found.forms.add("inverted")  # This is the probability of class 0.
@@ -267,12 +273,12 @@ class Comparisons:
 
     def of_pick(self, call: Call) -> Comparison | None:
         """Record the comparison that ``probabilities.gather(1, y[:, None])`` or ``probabilities[rows, y]`` makes."""
-        value, target, index = call.operands[0], call.operands[-1], call.args[-1]
+        value, target, index = call.first, call.last, call.args[-1]
         source, shape = value.source, value.shape
         if not value.layers or not target.origins or target.tensor.dtype == torch.bool:
             return None
         if call.name in ("gather", "take_along_dim"):
-            dim = call.dim() % len(shape)
+            dim = call.dim % len(shape)
         elif isinstance(index, tuple) and len(index) == len(shape) == 2 and index[1] is target.tensor:
             dim = 1
         else:
@@ -283,17 +289,33 @@ class Comparisons:
             return None
         if not source.classes == shape[dim] > 1 or target.size * source.classes != value.size:
             return None
-        if value.form == "same":
-            scores = Scores(value, dim)
-        elif value.lineage is source.lineage:
-            scores = Scores(source.value, source.class_dim)
-        else:
+        if value.form != "same" and value.lineage is not source.lineage:
             return None
+        scores = Scores(value, dim) if value.form == "same" else Scores(source.value, source.class_dim)
         found = self._add(scores, target, terms=Lineage(call.output), forms={"same"})
         if call.name == "getitem":
             rows = torch.as_tensor(index[0], device=target.tensor.device)
             found.faults["it picks its rows out of order"] = (rows != torch.arange(shape[0], device=rows.device)).any()
         return found
+
+    # Their terms
+
+    def sum_up(self, operands: list[Value], total: Value) -> Value:
+        """Record that these terms end in ``total``, and return it with them among its sums."""
+        sums = set()
+        for terms in operands:
+            for comparison in terms.comparisons:
+                self._summed.setdefault(comparison, {})[terms.masked_lineage] = terms.masks
+                if not comparison.is_metric:
+                    sums.add((comparison, terms.masked_lineage))
+        return total._replace(sums=total.sums | sums)
+
+    def ends_of(self, comparison: Comparison) -> dict[Lineage | None, tuple[Value, ...]]:
+        """Return the masks of each way in which the terms were summed, or else were left, by its masked lineage."""
+        unused = {
+            terms.masked_lineage: terms.masks for terms in self.unused.values() if comparison in terms.comparisons
+        }
+        return self._summed.get(comparison, unused)
 
 
 def _terms(target: Value, result: Tensor) -> Lineage:

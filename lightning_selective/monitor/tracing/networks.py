@@ -6,55 +6,39 @@ aside while those run, unless one is given something new from the batch. It neve
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_selective.monitor.tracing import private
-from lightning_selective.monitor.tracing.lineage import Lineage
 from lightning_selective.monitor.tracing.patches import CALL, Patches
-from lightning_selective.monitor.tracing.propagation import union
 from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.values import Comparison, Layer, Value
+from lightning_selective.monitor.tracing.values import Layer, Lineage, Value, union
 
 _METRIC_PACKAGES = ("torchmetrics.classification", "torchmetrics.segmentation", "lightning_selective.metrics")
 # These compute differently under any torch function mode.
 _FAST_PATHS = (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward, nn.MultiheadAttention.forward)
+_LASTING = ("columns", "layers", "scale", "adjusted", "width")
+"""The fields of an output's `Value` that hold in any batch."""
 
 Method = tuple[nn.Module, str]
-
-
-class _ModuleCall(NamedTuple):
-    """One call of a module in the first batch."""
-
-    method: Method
-    depth: int
-    inputs: list[Value]
-    outputs: list[Value]
-    comparisons: list[Comparison]
-    """Those that were recorded during the call."""
-
-    def only_makes_scores(self, traced_layers: Iterable[Layer]) -> bool:
-        """Tell whether each output comes from a new layer, other than ``traced_layers``, and nothing else happened."""
-        given = union(self.inputs, "layers").union(traced_layers)
-        are_new = [value.layers and not value.layers & given for value in self.outputs]
-        are_plain = [value.is_linear for value in self.inputs + self.outputs]
-        return bool(are_new) and all(are_new) and all(are_plain) and all(each.is_internal for each in self.comparisons)
 
 
 class Networks:
     """Runs the steps of one module under a tracer. ``named`` is the layer that the user named for the repair."""
 
     def __init__(self, root: nn.Module, is_compiled: bool, named: nn.Module | None = None) -> None:
-        modules = [] if is_compiled else list(dict.fromkeys(_modules(root)))
-        self._methods = [(each, CALL) for each in modules if not (hasattr(each, "update") and hasattr(each, "compute"))]
-        self._methods += [(each, "generate") for each in modules if hasattr(type(each), "generate")]
+        modules = set() if is_compiled else set(_modules(root))
+        self._methods = {(each, CALL) for each in modules if not (hasattr(each, "update") and hasattr(each, "compute"))}
+        self._methods |= {(each, "generate") for each in modules if hasattr(type(each), "generate")}
         self._metrics = list(filter(_is_metric, modules))
-        self._loggers = [each for each in modules[:1] if hasattr(each, "log")]
-        self._skipped: dict[Method, tuple[frozenset[int], list[Value]]] = {}
-        """For each method that is not traced, the batch's tensors that it was given, and what it returned."""
+        self._loggers = [root] if modules and hasattr(root, "log") else []
+        self._called: list[Method] = []
+        """The methods that are worth wrapping, as this batch called them under the tracer."""
+        self._known: dict[Method, tuple[frozenset[int], list[Value]]] = {}
+        """The batch's tensors that each method was given, and its outputs. It has none if it must be traced."""
         self._named, self._has_learned = named, False
         self.has_compiled_part = is_compiled or any(map(private.is_compiled, modules))
 
@@ -69,27 +53,27 @@ class Networks:
             for module in self._loggers:  # The bookkeeping of `log` would outnumber a small model's operations.
                 patches.wrap(module, "log", partial(_log, tracer))
             with tracer:
-                outputs = step(*args)
-        tracer.sums.note_returned(outputs)
-        return outputs
+                return step(*args)
 
     def _call(self, tracer: Tracer, method: Method, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         module, inputs = method[0], []
         if not _is_tracing(tracer) or is_running_step(module):
             return run(*args, **kwargs)
+        self._called.append(method)
         with tracer.bookkeeping():
             inputs = [tracer.memory.look_up(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
-        columns, outputs = self._skipped.get(method, (frozenset(), []))
-        if not union(inputs, "columns") <= columns:
-            outputs = []
-        if outputs or _is_opaque(module):
-            shows_losses = not outputs and private.is_compiled(module)
+        given = union(inputs, "columns")
+        columns, known = self._known.get(method, (given, []))
+        if not (self._has_learned and given <= columns):
+            known = []
+        if known or _is_opaque(module):
+            shows_losses = not known and private.is_compiled(module)
             result = run(*args, **kwargs) if shows_losses else _untraced(tracer, run, *args, **kwargs)
             with tracer.bookkeeping():
-                _skip(tracer, inputs, outputs, result)
+                _skip(tracer, inputs, known, result)
             return result
 
-        start = len(tracer.comparisons.found)
+        start, called = len(tracer.comparisons.found), len(self._called)
         tracer.depth += 1
         try:
             result = run(*args, **kwargs)
@@ -100,27 +84,29 @@ class Networks:
             if module is self._named:
                 tracer.named_layers.append(tracer.last_layer)
             if not self._has_learned:
-                made = tracer.comparisons.found[start:]
-                tracer.module_calls.append(_ModuleCall(method, tracer.depth, _lasting(inputs), _lasting(outputs), made))
+                # It only makes scores if each output comes from a new layer, and nothing is predicted or compared.
+                are_new = all(value.layers and value.layers.isdisjoint(union(inputs, "layers")) for value in outputs)
+                comparisons = union(inputs + outputs, "comparisons").union(tracer.comparisons.found[start:])
+                predicts = any(value.source for value in inputs + outputs)
+                was_traced = method in self._known and not self._known[method][1]
+                if was_traced or predicts or not are_new or not all(each.is_internal for each in comparisons):
+                    outputs = []
+                if outputs and not tracer.keeps_features:  # The calls inside it will be skipped with it.
+                    del self._called[called:]
+                lasting = [Value(**{name: getattr(value, name) for name in _LASTING}) for value in outputs]
+                self._known[method] = given, lasting
         return result
 
     def learn(self, tracer: Tracer, traced_layers: Iterable[Layer] = ()) -> None:
-        """Decide what to skip, once a batch has been read. ``traced_layers`` must be seen in every batch."""
-        if self._has_learned:
-            return
-        traced = {call.method for call in tracer.module_calls if not call.only_makes_scores(traced_layers)}
-        wrapped, skipped_depth = set(), torch.inf
-        for call in reversed(tracer.module_calls):  # In this order, a call comes before those that it made.
-            if call.depth > skipped_depth:
-                continue
-            wrapped.add(call.method)
-            skipped_depth = torch.inf if call.method in traced else call.depth
-            if call.method not in traced:
-                self._skipped[call.method] = union(call.inputs, "columns"), call.outputs
-                for layer in union(call.outputs, "layers"):
-                    layer.operands = ()
-        self._methods = [each for each in self._methods if each in wrapped or _is_opaque(each[0])]
-        self._has_learned = True
+        """Start to skip, once a batch has been read. ``traced_layers`` must be seen in every batch."""
+        for _, outputs in () if self._has_learned else self._known.values():
+            layers = union(outputs, "layers")
+            if layers.intersection(traced_layers):
+                outputs.clear()
+            for layer in layers:
+                layer.operands = ()
+        self._methods = {*self._called, *(each for each in self._methods if _is_opaque(each[0]))}
+        self._called, self._has_learned = [], True
 
 
 def _as_part_of_the_model(tracer: Tracer, inputs: list[Value], result: Any) -> list[Value]:
@@ -146,16 +132,6 @@ def _skip(tracer: Tracer, inputs: list[Value], known: list[Value], result: Any) 
     for tensor, value in zip(tensors, known, strict=True):
         if not tracer.memory.look_up(tensor).lineage:
             tracer.memory.remember(tensor, value._replace(lineage=Lineage(tensor), identity=object()))
-
-
-def _lasting(values: list[Value]) -> list[Value]:
-    """Keep what holds in any batch. ``is_linear`` becomes false for a tensor that is more than scores."""
-    lasting = []
-    for value in values:
-        is_plain = value.source is None and all(each.is_internal for each in value.comparisons)
-        kept = {name: getattr(value, name) for name in ("columns", "layers", "scale", "adjusted", "width")}
-        lasting.append(Value(**kept, is_linear=is_plain))
-    return lasting
 
 
 def _is_opaque(module: nn.Module) -> bool:
@@ -194,7 +170,7 @@ def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    tracer.sums.note_logged(name, value)
+    tracer.logged.append((name, value))
     return _untraced(tracer, run, name, value, *args, **kwargs)
 
 

@@ -1,7 +1,8 @@
 """What the tracer knows about torch's functions. An in-place function goes by the name of its plain twin."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,8 +52,9 @@ _SYNONYMS = {
 _SPELLINGS = {synonym: name for name, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 
 
-class Call(NamedTuple):
-    """One call of a torch function, after it has run."""
+@dataclass
+class Call:
+    """One call of a torch function, after it has run, and the one of its outputs that is being looked at."""
 
     name: str
     func: Any
@@ -60,28 +62,29 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     operands: list[Value]
     outputs: list[Tensor]
+    position: int = 0
 
-    @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
-
-    def having(self, field: str) -> list[Value]:
-        """List the operands for which this field of `Value` is set."""
-        return [operand for operand in self.operands if getattr(operand, field)]
+    def __post_init__(self) -> None:
+        self.first, self.last, self.output = self.operands[0], self.operands[-1], self.outputs[self.position]
+        self.labels = [operand for operand in self.operands if operand.origins]
+        self.learned = [operand for operand in self.operands if operand.layers]
+        self.terms = [operand for operand in self.learned if operand.comparisons]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
+    @property
     def dim(self) -> Any:
-        """Return the dimensions that a reduction, a softmax or a sort works along, or None if it names none."""
+        """The dimensions that a reduction, a softmax or a sort works along, or None if it names none."""
         default = self.kwargs.get("axis", -1 if self.name in SORTS else None)
         return self.argument(2 if self.name in ("topk", "take_along_dim") else 1, "dim", default)
 
+    @property
     def number(self) -> float | None:
-        """Return the second argument, if it is one number that can be read without synchronising with the device."""
+        """The second argument, if it is one number that can be read without synchronising with the device."""
         other = self.argument(1, "other")
         if isinstance(other, Tensor) and other.numel() == 1 and other.is_cpu and not self.operands[1].lineage:
-            return float(other.detach())
+            return other.item()
         return other if isinstance(other, int | float) else None
 
 
@@ -104,8 +107,8 @@ def operation_of(func: Any) -> tuple[str, str, bool]:
 
 
 def _kind_by_tags(name: str) -> str:
-    packet: Any = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = getattr(packet, "overloads", list)()
     is_pointwise = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
     return "elementwise" if is_pointwise else "other"
 

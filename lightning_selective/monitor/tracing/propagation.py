@@ -1,64 +1,82 @@
 """Works out what is known of a call's result from what is known of its operands."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_selective.monitor.tracing.lineage import Lineage, is_unmasked
 from lightning_selective.monitor.tracing.operations import SORTS, TESTS, Call, tensors_among
-from lightning_selective.monitor.tracing.values import ADJUSTED, SHIFTED, Value, broadcast
+from lightning_selective.monitor.tracing.values import ADJUSTED, SHIFTED, Lineage, Value, union
 
 _INVERTED = {"same": "flipped", "scaled": "flipped", "flipped": "same", "is": "test"}
+_REVERSING = ("neg", "rsub", "invert", "xor", "lt", "le", "eq", "ne")
 _NEW_SCALE: Any = {("exp", "log-probability"): "probability", ("log", "probability"): "log-probability"}
 _WEIGHTING = ("mul", "div", "masked_fill", "where")
 _KEEPS_SCALE = (*_WEIGHTING, "add", "sub", "rsub", "neg", "clamp", "clip", "clamp_min", "clamp_max", "nan_to_num")
 _AVERAGES = ("mean", "sum", "interpolate", "batch_norm", "avg_pool2d", "adaptive_avg_pool2d")
 
 
-def union(parts: Iterable[Value], field: str) -> frozenset[Any]:
-    """Join the sets that these values have in one field."""
-    return frozenset().union(*(getattr(part, field) for part in parts))
+def rearranged(parts: Sequence[Value], output: Tensor, how: Callable[..., Tensor], drops: bool = False) -> Lineage:
+    """Return the lineage of ``output``, which is ``how(*parts)``."""
+    parents, shapes = [part.lineage or Lineage(part.tensor) for part in parts], [part.shape for part in parts]
+    return Lineage(output, parents, lambda *numbers: how(*map(torch.reshape, numbers, shapes)), drops)
+
+
+def broadcast(parts: Sequence[Value], output: Tensor, kept: Tensor | None = None) -> Lineage:
+    """Return the lineage of an elementwise result of these parts. ``kept`` masks it."""
+    if kept is None and parts[0].size == output.numel() and len({part.lineage for part in parts}) == 1:
+        return parts[0].lineage
+    shape = output.shape
+
+    def stack(*numbers: Tensor) -> Tensor:
+        stacked = torch.stack([each.expand(shape) for each in numbers], -1)
+        return stacked if kept is None else stacked * kept[..., None]
+
+    return rearranged(parts, output, stack, drops=kept is not None)
 
 
 def merged(parts: Sequence[Value], lineage: Lineage) -> Value:
     """Return a new value that is made of these parts."""
-    value = Value(lineage, union(parts, "columns"), max((part.masks for part in parts), key=len), object())
+    masks = max([part.masks for part in parts], key=len)
+    shared = lineage, union(parts, "columns"), masks, object(), union(parts, "sums")
     learned = [part for part in parts if part.layers]
     if not learned:
-        return value._replace(
+        return Value(
+            *shared,
             origins=union(parts, "origins"),
             is_one_hot=any(part.is_one_hot for part in parts),
             may_be_reversed=any(part.may_be_reversed for part in parts),
             is_tally=all(part.is_tally for part in parts if part.origins),
         )
-    return value._replace(
+    scales = {part.scale for part in learned}
+    return Value(
+        *shared,
         layers=union(learned, "layers"),
-        scale=learned[0].scale if len({part.scale for part in learned}) == 1 else None,
+        scale=scales.pop() if len(scales) == 1 else None,
         adjusted=max(part.adjusted for part in learned),
         width=max(part.width for part in learned),
     )
 
 
-def opaque(call: Call, output: Tensor) -> Value:
+def opaque(call: Call) -> Value:
     """Handle a function whose elements cannot be followed. The resizing of a label is the one exception."""
-    first, size = call.operands[0], output.shape[2:]
+    first, output, size = call.first, call.output, call.output.shape[2:]
     if call.name == "interpolate" and first.origins:
-        return _moved(first, output, lambda numbers: nn.functional.interpolate(numbers.float(), size).int())
+        return first.moved(rearranged([first], output, lambda old: nn.functional.interpolate(old.float(), size).int()))
     value = merged(call.operands, Lineage(output))
     scale = value.scale if call.name in _AVERAGES else None
     return value._replace(scale=scale, is_tally=value.is_tally or call.name in ("bincount", "unique", "histc"))
 
 
-# Functions that move elements. A lineage must not refer to the step's tensors, or they would stay alive.
+# Functions that move elements
 
 
 def cast(call: Call) -> Value:
     """Keep all that is known, unless the cast rounds scores or merges predicted classes."""
-    value = call.operands[0]
+    value = call.first
     if value.is_decided:
         becomes_boolean = call.output.dtype == torch.bool != value.tensor.dtype
         is_changed = becomes_boolean and value.form == "same" and value.source.classes > 2
@@ -67,20 +85,12 @@ def cast(call: Call) -> Value:
     return value._replace(source=None) if is_changed else value
 
 
-def _moved(value: Value, output: Tensor, rearrange: Callable[[Tensor], Tensor], drops: bool = False) -> Value:
-    """Return the value of ``output``, which is ``rearrange(value.tensor)``."""
-    shape, lineage = value.shape, Lineage(output)
-    if value.lineage:
-        lineage = Lineage(output, [value.lineage], lambda numbers: rearrange(numbers.reshape(shape)), drops)
-    return value._replace(lineage=lineage, base=None)
-
-
-def move(call: Call, position: int) -> Value:
-    """Handle the output at ``position`` of a function that takes its elements from its first operand."""
-    (value, *masks), output = call.operands, call.outputs[position]
-    func, args, kwargs, shape = call.func, call.args[1:], call.kwargs, output.shape
+def move(call: Call) -> Value:
+    """Handle a function that takes its elements from its first operand, by repeating it on their numbers."""
+    (value, *masks), output = call.operands, call.output
+    func, args, kwargs, position, shape = call.func, call.args[1:], call.kwargs, call.position, output.shape
     if call.name in ("expand", "expand_as", "broadcast_to"):
-        return _moved(value, output, lambda numbers: numbers.expand(shape))
+        return value.moved(broadcast([value], output))
     if call.name == "one_hot":
         return look_up(value, output)._replace(is_one_hot=True, may_be_reversed=False)
     if call.name == "pad":
@@ -89,7 +99,7 @@ def move(call: Call, position: int) -> Value:
         args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
     index = args[0] if call.name == "getitem" else None
 
-    def rearrange(numbers: Tensor) -> Tensor:
+    def repeat(numbers: Tensor) -> Tensor:
         if isinstance(index, Tensor) and index.dtype == torch.bool and not index.is_cpu:
             # Indexing by the mask would synchronise with the device to learn the size of the result, which is known.
             places = index.flatten().byte().argsort(descending=True, stable=True)[: shape[0]]
@@ -97,16 +107,16 @@ def move(call: Call, position: int) -> Value:
         return tensors_among(func(numbers, *args, **kwargs))[position]
 
     shrinks = output.numel() < value.size
-    moved = _moved(value, output, rearrange, drops=shrinks or bool(masks))
+    moved = value.moved(rearranged([value], output, repeat, drops=shrinks or bool(masks)))
     if not masks:
-        return _narrowed(moved, value, output)
+        return _narrowed(moved, call)
     return moved._replace(masks=(*value.masks, *masks)) if shrinks else moved
 
 
-def _narrowed(result: Value, operand: Value, output: Tensor) -> Value:
+def _narrowed(result: Value, call: Call) -> Value:
     """Reduce the width, if the dimension of the last layer's outputs is gone."""
-    if output.shape.count(result.width) < operand.shape.count(result.width):
-        return result._replace(width=max(1, result.width * output.numel() // max(1, operand.size)))
+    if call.output.shape.count(result.width) < call.first.shape.count(result.width):
+        return result._replace(width=max(1, result.width * call.output.numel() // max(1, call.first.size)))
     return result
 
 
@@ -121,27 +131,22 @@ def look_up(keys: Value, output: Tensor) -> Value:
 
 
 def join(call: Call) -> Value:
-    """Handle ``cat``, ``stack`` and their like."""
+    """Handle ``cat``, ``stack`` and their like. Parts that stand for the same thing still do so together."""
     func, args, kwargs, parts = call.func, call.args[1:], call.kwargs, call.operands
     if call.name == "pad_sequence":
         args = (call.argument(1, "batch_first", False),)
-    shapes = [part.shape for part in parts]
-
-    def rearrange(*numbers: Tensor) -> Tensor:
-        return func(list(map(torch.reshape, numbers, shapes)), *args, **kwargs)
-
-    lineage = Lineage(call.output, [part.lineage or Lineage(part.tensor) for part in parts], rearrange)
-    kinds = {part._replace(lineage=None, masks=(), base=None, snapshot=None) for part in parts}
+    lineage = rearranged(parts, call.output, lambda *numbers: func(list(numbers), *args, **kwargs))
+    kinds = {part.moved(None)._replace(masks=(), snapshot=None) for part in parts}
     if len({kind._replace(identity=None) if kind.layers else kind for kind in kinds}) == 1:
-        return parts[0]._replace(lineage=lineage, base=None)
+        return call.first.moved(lineage)
     return merged(parts, lineage)._replace(comparisons=union(parts, "comparisons"))
 
 
 def write(call: Call) -> Value:
     """Handle a function that puts a tensor or a number into some places of its first operand."""
-    old, given, output = call.operands[0], call.operands[-1], call.output
+    old, given, output, func = call.first, call.last, call.output, call.func
     if call.name in ("copy", "set"):
-        return given._replace(lineage=broadcast([given], output), base=None) if given.lineage else given
+        return given.moved(broadcast([given], output))
     is_written = given.tensor is call.args[-1]  # Otherwise it is the index, and a number is written.
     if given.layers and is_written:
         return merged(call.operands, Lineage(output))
@@ -155,38 +160,32 @@ def write(call: Call) -> Value:
         return merged([old], old.lineage or Lineage(output))
 
     # What is written is a label, or a number at the places that a label names, which makes a one-hot target.
-    func, shape, given_shape = call.func, old.shape, given.shape
     index = tree_map_only(Tensor, torch.clone, call.args[1 : 3 if call.name == "scatter" else 2])
 
-    def rearrange(before: Tensor, new: Tensor) -> Tensor:
-        numbers = before.reshape(shape).clone()
-        result = func(numbers, *index, new.reshape(given_shape))
+    def repeat(before: Tensor, new: Tensor) -> Tensor:
+        numbers = before.clone()
+        result = func(numbers, *index, new)
         return numbers if result is None else result
 
-    lineage = Lineage(output, [old.lineage or Lineage(output), given.lineage], rearrange)
-    return merged([old, given], lineage)._replace(is_one_hot=not is_written)
+    return merged([old, given], rearranged([old, given], output, repeat))._replace(is_one_hot=not is_written)
 
 
-def reduce(call: Call, output: Tensor) -> Value:
+def reduce(call: Call) -> Value:
     """Handle a sum, a maximum or a sort along some dimensions."""
-    value, dim = call.operands[0], call.dim()
-    if call.name in SORTS:
-        if output is call.outputs[-1] or value.layers:
-            return opaque(call, output)
+    value, dim, output, is_sort = call.first, call.dim, call.output, call.name in SORTS
+    if is_sort and not value.layers and output is not call.outputs[-1]:
         order = call.outputs[1].clone()
-        return _moved(value, output, lambda numbers: numbers.gather(dim, order))
-    if value.layers and not value.comparisons:
-        return _narrowed(opaque(call, output), value, output)
+        return value.moved(rearranged([value], output, lambda numbers: numbers.gather(dim, order)))
+    if is_sort or not value.size or (value.layers and not (value.comparisons and output.ndim)):
+        return _narrowed(opaque(call), call)
 
     dims = list(range(len(value.shape)))
     if dims and dim is not None:
-        dims = [dims[each] for each in (dim if isinstance(dim, tuple | list) else [dim])]
-    reduced = _moved(value, output, lambda numbers: numbers.movedim(dims, list(range(-len(dims), 0))))
+        dims = [dims[each] for each in (dim if isinstance(dim, Sequence) else [dim])]
+    lineage = rearranged([value], output, lambda numbers: numbers.movedim(dims, list(range(-len(dims), 0))))
     if value.comparisons:
-        return reduced._replace(is_linear=value.is_linear and call.name in ("sum", "mean"))
-    if output.numel() > value.size:  # It is a reduction of nothing.
-        return opaque(call, output)
-    return merged([value], reduced.lineage)._replace(is_one_hot=False, is_tally=value.is_tally or 0 in dims)
+        return value._replace(lineage=lineage, is_linear=value.is_linear and call.name in ("sum", "mean"))
+    return merged([value], lineage)._replace(is_one_hot=False, is_tally=value.is_tally or 0 in dims)
 
 
 # Elementwise functions
@@ -194,10 +193,10 @@ def reduce(call: Call, output: Tensor) -> Value:
 
 def _form_after(call: Call, value: Value) -> tuple[Any, float | None]:
     """Return the form and constant of a label or a prediction after the call."""
-    name, number, is_plain = call.name, call.number(), value.form == "same"
+    name, number, form = call.name, call.number, value.form
     if number is None and len(call.operands) > 1:
         return "other", None
-    if name in TESTS and number is not None and is_plain:
+    if name in TESTS and number is not None and form == "same":
         if name == "eq":
             return "is", number
         test = getattr(operator, name)
@@ -205,33 +204,25 @@ def _form_after(call: Call, value: Value) -> tuple[Any, float | None]:
     if name in ("isnan", "isfinite"):
         return "validity", None
     if name == "invert" or (name, number) == ("rsub", 1):
-        if value.form == "validity" or (value.form == "is" and value.constant not in (0, 1)):
+        if form == "validity" or (form == "is" and value.constant not in (0, 1)):
             return "validity", None
-        return _INVERTED.get(value.form, "other"), None
+        return _INVERTED.get(form, "other"), None
     factor = -1 if name == "neg" else number
     if name in ("neg", "mul", "div") and factor and (factor > 0 or not value.layers):
-        return "scaled" if is_plain else value.form, value.constant
+        return "scaled" if form == "same" else form, value.constant
     return "other", None
-
-
-def _may_reverse(call: Call, form: str, constant: float | None) -> bool:
-    """Return whether the call may turn a label's zeros into its largest values."""
-    if form == "validity" or (form, constant) == ("is", 1):
-        return False
-    if call.name in ("mul", "div"):
-        return (call.number() or 0) < 0
-    return call.name in ("neg", "rsub", "invert", "xor", "lt", "le", "eq", "ne")
 
 
 def of_labels(call: Call) -> Value:
     """Handle a call in which no operand is learned."""
-    labels = call.having("lineage")
+    labels = [operand for operand in call.operands if operand.lineage]
     form, constant = _form_after(call, labels[0])
     base = labels[0] if labels[0].form == "same" else labels[0].base
-    if _may_reverse(call, form, constant):
+    is_negated = call.name in ("mul", "div") and (call.number or 0) < 0
+    if form != "validity" and constant != 1 and (is_negated or call.name in _REVERSING):
         labels[0] = labels[0]._replace(may_be_reversed=True)
     if form != "other":
-        return labels[0]._replace(form=form, constant=constant, base=None if form == "same" else base)
+        return labels[0]._replace(form=form, constant=constant, base=base)
 
     # The values come from the largest operands that are not masks.
     def rank(label: Value) -> tuple[int, bool]:
@@ -252,14 +243,12 @@ def of_labels(call: Call) -> Value:
 
 def of_scores(call: Call) -> Value:
     """Handle a call in which some operands are learned, and none holds the terms of a comparison."""
-    name, output, number, learned = call.name, call.output, call.number(), call.having("layers")
+    name, output, number, learned = call.name, call.output, call.number, call.learned
     first = max(learned, key=lambda value: value.size)
     whole = [value for value in learned if value.size == output.numel()]
     is_aligned = all(value.lineage is first.lineage for value in whole)
-    kept, mask = _mask_in(call, learned)
+    kept, masks = _mask_in(call, learned)
     result = merged(call.operands, broadcast([first], output, kept) if is_aligned else Lineage(output))
-    if mask:
-        result = result._replace(masks=(*first.masks, mask))
 
     scale = _NEW_SCALE.get((name, first.scale))
     if name in (*_KEEPS_SCALE, "dropout") and output.is_floating_point():
@@ -274,49 +263,48 @@ def of_scores(call: Call) -> Value:
         adjusted = ADJUSTED
     elif name in ("add", "sub") and (sizes if number is None else abs(number) > 1e-3):
         adjusted = max(adjusted, SHIFTED)
-    result = result._replace(scale=scale, adjusted=adjusted)
+    result = result._replace(scale=scale, adjusted=adjusted, masks=result.masks + masks)
 
     if not is_aligned or any(value.source is not first.source for value in learned):
         return result
     form, constant = first.form, first.constant
-    if not mask and (name not in ("log", "exp") or not first.source or first.is_decided):
+    if not masks and (name not in ("log", "exp") or not first.source or first.is_decided):
         form, constant = _form_after(call, first)
     return result._replace(source=first.source, form=form, constant=constant)
 
 
-def _mask_in(call: Call, data: Sequence[Value]) -> tuple[Any, Any]:
+def _mask_in(call: Call, data: list[Value]) -> tuple[Any, tuple[Value, ...]]:
     """If the call masks the one value in ``data`` by one that is not learned, return what it keeps, and that mask."""
     others = [operand for operand in call.operands if operand is not data[0]]
     if len(data) > 1 or not others or call.name not in ("mul", "and", "or", "masked_fill", "where"):
-        return None, None
+        return None, ()
     mask, is_inverted = others[0], call.name in ("or", "masked_fill")
     if call.name == "where":
         condition, chosen = (1, 0) if call.func is Tensor.where else (0, 1)
         mask, is_inverted = call.operands[condition], call.args[chosen] is not data[0].tensor
     if mask.layers or not mask.shape or mask.size == 1 < data[0].size:
-        return None, None
-    if is_inverted:
-        return mask.tensor == 0, mask._replace(form="test" if mask.form == "is" else mask.form)
-    return mask.tensor != 0, mask
+        return None, ()
+    if is_inverted and mask.form == "is":
+        mask = mask._replace(form="test")
+    return mask.tensor == 0 if is_inverted else mask.tensor != 0, (mask,)
 
 
 def of_terms(call: Call) -> Value:
     """Handle a call in which some operands hold the terms of a comparison."""
-    terms, learned = call.having("comparisons"), call.having("layers")
-    comparisons = union(terms, "comparisons")
-    kept, mask = _mask_in(call, terms)
-    if mask and all(comparison.is_breakdown(mask) for comparison in comparisons):
+    terms, comparisons = call.terms, union(call.terms, "comparisons")
+    kept, masks = _mask_in(call, terms)
+    if masks and all(comparison.is_breakdown(*masks) for comparison in comparisons):
         for comparison in comparisons:
-            comparison.drops_invalid |= mask.identity is comparison.target.identity
-        kept = mask = None
-    if call.name == "mul" and len(learned) == 2:  # A focal factor may be exactly 0, so only its own mask counts.
-        for factor in call.having("masks"):
-            unmasked = is_unmasked(factor.lineage).view(factor.shape)
-            kept, mask = unmasked if kept is None else kept & unmasked, factor.masks[-1]
-    masks = max((value.masks for value in terms), key=len)
+            comparison.drops_invalid |= masks[0].identity is comparison.target.identity
+        kept, masks = None, ()
+    if call.name == "mul" and len(call.learned) == 2:  # A focal factor may be exactly 0, so only its own mask counts.
+        for factor in call.learned:
+            if factor.masks:
+                kept = factor.is_unmasked() if kept is None else kept & factor.is_unmasked()
+                masks = factor.masks[-1:]
     return merged(call.operands, broadcast(terms, call.output, kept))._replace(
         scale=None,
         comparisons=comparisons,
-        masks=(*masks, mask) if mask else masks,
-        is_linear=call.name in _WEIGHTING and len(learned) == 1 and terms[0].is_linear,
+        masks=max((value.masks for value in terms), key=len) + masks,
+        is_linear=call.name in _WEIGHTING and len(call.learned) == 1 and terms[0].is_linear,
     )

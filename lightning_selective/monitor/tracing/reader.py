@@ -15,12 +15,11 @@ from lightning_selective.monitor.tracing import isolation
 from lightning_selective.monitor.tracing.choosing import Chooser
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
 from lightning_selective.monitor.tracing.networks import Networks
-from lightning_selective.monitor.tracing.propagation import union
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Rows
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.values import Value
+from lightning_selective.monitor.tracing.values import Value, union
 
 NO_PREDICTION = (
     "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits), and no softmax, sigmoid or "
@@ -169,7 +168,7 @@ class StepReader:
             reading = self._read_dict(step, outputs, f"the dict of `{self._step_name}`", "logits", "probabilities")
             if reading is not None:
                 return reading
-        reading = self._read_compiled(step) if step.tracer.compiled_losses else self._read_trace(step)
+        reading = self._read_compiled(step) if step.tracer.compiled_losses else self._read_trace(step, outputs)
         has_run = step.tracer.has_run_layer or outputs is not None
         if reading is None and not self.route and has_run and not step.tracer.reads_labels:
             raise UnreadableError(NO_PREDICTION)
@@ -235,12 +234,8 @@ class StepReader:
         reading.target = reading.target.to(confidence.tensor.device)
         return reading
 
-    def _chooser(self, step: Step) -> Chooser:
-        wanted = self._settings.predict_fn
-        return Chooser(step, None if callable(wanted) else wanted, self._settings.has_threshold)
-
-    def _read_trace(self, step: Step) -> Reading | None:
-        reading = self._chooser(step).read(is_first=not self.route)
+    def _read_trace(self, step: Step, outputs: Any) -> Reading | None:
+        reading = Chooser(step, self._settings, outputs).read(is_first=not self.route)
         if reading is not None:
             origins = reading.comparison.origins
             first_origins = self._target_columns.setdefault(len(step.batch.columns), origins)
@@ -258,7 +253,7 @@ class StepReader:
         loss = step.tracer.note_loss(name, arguments, None)
         loss.name = f"{name} in compiled code"
         loss.target = loss.target._replace(lineage=step.batch.columns[place].lineage, origins=frozenset([place]))
-        return self._chooser(step).read_lead(loss, [])
+        return Chooser(step, self._settings).read_lead(loss, [])
 
     def _prove_compiled_loss(self, step: Step) -> tuple[int, int, int]:
         """Run the step again without compiling, to show that one of its losses is the prediction."""
@@ -267,15 +262,15 @@ class StepReader:
             isolation.scratch_state(self._module, weights=False),
             torch.compiler.set_stance("force_eager"),
         ):
-            again, _ = self._repeat(step, Networks(self._module, is_compiled=True))
+            again, outputs = self._repeat(step, Networks(self._module, is_compiled=True))
         again.tracer.raise_failure()
-        reading = self._read_trace(again)
+        reading = self._read_trace(again, outputs)
         if reading is None:
             raise UnreadableError(NO_PREDICTION)
         self._note_faults(reading)
         lead, lineages = reading.comparison, list(again.batch.by_lineage)
         losses = [each for each in again.tracer.comparisons.found if each.kind == "loss"]
-        if lead not in losses or any(again.tracer.sums.ends_of(lead)) or lead.target.lineage not in lineages:
+        if lead not in losses or any(again.tracer.comparisons.ends_of(lead)) or lead.target.lineage not in lineages:
             raise UnreadableError(
                 "its loss is in compiled code, and is not on the batch's own targets in their order. Compile only "
                 "the network:\n\n    self.net = torch.compile(self.net)\n"

@@ -1,14 +1,14 @@
 """Turns one comparison into a list of predictions, with the target of each."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_selective.functional.options import InputType
-from lightning_selective.monitor.tracing.lineage import NOWHERE, follow
-from lightning_selective.monitor.tracing.values import Comparison
+from lightning_selective.monitor.tracing.values import NOWHERE, Comparison
 
 _NO_CLASS = -(2**15)
 
@@ -24,9 +24,8 @@ def _as_numbers(comparison: Comparison) -> tuple[Tensor, InputType | None]:
         if is_binary and source.class_dim is not None:  # One of two classes is given a threshold.
             logits = logits - logits.flip(source.class_dim)
         if scores.value.lineage is not source.lineage:
-            places = follow(scores.value.lineage, {source.lineage: source.lineage.numbers})
-            logits = logits.flatten()[places.to(logits.device) - 1]
-        return logits.reshape(tensor.shape).to(tensor.device), "logits"
+            logits = logits.take(scores.value.lineage.places_in(source.lineage).to(logits.device) - 1)
+        return logits.to(tensor.device), "logits"
     if scale == "probability":
         return (tensor, "probabilities") if is_binary else (tensor.float().log(), "logits")
     if scale == "log-probability" and is_binary:
@@ -49,8 +48,8 @@ class Reading:
     confidence: Tensor | None = None
     has_classes = True
 
-    def __init__(self, comparison: Comparison, has_threshold: bool = False) -> None:
-        """With ``has_threshold``, the user's decision threshold replaces that of the step."""
+    def __init__(self, comparison: Comparison, has_threshold: bool = False, ignored: Iterable[Any] = ()) -> None:
+        """With ``has_threshold``, the user's threshold replaces the step's. The ``ignored`` targets do not count."""
         self.comparison, scores = comparison, comparison.scores
         self.faults = dict(comparison.faults)
         self.threshold = None if has_threshold else scores.threshold
@@ -59,16 +58,13 @@ class Reading:
             values = 1 - values if self.input_type == "probabilities" else -values
             self.input_type = self.input_type or "logits"
             self.threshold = None if self.threshold is None else 1 - self.threshold
-        dim = scores.class_dim
-        self.scores = values.reshape(-1) if dim is None else values.movedim(dim, -1).reshape(-1, scores.classes)
-        self._after = 1 if dim is None else values.shape[dim + 1 :].numel()
+        self.scores = scores.flatten(values)
+        self._after = 1 if scores.class_dim is None else scores.value.shape[scores.class_dim + 1 :].numel()
 
         self._places: Tensor | None = None
         self.counted: Any = None if comparison.kept is None else comparison.kept.flatten()
         if comparison.lineage:  # The predictions moved before they were compared with the target.
-            self._places = (
-                follow(comparison.lineage, {scores.lineage: scores.lineage.numbers}).clamp_min(NOWHERE).long()
-            )
+            self._places = comparison.lineage.places_in(scores.lineage)
             is_used = self._by_class(self._places != NOWHERE)
             self.counted = is_used.any(1).flatten()
             self.refuse("a prediction is compared with several targets", is_used.sum() != self._places.count_nonzero())
@@ -76,16 +72,18 @@ class Reading:
                 self.refuse("it uses only some of the classes", is_used.any(1) != is_used.all(1))
 
         target = comparison.target.tensor.detach()
-        if not comparison.is_one_hot:
+        if comparison.is_one_hot:
+            by_class = self._by_class(target.float())
+            self.target = by_class.argmax(1).flatten()
+            if comparison.kind == "by hand":
+                total = by_class.sum(1).flatten()
+                is_off = (total != 0) & ((total - 1).abs() > 0.02)
+                self.refuse("what it multiplies the probabilities with is no one-hot target", is_off)
+                self.keep(total != 0)
+        else:
             self.target = self.place(target, _NO_CLASS)
-            return
-        by_class = self._by_class(target.float())
-        self.target = by_class.argmax(1).flatten()
-        if comparison.kind == "by hand":
-            total = by_class.sum(1).flatten()
-            is_off = (total != 0) & ((total - 1).abs() > 0.02)
-            self.refuse("what it multiplies the probabilities with is no one-hot target", is_off)
-            self.keep(total != 0)
+        for index in ignored:
+            self.keep(self.target != index)
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from lightning_selective.groups import Groups, Key
 from lightning_selective.monitor.tracing.errors import NoGroupsError
-from lightning_selective.monitor.tracing.lineage import Lineage
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.values import UNKNOWN, Value
+from lightning_selective.monitor.tracing.values import Lineage, Value
 
 MAX_DEPTH = 5
 """How deeply the containers of a batch are searched."""
@@ -64,18 +63,18 @@ class Column(NamedTuple):
         has_one_each = (len(self.siblings),) == unit
         return has_one_each and not all(getattr(each, "shape", ())[:1] == unit for each in self.siblings)
 
-    def row_numbers(self, unit: tuple[int, ...], time_major: bool) -> Tensor:
+    def row_numbers(self, unit: tuple[int, ...], time_major: bool | None) -> Tensor:
         """Return the row of each element, counted from 1, or zeros if the column does not have such rows."""
         shape, lineage = self.shape, self.lineage
         if self.is_one_row(unit):
-            return lineage.blank() + 1 + [each is self.tensor for each in self.siblings].index(True)
+            return lineage.numbers().fill_(1 + [each is self.tensor for each in self.siblings].index(True))
         numbers = torch.arange(1, math.prod(unit) + 1, dtype=torch.int32, device=lineage.device)
         is_leading = shape[: len(unit)] == unit
         if shape[1:2] == unit and (time_major or not is_leading):
             return numbers.view(-1, *[1] * (len(shape) - 2)).expand(shape)
         if is_leading or unit == (1,):
             return numbers[:, None].expand(-1, lineage.size // max(1, len(numbers)))
-        return lineage.blank()
+        return lineage.numbers().zero_()
 
 
 class Batch:
@@ -83,7 +82,7 @@ class Batch:
 
     def __init__(self, tracer: Tracer, batch: Any) -> None:
         self.columns: list[Column] = []
-        self.by_lineage: dict[Lineage | None, Column] = {}
+        self.by_lineage: dict[object, Any] = {}
         for tensor, siblings in tensors_in(batch):
             before = tracer.memory.look_up(tensor)
             if before.lineage in self.by_lineage:
@@ -118,7 +117,7 @@ class Batch:
             size += lineage.size
         return starts, size
 
-    def rows(self, unit: tuple[int, ...], time_major: bool) -> dict[Lineage, Any]:
+    def rows(self, unit: tuple[int, ...], time_major: bool | None) -> dict[Lineage, Any]:
         """Return the starts for `follow` that number each row, for a ``unit`` of ``(N,)``, or token, for ``(N, T)``."""
         return {column.lineage: partial(column.row_numbers, unit, time_major) for column in self.columns}
 
@@ -128,7 +127,7 @@ class GroupColumn(NamedTuple):
 
     values: Tensor
     source: str
-    traced: Value = UNKNOWN
+    traced: Value = Value()
 
 
 class Step:
@@ -182,9 +181,8 @@ class Step:
             return tensor
         value = self.tracer.memory.look_up(tensor)
         column = self.batch.by_lineage.get(value.lineage)
-        before = column.before if column else UNKNOWN
-        original = self.loaded.by_lineage.get(before.lineage)
-        if original is None or before.identity is not before.lineage or before.form != "same":
+        original = column and self.loaded.by_lineage.get(column.before.identity)
+        if not original or column.before.lineage is not original.lineage or column.before.form != "same":
             return tensor
         exact = original.tensor.to(tensor.device, copy=True).reshape(tensor.shape)
         self.tracer.memory.remember(exact, value)
@@ -218,14 +216,9 @@ class Step:
 
     def describe_groups(self) -> str:
         """Say where the groups came from, as in "the batch (2)"."""
-        by_source: dict[str, list[str]] = {}
-        for key in self.scheme.keys:
-            by_source.setdefault(self.columns[key].source, []).append(repr(key))
-        is_named = len(self.scheme.keys) > 1
-        return " and ".join(
-            f"{source} ({', '.join(keys)})" if is_named or source in (BATCH, RETURNED) else source
-            for source, keys in by_source.items()
-        )
+        sources = dict.fromkeys(self.columns[key].source for key in self.scheme.keys)
+        keys = ", ".join(map(repr, self.scheme.keys))
+        return keys and f"{' and '.join(sources)} ({keys})"
 
 
 def _look_up(container: Any, key: Key) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,9 @@ from torch import Tensor, overrides
 from torch.nn import functional as F
 
 from lightning_selective.monitor.tracing import private, propagation
-from lightning_selective.monitor.tracing.comparisons import Comparisons
-from lightning_selective.monitor.tracing.lineage import Lineage
-from lightning_selective.monitor.tracing.masks import Sums
-from lightning_selective.monitor.tracing.operations import SORTS, TESTS, Call, operation_of, tensors_among
-from lightning_selective.monitor.tracing.values import Comparison, Layer, Memory, Value
+from lightning_selective.monitor.tracing.comparisons import Comparisons, terms_of
+from lightning_selective.monitor.tracing.operations import TESTS, Call, operation_of, tensors_among
+from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Memory, Value, union
 
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in _LOSSES}
@@ -59,20 +58,21 @@ class Tracer(overrides.TorchFunctionMode):
     def __init__(self, keeps_features: bool = False, has_labels: bool = False) -> None:
         super().__init__()
         self.keeps_features, self.has_labels = keeps_features, has_labels
-        self.memory, self.comparisons, self.sums = Memory(), Comparisons(), Sums()
-        self.compiled_losses: list[tuple[str, dict[str, Any]]] = []
-        self.module_calls: list[Any] = []
-        """What `Networks` notes of each call of a module, in the first batch."""
+        self.memory, self.comparisons = Memory(), Comparisons()
+        self.compiled_losses: list[Any] = []
+        """The name and the arguments of each."""
         self.named_layers: list[Any] = []
         """The layers that the module named for the repair ran. Its weight may be computed anew at each call."""
         self.exported: list[Value] = []
         """The tensors that left torch, as arrays or lists."""
+        self.items: dict[float, Value] = {}
+        """Those that left it as numbers, by the number."""
+        self.logged: list[tuple[str, Any]] = []
+        """The name and the value of each figure that the step logged."""
 
     def close(self) -> None:
         """Let go of the step's tensors, without waiting for the garbage collector."""
-        self.memory.clear()
-        self.sums.totals.clear()
-        self.module_calls, self.named_layers = [], []
+        self.memory.entries.clear()
         self.replacement = self._failure = None
 
     @contextlib.contextmanager
@@ -102,7 +102,7 @@ class Tracer(overrides.TorchFunctionMode):
         if kind == "attribute":
             return func(*args, **kwargs)
 
-        given = tensors_among([args, [value for key, value in kwargs.items() if key != "out"]])
+        given = tensors_among([*args, *(value for key, value in kwargs.items() if key != "out")])
         written = args[0] if args and (in_place or kwargs.get("inplace")) else kwargs.get("out")
         operands: list[Value] = []
         if written is not None:
@@ -115,11 +115,15 @@ class Tracer(overrides.TorchFunctionMode):
 
         with self.bookkeeping():
             operands = operands or list(map(self.memory.hold, given))
-            call = Call(name, func, args, kwargs, operands, tensors_among(result if written is None else written))
-            count = len(self.sums.summed)
-            if kind == "layer" or call.having("lineage"):
-                self._observe(call, kind, is_written=written is not None)
-            self.sums.note_result(call, result, count)
+            if name == "item":
+                self.items[result] = operands[0]
+                self.reads_labels |= bool(operands[0].origins)
+            elif name in ("numpy", "array", "tolist"):
+                self.exported.append(self.memory.look_up(given[0]))
+            elif kind == "layer" or any(operand.lineage for operand in operands):
+                outputs = tensors_among(result if written is None else written)
+                for position in range(1 if "pack" in name else len(outputs)):
+                    self._observe(Call(name, func, args, kwargs, operands, outputs, position), kind, written)
         if self.replacement is not None and name in ("sum", "mean") and not result.ndim:
             return self.replacement.on_sum(args[0], result)
         return result
@@ -147,144 +151,123 @@ class Tracer(overrides.TorchFunctionMode):
                 name, hold(arguments["input"]), hold(arguments["target"]), weight, self.has_labels
             )
             loss.ignore_index = arguments.get("ignore_index")
-            if result is not None and reduction_of(arguments) == "none" and result.ndim:
+            if result is not None and result.ndim:
                 loss.terms = Lineage(result)
-                self.sums.unused[loss.terms] = self.memory.remember(result, _terms_of(loss))
+                self.comparisons.unused[loss.terms] = self.memory.remember(result, terms_of(loss))
             elif result is not None:
-                self.sums.totals[id(result)] = result, frozenset([(loss, None)])
+                self.memory.remember(result, Value(Lineage(result), sums=frozenset([(loss, None)])))
         return loss
+
+    def sums_in(self, number: Any) -> frozenset[Any]:
+        """Return the `Value.sums` of a tensor, or of a number that was taken from one."""
+        return (self.items.get(number, Value()) if isinstance(number, float) else self.memory.look_up(number)).sums
 
     def note_layer(self, inputs: list[Value]) -> None:
         """Record that these went into a layer or a network, so their own layers did not make the step's scores."""
         self.has_run_layer = True
-        for layer in propagation.union(inputs, "layers"):
+        for layer in union(inputs, "layers"):
             layer.is_hidden = True
 
-    def _observe(self, call: Call, kind: str, is_written: bool) -> None:
-        """Give each output of the call its value."""
-        first = call.operands[0]
-        if call.name in ("numpy", "array", "tolist"):
-            self.exported.append(first._replace(snapshot=None))
-        if call.name == "item" and first.origins:
-            self.reads_labels = True
-        if not call.outputs:
-            return
-        like = first.tensor if kind in ("cast", "pick", "move") else None
+    def _observe(self, call: Call, kind: str, written: Any) -> None:
+        """Give the call's output its value. Terms that it does not pass on have been summed up."""
+        like = call.first.tensor if kind in ("cast", "pick", "move") else None
         try:
-            for output, value in zip(call.outputs, getattr(self, f"_{kind}")(call), strict=False):
-                if is_written and call.name != "set":
-                    value = self.memory.after_write(output, value)
-                elif output is not like:
-                    value = self.memory.remember(output, value, like)
-                if value.comparisons:
-                    for operand in call.operands:
-                        self.sums.unused.pop(operand.lineage, None)
-                    self.sums.unused[value.lineage] = value
+            value = self._value_of(call, kind)
+            if call.terms and not value.comparisons:
+                value = self.comparisons.sum_up(call.terms, value)
+            if written is not None and call.name != "set":
+                value = self.memory.after_write(call.output, value)
+            elif call.output is not like:
+                value = self.memory.remember(call.output, value, like)
+            if value.comparisons:
+                for terms in call.terms:
+                    self.comparisons.unused.pop(terms.lineage, None)
+                self.comparisons.unused[value.lineage] = value
         except Exception:  # as with sparse tensors, or inside vmap
-            self._sum(call, is_lost=True)
-            for output in call.outputs:
-                self.memory.remember(output, propagation.merged(call.operands, Lineage(torch.empty(0))))
+            _lose_terms(call)
+            self.memory.remember(call.output, propagation.merged(call.operands, Lineage(torch.empty(0))))
 
-    def _sum(self, call: Call, is_lost: bool = False) -> None:
-        """Record that the call is the end of any terms among its operands."""
-        for terms in call.having("comparisons"):
-            self.sums.summed.append(terms._replace(snapshot=None))
-            for comparison in terms.comparisons if is_lost else ():
-                comparison.flaw = comparison.flaw or f"its terms cannot be followed through `{call.name}`"
+    def _value_of(self, call: Call, kind: str) -> Value:
+        """Return what is known of the call's output."""
+        match kind:
+            case "cast":
+                return propagation.cast(call)
+            case "join":
+                return propagation.join(call)
+            case "layer":
+                return self._layer(call)
+            case "move":
+                self.moves_rows |= not self.depth and call.name in ("flip", "flipud", "roll")
+                return propagation.move(call)
+            case "pick":
+                return self._pick(call)
+            case "write":
+                return self._write(call)
+            case "reduction" if len(call.operands) == 1:  # With two, it is the larger of them.
+                return self.comparisons.decide(call) or propagation.reduce(call)
+            case "softmax" if call.learned and not call.terms:
+                return self.comparisons.normalise(call)
+            case "other":
+                self.comparisons.note_mixing(call)
+                return propagation.opaque(call)
+        return self._elementwise(call)
 
-    # There is one method for each kind of operation. Each returns the values of the outputs.
-
-    def _cast(self, call: Call) -> list[Value]:
-        return [propagation.cast(call)]
-
-    def _join(self, call: Call) -> list[Value]:
-        return [propagation.join(call)]
-
-    def _move(self, call: Call) -> list[Value]:
-        self.moves_rows |= not self.depth and call.name in ("flip", "flipud", "roll")
-        count = 1 if "pack" in call.name else len(call.outputs)
-        return [propagation.move(call, position) for position in range(count)]
-
-    def _pick(self, call: Call) -> list[Value]:
+    def _pick(self, call: Call) -> Value:
         data, *masks = call.operands
         if not data.lineage:
-            return [propagation.look_up(masks[-1], call.output)]
+            return propagation.look_up(call.last, call.output)
         is_listed = call.name == "getitem" and not isinstance(call.args[1], int | slice | tuple)
         if not self.depth and (masks or is_listed):
             self.moves_rows = True
         comparison = self.comparisons.of_pick(call)
         if comparison:
-            return [_terms_of(comparison)]
+            return terms_of(comparison)
         if any(each.is_breakdown(mask) for each in data.comparisons for mask in masks):
-            return self._other(call)
-        return self._move(call)
+            return propagation.opaque(call)
+        return propagation.move(call)
 
-    def _write(self, call: Call) -> list[Value]:
+    def _write(self, call: Call) -> Value:
         first, *others = call.operands
         if first.comparisons and call.name == "setitem" and not self.memory.look_up(call.args[2]).layers:
             places = torch.zeros_like(first.tensor, dtype=torch.bool)  # as in `losses[~keep] = 0`
             places[call.args[1]] = True
             mask = self.memory.hold(places)
             if others:
-                mask = others[-1]._replace(snapshot=mask.snapshot)
-            return self._elementwise(call._replace(name="masked_fill", operands=[first, mask]))
-        self._sum(call)
+                mask = call.last._replace(snapshot=mask.snapshot)
+            return propagation.of_terms(replace(call, name="masked_fill", operands=[first, mask]))
         self.comparisons.note_mixing(call)
-        return [propagation.write(call)]
+        return propagation.write(call)
 
-    def _reduction(self, call: Call) -> list[Value]:
-        if len(call.operands) > 1:  # It is the larger of two tensors.
-            return self._elementwise(call)
-        if call.having("comparisons") and (not call.output.ndim or call.name in SORTS):
-            return self._other(call)
-        *values, last = (propagation.reduce(call, output) for output in call.outputs)
-        return [*values, self.comparisons.decide(call) or last]
-
-    def _softmax(self, call: Call) -> list[Value]:
-        if call.having("comparisons") or not call.having("layers"):
-            return self._elementwise(call)
-        return [self.comparisons.normalise(call)]
-
-    def _elementwise(self, call: Call) -> list[Value]:
-        if not call.having("layers"):
-            return [propagation.of_labels(call)]
+    def _elementwise(self, call: Call) -> Value:
+        if not call.learned:
+            return propagation.of_labels(call)
         comparison = self.comparisons.of_elements(call)
         if comparison:
-            return [_terms_of(comparison)]
+            return terms_of(comparison)
         self.comparisons.note_mixing(call)
-        if call.having("comparisons"):
-            return [propagation.of_terms(call)]
-        decision = self.comparisons.decide(call) if call.name in _MAY_DECIDE else None
-        return [decision or propagation.of_scores(call)]
+        if call.terms:
+            return propagation.of_terms(call)
+        return self.comparisons.decide(call) or propagation.of_scores(call)
 
-    def _layer(self, call: Call) -> list[Value]:
+    def _layer(self, call: Call) -> Value:
         operands, output = call.operands, call.output
-        if call.having("comparisons") and len(operands) == 2 and operands[0].shape == operands[1].shape:
-            product = call._replace(name="mul", outputs=[operands[0].tensor])  # as in `losses @ mask`
-            self.sums.summed.append(propagation.of_terms(product))
-            return [propagation.merged(operands[:1], Lineage(output))._replace(scale=None)]
+        if call.terms and len(operands) == 2 and call.first.shape == call.last.shape:  # as in `losses @ mask`
+            call.terms = [propagation.of_terms(replace(call, name="mul", outputs=[call.first.tensor]))]
+            return propagation.opaque(call)
+        if call.labels:
+            _lose_terms(call)
 
-        self._sum(call, is_lost=bool(call.having("origins")))
         self.note_layer(operands)
         layer = self.last_layer = Layer(Lineage(output))
         if self.keeps_features and len(operands) > 1:
             layer.operands = operands[-2:] if call.name == "addmm" else operands[:2]
         is_convolution = "conv" in call.name
-        mixes_probabilities = not is_convolution and call.name != "linear" and operands[0].scale == "probability"
-        value = Value(layer.lineage, layers=frozenset([layer]), identity=layer)
-        value = value._replace(scale=None if mixes_probabilities else "logit")
-        if output.ndim > 1:
-            value = value._replace(width=output.shape[1 if is_convolution else -1])
-        return [value, *(value._replace(lineage=Lineage(other)) for other in call.outputs[1:])]
-
-    def _other(self, call: Call) -> list[Value]:
-        self._sum(call)
-        self.comparisons.note_mixing(call)
-        return [propagation.opaque(call, output) for output in call.outputs]
+        mixes_probabilities = not is_convolution and call.name != "linear" and call.first.scale == "probability"
+        scale: Any = None if mixes_probabilities else "logit"
+        width = output.shape[1 if is_convolution else -1] if output.ndim > 1 else 1
+        return Value(layer.lineage, layers=frozenset([layer]), identity=layer, scale=scale, width=width)
 
 
-def _terms_of(comparison: Comparison) -> Value:
-    """Return the value of a comparison's result, such as each row's loss."""
-    columns = comparison.scores.value.columns | comparison.target.columns
-    layers = comparison.layers or frozenset([Layer()])
-    return Value(comparison.terms, columns, layers=layers, comparisons=frozenset([comparison]))
+def _lose_terms(call: Call) -> None:
+    for comparison in union(call.terms, "comparisons"):
+        comparison.flaw = comparison.flaw or f"its terms cannot be followed through `{call.name}`"

@@ -1,9 +1,10 @@
-"""What is known about each tensor of a step, and the records that the tracer makes."""
+"""What is known about each tensor of a step: where its elements came from, and what it stands for."""
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,13 +12,100 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_selective.monitor.tracing.lineage import Lineage
-
-Scale = Literal["logit", "log-probability", "probability"] | None
-Form = Literal["same", "scaled", "flipped", "is", "test", "validity", "cut", "other"]
-
+NOWHERE, SEVERAL = 0, -1
+"""The numbers of an element that has no origin, and of one that has several. Real origins count from 1."""
 SHIFTED, ADJUSTED = 1, 2
 """A shift changes the prediction of a single score. An adjustment changes that of several too."""
+
+_created = itertools.count()
+
+
+class Lineage:
+    """How the elements of ``like`` were taken from those of the ``parents``.
+
+    To find out where an element came from, those of an earlier tensor are numbered, and the moves are repeated on the
+    numbers. A lineage only remembers how to do that, so it costs nothing until it is followed. Casts, reshapes and most
+    arithmetic leave the elements in their order, so their results share the lineage of their operand.
+
+    ``rearrange`` takes a flat tensor of numbers for each parent. It returns the numbers in the order of the result,
+    with a last dimension if several of them make one element, and with 0 for an element that is masked out. It must
+    not refer to the step's tensors, or they would stay alive.
+    """
+
+    def __init__(
+        self,
+        like: Tensor,
+        parents: Sequence[Lineage] = (),
+        rearrange: Callable[..., Tensor] = torch.clone,
+        drops: bool = False,
+    ) -> None:
+        self.size, self.device, self.age = like.numel(), like.device, next(_created)
+        self.parents, self.rearrange = parents, rearrange
+        self.drops: bool = drops or any(parent.drops for parent in parents)
+        """Whether any element may have been left out on the way here."""
+
+    def numbers(self) -> Tensor:
+        return torch.arange(1, self.size + 1, dtype=torch.int32, device=self.device)
+
+    def _apply(self, numbers: Iterable[Tensor]) -> Tensor:
+        """Rearrange the numbers of the parents into ``[size, contributions]``."""
+        if not self.size:
+            return self.numbers()[:, None]
+        return self.rearrange(*(each.to(self.device) for each in numbers)).reshape(self.size, -1)
+
+    def _ancestors(self, starts: Container[Lineage] = ()) -> list[Lineage]:
+        """List this lineage and those before it, back to the ``starts``, with the oldest first."""
+        found, pending = set(), [self]
+        while pending:
+            current = pending.pop()
+            if current not in found and current not in starts:
+                pending += current.parents
+            found.add(current)
+        return sorted(found, key=lambda each: each.age)
+
+    def follow(self, starts: dict[Lineage, Callable[[], Tensor]], exact: bool = True) -> Tensor:
+        """Give each element its number in one of the ``starts``. Unless ``exact``, take the largest of several."""
+        numbers: dict[Lineage, Tensor] = {}
+        for each in self._ancestors(starts):
+            if each in starts:
+                numbers[each] = starts[each]().flatten()
+            elif each.parents:
+                sources = each._apply(numbers[parent] for parent in each.parents)
+                numbers[each] = agreed(sources) if exact else sources.amax(1)
+            else:
+                numbers[each] = each.numbers().zero_()
+        return numbers[self]
+
+    def places_in(self, start: Lineage) -> Tensor:
+        """Give each element its number in ``start``, or `NOWHERE` unless it has exactly one."""
+        return self.follow({start: start.numbers}).clamp_min(NOWHERE).long()
+
+    def reached_from(self, start: Lineage) -> Tensor:
+        """Tell which elements of ``start`` arrive here without being masked out or left behind."""
+        arrives = {self: self.numbers().bool()}
+        for each in reversed(self._ancestors([start])):
+            for parent in () if each is start else set(each.parents):
+                numbers = each._apply(other.numbers() * (other is parent) for other in each.parents)
+                places = (numbers * arrives[each][:, None]).flatten().long()
+                found = places.new_zeros(parent.size + 1, dtype=torch.bool).index_fill_(0, places, True)
+                arrives[parent] = found[1:].to(parent.device) | arrives.get(parent, False)
+        return arrives[start]
+
+
+def agreed(numbers: Tensor) -> Tensor:
+    """Return the number that the columns of each row share, apart from zeros, or else `SEVERAL`."""
+    if numbers.shape[1] == 1:
+        return numbers[:, 0]
+    largest = numbers.amax(1)
+    differs = (numbers != largest[:, None]) & (numbers != NOWHERE)
+    return largest.masked_fill(differs.any(1), SEVERAL)
+
+
+def find(wanted: Tensor, numbers: Tensor, size: int) -> Tensor:
+    """Return a place in ``numbers`` for each wanted number, counted from 1, or `NOWHERE`. None exceeds ``size``."""
+    places = torch.arange(1, len(numbers) + 1, device=wanted.device)
+    by_number = places.new_zeros(size + 1).scatter_(0, numbers.clamp_min(NOWHERE).to(places), places)
+    return by_number[wanted.clamp_min(NOWHERE)] * (wanted > NOWHERE)
 
 
 @dataclass(eq=False)
@@ -46,14 +134,16 @@ class Value(NamedTuple):
     """
 
     lineage: Any = None
-    """The `Lineage` of its elements. It is None if the tensor is neither a label nor learned."""
+    """The `Lineage` of its elements. It is None if nothing is known of the tensor."""
     columns: frozenset[int] = frozenset()
     """The batch's tensors that had a part in it since the last layer."""
     masks: tuple[Value, ...] = ()
     """The masks and indices that dropped some of its elements."""
     identity: object = None
     """The same object for the casts and moves of one tensor, and for all the forms of one label."""
-    form: Form = "same"
+    sums: frozenset[tuple[Comparison, Lineage | None]] = frozenset()
+    """The losses whose terms were summed into it, each with the `masked_lineage` of those terms."""
+    form: Literal["same", "scaled", "flipped", "is", "test", "validity", "cut", "other"] = "same"
     """How it relates to the label or prediction ``y`` that it was made from: ``y``, ``2 * y``, ``1 - y``, ``y == 3``,
     ``y > 0``, or a test such as ``y >= 0`` that both of two classes pass. A "cut" is ``scores > thresholds``, for a
     tensor of thresholds, whose values are not read."""
@@ -65,8 +155,8 @@ class Value(NamedTuple):
     # Of a label
     origins: frozenset[int] = frozenset()
     """The batch's tensors that hold its values, as opposed to those that mask it."""
-    base: Value | None = None
-    """If the form is not "same": the label itself, in the same order."""
+    base: Any = None
+    """If the form is not "same", and no element has moved since: the `Value` of the label itself."""
     is_one_hot: bool = False
     may_be_reversed: bool = False
     """Whether its largest values may have become its smallest, as in ``y < 0.5`` or ``-y + 1``."""
@@ -76,7 +166,7 @@ class Value(NamedTuple):
     # Of a learned tensor
     layers: frozenset[Layer] = frozenset()
     """The last ones that it came through."""
-    scale: Scale = None
+    scale: Literal["logit", "log-probability", "probability"] | None = None
     adjusted: int = 0
     width: int = 1
     """How many outputs of the last layer it has for each row."""
@@ -93,43 +183,40 @@ class Value(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        return self.tensor.shape
+        return self.snapshot.tensor.shape
 
     @property
     def size(self) -> int:
-        return self.tensor.numel()
+        return self.snapshot.tensor.numel()
 
     @property
     def is_decided(self) -> bool:
         """Whether it holds predicted classes."""
-        return self.source is not None and self.source.is_decided
+        return self.source and self.source.is_decided
 
     @property
     def masked_lineage(self) -> Lineage | None:
         """Its lineage, if that may have left elements out."""
-        return self.lineage if self.lineage and self.lineage.drops else None
+        return self.lineage if self.lineage.drops else None
+
+    def moved(self, lineage: Lineage | None) -> Value:
+        """Return the same value for its elements in another order."""
+        return self._replace(lineage=lineage, base=None)
 
     def is_same(self, other: Value) -> bool:
         """Tell whether both hold the same numbers in the same order, perhaps cast or reshaped."""
-        is_cast = self.identity is not None and self.identity is other.identity and self.lineage is other.lineage
+        is_cast = self.identity and self.identity is other.identity and self.lineage is other.lineage
         return is_cast or self.tensor is other.tensor
 
+    def is_unmasked(self) -> Tensor:
+        """Tell which elements no mask has set to zero."""
+        roots = {each: each.numbers for each in self.lineage._ancestors() if not each.parents}
+        return self.lineage.follow(roots, exact=False).view(self.shape) != NOWHERE
 
-UNKNOWN = Value()
 
-
-def broadcast(parts: Sequence[Value], result: Tensor, kept: Tensor | None = None) -> Lineage:
-    """Make the lineage of an elementwise result of these parts. ``kept`` masks it."""
-    parents = [part.lineage for part in parts]
-    if kept is None and parents[0].size == result.numel() and len(set(parents)) == 1:
-        return parents[0]
-    shapes, shape = [part.shape for part in parts], result.shape
-
-    def rearrange(*numbers: Tensor) -> Tensor:
-        stacked = torch.stack([each.expand(shape) for each in map(torch.reshape, numbers, shapes)], -1)
-        return stacked if kept is None else stacked * kept[..., None]
-
-    return Lineage(result, parents, rearrange, drops=kept is not None)
+def union(values: Iterable[Any], field: str) -> frozenset[Any]:
+    """Join the sets that these values have in one field."""
+    return frozenset().union(*[getattr(value, field) for value in values])
 
 
 @dataclass(eq=False)
@@ -139,20 +226,26 @@ class Scores:
     value: Value
     class_dim: int | None = None
     """None for one score a prediction."""
+    lineage: Any = None
+    """The `Lineage` of the softmax, argmax or threshold."""
+    spread: int = 1
+    """How many elements of that result each prediction has along ``class_dim``."""
     threshold: float | None = None
     """With one score, the probability above which class 1 is predicted. None if the step does not say."""
     is_decided: bool = False
     """Whether the step took their argmax or threshold, and not only a softmax or a loss."""
     is_reversed: bool = False
     """Whether the lowest score wins."""
-    lineage: Any = None
-    """The `Lineage` of the softmax, argmax or threshold."""
-    spread: int = 1
-    """How many elements of that result each prediction has along ``class_dim``."""
 
     @property
     def classes(self) -> int:
         return 2 if self.class_dim is None else self.value.shape[self.class_dim]
+
+    def flatten(self, values: Tensor) -> Tensor:
+        """Lay out a value for each score as ``[P]`` or ``[P, K]``."""
+        if self.class_dim is None:
+            return values.reshape(-1)
+        return values.reshape(self.value.shape).movedim(self.class_dim, -1).reshape(-1, self.classes)
 
     @property
     def is_adjusted(self) -> bool:
@@ -162,9 +255,9 @@ class Scores:
     def unnormalised(self) -> Scores:
         """The scores before a softmax or a sigmoid, if they are that and no more."""
         value = self.value
-        if value.source is None or value.is_decided or value.form != "same" or value.masks:
+        if value.is_decided or value.form != "same" or value.masks:
             return self
-        return value.source
+        return value.source or self
 
 
 @dataclass(eq=False)
@@ -177,14 +270,14 @@ class Comparison:
     """What it is and where, in words."""
     scores: Scores
     target: Value
-    group_columns: set[int]
-    """The batch's tensors that hold groups."""
-    lineage: Lineage | None = None
-    """Leads from the lineage of ``scores`` to the target's elements. None if they are in the same order."""
+    group_columns: Any
+    """The set of the batch's tensors that hold groups."""
+    lineage: Any = None
+    """The `Lineage` from that of ``scores`` to the target's elements. None if they are in the same order."""
     is_one_hot: bool = False
     """Whether the target has an element for each class."""
-    terms: Lineage | None = None
-    """The lineage of the result, if it has an element for each of the target's."""
+    terms: Any = None
+    """The `Lineage` of the result, if it has an element for each of the target's."""
     ignore_index: int | None = None
     drops_invalid: bool = False
     """Whether the step looks at each class in turn, and so never at a target that is no class."""
@@ -201,13 +294,9 @@ class Comparison:
     faults: dict[str, Tensor] = field(default_factory=dict)
     """Further reasons, each with a tensor that says whether it applies."""
 
-    @property
-    def layers(self) -> frozenset[Layer]:
-        return self.scores.value.layers
-
-    @property
-    def origins(self) -> frozenset[int]:
-        return self.target.origins
+    def __post_init__(self) -> None:
+        self.layers, self.origins = self.scores.value.layers, self.target.origins
+        self.is_metric = self.kind == "metric"
 
     @property
     def is_internal(self) -> bool:
@@ -223,7 +312,7 @@ class Comparison:
         """Tell whether a mask picks one class, one group or the hard rows, as opposed to the labelled rows."""
         if mask.layers or (mask.is_tally and mask.columns & self.origins):
             return True
-        if mask.identity is self.target.identity and mask.identity is not None:
+        if mask.identity and mask.identity is self.target.identity:
             return mask.form == "is" or (self.scores.classes == 2 and mask.form != "validity")
         return mask.form == "is" and self.is_by_group(mask)
 
@@ -238,10 +327,8 @@ class _Storage:
     start: Any = None
     """Its offset, once it has a view. It is −1 if its elements do not lie in order."""
 
-    def places_of(self, view: Tensor) -> Tensor | None:
-        """Tell where the elements of a view lie in the whole tensor, if that is known."""
-        if self.start == -1 or not self.whole.lineage:
-            return None
+    def places_of(self, view: Tensor) -> Tensor:
+        """Tell where the elements of a view lie in the whole tensor."""
         places = self.whole.lineage.numbers().to(view.device) - 1
         return places.as_strided(view.shape, view.stride(), view.storage_offset() - self.start).flatten()
 
@@ -250,34 +337,33 @@ class Memory:
     """The `Value` of each tensor that is alive, kept right when the step writes to a tensor or to one of its views."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Any, ...]] = {}
-        """For each tensor: its storage, its value, the whole storage's value at that time, and a weak reference."""
-        self.clear = self._entries.clear
+        self.entries: dict[int, Any] = {}
+        """By each tensor's id: its storage, its value, the whole storage's value at that time, and a weak reference."""
 
     def look_up(self, tensor: Any) -> Value:
         """Return what is known of a tensor, without the tensor."""
-        if id(tensor) not in self._entries:
-            return UNKNOWN
-        storage, value, whole, _ = self._entries[id(tensor)]
+        if id(tensor) not in self.entries:
+            return Value()
+        storage, value, whole, _ = self.entries[id(tensor)]
         if whole is storage.whole:
             return value
         # Another view has been written to.
-        whole, places, lineage = storage.whole, storage.places_of(tensor), Lineage(tensor)
-        if places is not None:
-            drops = len(places) < whole.lineage.size
-            lineage = Lineage(tensor, [whole.lineage], lambda numbers: numbers[places], drops)
-        return self.remember(tensor, whole._replace(lineage=lineage, base=None), like=tensor)
+        whole, lineage = storage.whole, Lineage(tensor)
+        if whole.lineage:
+            places = storage.places_of(tensor)
+            lineage = Lineage(tensor, [whole.lineage], lambda old: old[places], len(places) < whole.lineage.size)
+        return self.remember(tensor, whole.moved(lineage), like=tensor)
 
     def hold(self, tensor: Tensor) -> Value:
         """Return what is known of a tensor, with the tensor as it is now."""
-        if id(tensor) not in self._entries:
-            self.remember(tensor, UNKNOWN)
+        if id(tensor) not in self.entries:
+            self.remember(tensor, Value())
         snapshot = Snapshot(tensor)
         self._storage_of(tensor).snapshots.append(weakref.ref(snapshot))
         return self.look_up(tensor)._replace(snapshot=snapshot)
 
     def _storage_of(self, tensor: Any) -> Any:
-        return self._entries.get(id(tensor), [None])[0]
+        return self.entries.get(id(tensor), [None])[0]
 
     def remember(self, tensor: Tensor, value: Value, like: Any = None) -> Value:
         """Note a tensor's value. ``like`` is an operand that it may be a view of, or itself if it is known already."""
@@ -288,8 +374,8 @@ class Memory:
             storage = _Storage(value, [])
         elif storage.start is None and tensor is not like:
             storage.start = like.storage_offset() if like.is_contiguous() else -1
-        forget = weakref.ref(tensor, partial(self._entries.pop, id(tensor)))
-        self._entries[id(tensor)] = storage, value, storage.whole, forget
+        forget = weakref.ref(tensor, partial(self.entries.pop, id(tensor)))
+        self.entries[id(tensor)] = storage, value, storage.whole, forget
         return value
 
     def before_write(self, tensor: Any) -> None:
@@ -305,12 +391,11 @@ class Memory:
         storage = self._storage_of(tensor)
         if storage is None or storage.start is None:
             return self.remember(tensor, value)
-        before, places, lineage = storage.whole, storage.places_of(tensor), None
-        if places is not None and value.lineage:
+        before, lineage = storage.whole, None
+        if before.lineage and value.lineage and storage.start >= 0:
+            places = storage.places_of(tensor)
             lineage = Lineage(tensor, [before.lineage, value.lineage], lambda old, new: old.index_put((places,), new))
             lineage.size = before.lineage.size
-        storage.whole = value._replace(
-            lineage=lineage, columns=value.columns | before.columns, base=None, snapshot=None
-        )
+        storage.whole = value.moved(lineage)._replace(columns=value.columns | before.columns, snapshot=None)
         self.remember(tensor, value, like=tensor)
         return storage.whole
