@@ -227,50 +227,46 @@ def groups_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_summary(stored: Any) -> Any:
-    """Today's summary, from one of any earlier version."""
+    """Today's summary, from one of any earlier version. It is changed in place."""
     version = stored["version"]
     if version not in (1, 2, 3, 4):
         raise ValueError(f"There has been no version {version}.")
-    summary = summary_from_version_1(stored) if version == 1 else stored
-    for each in (summary, *filter(None, summary["labels"].values())):
+    if version < 2:
+        _add_version_2(stored)
+    for summary in (stored, *filter(None, stored["labels"].values())):
         if version < 3:
-            add_version_3_to_summary(each)
+            _add_version_3(summary)
         if version < 4:
-            each.update(version=4, status=None, status_coverage=None)
-    return summary
+            summary.update(version=4, status=None, status_coverage=None)
+    return stored
 
 
-def summary_from_version_1(old: Any) -> Any:
+def _add_version_2(summary: Any) -> None:
+    """A group is serious if it was below its reference, by 2 points or more at a coverage of at least 10%."""
     from lightning_selective.display.summary import by_urgency, full_accuracy
 
-    def is_serious(group: Any) -> bool:
-        pairs = zip(old["requested"], group["accuracy"], group["agnostic"], strict=True)
-        gaps = (
-            reference - real for coverage, real, reference in pairs if coverage >= 0.1 and None not in (real, reference)
-        )
-        return group["below_reference"] and max(gaps, default=1) >= 0.02
-
-    groups = [{**group, "serious": is_serious(group), "small": False, "rates": {}} for group in old["groups"]]
-    severity = [group["below_reference"] + group["serious"] for group in groups]
-    for rank, at in enumerate(by_urgency(old["worst"], [full_accuracy(group) for group in old["groups"]], severity)):
+    groups, severity = summary["groups"], []
+    for group in groups:
+        points = zip(summary["requested"], group["accuracy"], group["agnostic"], strict=True)
+        gaps = [agnostic - own for coverage, own, agnostic in points if coverage >= 0.1 and None not in (own, agnostic)]
+        group.update(serious=group["below_reference"] and max(gaps, default=1) >= 0.02, small=False, rates={})
+        severity.append(group["below_reference"] + group["serious"])
+    for rank, at in enumerate(by_urgency(summary["worst"], list(map(full_accuracy, groups)), severity)):
         groups[at]["urgency"] = rank
-    unknown = dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
-    serious = any(group["serious"] for group in groups)
-    added = {"rates": {}, "serious": serious, "weighted": False, "notes": [], "labels": {}}
-    return {**old, **unknown, **added, "groups": groups}
+    summary |= dict.fromkeys(("rules", "firm", "problem", "label", "look", "run", "parent"))
+    summary.update(rates={}, serious=2 in severity, weighted=False, notes=[], labels={})
 
 
-def add_version_3_to_summary(old: Any) -> None:
-    old.update(version=3, positives=None, repair=None, remedies=[])
-    for group in old["groups"]:
+def _add_version_3(summary: Any) -> None:
+    summary.update(positives=None, repair=None, remedies=[], lowest=[])
+    for group in summary["groups"]:
         group["positives"] = None
-    judged = [group for group in old["groups"] if group["count"] and not group["small"]]
-    old["lowest"] = []
-    for at in range(len(old["requested"])):
+    judged = [group for group in summary["groups"] if group["count"] and not group["small"]]
+    for at in range(len(summary["requested"])):
         answered = [(group["accuracy"][at], group["name"], group["kept"][at]) for group in judged if group["kept"][at]]
         accuracy, name, kept = min(answered, default=(None, None, None))
         unanswered = len(judged) - len(answered)
-        old["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
+        summary["lowest"].append({"name": name, "accuracy": accuracy, "kept": kept, "unanswered": unanswered})
 
 
 # Metrics

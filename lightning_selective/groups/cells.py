@@ -148,7 +148,7 @@ def as_numbers(values: Any) -> Tensor | None:
     return values if values.ndim else values.unsqueeze(0)
 
 
-def number_groups(values: Any, missing_ids: Sequence[int] = (-1, -100)) -> tuple[Tensor, list[str]]:
+def number_groups(values: Any) -> tuple[Tensor, list[str]]:
     """Make a group of each value that occurs in a column. Returns each row's id, and the groups' names.
 
     Examples:
@@ -156,7 +156,7 @@ def number_groups(values: Any, missing_ids: Sequence[int] = (-1, -100)) -> tuple
         (tensor([1, 0, 1]), ['group 2019', 'group 2021'])
     """
     column = distinct(values)
-    missing = column.spread([value in (None, *missing_ids) for value in column.values]).sum()
+    missing = column.spread([value in (None, -1, -100) for value in column.values]).sum()
     if missing:
         raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
     positions = {value: position for position, value in enumerate(sorted_values(column.values))}

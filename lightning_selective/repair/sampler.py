@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from lightning_selective.functional.inputs import MISSING_GROUP_HINT
 from lightning_selective.functional.options import check_int
-from lightning_selective.groups.cells import number_groups
+from lightning_selective.groups.cells import for_pandas
 
 
 class GroupBalancedSampler(DistributedSampler[int]):
@@ -49,8 +51,13 @@ class GroupBalancedSampler(DistributedSampler[int]):
         # The base's __init__ is skipped: it needs a process group, and samplers are often built before there is one.
         if np.ndim(groups) != 1 or not len(groups):
             raise ValueError(f"`groups` must have one entry per row of the dataset, got shape {np.shape(groups)}.")
-        ids = number_groups(groups, missing_ids=())[0].numpy()
-        self._sizes = np.bincount(ids)
+        column = for_pandas(groups)
+        values, is_bad = np.array(column.tolist()), pd.isna(column)
+        if values.dtype.kind == "f":
+            is_bad = values % 1 != 0
+        if is_bad.any():
+            raise ValueError(f"`groups` has {is_bad.sum()} row(s) that are missing or a fraction. {MISSING_GROUP_HINT}")
+        _, ids, self._sizes = np.unique(values, return_inverse=True, return_counts=True)
         self._rows = np.argsort(ids, kind="stable")
         self._draws = len(ids) if num_samples is None else check_int("num_samples", num_samples, 1)
         self.seed = torch.initial_seed() if seed is None else check_int("seed", seed, 0)

@@ -91,6 +91,15 @@ def test_the_sampler_reshuffles_reproducibly_without_touching_global_randomness(
 
 
 @pytest.mark.parametrize(
+    "groups", [["", "a", "a"], [-1, 0, 0], list(torch.tensor([0, 1, 1])), pd.Categorical(["a", "b", "b"])]
+)
+def test_the_sampler_takes_any_integers_or_strings(groups):
+    assert list(GroupBalancedSampler(groups, num_samples=30, seed=0)) == list(
+        GroupBalancedSampler([0, 1, 1], num_samples=30, seed=0)
+    )
+
+
+@pytest.mark.parametrize(
     "groups", [["a", "a", math.nan], [0, 1, None], torch.tensor([0, 1, math.nan]), pd.array(["a", "a", None])]
 )
 def test_the_sampler_refuses_missing_groups(groups):
