@@ -44,7 +44,8 @@ def _file_name(tag: str, step: int) -> str:
 def _send_figure(logger: Any, tag: str, png: bytes, step: int) -> bool:
     """Give the figure to a logger without moving its current step. Return whether the logger takes images."""
     experiment: Any = getattr(logger, "experiment", None)
-    picture, name = Image.open(io.BytesIO(png)), _file_name(tag, step)
+    picture = Image.open(io.BytesIO(png))
+    name = _file_name(tag, step)
     if events.is_writer(experiment):
         events.write_png(experiment, tag, png, step)
     elif is_logger(logger, "WandbLogger"):
@@ -157,7 +158,8 @@ class Publisher:
 
     def publish(self, only_repair: bool = False) -> None:
         """Queue the summary and the figure of each latest report, and of each use of its repair."""
-        trainer, callback = self._trainer, self._callback
+        trainer = self._trainer
+        callback = self._callback
         if not trainer.is_global_zero:
             return
         # TensorBoard drops a tag's later points when a step goes back, so `validate` has tags of its own.
@@ -191,6 +193,7 @@ class Publisher:
                     events.write(writer, values.result(), step)
 
     def _write_everything(self) -> None:
+        """Write the queued summaries and figures, and wait until they are on disk."""
         self.write_summaries()
         while self._figures:
             tag, (summarize, step) = self._figures.popitem()
@@ -201,6 +204,7 @@ class Publisher:
             _attempt(writer.flush)
 
     def _write_figure(self, tag: str, png: bytes, step: int) -> None:
+        """Give the figure to each logger that takes images. If none does, write it to a file."""
         is_sent = False
         for logger in self._trainer.loggers:
             with never_fatal("write its figure"):
@@ -218,9 +222,9 @@ class Publisher:
 
 def _log_with_own_keys(logger: Any, own: set[str], log_metrics: Method, metrics: dict[str, float], step: int) -> None:
     """Log the callback's scalars with the user's. If that fails, log the user's as if there were no callback."""
-    others = {key: value for key, value in metrics.items() if key not in own}
+    others = dict(metrics)
+    scalars = {key: others.pop(key) for key in metrics if key in own}
     with never_fatal(f"write its scalars to {type(logger).__name__}"):
-        scalars = {key: value for key, value in metrics.items() if key in own}
         if is_logger(logger, "TensorBoardLogger"):
             scalars = events.without_empty_series(logger.experiment, scalars)
         if type(logger).__name__ != "TensorBoardLogger" or logger._prefix:
@@ -233,5 +237,6 @@ def _log_with_own_keys(logger: Any, own: set[str], log_metrics: Method, metrics:
 
 
 def _attempt(write: Method, *args: Any) -> None:
+    """Call a logger's method that writes files. If it fails, only warn."""
     with never_fatal("write its events"):
         write(*args)

@@ -85,7 +85,8 @@ class Sample:
     def _thin(self) -> None:
         """Apply the quota. If the rows outgrow the room, lower it first, until a quarter of the room is free."""
         rows = join(self._batches)
-        lots, chance = rows.groups[_LOT], rows.groups[_CHANCE]
+        lots = rows.groups[_LOT]
+        chance = rows.groups[_CHANCE]
         # The size of each row's smallest cell, with the rows that were dropped. A row with no known label is in none.
         size = torch.full_like(lots, torch.inf)
         for target in rows.target.reshape(len(lots), -1).T:
@@ -114,7 +115,8 @@ class Sample:
         rows = join([batch for batches in shared for batch in batches]).map(lambda column: column.to(device))
 
         is_shown, task = _fair_share(rows, report)
-        heads, scores = [], []
+        heads = []
+        scores = []
         for each in report.by_label.values():
             head = copy.deepcopy(self._template)
             scores.append([use[is_shown] for use in _fit_label(head, rows, each)])
@@ -141,7 +143,9 @@ def _by_label(values: Tensor, task: Task) -> Sequence[Tensor]:
 
 def _fit_label(head: BalancedHead, rows: Predictions, report: Report) -> list[Tensor]:
     """Fit the head of the ``report``'s label, and return the out-of-fold scores of its two uses for all ``rows``."""
-    task, rule, curves = report.task, report.rule, report.curves
+    task = report.task
+    rule = report.rule
+    curves = report.curves
     preds, target = (_by_label(each, task)[rule.column or 0] for each in (rows.preds, rows.target))
     members, clusters = _assign(task.scheme, rows, target)
     mass = 1 / rows.groups[_CHANCE]
@@ -162,7 +166,8 @@ def _fit_label(head: BalancedHead, rows: Predictions, report: Report) -> list[Te
         decision_threshold=rule.decision_threshold,
     )
     head.note_absent_groups(report.group_names, curves)
-    scores, head.out_of_fold = head.out_of_fold, None
+    scores = head.out_of_fold
+    head.out_of_fold = None
     # A row whose label is unknown is not counted, so it may as well get a neighbour's scores.
     return [use[is_known.cumsum(0) - 1] for use in scores or ()]
 
@@ -172,7 +177,9 @@ def _fair_share(rows: Predictions, report: Report) -> tuple[Tensor, Task]:
 
     Within a group they have equal chances, and groups are weighted back. Where that cannot be, all have equal chances.
     """
-    task, lots, chance = report.task, rows.groups[_LOT], rows.groups[_CHANCE]
+    task = report.task
+    lots = rows.groups[_LOT]
+    chance = rows.groups[_CHANCE]
     is_partition = not task.labels and not report.curves.robin_hood_accuracy.isnan().all()
     if chance.min() == 1 or not is_partition:
         return lots < chance.min(), task
@@ -240,6 +247,7 @@ class Variants:
             # Link the whole reports, and then those of each label.
             parts = ([each, *each.labels.values()] for each in (variant, plain, repaired))
             for new, before, owner in zip(*parts, strict=True):
-                new.rule, new.as_trained = rule_of(shipped, use == "refit", new.rule.column), before
+                new.rule = rule_of(shipped, use == "refit", new.rule.column)
+                new.as_trained = before
                 setattr(owner, use, new)
         return repaired

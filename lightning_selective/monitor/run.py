@@ -82,7 +82,8 @@ class Run:
 
     def _prepare_loader(self, prepare: Method, loader: Any, **kwargs: Any) -> Any:
         """A balanced sampler deals out its own rows. Lightning would replace one that is inside a batch sampler."""
-        sampler, processes = loaders.sampler_of(loader), self._all_processes
+        sampler = loaders.sampler_of(loader)
+        processes = self._all_processes
         if not isinstance(sampler, GroupBalancedSampler):
             return prepare(loader, **kwargs)
         # On resuming, workers fetch their first indices before Lightning tells the sampler the epoch.
@@ -116,7 +117,8 @@ class Run:
 
     def end_training_epoch(self) -> None:
         """Check and log the DRO weights: the callback's, or else the module's if they are for the same groups."""
-        callback, names = self.callback, self.callback.group_names
+        callback = self.callback
+        names = callback.group_names
         if self._dro_training is not None:
             self._dro_training.end_epoch()
             dro = callback.dro
@@ -170,8 +172,10 @@ class Run:
 
     def end_evaluation(self) -> None:
         """Give the callback a report for each loader, and log them. The sanity check has none."""
-        trainer, callback = self.trainer, self.callback
-        evaluations, self._evaluations = self._evaluations, []
+        trainer = self.trainer
+        callback = self.callback
+        evaluations = self._evaluations
+        self._evaluations = []
         if trainer.sanity_checking or not evaluations:  # a user's hook may run another loop by hand
             return
         callback.reports = reports = [evaluation.finish() for evaluation in evaluations]
@@ -198,7 +202,8 @@ class Run:
         with never_fatal("fit the repair head"):
             with self.processes.together():
                 head, report = self._fit_head()
-            self.callback.head, self.callback.reports[0] = head, report
+            self.callback.head = head
+            self.callback.reports[0] = report
             self._publisher.publish(only_repair=True)
 
     def _fit_head(self) -> tuple[Head, Report]:

@@ -167,7 +167,8 @@ class BalancedHead(nn.Module):
                 )
 
         classes = inputs.num_classes(preds)
-        members, target = as_members(groups, size).cpu(), class_ids(target, classes, None).cpu()
+        members = as_members(groups, size).cpu()
+        target = class_ids(target, classes, None).cpu()
         mass = torch.ones(len(target))
         if group_weights is not None:
             mass = weighted_mass(members, curves)
@@ -178,11 +179,11 @@ class BalancedHead(nn.Module):
         if not cells.is_judged.any():
             raise ValueError(f"No class has {MIN_ROWS} rows, which it takes to fit and check the head. Add rows.")
 
-        self.input_type, self.decision_threshold = input_type or "logits", float(decision_threshold)
+        self.input_type = input_type or "logits"
+        self.decision_threshold = float(decision_threshold)
         self._takes_one_score = inputs.is_single_score(preds)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(features.device.type, enabled=False):
-            features = features.detach().float()
-            self.weight, self.bias, logits = tune(features, target, classes, cells, self.seed)
+            self.weight, self.bias, logits = tune(features.float(), target, classes, cells, self.seed)
             self.fitted_rows = fingerprints.signatures(features)
             self.model_weights = self.layer_weights = target.new_empty(0)
             self._choose_blends(logits, preds.cpu(), target, cells, mass)
@@ -281,7 +282,8 @@ class BalancedHead(nn.Module):
         """``[N, K]``: move ``share`` of the way from logits whose argmax is the model's prediction to the head's."""
         if share == 1:
             return logits
-        start, is_single = preds.float(), inputs.is_single_score(preds)
+        start = preds.float()
+        is_single = inputs.is_single_score(preds)
         if self.input_type == "probabilities":
             start = start.logit() if is_single else start.log()
         if is_single or self.decision_threshold != 0.5:
@@ -296,39 +298,40 @@ class BalancedHead(nn.Module):
         prediction, response = predict(preds, self.input_type, self.decision_threshold)
         if not share:
             return response
-        logits, chosen = self._blend(logits, preds, share), prediction.long()[:, None]
+        logits = self._blend(logits, preds, share)
+        chosen = prediction.long()[:, None]
         odds = logits.gather(1, chosen)[:, 0] - logits.scatter(1, chosen, -math.inf).logsumexp(1)
         return odds.masked_fill(response.isnan(), math.nan)
 
     def _choose_blends(self, logits: Tensor, preds: Tensor, target: Tensor, cells: Cells, mass: Tensor) -> None:
         """For each use, choose the furthest blend within ``max_cost``, if its out-of-fold ``logits`` clearly gain."""
-        is_right = predict(preds, self.input_type, self.decision_threshold)[0] == target
-        everything = torch.ones_like(is_right)
+        was_right = predict(preds, self.input_type, self.decision_threshold)[0] == target
+        everything = torch.ones_like(was_right)
 
-        # At a given blend, each use returns which rows are right, and which are kept.
-        def opinion(share: float) -> tuple[Tensor, Tensor]:
+        def outcome(refit: bool, share: float) -> tuple[Tensor, Tensor]:
+            """Which rows are right, and which are kept, under one use at this blend."""
+            if refit:
+                return self._blend(logits, preds, share).argmax(1) == target, everything
             confidence = self._opinion(logits, preds, share)
             ranked, order = confidence.sort(descending=True)
             last = (mass[order].double().cumsum(0)[:-1] < self.coverage * mass.sum()).sum()
-            return is_right, confidence >= ranked[last]
-
-        def refit(share: float) -> tuple[Tensor, Tensor]:
-            return self._blend(logits, preds, share).argmax(1) == target, everything
+            return was_right, confidence >= ranked[last]
 
         def average(is_right: Tensor, is_kept: Tensor) -> Tensor:
             return mass[is_kept & is_right].sum() / mass[is_kept].sum()
 
-        def choose(use: Callable[[float], tuple[Tensor, Tensor]]) -> float:
-            own, at_random = use(0), (is_right, everything)  # random abstention leaves each cell's accuracy as it is
+        def choose(refit: bool) -> float:
+            own = outcome(refit, 0)
+            at_random = was_right, everything  # random abstention leaves each cell's accuracy as it is
             to_beat = max(sum(cells.lowest_accuracy(*rival)) for rival in (own, at_random))
             for tenths in range(10, 0, -1):
-                new = use(tenths / 10)
+                new = outcome(refit, tenths / 10)
                 if self.max_cost is None or average(*own) - average(*new) <= self.max_cost:
                     return tenths / 10 if cells.lowest_accuracy(*new)[0] > to_beat else 0
             return 0
 
-        self.opinion_blend = choose(opinion)
-        self.refit_blend = choose(refit) if self.helps else 0
+        self.opinion_blend = choose(refit=False)
+        self.refit_blend = choose(refit=True) if self.helps else 0
         if not self.helps:
             warn(
                 "BalancedHead cannot beat both the model's own softmax response and abstaining at random, so it "
@@ -386,7 +389,8 @@ def without_rows(head: Head) -> Head:
     with torch.inference_mode(False):
         head = copy.deepcopy(head)
         for each in heads_of(head):
-            each.fitted_rows, each.out_of_fold = torch.empty(0), None
+            each.fitted_rows = torch.empty(0)
+            each.out_of_fold = None
         return head.cpu()
 
 
@@ -427,6 +431,7 @@ def weighted_mass(members: Tensor, curves: SelectiveCurves) -> Tensor:
 
 
 def _check_features(features: Tensor, preds: Tensor) -> None:
+    """Check the one argument of `fit` that the curves do not."""
     inputs.check_tensor("features", features)
     if features.ndim != 2 or not features.numel():
         raise ValueError(f"`features` must have shape [N, D], with rows to fit on, got {list(features.shape)}.")

@@ -84,9 +84,13 @@ class SelectiveModel(nn.Module):
         head: Head | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.training = model, getattr(model, "training", False)  # exporters restore this mode
-        self.labels = tuple(map(str, threshold)) if isinstance(threshold, Mapping) else None
-        given: Mapping[Any, Any] = threshold if isinstance(threshold, Mapping) else {None: threshold}
+        self.model = model
+        self.training = getattr(model, "training", False)  # exporters restore this mode
+        self.labels = None
+        given: Mapping[Any, Any] = {None: threshold}
+        if isinstance(threshold, Mapping):
+            self.labels = tuple(map(str, threshold))
+            given = threshold
         if not given:
             raise ValueError("`threshold` is an empty dict. Give a rule for at least one label.")
         for each in given.values():  # a repair's certificate brings its head
@@ -202,7 +206,8 @@ class SelectiveModel(nn.Module):
         """Run the model on the certified batch, raise if it gives other scores, and return what may be claimed."""
         if not isinstance(certificate, Claim):
             return ""
-        example, rule = certificate.example, self._rules[at]  # type: ignore[attr-defined]
+        example = certificate.example  # type: ignore[attr-defined]
+        rule = self._rules[at]
         if example is None:
             return _NOT_SHOWN + certificate.message
         certified = self._decide(rule, rule.input_type, example.preds, example.features)
@@ -239,7 +244,8 @@ class SelectiveModel(nn.Module):
 
     def _run_and_check_type(self, args: Any, kwargs: Any) -> running.Outputs:
         """`_run`, which raises if the scores' values, or the operations that made them, show the other type."""
-        ending, shown = running.LastOperations(), None
+        ending = running.LastOperations()
+        shown = None
         if torch.compiler.is_compiling():  # there are no values to look at
             with ending:
                 preds, features = self._run(args, kwargs)
@@ -271,8 +277,8 @@ class SelectiveModel(nn.Module):
         """A checksum of all that a claim rests on, besides the rule: the input type, the model and the head."""
         state = nn.ModuleList(self.children()).state_dict().values()
         weights = [each for each in state if torch.is_tensor(each) and each.is_floating_point() and not each.is_meta]
-        total = sum(place * int(fingerprints.checksum(each)) for place, each in enumerate(weights, 1))
-        return f"{self.input_type} {total}"
+        sums = [int(fingerprints.checksum(each)) for each in weights]
+        return f"{self.input_type} {sums}"
 
     # Saving and exporting
 

@@ -49,13 +49,15 @@ def evaluation_mode(model: Any) -> Iterator[None]:
 
 
 def in_training_mode(model: Any) -> list[nn.Module]:
+    """The model's modules that are in training mode. A plain function has none."""
     return [module for module in model.modules() if module.training] if isinstance(model, nn.Module) else []
 
 
 def find_layers(model: nn.Module, heads: Head) -> list[str]:
     """The modules that may be the head's layer, of which a forward pass must call one. Empty if it is a function."""
     head = heads_of(heads)[0]
-    if len(head.model_weights) and not torch.isin(fingerprints.weights_of(model).cpu(), head.model_weights.cpu()).all():
+    fitted_on = set(head.model_weights.tolist())
+    if fitted_on and not fitted_on.issuperset(fingerprints.weights_of(model).tolist()):
         raise ValueError(
             "The model's weights are not those that the head was fitted on. Load those weights, or fit the head again "
             "with `trainer.validate`."
@@ -73,15 +75,14 @@ def find_layers(model: nn.Module, heads: Head) -> list[str]:
         and layer.weight.ndim > 1
         and layer.weight.numel() / width in outputs
     }
-    marked = [
-        name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights.tolist()
-    ]
+    marked = [name for name, weight in fitting.items() if int(fingerprints.checksum(weight)) in head.layer_weights]
     return marked or [name for name in fitting if name == head.layer] or list(fitting)
 
 
 def run_with_features(model: nn.Module, layers: Sequence[str], width: int, run: Callable[[], Tensor]) -> Outputs:
     """The scores that ``run`` gives, and the ``[N, width]`` features that entered the layer which made them."""
-    ending, thread = LastOperations(width), threading.get_ident()
+    ending = LastOperations(width)
+    thread = threading.get_ident()
 
     def look(_: Any, given: tuple[Tensor, ...], made: Tensor) -> None:
         if threading.get_ident() == thread:  # a server may run the model on several threads
@@ -137,8 +138,10 @@ class Scriptable(nn.Module):
     def __init__(self, model: nn.Module, rule: Rule) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).eval() if in_training_mode(model) else model
-        self.input_type, self.decision_threshold = rule.input_type, rule.decision_threshold
-        self.threshold, self.cuts = rule.threshold, rule.cuts
+        self.input_type = rule.input_type
+        self.decision_threshold = rule.decision_threshold
+        self.threshold = rule.threshold
+        self.cuts = rule.cuts
         self.column = -1 if rule.column is None else rule.column
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
