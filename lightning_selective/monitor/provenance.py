@@ -24,6 +24,7 @@ MAX_BYTES = 2**28
 """The most memory that recorded example inputs may take."""
 _MOST_CALLS = 4
 _MOST_FINGERPRINTS = 1000
+_NO_KEYS = torch.empty(0).long()
 
 
 # The validation rows that chose a model's weights, by early stopping, a checkpoint or a learning rate
@@ -34,14 +35,14 @@ def input_keys(batch: Any) -> Tensor:
     tensors = [tensor for tensor, _ in tensors_in(batch) if tensor.layout == torch.strided and not tensor.is_nested]
     inputs = [each for each in tensors if each.ndim > 1 and each.numel() > len(each) and each.dtype != torch.bool]
     if not inputs:
-        return torch.empty(0, dtype=torch.int64)
+        return _NO_KEYS
     return seen.keys_of(each for each in inputs if len(each) == len(inputs[0]))
 
 
 def gather_keys(keys: list[Tensor], processes: Processes) -> Tensor:
     """Join the keys of every process's batches, on the CPU. All processes must call this together."""
-    own = torch.cat([torch.empty(0, dtype=torch.int64), *map(Tensor.cpu, keys)])
-    return torch.cat(processes.exchange(own))
+    own = [each for each in keys if len(each)] or [_NO_KEYS]
+    return torch.cat(processes.exchange(torch.cat(own).cpu()))  # one copy from the device, not one for each batch
 
 
 def refusal(monitored: dict[str, str], metric: str | None, report: Report, inputs: Tensor) -> str | None:
