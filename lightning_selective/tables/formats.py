@@ -205,7 +205,7 @@ def _in_blocks(read_rows: Callable, column: Callable, block_rows: int, positions
     lines: list[int] = []  # apart from the rows, as a pair for each row would keep the garbage collector busy
     rows = read_rows(lines)
     while block := list(islice(rows, block_rows)):
-        yield lines, [column(block, position) for position in positions]
+        yield lines.copy(), [column(block, position) for position in positions]
         lines.clear()
 
 
