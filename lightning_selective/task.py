@@ -16,6 +16,8 @@ NEEDS_GROUPS = "{} needs `num_groups`, or groups=Groups(...)."
 
 
 class Task(NamedTuple):
+    """The options that decide a report's numbers. Its fields are a stored format, so new ones go at the end."""
+
     scheme: Groups
     coverages: tuple[float, ...]
     """From 1 down."""
@@ -33,8 +35,7 @@ class Task(NamedTuple):
         cls,
         scheme: Groups,
         coverages: Sequence[float] = (0.9, 0.8, 0.5),
-        *,
-        group_weights: Any = None,
+        group_weights: options.Numbers | None = None,
         exact: bool = True,
         labels: Sequence[str] | None = None,
         decision_threshold: Any = 0.5,
@@ -43,16 +44,17 @@ class Task(NamedTuple):
     ) -> "Task":
         """From a user's options. ``coverages`` and ``unlogged`` are added to the 200 even steps."""
         size, logged = len(scheme.names), tuple(dict.fromkeys(options.check_coverages(coverages)))
-        if not size and group_weights is not None:
-            raise ValueError("`group_weights` needs groups. To weigh the classes, give the target as the groups.")
+        overlaps = scheme.is_described and scheme.overlaps
+        if group_weights is not None and (overlaps or not size):
+            raise ValueError(
+                "`group_weights` needs groups, with every row in exactly one, and so none that overlap. To weigh the "
+                "classes, give the target as the groups."
+            )
         names = None if labels is None else options.check_names("labels", labels)
         columns = 1 if names is None else len(names)
         thresholds = [decision_threshold] * columns if np.ndim(decision_threshold) == 0 else decision_threshold
         if len(thresholds) != columns:
             raise ValueError(f"`decision_threshold` must be one number, or one for each of `labels`, got {thresholds}.")
-        overlaps = scheme.is_described and scheme.overlaps
-        if overlaps and group_weights is not None:
-            raise ValueError("`group_weights` needs every row to be in exactly one group, but these groups overlap.")
         if not options.check_bool("exact", exact):
             check_binned_groups(size)
             if overlaps or scheme.cluster is not None:

@@ -17,7 +17,7 @@ import torch
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot, in_group
+from lightning_selective.functional.rows import Rows, first_slot, in_group, independent_units
 
 _ID_LIMIT = 2**32
 _PIECE = 2**16  # rows that are worked on at once, which bounds the memory
@@ -44,8 +44,7 @@ def cluster_moments(rows: Rows, first_point: np.ndarray, num_groups: int, points
     """
     cell, cluster = rows.cell.numpy(), np.asarray(rows.clusters)
     if ((cluster < 0) | (cluster >= _ID_LIMIT)).any():
-        own_ids = NO_CLUSTER + np.arange(len(cluster))  # for the rows that are in no cluster
-        cluster = np.unique(np.where(cluster == NO_CLUSTER, own_ids, cluster), return_inverse=True)[1]
+        cluster = independent_units(cluster)
 
     def of_groups(group: np.ndarray, size: int) -> np.ndarray:
         """Return what each point adds to the moments of ``size`` groups. Rows of higher groups are left out."""

@@ -82,10 +82,10 @@ def _best_class(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if has_short_rows:  # a CPU is slow to reduce along those, and to find an index across them
         by_class = torch.stack(logits.unbind(1)).clamp_(-largest, largest)
         top = by_class.amax(0)
-        best, is_before_best = torch.zeros_like(top), torch.ones_like(top)
-        for column in by_class.unbind(0):
-            best.add_(is_before_best.mul_((top - column).sign_()))
-        best = best.long()
+        index = torch.arange(logits.shape[1], dtype=top.dtype, device=top.device).unsqueeze(1)
+        best = (
+            (top - by_class).sign_().add_(index, alpha=1 / 16).amin(0).mul_(16).long()
+        )  # the others come to 1 or more
     else:
         by_class = logits.clamp(-largest, largest).t()  # two infinite logits then tie
         top, best = by_class.max(0)

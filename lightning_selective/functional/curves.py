@@ -313,11 +313,10 @@ def selective_curves(
         >>> curves.accuracy, curves.worst_group_accuracy
         (tensor([0.7500, 0.5000]), tensor([0.5000, 0.0000]))
     """
-    threshold = options.check_decision_threshold(decision_threshold)
-    encoding = Encoding.checked(num_groups, input_type, ignore_index, threshold)
+    encoding = Encoding(num_groups, input_type, ignore_index, options.check_decision_threshold(decision_threshold))
+    ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence, clusters, validate_args), num_groups)
     requested = options.check_coverages(coverages, num_groups)
     weights = options.check_group_weights(group_weights, num_groups)
-    ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence, clusters, validate_args), num_groups)
     return moved(curves_from_ranking(ranking, requested, weights, binary=num_classes(preds) == 2), preds.device)
 
 
@@ -342,7 +341,7 @@ def _areas(rows: Rows, masses: Tensor, chosen: Tensor) -> Tensor:
 
 def areas_from_ranking(ranking: Ranking, weights: Weights) -> RiskCoverageAreas:
     """Return the areas on the CPU. Their long sums need float64, which MPS lacks, and on CUDA are not deterministic."""
-    rows, num_groups = ranking.rows.map(Tensor.cpu), ranking.num_groups
+    rows, num_groups = moved(ranking.rows, "cpu"), ranking.num_groups
     weighted, plain = (ranking.masses(each).cpu().double() for each in (weights, None))
     if rows.members is None:
         group = rows.cell >> 2
@@ -375,8 +374,6 @@ def risk_coverage_areas(
         >>> risk_coverage_areas(logits, target, torch.zeros(4, dtype=torch.long), 1)[:2]
         (tensor(0.2708), tensor(0.1875))
     """
-    threshold = options.check_decision_threshold(decision_threshold)
-    encoding = Encoding.checked(num_groups, input_type, ignore_index, threshold)
-    weights = options.check_group_weights(group_weights, num_groups)
+    encoding = Encoding(num_groups, input_type, ignore_index, options.check_decision_threshold(decision_threshold))
     ranking = Ranking(checked_rows(encoding, preds, target, groups, confidence), num_groups)
-    return moved(areas_from_ranking(ranking, weights), preds.device)
+    return moved(areas_from_ranking(ranking, options.check_group_weights(group_weights, num_groups)), preds.device)

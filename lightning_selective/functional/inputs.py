@@ -4,7 +4,7 @@ Shapes and types are checked at once. Values are only *marked*, on the device, b
 A marked row is counted in one of ``NUM_SLOTS`` extra slots after the real cells, for `raise_on_faults` to read.
 """
 
-from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -44,14 +44,14 @@ def check_preds(preds: Any) -> None:
     check_tensor("preds", preds)
     if not preds.is_floating_point():
         raise TypeError(f"`preds` must be floating-point logits or probabilities, not class ids; got {preds.dtype}.")
-    if preds.ndim not in (1, 2) or (preds.ndim == 2 and preds.shape[1] == 0):
+    if preds.ndim not in (1, 2) or 0 in preds.shape[1:]:
         raise ValueError(f"`preds` must have shape [N], [N, 1] or [N, K], got {list(preds.shape)}.")
 
 
 def check_column(name: str, value: Any, like: Tensor, like_name: str = "preds") -> None:
     """Check that ``value`` has one entry for each row of ``like``, on the same device."""
     check_tensor(name, value)
-    if value.ndim != 1 or value.shape[0] != like.shape[0]:
+    if value.shape != like.shape[:1]:
         raise ValueError(
             f"`{name}` must have shape [{like.shape[0]}], one entry per row of `{like_name}`, got {list(value.shape)}."
         )
@@ -118,14 +118,16 @@ def bad_preds_message(count: int, input_type: str | None) -> str:
     )
 
 
-def raise_on_faults(slots: Sequence[int], num_groups: int, input_type: str | None) -> None:
-    messages = {
-        BAD_PREDS: bad_preds_message(slots[BAD_PREDS], input_type),
-        BAD_TARGET: f"`target` has {slots[BAD_TARGET]} row(s) that are not a class id of `preds`. "
-        "Use ids from 0, and `ignore_index` for rows to leave out.",
-        BAD_GROUP: bad_groups_message(slots[BAD_GROUP], num_groups),
-        BAD_CONFIDENCE: f"`confidence` has {slots[BAD_CONFIDENCE]} NaN row(s). Use -inf for rows to drop first.",
-    }
-    found = [message for slot, message in messages.items() if slots[slot]]
-    if found:
-        raise BadValuesError(" ".join(found))
+def raise_on_faults(counts: Tensor, num_groups: int, input_type: str | None) -> None:
+    """Raise if any row is bad. ``counts`` ends with the slots."""
+    _, *bad = counts[-NUM_SLOTS:].tolist()
+    preds, targets, groups, confidences = bad
+    messages = (
+        bad_preds_message(preds, input_type),
+        f"`target` has {targets} row(s) that are not a class id of `preds`. Use ids from 0, and `ignore_index` for "
+        "rows to leave out.",
+        bad_groups_message(groups, num_groups),
+        f"`confidence` has {confidences} NaN row(s). Use -inf for rows to drop first.",
+    )
+    if any(bad):
+        raise BadValuesError(" ".join(compress(messages, bad)))

@@ -30,7 +30,7 @@ def check_float(name: str, value: Any, bounds: str) -> float:
     """Check that ``value`` is a number in ``bounds``, an interval written like ``"(0, 1]"``."""
     if isinstance(value, Tensor) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, float | Real):
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"`{name}` must be a number in {bounds}, got {value!r}.")
     low, high = map(float, bounds[1:-1].split(","))
     if not (low < float(value) < high or (value == low and "[" in bounds) or (value == high and "]" in bounds)):
@@ -105,10 +105,9 @@ def check_coverages(coverages: Any, num_groups: int = 1) -> tuple[float, ...]:
     if not len(array):
         raise ValueError("`coverages` is empty. Give at least one coverage in (0, 1].")
     check_table_size(num_groups, len(array), "coverages")
-    values = array.tolist()
-    if array.dtype == np.float32 and np.isfinite(array).all():
-        values = map(_undo_float32, values)
-    return tuple(check_float("coverages", value, "(0, 1]") for value in values)
+    for extreme in (array.min(), array.max()):
+        check_float("coverages", extreme, "(0, 1]")
+    return tuple(map(_undo_float32 if array.dtype == np.float32 else float, array.tolist()))
 
 
 def _undo_float32(value: float) -> float:

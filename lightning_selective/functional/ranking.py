@@ -15,11 +15,10 @@ from torch.nn.functional import pad
 from lightning_selective.functional.clusters import cluster_moments
 from lightning_selective.functional.inputs import NUM_SLOTS, BadValuesError
 from lightning_selective.functional.rows import Rows, first_slot, is_member
-from lightning_selective.functional.tensors import add_counts, constant
+from lightning_selective.functional.tensors import add_counts, are_many, constant, moved
 
 MAX_BINNED_GROUPS = 1_000
-_MANY_ROWS = 2**15  # from here on, the CPU first puts the rows into buckets, which spares most of the sorting
-_BUCKETS = 2**16
+_BUCKETS = 2**16  # many rows are first put into buckets, which spares most of the sorting and searching
 _TOTAL_MASS = 2**60  # with weights, rows get whole-number masses that sum to about this, so sums are exact anywhere
 _ROUNDING = 1e-11  # 0.07 * 100 is 7.000000000000001, and must still mean 7 rows
 
@@ -46,6 +45,7 @@ class Ranking:
         if self.slots.any():  # these rows rise out of the way, as removing them would copy every column
             is_left_out = rows.cell >= first_slot(num_groups)
             self.rows = rows._replace(confidence=rows.confidence.masked_fill(is_left_out, torch.inf))
+        self._bucket = _buckets(self.rows.confidence) if are_many(rows.cell) else None
 
     def _tally(self, column: Tensor | int, width: int) -> tuple[Tensor, Tensor]:
         """Count the rows by their cell and their ``column``. Return the table of the groups, and that of the slots."""
@@ -88,21 +88,53 @@ class Ranking:
             masses = self.masses(weights)
             total = int(masses.sum())
         needed = (coverages * (1 - _ROUNDING) * total).ceil().long()
-        found = _quantiles(confidence, masses, (total - needed).to(confidence.device))
+        found = self._quantiles(masses, (total - needed).to(confidence.device))
         # Full coverage keeps every row, also those of a group whose weight is 0.
         return torch.where(coverages == 1, confidence.min().cpu(), found.cpu())
 
     def count(self, thresholds: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the rows at or above each threshold, ``[G + 1, 2, 2, T]``, and with clusters their moments there."""
         ascending, points = thresholds.sort().values, len(thresholds) + 1
-        # The points run from the highest threshold down, so each keeps the rows of those before it.
-        first_point = _reached(self.rows.confidence, ascending).neg_().add_(len(thresholds))
-        asked = len(thresholds) - _reached(thresholds, ascending)
+        first_point = self._first_points(ascending)
+        asked = _count_above(thresholds, ascending)
         kept = self._by_group(self._tally(first_point, points)[0], first_point).cumsum_(3).index_select(3, asked)
         if self.rows.clusters is None:
             return kept, None
-        moments = cluster_moments(self.rows.map(Tensor.cpu), first_point.cpu().numpy(), self.num_groups, points)
+        moments = cluster_moments(moved(self.rows, "cpu"), first_point.cpu().numpy(), self.num_groups, points)
         return kept, moments[..., asked]
+
+    def _quantiles(self, masses: Tensor | None, budgets: Tensor) -> Tensor:
+        """For each budget, return the lowest confidence at which the rows up to it weigh more than the budget.
+
+        Without ``masses``, each row weighs 1.
+        """
+        confidence, bucket = self.rows.confidence, self._bucket
+        if masses is None:  # NumPy sorts values many times faster than torch
+            ascending = torch.from_numpy(np.sort(confidence.numpy())) if confidence.is_cpu else confidence.sort().values
+            return ascending[budgets]
+        if bucket is not None:  # sort only the buckets in which a budget runs out
+            weight = masses.new_zeros(_BUCKETS).index_add_(0, bucket, masses)
+            found = torch.searchsorted(weight.cumsum(0), budgets, right=True)
+            is_wanted = found.bincount(minlength=_BUCKETS) > 0
+            rows = np.flatnonzero(is_wanted.index_select(0, bucket))
+            budgets = budgets - weight.masked_fill(is_wanted, 0).cumsum(0)[found]
+            confidence, masses = confidence[rows], masses[rows]
+        order = torch.from_numpy(confidence.numpy().argsort()) if confidence.is_cpu else confidence.argsort()
+        return confidence[order[torch.searchsorted(masses[order].cumsum(0), budgets, right=True)]]
+
+    def _first_points(self, ascending: Tensor) -> Tensor:
+        """Return the first point that keeps each row. The points run from the highest threshold down."""
+        if self._bucket is None:
+            return _count_above(self.rows.confidence, ascending)
+        # In a bucket with at most one threshold, one comparison settles it. Only the rest need a search.
+        place = _buckets(ascending).long()
+        held, only = place.bincount(minlength=_BUCKETS), ascending.new_full([_BUCKETS], -torch.inf)
+        only[place] = ascending
+        first = (len(ascending) - held.cumsum(0)).masked_fill(held > 1, -2).int().index_select(0, self._bucket)
+        first += self.rows.confidence < only.index_select(0, self._bucket)
+        rows = np.flatnonzero(first.numpy() < 0)
+        first[rows] = _count_above(self.rows.confidence[rows], ascending)
+        return first
 
 
 def row_mass(sizes: Tensor, weights: Weights) -> Tensor:
@@ -115,10 +147,6 @@ def row_mass(sizes: Tensor, weights: Weights) -> Tensor:
     return mass
 
 
-def _are_many(confidence: Tensor) -> bool:
-    return confidence.is_cpu and len(confidence) >= _MANY_ROWS
-
-
 def _buckets(values: Tensor) -> Tensor:
     """Round to float16, and number its 65,536 values from the lowest up."""
     bits = values.half().view(torch.int16)
@@ -126,37 +154,9 @@ def _buckets(values: Tensor) -> Tensor:
     return bits.int().add_(_BUCKETS // 2)
 
 
-def _quantiles(confidence: Tensor, masses: Tensor | None, budgets: Tensor) -> Tensor:
-    """For each budget, return the lowest confidence at which the rows up to it weigh more than the budget.
-
-    Without ``masses``, each row weighs 1.
-    """
-    if masses is None and confidence.is_cpu:  # NumPy sorts values many times faster than torch
-        return torch.from_numpy(np.sort(confidence.numpy()))[budgets]
-    if _are_many(confidence) and masses is not None:  # sort only the buckets in which a budget runs out
-        bucket = _buckets(confidence)
-        weight = masses.new_zeros(_BUCKETS).index_add_(0, bucket, masses)
-        found = torch.searchsorted(weight.cumsum(0), budgets, right=True)
-        is_wanted = torch.zeros_like(weight, dtype=torch.bool).index_fill_(0, found, True)
-        rows = np.flatnonzero(is_wanted.index_select(0, bucket))
-        budgets = budgets - weight.masked_fill(is_wanted, 0).cumsum(0)[found]
-        confidence, masses = confidence[rows], masses[rows]
-    ascending, order = confidence.sort()
-    if masses is None:
-        return ascending[budgets]
-    return ascending[torch.searchsorted(masses[order].cumsum(0), budgets, right=True)]
-
-
-def _reached(confidence: Tensor, ascending: Tensor) -> Tensor:
-    """Return how many of the ``ascending`` thresholds each confidence reaches."""
-    if not _are_many(confidence):
-        return torch.bucketize(confidence, ascending.to(confidence.device), out_int32=True, right=True)
-    # The answer is the same throughout a bucket, unless it holds a threshold.
-    held = _buckets(ascending).bincount(minlength=_BUCKETS)
-    reached = held.cumsum(0).masked_fill(held > 0, -1).int().index_select(0, _buckets(confidence))
-    rows = np.flatnonzero(reached.numpy() < 0)
-    reached[rows] = torch.bucketize(confidence[rows], ascending, out_int32=True, right=True)
-    return reached
+def _count_above(values: Tensor, ascending: Tensor) -> Tensor:
+    """Return how many of the ``ascending`` thresholds are above each value."""
+    return len(ascending) - torch.bucketize(values, ascending.to(values.device), out_int32=True, right=True)
 
 
 # Fixed bins, for exact=False. Their layout is a stored format.

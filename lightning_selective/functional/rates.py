@@ -69,12 +69,15 @@ def count_outcomes(
     if groups.ndim == 2:  # a row counts in each of its groups
         is_counted = is_counted & groups.T
         groups = torch.arange(groups.shape[1], device=groups.device)[:, None]
-    start = 4 * classes * groups.long() + (rows.cell & 1)
-    places = torch.stack([start + 4 * rows.target, start + 4 * rows.prediction + 2])
-    places.masked_fill_(~is_counted, len(counts) - NUM_SLOTS + inputs.IGNORED)
-    if weight is None:
-        return add_counts(counts, places.flatten())
-    return counts.index_add_(0, places.flatten(), weight.expand_as(places).flatten())
+    start = (rows.cell & 1).add(groups.int(), alpha=4 * classes)
+    nowhere = len(counts) - NUM_SLOTS + inputs.IGNORED
+    for places in (start.add(rows.target, alpha=4), start.add(rows.prediction, alpha=4).add_(2)):
+        places = places.masked_fill_(~is_counted, nowhere).flatten()
+        if weight is None:
+            add_counts(counts, places)
+        else:
+            counts.index_add_(0, places, weight.expand_as(start).flatten())
+    return counts
 
 
 def by_group(counts: Tensor, num_groups: int) -> Tensor:
@@ -122,21 +125,18 @@ def groups_fix_the_label(rates: GroupRates) -> Tensor:
 
 def fairness_gaps(rates: GroupRates) -> dict[str, Tensor]:
     """Return the gaps between groups, named as in `CRITERIA`. With over two classes, take the worst class."""
+    compared = torch.stack([rates.selection_rate, rates.tpr, rates.fpr, rates.ppv, rates.npv], -1)
+    by_class = compared.view(len(compared), -1, 5)
+    spreads, selection = spread(by_class), by_class[..., 0]
+    parity, opportunity, false_positive, ppv, npv = nan_max(spreads)
+    ratio = nan_min((nan_min(selection) / nan_max(selection)).masked_fill(spreads[:, 0].isnan(), torch.nan))
     # Between groups of different labels, the criteria that do not condition on the label say nothing about parity.
     is_undefined = groups_fix_the_label(rates)
-
-    def gap(rate: Tensor) -> Tensor:
-        return nan_max(spread(rate).reshape(-1))
-
-    selection = rates.selection_rate
-    ratios = (nan_min(selection) / nan_max(selection)).masked_fill(spread(selection).isnan(), torch.nan)
-    unconditioned = torch.stack([gap(selection), nan_min(ratios.reshape(-1)), gap(rates.ppv), gap(rates.npv)])
-    parity, ratio, ppv, npv = unconditioned.masked_fill(is_undefined, torch.nan)
-    opportunity, false_positive = gap(rates.tpr), gap(rates.fpr)
-    if selection.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
+    parity, ratio, ppv, npv = torch.stack([parity, ratio, ppv, npv]).masked_fill(is_undefined, torch.nan)
+    if rates.fpr.ndim == 2:  # with more classes, a class's negatives then have different labels in different groups
         false_positive = false_positive.masked_fill(is_undefined, torch.nan)
     odds = opportunity.maximum(false_positive)
-    gaps = (parity, ratio, gap(rates.accuracy), opportunity, false_positive, odds, ppv, npv)
+    gaps = (parity, ratio, spread(rates.accuracy), opportunity, false_positive, odds, ppv, npv)
     return dict(zip(CRITERIA, gaps, strict=True))
 
 
@@ -173,7 +173,8 @@ def group_rates(
         (tensor([0.5000, 1.0000]), tensor([nan, 1.]))
     """
     threshold = options.check_float("threshold", threshold, "[0, 1]")
-    rows = checked_rows(Encoding.checked(num_groups, input_type, ignore_index, threshold), preds, target, groups)
+    encoding = Encoding(num_groups, input_type, ignore_index, threshold, needs_confidence=False)
+    rows = checked_rows(encoding, preds, target, groups)
     classes = inputs.num_classes(preds)
     counts = count_outcomes(no_outcomes(num_groups, classes, preds.device), rows, groups, num_groups, classes)
     rates = rates_from_table(by_group(counts, num_groups))

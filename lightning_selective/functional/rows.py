@@ -9,26 +9,30 @@ device: `class_ids`, `survey` and `encode_rows`. What only the whole evaluation 
 """
 
 import math
-from collections.abc import Callable
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.confidence import not_probabilities, predict
-from lightning_selective.functional.tensors import at_least_float32, widen
+from lightning_selective.functional.tensors import are_many, at_least_float32, widen
 
 SOFT_TARGETS = "Soft targets were cut at ½: those of 0.5 or more count as class 1."
 NO_CLUSTER = -(2**63)
 """The cluster of a row that is independent of all others."""
-_CACHED_VALUES = 2**19  # predicting takes half the time on pieces that stay in the processor's cache
+_CACHED_VALUES = 2**19  # encoding takes half the time on pieces that stay in the processor's cache
 _FIRST_ROWS = 256
 _FEW_ROWS = 10
 
 
 class Rows(NamedTuple):
+    """Rows in the form that they are stored and counted in."""
+
     confidence: Tensor
     """``[N]``, float32 or float64."""
     cell: Tensor
@@ -44,10 +48,6 @@ class Rows(NamedTuple):
     prediction: Tensor | None = None
     """``[N]``: the predicted class. It is never stored."""
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
-        """Apply ``change`` to every column that is present."""
-        return Rows._make(None if column is None else change(column) for column in self)
-
 
 class Encoding(NamedTuple):
     """How to read a batch."""
@@ -57,14 +57,8 @@ class Encoding(NamedTuple):
     """None means logits, unless a `Survey` finds that all the scores could be probabilities."""
     ignore_index: int | None
     decision_threshold: float = 0.5
-
-    @classmethod
-    def checked(cls, num_groups: int, input_type: Any, ignore_index: Any, threshold: float = 0.5) -> "Encoding":
-        """From a user's options. ``threshold`` is checked already, as its name and range depend on the caller."""
-        options.check_input_type(input_type)
-        return cls(
-            options.check_num_groups(num_groups), input_type, options.check_ignore_index(ignore_index), threshold
-        )
+    needs_confidence: bool = True
+    """False if only the predicted classes will be counted. The confidences may then mean nothing."""
 
 
 class Survey(NamedTuple):
@@ -86,6 +80,7 @@ class Survey(NamedTuple):
 
 
 def first_slot(num_groups: int) -> int:
+    """Return the lowest cell of a row that is not counted."""
     return 4 * (num_groups + 1)
 
 
@@ -121,20 +116,21 @@ def class_ids(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
 
 def survey(encoding: Encoding, preds: Tensor, target: Tensor, ids: Tensor) -> Tensor:
     """Return the fields of `Survey` for one batch. ``ids`` are the `class_ids` of ``target``."""
-    is_counted = ids != (-1 if encoding.ignore_index is None else encoding.ignore_index)
-    untyped = logits = soft = is_counted.new_zeros(())
+    ignored = -1 if encoding.ignore_index is None else encoding.ignore_index
+    untyped = logits = soft = ids.new_zeros(())
     if target.is_floating_point():
-        soft = ((target > 0) & (target < 1) & is_counted).any()
+        soft = ((target > 0) & (target < 1) & (ids != ignored)).any()
     if encoding.input_type is None:
         if preds.shape == target.shape:  # one score for each row, or for each of its labels
-            preds, is_counted = preds.reshape(-1, 1), is_counted.flatten()
-        untyped = is_counted.any()
-        if encoding.decision_threshold == 0.5 and preds.shape[1] == 1:  # a score of 1 then means the same as either
-            untyped = (is_counted & (preds[:, 0] != 1)).any()
+            preds, ids = preds.reshape(-1, 1), ids.flatten()
         for rows in (slice(_FIRST_ROWS), slice(None)):
-            logits = (not_probabilities(preds[rows]) & ~preds[rows].isnan().any(1) & is_counted[rows]).any()
+            scores, is_counted = preds[rows], ids[rows] != ignored
+            logits = (not_probabilities(scores) & ~scores.isnan().any(1) & is_counted).any()
             if logits.is_cpu and logits:  # there an answer costs no wait, and the first rows nearly always give one
                 break
+        if encoding.decision_threshold == 0.5 and scores.shape[1] == 1:  # a score of 1 then means the same as either
+            is_counted &= scores[:, 0] != 1
+        untyped = is_counted.any()
     return torch.stack([untyped, logits, soft]).long()
 
 
@@ -151,23 +147,29 @@ def encode_rows(
 
     ``target`` holds `class_ids`. If ``classes`` is given, so does ``preds``, and the cells say nothing of positives.
     """
-    num_groups, input_type, ignore_index, threshold = encoding
-    has_positives = False
-    if classes is None:
-        classes = inputs.num_classes(preds)
-        has_positives = classes == 2
-        pieces = preds.split(max(1024, _CACHED_VALUES // classes)) if preds.is_cpu else [preds]
-        predicted = [predict(piece, input_type or "logits", threshold) for piece in pieces]
-        prediction, response = map(torch.cat, zip(*predicted, strict=True))
-    else:
+    step = max(1024, _CACHED_VALUES // inputs.num_classes(preds))
+    if preds.is_cpu and len(preds) > step:
+        columns = preds, target, groups, confidence, clusters
+        cut = (repeat(None) if column is None else column.split(step) for column in columns)
+        pieces = map(partial(encode_rows, encoding, classes=classes), *cut)
+        return Rows._make(None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True))
+
+    num_groups, input_type, ignore_index, threshold, needs_confidence = encoding
+    has_scores, classes = classes is None, classes or inputs.num_classes(preds)
+    if not has_scores:
         prediction, response = preds, preds.float()
+    elif needs_confidence or classes == 2 or input_type == "probabilities":
+        prediction, response = predict(preds, input_type or "logits", threshold)
+    else:
+        response, prediction = preds.detach().max(1)
     members, valid_ids = None, num_groups
     if groups.ndim == 2:
         members, valid_ids = _pack(groups), num_groups + 1
         groups = torch.where(groups.sum(1) == 1, groups.byte().argmax(1), num_groups)
-    label = target.int()
+    class_type = torch.int16 if classes < 2**15 else torch.int32
+    prediction, label = prediction.to(class_type), target.to(class_type)
     cell = (prediction == label).int().add_(groups.int(), alpha=4)
-    if has_positives:
+    if has_scores and classes == 2:
         cell.add_(label, alpha=2)
 
     # Bad and ignored rows move to their slots. Where a row has several faults, the last one counts.
@@ -178,16 +180,16 @@ def encode_rows(
         confidence = at_least_float32(confidence) if confidence.is_floating_point() else widen(confidence)
         confidence = confidence.detach() + 0.0  # this copies, and turns −0.0 into the 0.0 that it ties with
         cell.masked_fill_(confidence.isnan(), slots + inputs.BAD_CONFIDENCE)
-    cell.masked_fill_(response.isnan(), slots + inputs.BAD_PREDS)
+    if not are_many(response) or response.max().isnan():
+        cell.masked_fill_(response.isnan(), slots + inputs.BAD_PREDS)
     for ids, size, slot in ((target, classes, inputs.BAD_TARGET), (groups.long(), valid_ids, inputs.BAD_GROUP)):
-        # For many rows on the CPU, reading the extremes waits for nothing and is faster than making a mask.
-        if not ids.is_cpu or len(ids) < 4096 or inputs.outside(torch.stack(ids.aminmax()), size).any():
+        if not are_many(ids) or inputs.outside(torch.stack(ids.aminmax()), size).any():
             cell.masked_fill_(inputs.outside(ids, size), slots + slot)
     if ignore_index is not None:
         cell.masked_fill_(target == ignore_index, slots + inputs.IGNORED)
     if clusters is not None:
         clusters = clusters.to(torch.int64, copy=True)
-    return Rows(confidence, cell, members, clusters, target, prediction=prediction)
+    return Rows(confidence, cell, members, clusters, label, prediction=prediction)
 
 
 def checked_rows(
@@ -202,15 +204,19 @@ def checked_rows(
 ) -> Rows:
     """Return the rows of a whole evaluation, or raise on whatever cannot be counted. This waits for the device.
 
+    It checks the options in ``encoding`` too, except the threshold, whose name and range depend on the caller.
     ``is_own`` means that any ``confidence`` is the user's, and so may be a class's score by mistake.
     """
+    options.check_num_groups(encoding.num_groups)
+    options.check_input_type(encoding.input_type)
+    options.check_ignore_index(encoding.ignore_index)
     check_batch(encoding, preds, target, groups, confidence, clusters)
     classes = inputs.num_classes(preds)
     ids = class_ids(target, classes, encoding.ignore_index)
     rows = encode_rows(encoding, preds, ids, groups, confidence, clusters)
     if validate_args:
-        slots = rows.cell.bincount(minlength=first_slot(encoding.num_groups) + inputs.NUM_SLOTS)[-inputs.NUM_SLOTS :]
-        inputs.raise_on_faults(slots.tolist(), encoding.num_groups, encoding.input_type)
+        counts = rows.cell.bincount(minlength=first_slot(encoding.num_groups) + inputs.NUM_SLOTS)
+        inputs.raise_on_faults(counts, encoding.num_groups, encoding.input_type)
     found = Survey(*survey(encoding, preds, target, ids).tolist())
     if found.is_ambiguous:
         raise inputs.BadValuesError(inputs.UNTYPED_SCORES)
@@ -293,3 +299,9 @@ def cluster_codes(ids: Tensor) -> Tensor:
     has_cluster = ids != NO_CLUSTER
     codes = ids[has_cluster].unique(return_inverse=True)[1]
     return ids.masked_scatter(has_cluster, codes)
+
+
+def independent_units(clusters: np.ndarray) -> np.ndarray:
+    """Number the clusters from 0. A row without a cluster is one of its own."""
+    ids = np.where(clusters == NO_CLUSTER, NO_CLUSTER + np.arange(len(clusters)), clusters)
+    return np.unique(ids, return_inverse=True)[1]

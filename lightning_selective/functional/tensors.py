@@ -46,7 +46,7 @@ def add_counts(counts: Tensor, index: Tensor) -> Tensor:
 
 def moved(record: Record, device: torch.device | str) -> Record:
     """Return a named tuple with each of its tensors on ``device``."""
-    return type(record)(*(field.to(device) for field in record))
+    return type(record)(*(None if field is None else field.to(device) for field in record))
 
 
 def to_json_bytes(value: Any) -> Tensor:
@@ -55,6 +55,11 @@ def to_json_bytes(value: Any) -> Tensor:
 
 def from_json_bytes(encoded: Tensor) -> Any:
     return json.loads(bytes(encoded.tolist()))
+
+
+def are_many(values: Tensor) -> bool:
+    """Whether it pays to look at the values first, and then do less. On the CPU, that waits for nothing."""
+    return values.is_cpu and len(values) >= 2**15
 
 
 def nan_max(values: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ from lightning_selective.functional.rows import (
     survey,
 )
 from lightning_selective.functional.tensors import without_casting
+from lightning_selective.metrics.predictions import layout_of
 
 STATE_VERSION = 3
 _FILLS = {"clusters": NO_CLUSTER, "table_rows": -1}  # for the pieces that lack a column which others have
@@ -41,15 +42,20 @@ _FULL_PIECE = 32_768  # rows; joining larger pieces again would make the cost of
 
 
 class GroupMetric(Metric):
+    """The base of all the metrics. It reads batches, and merges, stores and loads states."""
+
     is_differentiable = False
     full_state_update = False
     plot_lower_bound: float | None = 0.0
     plot_upper_bound: float | None = 1.0
     decision_threshold = 0.5
+    _needs_confidence = True
     surveys: list[Tensor]
+    waiting: list[Tensor]
+    """The ``preds``, ``target`` and ``groups`` of small batches that are not encoded yet, one batch after another."""
     _tables: tuple[str, ...] = ("surveys",)
     """The states that hold tables of counts. A list lets the first batch decide their size."""
-    _lists: tuple[str, ...] = ()
+    _lists: tuple[str, ...] = ("waiting",)
     """The other states that grow."""
     _earlier: dict[str, Any] | None = None
     """During ``forward``, the state of the earlier batches."""
@@ -87,13 +93,34 @@ class GroupMetric(Metric):
 
     @property
     def _encoding(self) -> Encoding:
-        return Encoding(self.num_groups, self.input_type, self.ignore_index, self.decision_threshold)
+        threshold = self.decision_threshold
+        return Encoding(self.num_groups, self.input_type, self.ignore_index, threshold, self._needs_confidence)
 
-    def _encode(self, preds: Tensor, target: Tensor, *others: Any) -> Rows:
-        """Return the rows of a checked batch. What it shows about its scores is added to the state."""
+    def _add(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
+        """Add a checked batch. A small one waits for others, and a large one is encoded at once."""
+        values = max(preds.numel(), groups.numel())
+        if has_waited_enough(4, values):
+            self._encode(preds, target, groups)
+        else:
+            self.waiting.extend((preds.detach().clone(), target.clone(), groups.clone()))
+            if has_waited_enough(len(self.waiting) // 3, values):
+                self._flush()
+
+    def _flush(self) -> None:
+        """Bring the batches that wait into the stored form."""
+        batches = [self.waiting[start : start + 3] for start in range(0, len(self.waiting), 3)]
+        self.waiting.clear()
+        for _, alike in itertools.groupby(batches, lambda batch: list(map(layout_of, batch))):
+            self._encode(*map(torch.cat, zip(*alike, strict=True)))
+
+    def _encode(self, preds: Tensor, target: Tensor, groups: Tensor, *others: Any) -> None:
+        """Add the rows of a checked batch to the state, and what it shows about its scores."""
         ids = class_ids(target, inputs.num_classes(preds), self.ignore_index)
         self._add_survey(self._encoding, preds, target, ids)
-        return encode_rows(self._encoding, preds, ids, *others)
+        self._store(encode_rows(self._encoding, preds, ids, groups, *others), groups)
+
+    def _store(self, rows: Rows, groups: Tensor) -> None:
+        raise NotImplementedError
 
     def _add_survey(self, encoding: Encoding, preds: Tensor, target: Tensor, ids: Tensor) -> None:
         has_seen_logits = any(counts.is_cpu and Survey(*counts.tolist()).logits for counts in self.surveys)
@@ -106,10 +133,10 @@ class GroupMetric(Metric):
         # Untyped rows that were merged into a metric of logits are logits too.
         return found._replace(untyped=0) if self.input_type == "logits" else found
 
-    def _has_result(self, slots: Tensor) -> bool:
-        """Raise on bad values. False, with a warning, if the scores may have been misread."""
+    def _has_result(self, counts: Tensor) -> bool:
+        """Raise if the slots of ``counts`` hold bad rows. False, with a warning, if the scores may be misread."""
         if self.validate_args:
-            inputs.raise_on_faults(slots.tolist(), self.num_groups, self.input_type)
+            inputs.raise_on_faults(counts, self.num_groups, self.input_type)
         found = self._survey()
         if found.is_ambiguous:
             warn(f"{type(self).__name__} is NaN. {inputs.UNTYPED_SCORES}")
@@ -144,9 +171,6 @@ class GroupMetric(Metric):
     def reset(self) -> None:
         self._start_afresh()  # torchmetrics would empty the old lists, which its `Running` still holds
         super().reset()
-
-    def _flush(self) -> None:
-        """Bring any batches that were set aside into the stored form."""
 
     def _compact(self) -> None:
         """Keep the lists short."""
@@ -264,8 +288,15 @@ class RowStore(GroupMetric):
             return
         bins = self._bins(num_groups, labels, rows.cell.device)
         for label, own_bins in enumerate(bins):
-            ranking.add_to_bins(own_bins, of_label(rows, label))
+            ranking.add_to_bins(own_bins, _of_label(rows, label))
         self.bins[:] = [bins]
+
+    def _rankings(self, num_groups: int, labels: int = 1) -> list[ranking.Ranking]:
+        """Each label's rows so far, in the form that curves are counted from."""
+        if not self.exact:
+            return list(map(ranking.rank_bins, self._bins(num_groups, labels, self.device)))
+        rows = self._rows()
+        return [ranking.Ranking(_of_label(rows, label), num_groups) for label in range(labels)]
 
     def _bins(self, num_groups: int, labels: int, device: torch.device) -> Tensor:
         return total_of(self.bins or [ranking.empty_bins(num_groups, device).repeat(labels, 1)], device)
@@ -316,7 +347,7 @@ def _from_bits(bits: Tensor) -> Tensor:
     return bits.view(torch.float64 if bits.dtype == torch.int64 else torch.float32)
 
 
-def of_label(rows: Rows, column: int) -> Rows:
+def _of_label(rows: Rows, column: int) -> Rows:
     """One label's rows, from rows that have a column for each label."""
     if rows.cell.ndim == 1:
         return rows

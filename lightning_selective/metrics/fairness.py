@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import inputs, options, rates
-from lightning_selective.functional.rows import check_batch, first_slot
+from lightning_selective.functional.rows import Rows, check_batch, first_slot
 from lightning_selective.functional.tensors import add_counts
-from lightning_selective.metrics.base import GroupMetric, add_table, total_of
+from lightning_selective.metrics.base import GroupMetric, total_of
 
 
 class GroupFairness(GroupMetric):
@@ -37,6 +37,7 @@ class GroupFairness(GroupMetric):
     """
 
     criterion: str | None = None  # also for a metric that version 0.1 pickled
+    _needs_confidence = False
     _tables = ("surveys", "outcomes")
     outcomes: list[Tensor]
 
@@ -69,15 +70,27 @@ class GroupFairness(GroupMetric):
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add a batch, without waiting for the device."""
         check_batch(self._encoding, preds, target, groups)
-        size, classes = self.num_groups, inputs.num_classes(preds)
-        counts, rows = rates.no_outcomes(size, classes, preds.device), self._encode(preds, target, groups)
-        add_counts(counts[-inputs.NUM_SLOTS :], (rows.cell - first_slot(size)).clamp_min(inputs.IGNORED))
-        add_table(self.outcomes, rates.count_outcomes(counts, rows, groups, size, classes))
+        classes = inputs.num_classes(preds)
+        if not self.outcomes:
+            self.outcomes.append(rates.no_outcomes(self.num_groups, classes, preds.device))
+        if classes != self._classes:
+            raise ValueError(f"`preds` has {classes} classes, unlike earlier batches. Call reset() in between.")
+        self._add(preds, target, groups)
+
+    @property
+    def _classes(self) -> int:
+        return rates.by_group(self.outcomes[0], self.num_groups).shape[1]
+
+    def _store(self, rows: Rows, groups: Tensor) -> None:
+        counts = total_of(self.outcomes, groups.device)
+        add_counts(counts[-inputs.NUM_SLOTS :], (rows.cell - first_slot(self.num_groups)).clamp_min(inputs.IGNORED))
+        self.outcomes[:] = [rates.count_outcomes(counts, rows, groups, self.num_groups, self._classes)]
 
     def compute(self) -> Any:
         """The gaps on all the rows so far. Bad values raise here."""
+        self._flush()
         counts = total_of(self.outcomes or [rates.no_outcomes(self.num_groups, 2, self.device)])
-        if not self._has_result(counts[-inputs.NUM_SLOTS :]):
+        if not self._has_result(counts):
             counts = torch.zeros_like(counts)
         gaps = rates.fairness_gaps(rates.rates_from_table(rates.by_group(counts, self.num_groups)))
         return gaps if self.criterion is None else gaps[self.criterion]

@@ -91,15 +91,17 @@ class Predictions(NamedTuple):
 
 def join(batches: Sequence[Predictions]) -> Predictions:
     """Concatenate batches. A column that only some of the batches have is left out."""
-    first = batches[0]
-    if len(batches) == 1:
+    return batches[0] if len(batches) == 1 else Predictions._make(map(_joined, zip(*batches, strict=True)))
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """One field of several batches."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return {key: torch.cat([part[key] for part in parts]) for key in first}
+    if not isinstance(first, Tensor):
         return first
-    columns: dict[str, Any] = {}
-    for name, parts in zip(first._fields, zip(*batches, strict=True), strict=True):
-        if any(isinstance(part, Tensor) for part in parts):
-            columns[name] = None if any(part is None for part in parts) else torch.cat(parts)
-    groups = {key: torch.cat([batch.groups[key] for batch in batches]) for key in first.groups}
-    return first._replace(groups=groups, **columns)
+    return None if any(part is None for part in parts) else torch.cat(list(parts))
 
 
 def layout_of(column: Tensor) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The selective metrics. Besides their own options, all take those of `SelectiveCurve`."""
 
-from itertools import groupby
 from typing import Any, Literal
 
 import torch
@@ -9,11 +8,10 @@ from torch import Tensor
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.curves import SelectiveCurves, areas_from_ranking, curves_from_ranking
 from lightning_selective.functional.options import InputType, Numbers
-from lightning_selective.functional.ranking import Ranking, check_binned_groups, rank_bins
-from lightning_selective.functional.rows import check_batch, check_own_confidence, no_rows
+from lightning_selective.functional.ranking import Ranking, check_binned_groups
+from lightning_selective.functional.rows import Rows, check_batch, check_own_confidence, no_rows
 from lightning_selective.functional.tensors import moved
-from lightning_selective.metrics.base import RowStore, has_waited_enough
-from lightning_selective.metrics.predictions import layout_of
+from lightning_selective.metrics.base import RowStore
 
 _MARK = torch.ones(1, dtype=torch.bool)
 
@@ -27,8 +25,6 @@ class SelectiveMetric(RowStore):
     """Holds a mark once there is a row that is not known to be a positive or a negative."""
     own_confidence: list[Tensor]
     """Holds a mark once a batch came with a confidence."""
-    waiting: list[Tensor]
-    """The ``preds``, ``target`` and ``groups`` of small batches that are not encoded yet, one batch after another."""
 
     def __init__(
         self,
@@ -69,38 +65,27 @@ class SelectiveMetric(RowStore):
             self.not_binary[:] = [_MARK]
         if confidence is not None:
             self.own_confidence[:] = [_MARK]
-        values = max(preds.numel(), groups.numel())
-        if confidence is None and clusters is None and not has_waited_enough(4, values):
-            self.waiting.extend((preds.detach().clone(), target.clone(), groups.clone()))
-            if has_waited_enough(len(self.waiting) // 3, values):
-                self._flush()
+        if confidence is None and clusters is None:
+            self._add(preds, target, groups)
         else:
-            self._keep(self._encode(preds, target, groups, confidence, clusters), self.num_groups)
+            self._encode(preds, target, groups, confidence, clusters)
 
-    def _flush(self) -> None:
-        batches = list(zip(self.waiting[0::3], self.waiting[1::3], self.waiting[2::3], strict=True))
-        self.waiting.clear()
-        for _, alike in groupby(batches, lambda batch: list(map(layout_of, batch))):
-            self._keep(self._encode(*map(torch.cat, zip(*alike, strict=True))), self.num_groups)
+    def _store(self, rows: Rows, groups: Tensor) -> None:
+        self._keep(rows, self.num_groups)
 
-    def compute(self) -> Any:
-        """The metric on all the rows so far. Bad values raise here."""
+    def _ranking(self) -> Ranking:
+        """All the rows so far, or none if their scores may be misread. Bad values raise here."""
         self._flush()
-        if self.exact:
-            ranked = Ranking(self._rows(), self.num_groups)
-        else:
-            ranked = rank_bins(self._bins(self.num_groups, 1, self.device)[0])
-        is_whole = self._earlier is None  # one of many small batches may part its classes by chance
+        (ranked,) = self._rankings(self.num_groups)
         if not self._has_result(ranked.slots):
-            ranked = Ranking(no_rows(ranked.device), self.num_groups)
-        elif self.validate_args and is_whole and self.own_confidence and not self.not_binary:
+            return Ranking(no_rows(ranked.device), self.num_groups)
+        is_whole = self._earlier is None  # one of many small batches may part its classes by chance
+        if self.validate_args and is_whole and self.own_confidence and not self.not_binary:
             check_own_confidence(ranked.rows, self.num_groups, ranked.copies)
-        return self._value(ranked)
+        return ranked
 
-    def _value(self, ranked: Ranking) -> Any:
-        raise NotImplementedError
-
-    def _curves(self, ranked: Ranking, coverages: tuple[float, ...]) -> SelectiveCurves:
+    def _curves(self, *coverages: float) -> SelectiveCurves:
+        ranked = self._ranking()
         curves = curves_from_ranking(ranked, coverages, self.group_weights, binary=not self.not_binary)
         return moved(curves, ranked.device)
 
@@ -139,8 +124,9 @@ class SelectiveCurve(SelectiveMetric):
         super().__init__(num_groups, exact=exact, **kwargs)
         self.coverages = options.check_coverages(coverages, self.num_groups)
 
-    def _value(self, ranked: Ranking) -> SelectiveCurves:
-        return self._curves(ranked, self.coverages)
+    def compute(self) -> SelectiveCurves:
+        """The metric on all the rows so far. Bad values raise here."""
+        return self._curves(*self.coverages)
 
     def plot(self, val: SelectiveCurves | None = None, ax: Any = None, *, group_names: list[str] | None = None) -> Any:
         """Draw group accuracy against average coverage on ``ax``, or on a new figure. Returns (figure, axes)."""
@@ -154,9 +140,6 @@ class _AtCoverage(SelectiveMetric):
     def __init__(self, num_groups: int, *, coverage: float = 1.0, **kwargs: Any) -> None:
         super().__init__(num_groups, **kwargs)
         self.coverage = options.check_float("coverage", coverage, "(0, 1]")
-
-    def _point(self, ranked: Ranking) -> SelectiveCurves:
-        return self._curves(ranked, (self.coverage,))
 
 
 class GroupSelectiveAccuracy(_AtCoverage):
@@ -172,8 +155,9 @@ class GroupSelectiveAccuracy(_AtCoverage):
     higher_is_better = True
     plot_legend_name = "Group"
 
-    def _value(self, ranked: Ranking) -> Tensor:
-        return self._point(ranked).group_accuracy[:, 0]
+    def compute(self) -> Tensor:
+        """The metric on all the rows so far. Bad values raise here."""
+        return self._curves(self.coverage).group_accuracy[:, 0]
 
 
 class WorstGroupAccuracy(_AtCoverage):
@@ -188,8 +172,9 @@ class WorstGroupAccuracy(_AtCoverage):
 
     higher_is_better = True
 
-    def _value(self, ranked: Ranking) -> Tensor:
-        return self._point(ranked).worst_group_accuracy[0]
+    def compute(self) -> Tensor:
+        """The metric on all the rows so far. Bad values raise here."""
+        return self._curves(self.coverage).worst_group_accuracy[0]
 
 
 class ReferenceGap(_AtCoverage):
@@ -220,8 +205,9 @@ class ReferenceGap(_AtCoverage):
         self.reference = options.check_choice("reference", reference, ("agnostic", "robin_hood"))
         self.group = None if group is None else options.check_int("group", group, 0, self.num_groups - 1)
 
-    def _value(self, ranked: Ranking) -> Tensor:
-        point = self._point(ranked)
+    def compute(self) -> Tensor:
+        """The metric on all the rows so far. Bad values raise here."""
+        point = self._curves(self.coverage)
         gaps = point.agnostic_gap if self.reference == "agnostic" else point.robin_hood_gap
         return gaps[point.worst_group if self.group is None else self.group, 0]
 
@@ -241,8 +227,9 @@ class SelectiveEqualizedOdds(_AtCoverage):
     def __init__(self, num_groups: int, *, coverage: float = 0.8, **kwargs: Any) -> None:
         super().__init__(num_groups, coverage=coverage, **kwargs)
 
-    def _value(self, ranked: Ranking) -> Tensor:
-        return self._point(ranked).selective_equalized_odds[0]
+    def compute(self) -> Tensor:
+        """The metric on all the rows so far. Bad values raise here."""
+        return self._curves(self.coverage).selective_equalized_odds[0]
 
 
 class RiskCoverageArea(SelectiveMetric):
@@ -263,7 +250,9 @@ class RiskCoverageArea(SelectiveMetric):
         self.generalized = options.check_bool("generalized", generalized)
         self.per_group = options.check_bool("per_group", per_group)
 
-    def _value(self, ranked: Ranking) -> Tensor:
+    def compute(self) -> Tensor:
+        """The metric on all the rows so far. Bad values raise here."""
+        ranked = self._ranking()
         areas = moved(areas_from_ranking(ranked, self.group_weights), ranked.device)
         if self.per_group:
             return areas.group_augrc if self.generalized else areas.group_aurc

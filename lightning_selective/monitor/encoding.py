@@ -172,20 +172,20 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]
         encoding = Encoding(len(scheme.names), batch.input_type, LEFT_OUT, threshold)
         pieces.append(encode_rows(encoding, preds, target, assigned.groups, confidence, clusters, batch.classes))
 
-    rows, stored_target = pieces[0], None
+    rows = pieces[0]._replace(table_rows=batch.groups.get(TABLE_ROW))
     if not scheme.overlaps:
         rows = rows._replace(members=None)
     if rows.members is not None and not task.exact:
         raise ValueError("exact=False keeps no rows, so it takes only group ids. Use exact=True.")
-    if classes != 2 or batch.classes is not None:
-        stored_target = label.to(torch.int16 if classes < 2**15 else torch.int32)
+    if classes == 2 and batch.classes is None:
+        rows = rows._replace(target=None)  # the cells say it
+    else:
         _add_outcomes(outcomes, task, classes, rows, assigned.groups)
     if task.labels is not None:
         confidences, cells, members, *_ = zip(*pieces, strict=True)
         rows = rows._replace(confidence=torch.stack(confidences, 1), cell=torch.stack(cells, 1))
         if scheme.is_crossed and rows.members is not None:
             rows = rows._replace(members=torch.stack(members, 1))
-    rows = rows._replace(target=stored_target, table_rows=batch.groups.get(TABLE_ROW))
 
     faults = label.new_zeros(1 + 2 * len(scheme.keys))
     is_counted = (by_label != LEFT_OUT).any(1)

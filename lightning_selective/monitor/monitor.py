@@ -12,7 +12,7 @@ from lightning_selective.errors import warn
 from lightning_selective.functional import inputs, options, rates
 from lightning_selective.functional.curves import curves_from_ranking
 from lightning_selective.functional.inputs import LEFT_OUT, NO_CLASSES, UNTYPED_SCORES, BadValuesError
-from lightning_selective.functional.ranking import Ranking, rank_bins
+from lightning_selective.functional.ranking import Ranking
 from lightning_selective.functional.rows import (
     NO_CLUSTER,
     SOFT_TARGETS,
@@ -24,7 +24,7 @@ from lightning_selective.functional.rows import (
 from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.base import RowStore, add_table, has_waited_enough, of_label, total_of
+from lightning_selective.metrics.base import RowStore, add_table, has_waited_enough, total_of
 from lightning_selective.metrics.predictions import LARGE_BATCH, UNTRACED, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.encoding import ScoreKind, check_outputs, encode, from_arguments
@@ -73,7 +73,9 @@ class SelectiveMonitor(RowStore):
     _lists = (*_columns, "notes")
     _tables = ("surveys", "bins", "cell_faults", "outcomes")
     cell_faults: list[Tensor]
+    """Counts of rows with a missing or bad value in a group column, as `encode` gives them."""
     outcomes: list[Tensor]
+    """The outcomes by class, as in `rates.no_outcomes`, where the rows' cells cannot show them."""
     notes: list[Tensor]
     """The `ScoreKind` of the batches, as the bytes of JSON objects, so that it is merged like any state."""
     _kind: ScoreKind | None = None
@@ -101,14 +103,9 @@ class SelectiveMonitor(RowStore):
         ignore_index: int | None = LEFT_OUT,
         **kwargs: Any,
     ) -> None:
+        scheme = scheme_of(num_groups, groups, group_names, crossed=cross_with_label)
         self._task: Task = kwargs.pop("_task", None) or Task.checked(
-            scheme_of(num_groups, groups, group_names, crossed=cross_with_label),
-            coverages,
-            group_weights=group_weights,
-            exact=exact,
-            labels=labels,
-            decision_threshold=decision_threshold,
-            min_gap=min_gap,
+            scheme, coverages, group_weights, exact, labels, decision_threshold, min_gap
         )
         super().__init__(len(self._task.scheme.names), input_type, ignore_index, True, **kwargs)
 
@@ -213,10 +210,7 @@ class SelectiveMonitor(RowStore):
         """Raise if the batches so far are miswired, or hold bad ``values``. NaN scores are the model's own affair."""
         self._flush()
         if values and self._kind is not None:
-            task = self._kind.settle(self._task)
-            slots = total_of([ranking.slots for ranking in self._rankings(task, self._kind)]).tolist()
-            slots[inputs.BAD_PREDS] = 0
-            _raise_on_faults(task, self._kind, slots, self.cell_faults[0].tolist())
+            self._checked_rankings(self._kind.settle(self._task), self._kind, allows_nan=True)
 
     def finish(self, source: str = "", **fields: Any) -> Report:
         """Compute and reset. Bad values give a blank report. ``source`` says where the predictions came from."""
@@ -245,6 +239,7 @@ class SelectiveMonitor(RowStore):
 
     def _report(self, source: str = "") -> Report:
         """The report, or a blank one that names the problem."""
+        self._compact()
         kinds = dict.fromkeys(ScoreKind(*from_json_bytes(note)["kind"]) for note in self.notes)
         kind = next(iter(kinds), ScoreKind())
         task = kind.settle(self._task)
@@ -254,37 +249,46 @@ class SelectiveMonitor(RowStore):
                 raise BadValuesError(
                     f"The processes or batches have different numbers of classes, or kinds of scores: {found}."
                 )
-            rankings = self._rankings(task, kind)
-            reading = self._check_and_describe(task, kind, rankings, source)
+            rankings = self._checked_rankings(task, kind)
+            if self._survey().is_ambiguous:
+                raise BadValuesError(UNTYPED_SCORES)
+            if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(self._rows(), task):
+                for each in rankings:  # the clusters are batch rows, which the step moved but did not repeat
+                    each.rows = each.rows._replace(clusters=None)
+            reading = self._describe(task, kind, rankings, source)
             reports = [self._report_of(task, kind, column, each, reading) for column, each in enumerate(rankings)]
         except BadValuesError as error:
             return Report.blank(task, Rule(kind.classes), source, str(error))
         return reports[0] if task.labels is None else Report.over(dict(zip(task.labels, reports, strict=True)))
 
-    def _rankings(self, task: Task, kind: ScoreKind) -> list[Ranking]:
-        """Each label's rows, in the form that curves are counted from."""
-        num_groups, num_labels = len(task.scheme.names), len(task.decision_thresholds)
-        if not self.exact:
-            return list(map(rank_bins, self._bins(num_groups, num_labels, self.device)))
-        rows = self._rows()
-        if task.cluster is None and kind.cluster_name is None and not _repeats_a_cluster(rows, num_groups):
-            rows = rows._replace(clusters=None)  # they are batch rows, which the step moved but did not repeat
-        return [Ranking(of_label(rows, column), num_groups) for column in range(num_labels)]
+    def _checked_rankings(self, task: Task, kind: ScoreKind, allows_nan: bool = False) -> list[Ranking]:
+        """Each label's rows. Raise if any of them has a bad value."""
+        scheme = task.scheme
+        for untraced, *by_column in map(Tensor.tolist, self.cell_faults):
+            if untraced:
+                raise BadValuesError(UNTRACED.format(untraced))
+            for key, unlisted in zip(scheme.keys, by_column[len(scheme.keys) :], strict=True):
+                if unlisted:
+                    raise BadValuesError(scheme.unlisted_message(key, unlisted))
+        rankings = self._rankings(len(scheme.names), len(task.decision_thresholds))
+        slots = torch.stack([ranking.slots for ranking in rankings]).sum(0)
+        if allows_nan:
+            slots[inputs.BAD_PREDS] = 0
+        if kind.classes == NO_CLASSES and slots[inputs.BAD_TARGET]:
+            raise BadValuesError(_GRADED.format(slots[inputs.BAD_TARGET]))
+        inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)
+        return rankings
 
-    def _check_and_describe(self, task: Task, kind: ScoreKind, rankings: list[Ranking], source: str) -> str:
-        """Raise if the rows cannot be counted. Otherwise say what was read, for `Report.reading`."""
-        scheme, survey = task.scheme, self._survey()
-        slots = total_of([ranking.slots for ranking in rankings]).tolist()
-        cell_faults = total_of([torch.zeros(1 + 2 * len(scheme.keys)).long(), *self.cell_faults]).tolist()
-        _raise_on_faults(task, kind, slots, cell_faults)
-        if survey.is_ambiguous:
-            raise BadValuesError(UNTYPED_SCORES)
-
-        rows = sum(int(ranking.total[-1].sum()) for ranking in rankings)
+    def _describe(self, task: Task, kind: ScoreKind, rankings: list[Ranking], source: str) -> str:
+        """Say what was read, for `Report.reading`."""
+        scheme = task.scheme
+        rows = sum(ranking.total[-1].sum() for ranking in rankings)
+        left_out = sum(ranking.slots[inputs.IGNORED] for ranking in rankings) if rows else 0
         unit = "rows" if task.labels is None else f"entries of {len(rankings)} labels"
-        missing = [f"{size:,} without {key!r}" for key, size in zip(scheme.keys, cell_faults[1:], strict=False) if size]
-        left_out = slots[inputs.IGNORED] if rows else 0
-        parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out", ", ".join(missing)]
+        parts = [source, f"{rows:,} {unit} counted, {left_out:,} left out"]
+        for faults in self.cell_faults:
+            missing = zip(scheme.keys, faults[1:], strict=False)
+            parts.append(", ".join(f"{size:,} without {key!r}" for key, size in missing if size))
         if rankings[0].rows.clusters is not None:
             name = kind.cluster_name if task.cluster is None else task.cluster
             parts.append(f"clustered by {'batch row' if name is None else repr(name)}")
@@ -296,7 +300,7 @@ class SelectiveMonitor(RowStore):
             if kind.is_pooled and kind.classes != NO_CLASSES:
                 instead = f"with over {MAX_CLASS_GROUPS:,} classes {instead}"
             sentences.append(_NO_GROUPS.format(instead))
-        if survey.soft:
+        if self._survey().soft:
             sentences.append(SOFT_TARGETS)
         return " ".join(sentences)
 
@@ -320,12 +324,11 @@ class SelectiveMonitor(RowStore):
             table, predicted = ranking.total.new_zeros(size, 2, 4), None
         by_class = None if predicted is None else table[:, :, :2].sum(0)
         is_large = table[:, :, :2].sum((1, 2), keepdim=True) >= min_rows
-        group_rates = rates.rates_from_table(table * is_large)
+        criteria = rates.fairness_gaps(rates.rates_from_table(table * is_large))
 
         threshold = task.decision_thresholds[column]
         rule = Rule(kind.classes, kind.input_type, threshold, kind.confidence, None if task.labels is None else column)
         held_out = ranking.rows if self.exact else None
-        criteria = rates.fairness_gaps(group_rates)
         return Report(task, curves, criteria, rule, predicted, held_out, reading, class_counts=by_class)
 
     def plot(self, val: Report | None = None, ax: Any = None) -> Any:
@@ -336,26 +339,13 @@ class SelectiveMonitor(RowStore):
         return plot_panel(summarize_report(self.compute() if val is None else val), "accuracy", ax)
 
 
-def _repeats_a_cluster(rows: Rows, num_groups: int) -> bool:
+def _repeats_a_cluster(rows: Rows, task: Task) -> bool:
     """Whether any cluster has more than one counted row."""
     if rows.clusters is None:
         return False
     for part in (slice(4096), slice(None)):  # a start that repeats one spares sorting them all
-        clusters, is_valid = rows.clusters[part], rows.cell[part] < first_slot(num_groups)
+        clusters, is_valid = rows.clusters[part], rows.cell[part] < first_slot(len(task.scheme.names))
         shared = clusters[(clusters != NO_CLUSTER) & is_valid.reshape(len(clusters), -1).any(1)]
         if len(shared.unique()) < len(shared):
             return True
     return False
-
-
-def _raise_on_faults(task: Task, kind: ScoreKind, slots: list[int], cell_faults: list[int]) -> None:
-    """``slots`` has the counts of bad values, and ``cell_faults`` is as `encode` gives it."""
-    scheme = task.scheme
-    if cell_faults[0]:
-        raise BadValuesError(UNTRACED.format(cell_faults[0]))
-    for key, rows in zip(scheme.keys, cell_faults[1 + len(scheme.keys) :], strict=True):
-        if rows:
-            raise BadValuesError(scheme.unlisted_message(key, rows))
-    if kind.classes == NO_CLASSES and slots[inputs.BAD_TARGET]:
-        raise BadValuesError(_GRADED.format(slots[inputs.BAD_TARGET]))
-    inputs.raise_on_faults(slots, len(scheme.names), kind.input_type)
