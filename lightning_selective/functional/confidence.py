@@ -83,9 +83,8 @@ def _best_class(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         by_class = torch.stack(logits.unbind(1)).clamp_(-largest, largest)
         top = by_class.amax(0)
         index = torch.arange(logits.shape[1], dtype=top.dtype, device=top.device).unsqueeze(1)
-        best = (
-            (top - by_class).sign_().add_(index, alpha=1 / 16).amin(0).mul_(16).long()
-        )  # the others come to 1 or more
+        ranks = (top - by_class).sign_().add_(index, alpha=1 / 16)  # index / 16 at the top, and 1 or more below it
+        best = ranks.amin(0).mul_(16).long()
     else:
         by_class = logits.clamp(-largest, largest).t()  # two infinite logits then tie
         top, best = by_class.max(0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Record = TypeVar("Record", bound=tuple)
+_MANY_ROWS = 2**15
 
 
 def wide_float(device: torch.device) -> torch.dtype:
@@ -59,7 +60,7 @@ def from_json_bytes(encoded: Tensor) -> Any:
 
 def are_many(values: Tensor) -> bool:
     """Whether it pays to look at the values first, and then do less. On the CPU, that waits for nothing."""
-    return values.is_cpu and len(values) >= 2**15
+    return values.is_cpu and len(values) >= _MANY_ROWS
 
 
 def nan_max(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from toys import as_batch, assert_close, assert_same_curves
 
 from lightning_selective import Groups, evaluate
 from lightning_selective import functional as F
-from lightning_selective.functional import ranking
+from lightning_selective.functional import tensors
 
 INF, NAN = math.inf, math.nan
 EXAMPLE = [(c, c != 2, 0) for c in (9, 8, 7, 5, 3, 2)] + [
@@ -54,7 +54,7 @@ def test_worked_example(coverage, weights, expected):
 @pytest.mark.parametrize("histogram", [False, True])
 def test_every_curve_matches_the_literal_definition(histogram, monkeypatch):
     if histogram:  # the path that many rows take on the CPU
-        monkeypatch.setattr(ranking, "_MANY_ROWS", 0)
+        monkeypatch.setattr(tensors, "_MANY_ROWS", 1)
     for seed in range(60):
         rows, num_groups, weights = random_case(seed + 1000 * histogram)
         wanted = [Fraction(k, 20) for k in random.Random(seed).choices(range(1, 21), k=5)]
