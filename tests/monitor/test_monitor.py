@@ -346,7 +346,8 @@ def test_a_sample_of_pixels_weighs_early_and_late_batches_alike(monkeypatch):
         monitor.check()
     with pytest.warns(UserWarning, match="rests on a sample"):
         report = monitor.finish()
-    assert_close([report.curves.accuracy[0], report.rates.accuracy[0]], [1 / 8, 1 / 8], 0.02)
+    wrong, correct = report.class_counts.sum(0)
+    assert_close([report.curves.accuracy[0], correct / (wrong + correct)], [1 / 8, 1 / 8], 0.02)
 
 
 def test_two_predicted_classes_need_exact_mode():
