@@ -15,7 +15,7 @@ from lightning_selective.monitor.tracing import private
 from lightning_selective.monitor.tracing.patches import CALL, Patches
 from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.values import Layer, Lineage, Value, union
+from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Value, union
 
 _METRIC_PACKAGES = ("torchmetrics.classification", "torchmetrics.segmentation", "lightning_selective.metrics")
 # These compute differently under any torch function mode.
@@ -84,12 +84,8 @@ class Networks:
             if module is self._named:
                 tracer.named_layers.append(tracer.last_layer)
             if not self._has_learned:
-                # It only makes scores if each output comes from a new layer, and nothing is predicted or compared.
-                are_new = all(value.layers and value.layers.isdisjoint(union(inputs, "layers")) for value in outputs)
-                comparisons = union(inputs + outputs, "comparisons").union(tracer.comparisons.found[start:])
-                predicts = any(value.source for value in inputs + outputs)
                 was_traced = method in self._known and not self._known[method][1]
-                if was_traced or predicts or not are_new or not all(each.is_internal for each in comparisons):
+                if was_traced or not _only_makes_scores(inputs, outputs, tracer.comparisons.found[start:]):
                     outputs = []
                 if outputs and not tracer.keeps_features:  # The calls inside it will be skipped with it.
                     del self._called[called:]
@@ -107,6 +103,14 @@ class Networks:
                 layer.operands = ()
         self._methods = {*self._called, *(each for each in self._methods if _is_opaque(each[0]))}
         self._called, self._has_learned = [], True
+
+
+def _only_makes_scores(inputs: list[Value], outputs: list[Value], made: list[Comparison]) -> bool:
+    """Tell whether each output of a call comes from a new layer, and nothing is predicted or compared in it."""
+    given, values = union(inputs, "layers"), inputs + outputs
+    if any(value.source for value in values) or any(not value.layers or value.layers & given for value in outputs):
+        return False
+    return all(each.is_internal for each in union(values, "comparisons").union(made))
 
 
 def _as_part_of_the_model(tracer: Tracer, inputs: list[Value], result: Any) -> list[Value]:

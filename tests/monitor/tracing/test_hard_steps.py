@@ -1,152 +1,23 @@
-"""Validation steps that are hard to read, each against a literal count.
+"""Validation steps that are hard to read, each against a literal count."""
 
-A case is a step ``(module, batch, index)`` and its truth, which gives ``(logits, target, group)``. Where the step
-decides otherwise than by the logits' argmax, the truth gives ``(None, target, group, predicted classes)``. A case with
-``may_refuse`` also holds if the callback gives no number.
-"""
-
-import functools
 import io
-import math
 
 import pytest
-import pytorch_lightning as pl
 import torch
 import torchmetrics as tm
+from step_cases import Cases, K, T, W, binary, binary_pixels, having, lin, pixels, plain, segmented, tagged, tokens
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
-from toys import trainer, watch
 
-N, D, K, T = 300, 8, 4, 6  # rows, features, classes, tokens
-W = torch.randn(K, D, generator=torch.Generator().manual_seed(0))
-CASES = {}
-
-
-@functools.cache
-def data(sort):
-    """Each row has inputs and labels for several tasks, so that a reader can pick the wrong ones."""
-    generator = torch.Generator().manual_seed(1)
-
-    def noise(*shape):
-        return torch.randn(*shape, generator=generator)
-
-    x = noise(N, D)
-    y = (x @ W.T + noise(N, K)).argmax(1)
-    tokens = noise(N, T, D)
-    tags = (tokens @ W.T + noise(N, T, K)).argmax(2)
-    lengths = torch.randint(2, T + 1, (N,), generator=generator)
-    images = noise(N, D, 5, 5)
-    pixels = (torch.einsum("ndhw,kd->nhwk", images, W) + noise(N, 5, 5, K)).argmax(3)
-    columns = {
-        "x": x,
-        "y": y,
-        "yb": (x @ W[0] + noise(N) > 0).long(),
-        "y2": (x @ W[:3].T + 2 * noise(N, 3)).argmax(1),
-        "xs": tokens,
-        "ys": tags,
-        "mask": (torch.arange(T) < lengths[:, None]).long(),
-        "img": images,
-        "seg": pixels,
-        "segb": (torch.einsum("ndhw,d->nhw", images, W[0]) + noise(N, 5, 5) > 0).float()[:, None],
-        "reg": x @ W[0] + noise(N),
-        "w": torch.rand(N, generator=generator) + 0.1,
-        "ok": torch.rand(N, generator=generator) > 0.3,
-        "ml": (x @ W.T + noise(N, K) > 0).float(),
-        "group": torch.randint(3, (N,), generator=generator),
-    }
-    order = columns[sort].argsort() if sort else range(N)
-    return [{key: column[row] for key, column in columns.items()} for row in order]
-
-
-def lin(outputs, noise, seed):
-    """A layer that is nearly right."""
-    layer = nn.Linear(D, outputs)
-    layer.weight.data = W[:outputs] + noise * torch.randn(outputs, D, generator=torch.Generator().manual_seed(seed))
-    layer.bias.data.zero_()
-    return layer
-
-
-class Heads(pl.LightningModule):
-    def __init__(self, step, init):
-        super().__init__()
-        torch.manual_seed(0)
-        self._step = step
-        self.net, self.other = (nn.Sequential(nn.Identity(), each) for each in (lin(K, 0.5, 1), lin(K, 1.2, 2)))
-        self.third, self.h2, self.two = lin(K, 0.9, 3), lin(3, 0.7, 5), lin(2, 0.6, 7)
-        self.bin, self.att = lin(1, 0.6, 4), lin(1, 1, 6)
-        self.conv, self.convb = nn.Conv2d(D, K, 1), nn.Conv2d(D, 1, 1)
-        for conv, layer in (self.conv, self.net[1]), (self.convb, self.bin):
-            conv.weight.data, conv.bias.data = layer.weight.data[..., None, None].clone(), layer.bias.data.clone()
-        if init:
-            init(self)
-
-    def forward(self, x):
-        return self.net(x)
-
-    def validation_step(self, batch, index):
-        return self._step(self, batch, index)
-
-
-def case(truth, init=None, sort=None, batch_size=32, may_refuse=False):
-    def register(step):
-        CASES[step.__name__] = step, truth, init, sort, batch_size, may_refuse
-        return step
-
-    return register
-
-
-@torch.no_grad()
-def literal(module, loader, truth):
-    """Each group's rows and correct rows, and the accuracy at 80% coverage where the truth has logits."""
-    parts = []
-    for index, batch in enumerate(loader):
-        if (found := truth(module.eval(), batch, index)) is None:
-            continue
-        logits, target, group, *own = found
-        if own:
-            predicted, confidence = own[0], torch.zeros(len(target))
-        elif logits.ndim == 1:
-            predicted, confidence = (logits > 0).long(), logits.abs()
-        else:
-            predicted, confidence = logits.argmax(1), logits.double().softmax(1).amax(1)
-        parts.append((predicted == target.long(), confidence.double(), group))
-    correct, confidence, group = map(torch.cat, zip(*parts, strict=True))
-    threshold = confidence.sort(descending=True).values[math.ceil(0.8 * len(correct) - 1e-9) - 1]
-    at_80 = float(correct[confidence >= threshold].float().mean()) if confidence.any() else None
-    return group.bincount(minlength=3).tolist(), group[correct].bincount(minlength=3).tolist(), at_80
+CASES = Cases()
+case = CASES.add
 
 
 # Truths, and parts that several steps share
 
 
-def plain(m, b, i):
-    return m(b["x"]), b["y"], b["group"]
-
-
-def binary(m, b, i):
-    return m.bin(b["x"])[:, 0], b["yb"], b["group"]
-
-
 def acc(z, y):
     return (z.argmax(-1) == y).float().mean()
-
-
-def tokens(m, b, i):
-    k = b["mask"].bool()
-    return m(b["xs"])[k], b["ys"][k], b["group"][:, None].expand_as(k)[k]
-
-
-def pixels(m, b, i):
-    return m.conv(b["img"]).permute(0, 2, 3, 1).reshape(-1, K), b["seg"].reshape(-1), b["group"].repeat_interleave(25)
-
-
-def binary_pixels(m, b, i):
-    return m.convb(b["img"]).reshape(-1), b["segb"].reshape(-1), b["group"].repeat_interleave(25)
-
-
-def attach(**k):
-    return lambda s: [setattr(s, a, f()) for a, f in k.items()]
 
 
 def ensemble(m, b):
@@ -183,13 +54,11 @@ class Gated(nn.Module):
 
 
 def tokens_but_class_0(m, b, i):
-    k = b["ys"] != 0
-    return m(b["xs"])[k], b["ys"][k], b["group"][:, None].expand_as(k)[k]
+    return tokens(m(b["xs"]), b["ys"], b["ys"] != 0, b["group"])
 
 
 def next_tokens(m, b, i):
-    k = b["mask"][:, 1:].bool()
-    return m(b["xs"])[:, :-1][k], b["ys"][:, 1:][k], b["group"][:, None].expand_as(k)[k]
+    return tokens(m(b["xs"])[:, :-1], b["ys"][:, 1:], b["mask"][:, 1:].bool(), b["group"])
 
 
 def gpt():
@@ -202,12 +71,8 @@ def gpt():
 
 
 def of_gpt(m, b, i):
-    k = b["mask"][:, 1:].bool()
-    return (
-        m.g(b["ys"], attention_mask=b["mask"]).logits[:, :-1][k],
-        b["ys"][:, 1:][k],
-        b["group"][:, None].expand_as(k)[k],
-    )
+    logits = m.g(b["ys"], attention_mask=b["mask"]).logits
+    return tokens(logits[:, :-1], b["ys"][:, 1:], b["mask"][:, 1:].bool(), b["group"])
 
 
 def allowed_scores(m, b):
@@ -322,7 +187,7 @@ def timm_topk(m, b, i):
 
 @case(
     plain,
-    attach(
+    having(
         a=lambda: tm.MetricCollection(
             [
                 tm.Accuracy("multiclass", num_classes=K),
@@ -341,7 +206,7 @@ def own_threshold(m, b, i):
     m.log("acc", ((m.bin(b["x"])[:, 0].sigmoid() > 0.15).long() == b["yb"]).float().mean())
 
 
-@case(thresholded, attach(a=lambda: tm.Accuracy("binary", threshold=0.15)))
+@case(thresholded, having(a=lambda: tm.Accuracy("binary", threshold=0.15)))
 def tm_threshold(m, b, i):
     m.a(m.bin(b["x"])[:, 0].sigmoid(), b["yb"])
     m.log("acc", m.a)
@@ -407,36 +272,36 @@ def skips_batches(m, b, i):
         m.log("loss", F.cross_entropy(m(b["x"]), b["y"]))
 
 
-@case(plain, attach(s=Gated))
+@case(plain, having(s=Gated))
 def net_routes_rows(m, b, i):
     z, o = m.s(b["x"])
     m.log("loss", F.cross_entropy(z, b["y"][o]))
 
 
-@case(plain, attach(s=lambda: nn.Sequential(lin(K, 0.5, 1), nn.Softmax(1))))
+@case(plain, having(s=lambda: nn.Sequential(lin(K, 0.5, 1), nn.Softmax(1))))
 def net_ends_softmax(m, b, i):
     m.log("acc", acc(m.s(b["x"]), b["y"]))
 
 
-@case(plain, attach(s=lambda: nn.Sequential(lin(K, 0.5, 1), nn.LogSoftmax(1))))
+@case(plain, having(s=lambda: nn.Sequential(lin(K, 0.5, 1), nn.LogSoftmax(1))))
 def net_ends_logsoftmax(m, b, i):
     z = m.s(b["x"])
     m.log("l", F.nll_loss(z, b["y"]))
     m.log("acc", z.max(1)[1].eq(b["y"]).float().mean())
 
 
-@case(tokens)
+@case(tagged)
 def token_ignore(m, b, i):
     m.log("loss", F.cross_entropy(m(b["xs"]).transpose(1, 2), b["ys"].masked_fill(b["mask"] == 0, -100)))
 
 
-@case(tokens)
+@case(tagged)
 def token_masked_and(m, b, i):
     k = b["mask"].bool()
     m.log("acc", ((m(b["xs"]).argmax(-1) == b["ys"]) & k).sum() / k.sum())
 
 
-@case(tokens, may_refuse=True)
+@case(tagged, may_refuse=True)
 def token_per_row_loop(m, b, i):
     p = m(b["xs"]).argmax(-1)
     m.log(
@@ -458,7 +323,7 @@ def causal_shift(m, b, i):
     m.log("loss", F.cross_entropy(m(b["xs"])[:, :-1].reshape(-1, K), y[:, 1:].reshape(-1)))
 
 
-@case(of_gpt, attach(g=gpt))
+@case(of_gpt, having(g=gpt))
 def hf_gpt2(m, b, i):
     m.log("loss", m.g(b["ys"], attention_mask=b["mask"], labels=b["ys"].masked_fill(b["mask"] == 0, -100)).loss)
 
@@ -470,7 +335,7 @@ def dice_binary(m, b, i):
     m.log("dice", 2 * (p * y).sum() / (p.sum() + y.sum()))
 
 
-@case(pixels, may_refuse=True)
+@case(segmented, may_refuse=True)
 def fcn_pixel_acc_labeled(m, b, i):
     p = m.conv(b["img"]).argmax(1) + 1
     y = b["seg"] + 1
@@ -626,18 +491,12 @@ def mae_of_classes(m, b, i):
     m.log("mae", (m(b["x"]).argmax(1) - b["y"]).abs().float().mean())
 
 
-@case(
-    lambda m, b, i: (
-        with_flip(m, b).log().permute(0, 2, 3, 1).reshape(-1, K),
-        b["seg"].reshape(-1),
-        b["group"].repeat_interleave(25),
-    )
-)
+@case(lambda m, b, i: pixels(with_flip(m, b).log(), b["seg"], b["group"]))
 def flip_tta_pixels(m, b, i):
     m.log("acc", (with_flip(m, b).argmax(1) == b["seg"]).float().mean())
 
 
-@case(plain, attach(a=lambda: tm.wrappers.ClasswiseWrapper(tm.Accuracy("multiclass", num_classes=K, average=None))))
+@case(plain, having(a=lambda: tm.wrappers.ClasswiseWrapper(tm.Accuracy("multiclass", num_classes=K, average=None))))
 def tm_classwise(m, b, i):
     m.a.update(m(b["x"]), b["y"])
 
@@ -647,12 +506,12 @@ def mc_mean_in_step(m, b, i):
     m.log("acc", acc(torch.stack([m(b["x"]).softmax(1) for _ in range(3)]).mean(0), b["y"]))
 
 
-@case(binary, attach(a=lambda: tm.classification.BinaryFairness(3, task="demographic_parity")))
+@case(binary, having(a=lambda: tm.classification.BinaryFairness(3, task="demographic_parity")))
 def fairness_dp_no_target(m, b, i):
     m.a.update(bce(m, b).sigmoid(), None, b["group"])
 
 
-@case(pixels, attach(a=lambda: pytest.importorskip("torchmetrics.segmentation").MeanIoU(K, input_format="index")))
+@case(segmented, having(a=lambda: pytest.importorskip("torchmetrics.segmentation").MeanIoU(K, input_format="index")))
 def tm_seg_miou(m, b, i):
     m.a.update(m.conv(b["img"]).argmax(1), b["seg"])
 
@@ -718,19 +577,4 @@ def histogram_logging(m, b, i):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_is_counted_right_or_has_no_number(name):
-    step, truth, init, sort, batch_size, may_refuse = CASES[name]
-    loader = DataLoader(data(sort), batch_size)
-    rows, correct, at_80 = literal(Heads(step, init), loader, truth)
-    callback = watch(3, group_key="group")
-    try:
-        (logged,) = trainer(callback).validate(Heads(step, init), loader, verbose=False)
-    except ValueError as error:
-        if may_refuse and "SelectiveCallback cannot tell" in str(error):
-            return
-        raise
-    if may_refuse and callback.curves is None:
-        return
-    assert callback.curves.group_count.tolist() == rows
-    assert callback.curves.group_count_correct.tolist() == correct
-    if at_80 is not None:
-        assert logged["val_selective/accuracy_cov80"] == pytest.approx(at_80, abs=1e-4)
+    CASES[name].check()

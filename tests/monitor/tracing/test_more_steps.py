@@ -1,122 +1,18 @@
-"""Thirty validation steps against a literal count. A refused step must be right once it takes the advice."""
-
-import math
+"""Validation steps against a literal count. A refused step must be right once it takes the advice."""
 
 import numpy as np
 import pytest
 import torch
 import torchmetrics as tm
 from sklearn.metrics import f1_score
+from step_cases import Cases, Heads, K, N, binary, binary_pixels, data, having, pixels, plain, segmented, tagged, tokens
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader
-from toys import pl, trainer
 
-from lightning_selective import SelectiveCallback
-
-N, D, K, T = 230, 8, 4, 6  # rows, features, classes, tokens
-W = torch.randn(K, D, generator=torch.Generator().manual_seed(0))
-CASES = {}
-
-
-def data():
-    """Each row has inputs and labels for several tasks, so that a reader can pick the wrong ones."""
-    generator = torch.Generator().manual_seed(1)
-
-    def noise(*shape):
-        return torch.randn(*shape, generator=generator)
-
-    x = noise(N, D)
-    y = (x @ W.T + noise(N, K)).argmax(1)
-    tokens = noise(N, T, D)
-    tags = (tokens @ W.T + noise(N, T, K)).argmax(2)
-    lengths = torch.randint(2, T + 1, (N,), generator=generator)
-    images = noise(N, D, 5, 5)
-    pixels = (torch.einsum("ndhw,kd->nhwk", images, W) + noise(N, 5, 5, K)).argmax(3)
-    columns = {
-        "x": x,
-        "y": y,
-        "yb": (x @ W[0] + noise(N) > 0).long(),
-        "xs": tokens,
-        "ys": tags,
-        "mask": (torch.arange(T) < lengths[:, None]).long(),
-        "img": images,
-        "seg": pixels,
-        "segb": (torch.einsum("ndhw,d->nhw", images, W[0]) + noise(N, 5, 5) > 0).float()[:, None],
-        "reg": x @ W[0] + noise(N),
-        "w": torch.rand(N, generator=generator) + 0.1,
-        "ok": torch.rand(N, generator=generator) > 0.3,
-        "ml": (x @ W.T + noise(N, K) > 0).float(),
-        "group": torch.randint(3, (N,), generator=generator),
-    }
-    return [{key: column[row] for key, column in columns.items()} for row in range(N)]
-
-
-def lin(outputs, noise, seed):
-    """A layer that is nearly right."""
-    layer = nn.Linear(D, outputs)
-    layer.weight.data = W[:outputs] + noise * torch.randn(outputs, D, generator=torch.Generator().manual_seed(seed))
-    layer.bias.data.zero_()
-    return layer
-
-
-class Heads(pl.LightningModule):
-    def __init__(self, step, init):
-        super().__init__()
-        torch.manual_seed(0)
-        self._step = step
-        self.net, self.other = (nn.Sequential(nn.Identity(), each) for each in (lin(K, 0.5, 1), lin(K, 1.2, 2)))
-        self.third, self.two = lin(K, 0.9, 3), lin(2, 0.6, 7)
-        self.bin, self.att = lin(1, 0.6, 4), lin(1, 1, 6)
-        self.conv, self.convb = nn.Conv2d(D, K, 1), nn.Conv2d(D, 1, 1)
-        for conv, layer in (self.conv, self.net[1]), (self.convb, self.bin):
-            conv.weight.data, conv.bias.data = layer.weight.data[..., None, None].clone(), layer.bias.data.clone()
-        if init:
-            init(self)
-
-    def forward(self, x):
-        return self.net(x)
-
-    def validation_step(self, batch, index):
-        return self._step(self, batch, index)
-
-
-def case(truth, init=None, bs=32):
-    """``truth`` gives (logits, target, group), or (None, target, group, predicted)."""
-
-    def register(step):
-        CASES[step.__name__] = step, truth, init, bs
-        return step
-
-    return register
-
-
-@torch.no_grad()
-def literal(module, loader, truth):
-    """Each group's rows and correct rows, and the accuracy at 80% coverage where the truth has logits."""
-    parts = []
-    for index, batch in enumerate(loader):
-        logits, target, group, *own = truth(module.eval(), batch, index)
-        if own:
-            predicted, confidence = own[0], torch.zeros(len(target))
-        elif logits.ndim == 1:
-            predicted, confidence = (logits > 0).long(), logits.abs()
-        else:
-            predicted, confidence = logits.argmax(1), logits.double().softmax(1).amax(1)
-        parts.append((predicted == target.long(), confidence.double(), group))
-    correct, confidence, group = map(torch.cat, zip(*parts, strict=True))
-    threshold = confidence.sort(descending=True).values[math.ceil(0.8 * len(correct) - 1e-9) - 1]
-    at_80 = float(correct[confidence >= threshold].float().mean()) if confidence.any() else None
-    return group.bincount(minlength=3).tolist(), group[correct].bincount(minlength=3).tolist(), at_80
-
-
-def tokens(scores, target, kept, group):
-    return scores[kept], target[kept], group[:, None].expand_as(kept)[kept]
-
-
-def pixels(scores, target, group):
-    return scores.movedim(1, -1).flatten(0, 2), target.flatten(), group.repeat_interleave(25)
+CASES = Cases()
+case = CASES.add
 
 
 def bert(kind):
@@ -124,22 +20,6 @@ def bert(kind):
     size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = transformers.BertConfig(vocab_size=K, num_labels=K, initializer_range=0.5, **size)
     return getattr(transformers, kind)(config)
-
-
-def having(**makers):
-    return lambda module: [setattr(module, name, make()) for name, make in makers.items()]
-
-
-def plain(m, b, i):
-    return m(b["x"]), b["y"], b["group"]
-
-
-def binary(m, b, i):
-    return m.bin(b["x"])[:, 0], b["yb"], b["group"]
-
-
-def tagged(m, b, i):
-    return tokens(m(b["xs"]), b["ys"], b["mask"].bool(), b["group"])
 
 
 # Steps as people write them
@@ -239,7 +119,7 @@ def upsampled_pixels(m, b, i):
     m.iou.update(logits.argmax(1), b["seg"])
 
 
-@case(lambda m, b, i: pixels(m.conv(b["img"]), b["seg"], b["group"]))
+@case(segmented)
 def cross_entropy_and_dice(m, b, i):
     logits = m.conv(b["img"])
     probs, one_hot = logits.softmax(1), F.one_hot(b["seg"], K).permute(0, 3, 1, 2).float()
@@ -247,7 +127,7 @@ def cross_entropy_and_dice(m, b, i):
     m.log("loss", F.cross_entropy(logits, b["seg"]) + 1 - dice.mean())
 
 
-@case(lambda m, b, i: (m.convb(b["img"]).flatten(), b["segb"].flatten(), b["group"].repeat_interleave(25)))
+@case(binary_pixels)
 def overlap_of_masks(m, b, i):
     logits = m.convb(b["img"])
     predicted, target = logits.sigmoid() > 0.5, b["segb"].bool()
@@ -376,7 +256,7 @@ def predictions_edited_in_place(m, b, i):
     m.log("acc", (predicted == b["y"]).float().mean())
 
 
-@case(plain, bs=K)
+@case(plain, batch_size=K)
 def square_batch_with_classes_first(m, b, i):
     m.log("acc", (m(b["x"]).t().argmax(0) == b["y"]).float().mean())
 
@@ -424,22 +304,6 @@ ADVICE = {
 CHANGES_LATER = "threshold_changes_on_a_later_batch"
 
 
-def validate(name, step, **options):
-    _, _, init, batch_size = CASES[name]
-    callback = SelectiveCallback(3, figure=False, verbose=False, **options)
-    (logged,) = trainer(callback).validate(Heads(step, init), DataLoader(data(), batch_size), verbose=False)
-    return callback.curves, logged
-
-
-def assert_right(name, step, **options):
-    _, truth, init, batch_size = CASES[name]
-    rows, correct, at_80 = literal(Heads(step, init), DataLoader(data(), batch_size), truth)
-    curves, logged = validate(name, step, **options)
-    assert (curves.group_count.tolist(), curves.group_count_correct.tolist()) == (rows, correct)
-    if at_80 is not None:
-        assert logged["val_selective/accuracy_cov80"] == pytest.approx(at_80, abs=1e-4)
-
-
 def returning_its_prediction(name):
     step, truth, *_ = CASES[name]
 
@@ -450,29 +314,29 @@ def returning_its_prediction(name):
             return {"logits": logits, "target": target}
         return {"correct": own[0] == target, "confidence": b["w"]}
 
-    return advised
+    return CASES[name]._replace(step=advised)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in (*ADVICE, CHANGES_LATER, "several_labels")])
 def test_a_step_is_read(name):
-    assert_right(name, CASES[name][0])
+    CASES[name].check()
 
 
 @pytest.mark.parametrize("name", ADVICE)
 def test_a_refusal_gives_the_line_that_fixes_it(name):
-    step, (line, options) = CASES[name][0], ADVICE[name]
+    line, options = ADVICE[name]
     with pytest.raises(ValueError, match="SelectiveCallback") as refusal:
-        validate(name, step)
+        CASES[name].validate()
     assert line in str(refusal.value)
-    assert_right(name, step if options else returning_its_prediction(name), **options)
+    (CASES[name] if options else returning_its_prediction(name)).check(**options)
 
 
 def test_several_labels_must_be_named():
     with pytest.raises(ValueError, match="labels="):
-        validate("several_labels", several_labels)
-    _, logged = validate("several_labels", several_labels, labels=list("abcd"))
+        CASES["several_labels"].validate()
+    _, logged = CASES["several_labels"].validate(labels=list("abcd"))
     (batch,) = DataLoader(data(), N)
-    logits, target, group = CASES["several_labels"][1](Heads(None, None), batch, 0)
+    logits, target, group = CASES["several_labels"].truth(Heads(None, None), batch, 0)
     is_right, group = ((logits > 0) == target).view(N, K), group.view(N, K)
     for column, label in enumerate("abcd"):
         worst = min(is_right[group[:, column] == each, column].float().mean().item() for each in range(3))
@@ -481,9 +345,9 @@ def test_several_labels_must_be_named():
 
 def test_a_later_change_gives_no_number():
     with pytest.warns(UserWarning, match="logs NaN"):
-        curves, _ = validate(CHANGES_LATER, CASES[CHANGES_LATER][0])
+        curves, _ = CASES[CHANGES_LATER].validate()
     assert curves is None
-    assert_right(CHANGES_LATER, returning_its_prediction(CHANGES_LATER))
+    returning_its_prediction(CHANGES_LATER).check()
 
 
 def test_scores_that_are_only_stored_are_read():
@@ -492,4 +356,4 @@ def test_scores_that_are_only_stored_are_read():
         m.log("loss", F.binary_cross_entropy_with_logits(logits, b["yb"].float()).item())
         m.stored = logits.sigmoid().numpy(), b["yb"].tolist()
 
-    assert_right("binary_column_with_metrics", stores)
+    CASES["binary_column_with_metrics"]._replace(step=stores).check()
