@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_selective.monitor.tracing import private
+from lightning_selective.monitor.tracing.patches import MODULE_REGISTRIES, NormalisationLayer
 from lightning_selective.repair.dro import GroupDRO
 
 
@@ -36,7 +36,7 @@ def forked_randomness(device: torch.device, seed: int | None = None) -> Iterator
 
 def _learns_in_training_mode(module: nn.Module) -> bool:
     return (
-        isinstance(module, GroupDRO | private.NormalisationLayer)
+        isinstance(module, GroupDRO | NormalisationLayer)
         or any(hasattr(module, name) for name in ("running_mean", "weight_u", "_u"))  # the last two: spectral norm
     )
 
@@ -77,7 +77,7 @@ def _disposable(value: Any, modules: list[nn.Module], depth: int = 3) -> Any:
     return value
 
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - set(private.MODULE_REGISTRIES)
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - set(MODULE_REGISTRIES)
 
 
 @contextlib.contextmanager
@@ -93,7 +93,7 @@ def scratch_state(root: nn.Module, weights: bool = True) -> Iterator[None]:
                 saved[id(owner)] = owner, attributes
                 tensors += [(each, each.data, each.clone()) for each in owner.buffers(recurse=False)]
                 for name in attributes.keys() - _MODULE_INTERNALS:
-                    is_registry = name in private.MODULE_REGISTRIES
+                    is_registry = name in MODULE_REGISTRIES
                     vars(owner)[name] = (
                         copy.copy(attributes[name]) if is_registry else _disposable(attributes[name], owners)
                     )

@@ -23,7 +23,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_selective.functional.options import to_numpy
-from lightning_selective.monitor.tracing import isolation, private
+from lightning_selective.monitor.tracing import isolation
+from lightning_selective.monitor.tracing.patches import (
+    ITERATOR_FACTORY,
+    indices_being_fetched,
+    make_iterator,
+    stop_persistent_workers,
+)
 from lightning_selective.monitor.tracing.step import MAX_DEPTH, parts_of
 
 _READ_AHEAD = 256  # batches
@@ -59,7 +65,7 @@ class Tracker:
         collate_fn = loader.collate_fn
         loader.collate_fn = partial(_collate_with_note, collate_fn, self._checked_size)
         try:
-            return private.make_iterator(loader, self._take_note)
+            return make_iterator(loader, self._take_note)
         finally:
             loader.collate_fn = collate_fn
 
@@ -93,13 +99,13 @@ def why_untrackable(loader: Any) -> str | None:
 
 def track(loader: Any, checked_size: int | None) -> Tracker:
     """Make the loader send notes. With ``checked_size``, the order is tested only in batches of that many items."""
-    if private.ITERATOR_FACTORY not in vars(loader):
-        private.stop_persistent_workers(loader)  # They would send no notes.
-    return vars(loader).setdefault(private.ITERATOR_FACTORY, Tracker(loader, checked_size))
+    if ITERATOR_FACTORY not in vars(loader):
+        stop_persistent_workers(loader)  # They would send no notes.
+    return vars(loader).setdefault(ITERATOR_FACTORY, Tracker(loader, checked_size))
 
 
 def untrack(loader: Any) -> None:
-    tracker = vars(loader).pop(private.ITERATOR_FACTORY, None)
+    tracker = vars(loader).pop(ITERATOR_FACTORY, None)
     if tracker:
         tracker.latest.clear()
 
@@ -117,7 +123,7 @@ def sampler_of(loader: Any) -> Any:
 
 def _collate_with_note(collate_fn: Collate, checked_size: int | None, items: Any) -> tuple[Any, Note]:
     """Return the batch with its note, so that the two stay together through workers, resuming and other readers."""
-    rows = np.asarray(private.indices_being_fetched())  # This leaves the dataset and the sampler as they are.
+    rows = np.asarray(indices_being_fetched())  # This leaves the dataset and the sampler as they are.
     is_whole = len(items) == len(rows)
     if collate_fn is default_collate or type(collate_fn).__module__ == "torch_geometric.loader.dataloader":
         return collate_fn(items), Note(rows, is_whole, len(rows))  # These two keep the order by their definition.

@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_selective.monitor.tracing import private
-from lightning_selective.monitor.tracing.patches import CALL, Patches
+from lightning_selective.monitor.tracing.patches import (
+    CALL,
+    Patches,
+    current_mode,
+    is_compiled_module,
+    pop_mode,
+    push_mode,
+)
 from lightning_selective.monitor.tracing.step import tensors_in
 from lightning_selective.monitor.tracing.tracer import Tracer
 from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Value, union
@@ -40,7 +46,7 @@ class Networks:
         self._known: dict[Method, tuple[frozenset[int], list[Value]]] = {}
         """The batch's tensors that each method was given, and its outputs. It has none if it must be traced."""
         self._named, self._has_learned = named, False
-        self.has_compiled_part = is_compiled or any(map(private.is_compiled, modules))
+        self.has_compiled_part = is_compiled or any(map(is_compiled_module, modules))
 
     def run(self, tracer: Tracer, step: Callable[..., Any], *args: Any) -> Any:
         """Return ``step(*args)``, traced."""
@@ -67,7 +73,7 @@ class Networks:
         if not (self._has_learned and given <= columns):
             known = []
         if known or _is_opaque(module):
-            shows_losses = not known and private.is_compiled(module)
+            shows_losses = not known and is_compiled_module(module)
             result = run(*args, **kwargs) if shows_losses else _untraced(tracer, run, *args, **kwargs)
             with tracer.bookkeeping():
                 _skip(tracer, inputs, known, result)
@@ -140,7 +146,7 @@ def _skip(tracer: Tracer, inputs: list[Value], known: list[Value], result: Any) 
 
 def _is_opaque(module: nn.Module) -> bool:
     is_scripted = isinstance(module, torch.jit.ScriptModule | nn.DataParallel)
-    return is_scripted or private.is_compiled(module) or type(module).forward in _FAST_PATHS
+    return is_scripted or is_compiled_module(module) or type(module).forward in _FAST_PATHS
 
 
 def _is_metric(module: nn.Module) -> bool:
@@ -148,7 +154,7 @@ def _is_metric(module: nn.Module) -> bool:
 
 
 def _is_tracing(tracer: Tracer) -> bool:
-    return not torch.compiler.is_compiling() and private.current_mode() is tracer
+    return not torch.compiler.is_compiling() and current_mode() is tracer
 
 
 def is_running_step(module: nn.Module) -> bool:
@@ -166,11 +172,11 @@ def _modules(module: nn.Module) -> Iterator[nn.Module]:
 def _untraced(tracer: Tracer, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not _is_tracing(tracer):
         return run(*args, **kwargs)
-    private.pop_mode()
+    pop_mode()
     try:
         return run(*args, **kwargs)
     finally:
-        private.push_mode(tracer)
+        push_mode(tracer)
 
 
 def _log(tracer: Tracer, run: Callable[..., Any], /, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, overrides
 from torch.nn import functional as F
 
-from lightning_selective.monitor.tracing import private, propagation
+from lightning_selective.monitor.tracing import propagation
 from lightning_selective.monitor.tracing.comparisons import Comparisons, terms_of
 from lightning_selective.monitor.tracing.operations import TESTS, Call, operation_of, tensors_among
+from lightning_selective.monitor.tracing.patches import current_mode, pop_mode, push_mode, without_torch_functions
 from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Memory, Value, union
 
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
@@ -31,8 +32,8 @@ def reduction_of(arguments: dict[str, Any]) -> str:
 def untraced() -> Iterator[None]:
     """Hide work from every tracer, also from that of another instance of the callback."""
     with contextlib.ExitStack() as stack:
-        while isinstance(private.current_mode(), Tracer):
-            stack.callback(private.push_mode, private.pop_mode())
+        while isinstance(current_mode(), Tracer):
+            stack.callback(push_mode, pop_mode())
         yield
 
 
@@ -79,7 +80,7 @@ class Tracer(overrides.TorchFunctionMode):
     def bookkeeping(self) -> Iterator[None]:
         """Do work in the middle of the step, which no tracer sees, and whose failure the step must not see."""
         try:
-            with private.without_torch_functions():
+            with without_torch_functions():
                 yield
         except Exception as error:
             self._failure = self._failure or error
@@ -145,7 +146,7 @@ class Tracer(overrides.TorchFunctionMode):
     def note_loss(self, name: str, arguments: dict[str, Any], result: Tensor | None) -> Comparison:
         """Record a call of one of torch's losses, and its ``result`` if the step goes on with that."""
         hold, weight = self.memory.hold, arguments.get("weight")
-        with private.without_torch_functions():
+        with without_torch_functions():
             weight = None if weight is None else hold(weight)
             loss = self.comparisons.of_loss(
                 name, hold(arguments["input"]), hold(arguments["target"]), weight, self.has_labels
