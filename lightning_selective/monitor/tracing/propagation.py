@@ -153,7 +153,9 @@ def write(call: Call) -> Value:
     if old.layers:
         return merged(call.operands, Lineage(output))._replace(adjusted=ADJUSTED)
 
-    stays_in_place = call.name not in ("setitem", "scatter") or (given.tensor.dtype == torch.bool and not is_written)
+    # A number marks classes only in a one-hot target. In any other label it replaces some, as in `y[:, :3] = -100`.
+    marks_classes = given is not old and given.tensor.dtype != torch.bool and (old.is_one_hot or not old.origins)
+    stays_in_place = call.name not in ("setitem", "scatter") or not (is_written or marks_classes)
     if stays_in_place and (not old.lineage or (given.origins and is_written)):
         return look_up(given, output)
     if stays_in_place or not given.lineage:

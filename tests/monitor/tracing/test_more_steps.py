@@ -193,6 +193,42 @@ def one_hot_targets(m, b, i):
     m.log("acc", (logits.argmax(1) == target.argmax(1)).float().mean())
 
 
+def after_the_prompt(m, b, i):
+    return tokens(m(b["xs"])[:, 2:], b["ys"][:, 2:], b["mask"][:, 2:].bool(), b["group"])
+
+
+@case(after_the_prompt)
+def targets_blanked_by_slices(m, b, i):
+    target = b["ys"].clone()
+    target[:, :2] = -100
+    for row, length in enumerate(b["mask"].sum(1).tolist()):
+        target[row][length:] = -100
+    m.log("loss", F.cross_entropy(m(b["xs"]).flatten(0, 1), target.flatten()))
+
+
+@case(lambda m, b, i: tokens(m(b["xs"]), b["ys"], b["ok"][:, None].expand_as(b["ys"]), b["group"]))
+def targets_blanked_by_row_indices(m, b, i):
+    target = b["ys"].clone()
+    target[(~b["ok"]).nonzero()[:, 0]] = -100
+    m.log("loss", F.cross_entropy(m(b["xs"]).mT, target))
+
+
+@case(tagged)
+def losses_zeroed_row_by_row(m, b, i):
+    losses = F.cross_entropy(m(b["xs"]).mT, b["ys"], reduction="none")
+    for row, length in enumerate(b["mask"].sum(1).tolist()):
+        losses[row][length:] = 0
+    m.log("loss", losses.mean())
+
+
+@case(lambda m, b, i: (m(b["x"])[b["ok"]], b["y"][b["ok"]], b["group"][b["ok"]]))
+def own_loss_built_in_several_steps(m, b, i):
+    logits, loss = m(b["x"]), torch.zeros(())
+    loss += torch.stack([F.cross_entropy(logits[b["ok"]], b["y"][b["ok"]]), logits.square().mean()]).sum()
+    m.log("of_all_rows", F.cross_entropy(logits, b["y"]))
+    m.log("val_loss", float(loss / 2))
+
+
 # Steps that mislead
 
 
