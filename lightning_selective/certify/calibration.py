@@ -11,7 +11,7 @@ from lightning_selective import migrations
 from lightning_selective.certify.rule import Rule
 from lightning_selective.files import FilePath
 from lightning_selective.functional.clusters import effective_sample_sizes
-from lightning_selective.functional.rows import NO_CLUSTER, Rows, first_slot
+from lightning_selective.functional.rows import Rows, first_slot, independent_units
 from lightning_selective.text import group_name, listing
 
 Promise = dict[str, Any]
@@ -60,11 +60,7 @@ class CalibrationSet(NamedTuple):
         is_counted = cell < first_slot(len(group_names))
         if not is_counted.all():
             counted = counted.take(is_counted)
-        if counted.cluster is None:
-            return counted
-        # A row without a cluster is a cluster of its own.
-        ids = np.where(counted.cluster == NO_CLUSTER, NO_CLUSTER + np.arange(counted.size), counted.cluster)
-        return counted._replace(cluster=np.unique(ids, return_inverse=True)[1])
+        return counted if counted.cluster is None else counted._replace(cluster=independent_units(counted.cluster))
 
     @property
     def size(self) -> int:
@@ -80,11 +76,12 @@ class CalibrationSet(NamedTuple):
         fields: list = [value[chosen] if isinstance(value, np.ndarray) else value for value in self]
         return CalibrationSet(*fields)
 
-    def by_class(self) -> np.ndarray:
-        """``[K, 2]``: the wrong and the correct rows of each class."""
-        return np.bincount(2 * self.target + self.is_correct, minlength=2 * self.rule.classes).reshape(-1, 2)
+    def by_class(self, mass: np.ndarray | None = None) -> np.ndarray:
+        """``[K, 2]``: the wrong and the correct rows of each class, or their summed ``mass``."""
+        return np.bincount(2 * self.target + self.is_correct, mass, 2 * self.rule.classes).reshape(-1, 2)
 
     def answered(self, threshold: float) -> "CalibrationSet":
+        """The rows that a threshold keeps."""
         return self.take(self.confidence >= threshold)
 
     @property

@@ -5,10 +5,11 @@ from dataclasses import InitVar, dataclass, replace
 from typing import Any, Literal
 
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 from lightning_selective.functional import inputs
-from lightning_selective.functional.confidence import abstention_band, predict, top_probability
+from lightning_selective.functional.confidence import predict
 from lightning_selective.functional.options import InputType
 from lightning_selective.text import probability
 
@@ -82,8 +83,7 @@ class Rule:
         is_certified = self.classes and self.head is None and (self.cuts or self.threshold > 0)
         if certified == shipped or not is_certified:
             return
-        shift = math.log(self.decision_threshold / (1 - self.decision_threshold) / (self.classes - 1))
-        log_odds = [2 * cut + shift for cut in self.cuts or [self.threshold] if math.isfinite(cut)]
+        log_odds = [self._log_odds(cut) for cut in self.cuts or [self.threshold] if math.isfinite(cut)]
         is_mirrored = self.column is None and preds.shape[1:] == (2,)  # class 0's probability may be near 1
         for kind, dtype in (certified, shipped):
             if kind == "logits":
@@ -100,10 +100,17 @@ class Rule:
                     "kept. Certify and ship logits, or probabilities of one type with at least 32 bits."
                 )
 
+    def _log_odds(self, response: float) -> float:
+        """The log-odds of the top class at a softmax response.
+
+        With two classes they are those of class 1, and the response is negated where class 0 is predicted.
+        """
+        return 2 * response + math.log(self.decision_threshold / (1 - self.decision_threshold) / (self.classes - 1))
+
     def describe(self, threshold: float) -> str:
         """Say what a threshold asks of a row, in probabilities if it is on them."""
         bound = self._bound(threshold)
-        if self.confidence == "own" or not self.has_classes:
+        if self.confidence == "own":
             return f"a confidence of {bound}"
         if self.confidence == "second_opinion":
             return f"a probability {bound} from the head for the predicted class (log-odds {threshold:.5g})"
@@ -113,7 +120,7 @@ class Rule:
     def instruction(self, threshold: float) -> str:
         """The same as a sentence for someone who applies the rule."""
         bound = self._bound(threshold)
-        if self.confidence == "own" or not self.has_classes:
+        if self.confidence == "own":
             return f"Answer when the confidence is {bound}."
         source = "the model" if self.head is None else "the repair"
         is_symmetric = self.decision_threshold == 0.5 or self.confidence == "second_opinion"
@@ -121,21 +128,16 @@ class Rule:
         return f"Answer when {source} estimates that the chance of {about} is {bound}."
 
     def _bound(self, threshold: float) -> str:
-        if not self.has_classes:  # on an unknown scale, every digit may matter
-            return f"at least {threshold}"
-        if self.confidence == "own":
-            return f"at least {threshold:.9g}"
-        if self.confidence == "second_opinion":
-            return _above(top_probability(threshold / 2, 2))
-        if self.decision_threshold == 0.5:
-            return _above(top_probability(threshold, self.classes))
-        low, high = abstention_band(threshold, self.decision_threshold)
-        below = "equal to 0" if probability(low) == "0" else f"below {probability(low)}"
-        return f"{below} or {_above(high)}"
-
-
-def _above(chance: float) -> str:
-    return "equal to 1" if probability(chance) == "1" else f"above {probability(chance)}"
+        """Say which confidences or probabilities reach a threshold."""
+        if self.confidence == "own":  # without classes, its scale is unknown and every digit may matter
+            return f"at least {threshold:.9g}" if self.has_classes else f"at least {threshold}"
+        is_opinion = self.confidence == "second_opinion"
+        high = probability(expit(threshold if is_opinion else self._log_odds(threshold)))
+        above = "equal to 1" if high == "1" else f"above {high}"
+        if is_opinion or self.decision_threshold == 0.5:
+            return above
+        low = probability(expit(self._log_odds(-threshold)))
+        return f"equal to 0 or {above}" if low == "0" else f"below {low} or {above}"
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -24,9 +24,9 @@ def not_probabilities(preds: Tensor) -> Tensor:
     return bad.any(1) | ((preds.sum(1) - 1).abs() > 0.05)
 
 
-def look_like_probabilities(preds: Tensor) -> bool:
+def _could_be_probabilities(preds: Tensor) -> bool:
     """Whether there are scores, and all would do as probabilities. This waits for the device."""
-    return preds.numel() > 0 and not preds.is_meta and not bool(not_probabilities(preds).any())
+    return len(preds) > 0 and not preds.is_meta and not not_probabilities(preds).any()
 
 
 def _minus(first: Tensor, second: Tensor) -> Tensor:
@@ -78,26 +78,31 @@ def _above(odds: Tensor, threshold: float) -> Tensor:
 def _best_class(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the first best class, its lead over the second, and the sum of ``exp(logit − second)`` over the others."""
     largest = 1.7976931348623157e308 if logits.dtype == torch.float64 else 3.4028234663852886e38
-    has_short_rows = logits.is_cpu and logits.shape[1] <= 16
-    if has_short_rows:  # a CPU is slow to reduce along those, and to find an index across them
-        by_class = torch.stack(logits.unbind(1)).clamp_(-largest, largest)
-        top = by_class.amax(0)
-        index = torch.arange(logits.shape[1], dtype=top.dtype, device=top.device).unsqueeze(1)
-        ranks = (top - by_class).sign_().add_(index, alpha=1 / 16)  # index / 16 at the top, and 1 or more below it
-        best = ranks.amin(0).mul_(16).long()
-    else:
-        by_class = logits.clamp(-largest, largest).t()  # two infinite logits then tie
-        top, best = by_class.max(0)
-    others = by_class.scatter_(0, best.unsqueeze(0), -math.inf)
-    second = others.amax(0)
-    terms = others.sub_(second).clamp_min_(-40).exp_()  # smaller ones cannot change the sum, and are slow to underflow
-    if has_short_rows:  # `sum` would round a row differently in a batch of another size
-        total = torch.zeros_like(top)
-        for term in terms.unbind(0):
-            total.add_(term)
-    else:
-        total = terms.sum(0)
-    return best, top.sub_(second), total
+    if logits.is_cpu and logits.shape[1] <= 16:
+        return _best_of_few(torch.stack(logits.unbind(1)).clamp_(-largest, largest))
+    logits = logits.clamp(-largest, largest)  # two infinite logits then tie
+    top, best = logits.max(1)
+    second = logits.scatter_(1, best[:, None], -math.inf).amax(1)
+    terms = logits.sub_(second[:, None]).clamp_min_(-40).exp_()  # smaller ones add nothing, and are slow to underflow
+    return best, top - second, terms.sum(1)
+
+
+def _best_of_few(by_class: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Do as `_best_class`, on ``[K, N]`` and a class at a time. A CPU is slow to reduce along short rows.
+
+    Saved thresholds are confidences to the last bit, so the order of the additions must stay.
+    """
+    highest = by_class.amax(0)
+    top = second = torch.full_like(highest, -math.inf)
+    best = torch.zeros_like(top)
+    for column in by_class.unbind(0):
+        second = column.clamp(second, top)
+        top = top.maximum(column)
+        best.add_((highest - top).sign_())  # one more for each class before the first that is highest
+    total = torch.full_like(top, -1.0)  # the best class adds 1, as it is clamped to the second
+    for term in by_class.sub_(second).clamp_(-40, 0).exp_().unbind(0):
+        total.add_(term)
+    return best.long(), top - second, total
 
 
 def softmax_response(preds: Tensor, *, input_type: InputType | None = None, validate_args: bool = True) -> Tensor:
@@ -124,24 +129,9 @@ def softmax_response(preds: Tensor, *, input_type: InputType | None = None, vali
     count = int(confidence.isnan().sum())
     if count:
         raise BadValuesError(inputs.bad_preds_message(count, input_type))
-    if input_type is None and look_like_probabilities(preds):
+    if input_type is None and _could_be_probabilities(preds):
         raise BadValuesError(UNTYPED_SCORES)
     return confidence
-
-
-def top_probability(response: float, classes: int) -> float:
-    """Return the top probability that has this softmax response."""
-    return _sigmoid(2 * response - math.log(classes - 1))
-
-
-def abstention_band(response: float, decision_threshold: float) -> tuple[float, float]:
-    """Return the two probabilities of class 1 between which the softmax response is below this one."""
-    shift = math.log(decision_threshold / (1 - decision_threshold))
-    return _sigmoid(shift - 2 * response), _sigmoid(shift + 2 * response)
-
-
-def _sigmoid(odds: float) -> float:
-    return 1 / (1 + math.exp(min(-odds, 700)))
 
 
 def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputType | None = None) -> Tensor:
@@ -164,7 +154,7 @@ def mc_dropout_confidence(preds: Tensor, samples: Tensor, *, input_type: InputTy
     inputs.check_tensor("samples", samples)
     if samples.shape[1:] != preds.shape or samples.shape[0] < 2:
         raise ValueError(f"`samples` must stack two or more tensors shaped like `preds`, got {list(samples.shape)}.")
-    if input_type is None and look_like_probabilities(preds) and look_like_probabilities(samples.flatten(0, 1)):
+    if input_type is None and _could_be_probabilities(preds) and _could_be_probabilities(samples.flatten(0, 1)):
         raise BadValuesError(UNTYPED_SCORES)
     prediction = predict(preds, check_input_type(input_type))[0].long()
     samples = at_least_float32(samples.detach())

@@ -74,7 +74,7 @@ class GroupFairness(GroupMetric):
         if not self.outcomes:
             self.outcomes.append(rates.no_outcomes(self.num_groups, classes, preds.device))
         if classes != self._classes:
-            raise ValueError(f"`preds` has a number of classes unlike earlier batches, {classes}. Call reset() in between.")
+            raise ValueError("`preds` has a number of classes unlike earlier batches. Call reset() in between.")
         self._add(preds, target, groups)
 
     @property

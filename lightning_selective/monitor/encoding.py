@@ -42,15 +42,14 @@ def from_arguments(
     inputs.check_tensor(name, target)
     if classes is None:
         inputs.check_preds(preds)
-    if task.labels is not None and classes is None:
-        if preds.shape != target.shape or preds.shape[1:] != (len(task.labels),):
+        if task.labels is None:
+            target = target.squeeze(1) if target.ndim == 2 else target
+        elif not preds.shape == target.shape == (len(preds), len(task.labels)):
             raise ValueError(
                 f"With {len(task.labels)} `labels`, `preds` and `target` must both have shape [N, {len(task.labels)}], "
                 f"got {list(preds.shape)} and {list(target.shape)}."
             )
-    elif target.shape[1:] == (1,) and classes is None:
-        target = target[:, 0]
-    elif target.ndim != 1:
+    if target.ndim != 1 and (classes or task.labels is None):
         raise ValueError(
             f"`{name}` must have shape [N], got {list(target.shape)}. For a multi-label task, name its columns with "
             "`labels`. For a one-hot target, pass target.argmax(1)."

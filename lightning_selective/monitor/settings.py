@@ -36,9 +36,9 @@ def of(callback: Any) -> Settings:
     """Check a callback's options, which it alone stores. Each run reads them anew."""
     options.check_choice("confidence", callback.confidence, ("softmax_response", "mc_dropout"))
     options.check_int("mc_passes", callback.mc_passes, 2)
-    if not callback._scheme.keys and callback.group_fn is not None:
-        raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
     group_fn, predict_fn = callback.group_fn, callback.predict_fn
+    if group_fn is not None and not callback._scheme.keys:
+        raise TypeError(NEEDS_GROUPS.format("`group_fn`"))
     if group_fn is not None and not callable(group_fn):
         raise TypeError(f"`group_fn` must be a function of the batch, got {group_fn!r}.")
     is_choice = type(predict_fn) is int and predict_fn >= 0
@@ -48,18 +48,18 @@ def of(callback: Any) -> Settings:
     task = Task.checked(
         callback._scheme,
         callback.coverages,
-        group_weights=callback.group_weights,
-        exact=callback.exact,
-        labels=callback.labels,
-        decision_threshold=callback.decision_threshold,
-        min_gap=callback.min_gap,
+        callback.group_weights,
+        callback.exact,
+        callback.labels,
+        callback.decision_threshold,
+        callback.min_gap,
         unlogged=[] if repair is None else [repair.coverage],
     )
     return Settings(
-        task=task,
-        tables=callback._tables,
-        group_fn=group_fn,
-        predict_fn=predict_fn,
+        task,
+        callback._tables,
+        group_fn,
+        predict_fn,
         mc_passes=callback.mc_passes if callback.confidence == "mc_dropout" else None,
         repair=repair,
         in_use=tuple(name for name, remedy in (("repair", repair), ("dro", callback.dro)) if remedy is not None),
@@ -68,6 +68,7 @@ def of(callback: Any) -> Settings:
 
 
 def check_repair(repair: Any, exact: bool) -> BalancedHead | None:
+    """The unfitted head that the option ``repair`` asks for, if any."""
     if not isinstance(repair, bool | str | BalancedHead):
         raise TypeError(f"`repair` must be True, False, the name of a layer or a BalancedHead, got {repair!r}.")
     if repair is False:
@@ -78,6 +79,7 @@ def check_repair(repair: Any, exact: bool) -> BalancedHead | None:
 
 
 def check_dro(dro: Any, task: Task) -> GroupDRO | None:
+    """The loss that the option ``dro`` asks for, if any."""
     if not isinstance(dro, bool | GroupDRO):
         raise TypeError(f"`dro` must be True, False or a GroupDRO, got {dro!r}.")
     if dro is False:
