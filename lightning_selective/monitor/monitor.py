@@ -24,7 +24,7 @@ from lightning_selective.functional.rows import (
 from lightning_selective.functional.tensors import from_json_bytes, to_json_bytes
 from lightning_selective.groups import Groups
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.base import RowStore, add_table, has_waited_enough, total_of
+from lightning_selective.metrics.base import RowStore, add_table, has_waited_enough
 from lightning_selective.metrics.predictions import LARGE_BATCH, UNTRACED, Predictions, join
 from lightning_selective.metrics.processes import Processes
 from lightning_selective.monitor.encoding import ScoreKind, check_outputs, encode, from_arguments
@@ -239,7 +239,6 @@ class SelectiveMonitor(RowStore):
 
     def _report(self, source: str = "") -> Report:
         """The report, or a blank one that names the problem."""
-        self._compact()
         kinds = dict.fromkeys(ScoreKind(*from_json_bytes(note)["kind"]) for note in self.notes)
         kind = next(iter(kinds), ScoreKind())
         task = kind.settle(self._task)
@@ -249,6 +248,7 @@ class SelectiveMonitor(RowStore):
                 raise BadValuesError(
                     f"The processes or batches have different numbers of classes, or kinds of scores: {found}."
                 )
+            self._compact()  # each table of counts is then one tensor, or none
             rankings = self._checked_rankings(task, kind)
             if self._survey().is_ambiguous:
                 raise BadValuesError(UNTYPED_SCORES)
@@ -318,7 +318,7 @@ class SelectiveMonitor(RowStore):
             table = rates.binary_outcomes(ranking.total[:-1].view(-1, size, 2, 2).sum(0))
             predicted = rates.binary_outcomes(ranking.total[-1:])[0, :, 2:].sum(1)
         elif self.outcomes:
-            table = rates.by_group(total_of(self.outcomes).cpu(), size)
+            table = rates.by_group(self.outcomes[0].cpu(), size)
             predicted = table[:, :, 2:].sum((0, 2))
         else:
             table, predicted = ranking.total.new_zeros(size, 2, 4), None

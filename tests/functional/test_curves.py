@@ -287,3 +287,48 @@ def test_clustered_rows_in_no_group_count_in_no_groups_interval():
     curves = evaluate(logits, target, Groups(flags=["flag"], cluster="patient"), table=table).curves
     expected = F.selective_curves(logits, target, table["flag"][:, None], 1, clusters=table["patient"])
     torch.testing.assert_close(curves.group_accuracy_low[0], expected.group_accuracy_low[0], equal_nan=True)
+
+
+def test_the_areas_of_overlapping_groups_are_those_of_their_own_rows():
+    logits, target, members = 3 * torch.randn(200), torch.randint(2, (200,)), torch.rand(200, 3) < 0.5
+    target[::7] = -100
+    areas = F.risk_coverage_areas(logits, target, members, 3)
+    for group, own in enumerate(members.T):
+        alone = F.risk_coverage_areas(logits[own], target[own], 0 * target[own], 1)
+        assert_close([areas.group_aurc[group], areas.group_augrc[group]], [alone.aurc, alone.augrc])
+
+
+def test_a_large_batch_gives_the_same_in_pieces(monkeypatch):
+    batch = torch.randn(3000, 3), torch.randint(3, (3000,)), torch.rand(3000, 2) < 0.5, 2
+    others = {"confidence": torch.randn(3000), "clusters": torch.randint(900, (3000,))}
+    curves, rates = F.selective_curves(*batch, **others), F.group_rates(*batch)
+    monkeypatch.setattr("lightning_selective.functional.rows._CACHED_VALUES", 1)
+    assert_same_curves(F.selective_curves(*batch, **others), curves, tolerance=0)
+    assert F.group_rates(*batch).ppv.equal(rates.ppv)
+
+
+def test_softmax_response_raises_on_bad_scores_or_gives_nan():
+    logits, chances = torch.tensor([NAN, 4.0]), torch.tensor([0.2, 0.9])
+    with pytest.raises(ValueError, match="1 row.* NaN logits"):
+        F.softmax_response(logits)
+    assert_close(F.softmax_response(logits, validate_args=False), [NAN, 2])
+    assert F.softmax_response(chances, validate_args=False).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_groups": 2.0}, "`num_groups` must be an integer"),
+        ({"coverages": []}, "`coverages` is empty"),
+        ({"coverages": [0.5, NAN]}, "`coverages` must be in"),
+        ({"target": torch.ones(2, dtype=torch.cfloat)}, "must be real"),
+        ({"target": torch.ones(2, device="meta")}, "is on meta"),
+        ({"clusters": torch.ones(2)}, "`clusters` must be integer"),
+        ({"groups": torch.ones(2, 2)}, "boolean of shape"),
+        ({"groups": torch.ones(2, 2).bool(), "group_weights": [1, 2]}, "2 of them are in none or in several"),
+    ],
+)
+def test_bad_options_and_columns(change, message):
+    batch = {"preds": torch.tensor([2.0, -3.0]), "target": torch.tensor([0, 1]), "groups": torch.tensor([0, 1])}
+    with pytest.raises((TypeError, ValueError), match=message):
+        F.selective_curves(**batch | {"num_groups": 2} | change)

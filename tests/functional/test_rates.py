@@ -132,3 +132,18 @@ def test_multiclass_pairs_get_no_false_positive_gap_and_forward_keeps_one_table(
         gaps = metric(logits, target, 2 * target + torch.arange(600) // 300)
     assert gaps["equal_opportunity_difference"] == 0 and gaps["equalized_odds_difference"].isnan()
     assert len(metric.outcomes) == 1
+
+
+@pytest.mark.parametrize("classes", [2, 3, 40])
+def test_small_batches_wait_without_changing_the_gaps(classes):
+    logits, target, groups = torch.randn(900, classes), torch.randint(classes, (900,)), torch.randint(3, (900,))
+    metric, other, reused = GroupFairness(3), GroupFairness(3), torch.empty(3, classes)
+    for start in range(0, 900, 3):  # more than wait at once, and from memory that the caller writes to again
+        rows = slice(start, start + 3)
+        (metric if start < 840 else other).update(reused.copy_(logits[rows]), target[rows], groups[rows])
+    with pytest.raises(ValueError, match="classes unlike earlier"):
+        metric.update(torch.ones(3, classes + 1), target[:3], groups[:3])
+    metric.merge_state(other)
+    accuracy = [accuracy_score(target[groups == g], logits.argmax(1)[groups == g]) for g in range(3)]
+    assert_close(metric.compute()["accuracy_difference"], max(accuracy) - min(accuracy))
+    assert_close(list(metric.compute().values()), list(GroupFairness(3)(logits, target, groups).values()))

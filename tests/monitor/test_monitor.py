@@ -353,3 +353,40 @@ def test_a_sample_of_pixels_weighs_early_and_late_batches_alike(monkeypatch):
 def test_two_predicted_classes_need_exact_mode():
     with pytest.raises(ValueError, match="exact=False needs scores"):
         evaluate(NAMES[(LOGITS > 0).long()], NAMES[Y], G, confidence=LOGITS.sigmoid(), exact=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group_fn": "site"}, "`group_fn` must be a function"),
+        ({"predict_fn": "logits"}, "`predict_fn` must be a function"),
+        ({"repair": 1}, "`repair` must be True"),
+        ({"repair": True, "exact": False}, "cannot go with exact=False"),
+        ({"dro": "yes"}, "`dro` must be True"),
+        ({"dro": True, "labels": ["a", "b"], "cross_with_label": True}, "has no one label"),
+        ({"groups": [0, 1]}, "`groups` must be a Groups"),
+        ({"labels": "ab"}, "list of non-empty strings"),
+        ({"exact": 0}, "True or False"),
+    ],
+)
+def test_bad_options_of_the_callback(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ls.SelectiveCallback(4, **options)
+
+
+def test_scores_that_do_not_fit_the_monitor():
+    with pytest.raises(ValueError, match=r"must both have shape \[N, 2\]"):
+        SelectiveMonitor(4, labels=["a", "b"]).update(X[:, :3], FINDINGS, G)
+    with pytest.raises(ValueError, match="two classes only"):
+        SelectiveMonitor(4, decision_threshold=0.3).update(X[:, :3], Y, G)
+    two, three = fed(SelectiveMonitor(4), LOGITS, Y, G), fed(SelectiveMonitor(4), X[:, :3], Y, G)
+    two.merge_state(three)
+    with pytest.raises(ValueError, match="different numbers of classes"):
+        two.compute()
+
+
+def test_a_monitor_takes_a_column_of_targets_and_draws_its_curves():
+    monitor = fed(SelectiveMonitor(4), LOGITS, Y[:, None], G)
+    assert_monitored(monitor.compute().curves, LOGITS, Y, G)
+    figure, ax = monitor.plot()
+    assert ax.figure is figure and len(ax.lines) >= 4
