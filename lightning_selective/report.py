@@ -18,7 +18,6 @@ from lightning_selective.certify.promises import RuleCheck, check
 from lightning_selective.certify.release import Judgement
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
-from lightning_selective.display.comparison import compare_labels
 from lightning_selective.display.scalars import group_columns, scalars_of
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.files import FilePath, write_file
@@ -33,7 +32,6 @@ from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.judge import verdicts
 from lightning_selective.judge.comparison import Comparison, check_same_order, compare
-from lightning_selective.judge.sentences import Context
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -134,7 +132,7 @@ class Report:
         by_class = None
         if not self.has_positives and self.class_counts is not None and self.predicted is not None:
             by_class = self.class_counts.numpy(), self.predicted.numpy()
-        context = Context(
+        context = verdicts.Context(
             done=done,
             has_classes=self.rule.has_classes,
             decision_threshold=self.rule.decision_threshold,
@@ -333,15 +331,15 @@ class Report:
         if isinstance(triage, Triage):
             triage = {"": triage}
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
-        judgement = Judgement(self, rules=list((triage or {}).values()), searches=searches, shipped=rule)
-        comparisons = {} if baseline is None else compare_labels(self, baseline, self.coverage, verdicts.ALPHA)
-        write_file(path, review_page(judgement, title or Path(path).stem, comparisons))
+        rules = list((triage or {}).values())
+        judgement = Judgement(self, rules=rules, searches=searches, shipped=rule, baseline=baseline)
+        write_file(path, review_page(judgement, title or Path(path).stem))
 
     def _repr_html_(self) -> str:
         from lightning_selective.display.page import framed
         from lightning_selective.display.review import review_page
 
-        return framed(review_page(Judgement(self), "this evaluation", {}))
+        return framed(review_page(Judgement(self), "this evaluation"))
 
     def __str__(self) -> str:
         return f"{self.verdict}\n{printable(self.reading)}".rstrip()

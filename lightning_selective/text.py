@@ -38,6 +38,11 @@ def group_name(name: str) -> str:
     return f"group {name}" if name.isdecimal() else name
 
 
+def labelled(label: str | None, text: object) -> str:
+    """Open a text with the label that it is about, if there are several."""
+    return f"{printable(label)}: {text}" if label else str(text)
+
+
 def printable(text: str) -> str:
     """Spell out line breaks and terminal escapes, so that a name stays on its line."""
     if text.isprintable():

@@ -66,14 +66,12 @@ def report(root: Path) -> Report:
         heights = [float(values[index]) for values in errors.values()]
         bars.bar_label(bars.bar(np.arange(3) + 0.38 * index - 0.19, heights, 0.36, color=colour), fmt="%.2f")
         reoffended = [outcome[(group == index) & (decile == score)].float().mean() for score in range(1, 11)]
-        lines.plot(range(1, 11), reoffended, color=colour, marker="o")
+        lines.plot(range(1, 11), reoffended, color=colour, marker="o", label=RACES[index])
     style_axes(bars, "Unequal errors, similar predictive value", "", "rate")
     style_axes(lines, "The same score means about the same", "COMPAS decile", "share charged again within two years")
     bars.set_xticks(range(3), [name.replace(" ", "\n", 1) for name in errors])
     lines.set(ylim=(0, 1), xticks=range(1, 11))
-    add_legend(
-        lines, [(name, {"color": colour}) for name, colour in zip(RACES, COLOURS, strict=False)], loc="upper left"
-    )
+    add_legend(lines, loc="upper left")
     return text, figure
 
 

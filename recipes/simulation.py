@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from matplotlib.colors import ListedColormap
 
-from lightning_selective.display.figure import COLOURS, add_legend, new_figure, style_axes
+from lightning_selective.display.figure import COLOURS, new_figure, style_axes
 from lightning_selective.functional import accuracy_from_margins, can_match_reference
 from lightning_selective.functional.theory import agnostic_accuracy
 from recipes.common.small import Report, main
@@ -71,7 +71,9 @@ def report(steps: int = 80) -> Report:
         ("hatched: necessary condition met", {"color": "black", "linewidth": 1}),
         ("the other group", {"color": "black", "marker": "*", "markersize": 10, "linestyle": ""}),
     ]
-    add_legend(regions, key, loc="lower right", frameon=True, framealpha=1)
+    for name, style in key:
+        regions.plot([], [], label=name, **style)
+    regions.legend(loc="lower right", framealpha=1)
     text = (
         f"Of {matches.count():,} settings in which the group is the worse one, it is never below its reference in "
         f"{matches.sum():,}; {(matches & (condition == 0)).sum():,} of those fail the necessary condition.\n"

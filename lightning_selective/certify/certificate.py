@@ -12,8 +12,7 @@ from lightning_selective.certify.rule import Confidence, Rule
 from lightning_selective.certify.thresholds import in_order, lower_bound, place_candidates
 from lightning_selective.functional import inputs, options
 from lightning_selective.functional.rows import Encoding, checked_rows
-from lightning_selective.judge.findings import FEW_ROWS
-from lightning_selective.judge.sentences import why_useless
+from lightning_selective.judge.findings import FEW_ROWS, why_useless
 from lightning_selective.text import group_name, listing, percent
 
 ClassAccuracy = float | Sequence[float] | None
@@ -240,11 +239,12 @@ def _diagnose(
         return total.argmin().item(), "it has no rows. Add some, or leave it out.", False
     kept, observed, trials = np.nan_to_num(counts)
     noise = trials.clip(1) ** -0.5
-    # There is hope where a fair number of answers is above the target, or within 1.65 standard errors of it.
-    is_near = observed > targets - 1.65 * noise * np.sqrt(targets * (1 - targets))
-    is_hopeful = is_near & is_allowed & (kept >= (total / 4).clip(max=FEW_ROWS))
+    # There is hope where a quarter of the rows or more come within 1.65 standard errors of the target. Fewer rows must
+    # be a standard error above it, as the best of many small samples comes near it by chance.
+    errors_above = (observed - targets) / noise / np.sqrt(targets * (1 - targets))
+    is_hopeful = is_allowed & (errors_above > np.where(kept >= total / 4, -1.65, 1))
     could_help = is_hopeful.all(0).any().item()
-    advice = "No threshold brings it and all the others near the target. Improve the model, or ask for less."
+    advice = "These rows show no threshold that suits it and all the others. Improve the model, or ask for less."
     if could_help:
         is_allowed, advice = is_hopeful.all(0), "That is too few to be sure. More data could help."
 

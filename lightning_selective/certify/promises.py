@@ -29,7 +29,7 @@ class RuleCheck(NamedTuple):
 
     def __str__(self) -> str:
         tested = len(self.broken + self.not_broken)
-        headline = f"These rows break {len(self.broken)} of the {tested} promise(s) tested."
+        headline = f"Promises that these rows break: {len(self.broken)} of {tested} tested."
         return "\n".join(map(printable, [headline, *self.broken, *self.not_broken, *self.unchecked]))
 
 

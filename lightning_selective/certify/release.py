@@ -14,7 +14,8 @@ import numpy as np
 from lightning_selective.certify import certificate
 from lightning_selective.certify.triage import Triage
 from lightning_selective.functional import SelectiveCurves
-from lightning_selective.text import group_name, hundredths, listing, percent
+from lightning_selective.judge.findings import is_judged
+from lightning_selective.text import group_name, hundredths, labelled, listing, percent
 
 if TYPE_CHECKING:
     from lightning_selective.find.found import FoundGroups
@@ -54,7 +55,10 @@ class Judgement:
         rules: Triage rules that were made from the report.
         searches: What `Report.find_groups` found in it.
         shipped: A saved rule, whose promises are checked on its rows.
+        baseline: Another model's report on the same rows.
+        delta: The chance allowed that a comparison with it errs. The labels share it.
         strict: Whether a reservation fails.
+        comparisons: With the baseline, by label.
         checks: One for each limit, rule and promise.
         reservations: Whole sentences. They are listed whatever the outcome.
     """
@@ -64,12 +68,24 @@ class Judgement:
     rules: Sequence[Triage] = ()
     searches: Sequence[FoundGroups] = ()
     shipped: certificate.Certificate | Triage | None = None
+    baseline: Report | None = None
+    delta: float = 0.05
     strict: bool = False
 
     def __post_init__(self) -> None:
         self.checks: list[Check] = []
         self.reservations: list[str] = []
-        if self.report.problem is not None:
+        self.comparisons = {
+            label: self.report.compare(
+                self.baseline,
+                coverage=self.report.coverage,
+                delta=self.delta / len(self.report.by_label),
+                label=label or None,
+            )
+            for label in self.report.by_label
+            if self.baseline
+        }
+        if self.report.problem:
             self.checks.append(Check("that there are results", self.report.problem, False))
             return
         for rule in self.rules:
@@ -91,9 +107,14 @@ class Judgement:
             self.reservations.append(f"The search found failing groups, which no limit covers: {listing(found, 10)}.")
 
     @property
+    def missed(self) -> list[str]:
+        """A sentence for each check that fails."""
+        return [str(check) for check in self.checks if not check.passed]
+
+    @property
     def outcome(self) -> str:
         """One of "passed", "passed with reservations", "failed" and "not checked"."""
-        if not all(check.passed for check in self.checks) or (self.strict and self.reservations):
+        if self.missed or (self.strict and self.reservations):
             return "failed"
         if not self.checks:
             return "not checked"
@@ -138,9 +159,8 @@ class Judgement:
             reservations.append(" ".join(report.verdict.lines[:2]))
         reservations += _not_covered(report, point)
 
-        prefix = label and f"{label}: "
-        self.checks += [check._replace(found=prefix + check.found) for check in checks]
-        self.reservations += [prefix + text for text in reservations]
+        self.checks += [check._replace(found=labelled(label, check.found)) for check in checks]
+        self.reservations += [labelled(label, text) for text in reservations]
         return True
 
 
@@ -167,13 +187,12 @@ def _check_groups(report: Report, point: SelectiveCurves, limits: Limits) -> Ite
 def _lowest_accuracy(report: Report, point: SelectiveCurves, floor: float) -> tuple[str, bool]:
     """Describe the lowest group that has enough rows, and say whether it reaches ``floor``."""
     kept, correct = point.group_kept[:, 0], point.group_kept_correct[:, 0]
-    is_exempt = point.group_is_small | (point.group_count == 0)
-    accuracies = (correct.double() / kept).nan_to_num(-1).masked_fill(is_exempt, 2)
+    accuracies = (correct.double() / kept).nan_to_num(-1).where(is_judged(point), 2)
     lowest = accuracies.argmin()
     name, accuracy = group_name(report.group_names[lowest]), float(accuracies[lowest])
     if not 0 <= accuracy <= 1:
         return _TOO_FEW_ROWS.format(name), False
-    counts = f"{int(correct[lowest]):,} of {int(kept[lowest]):,}"
+    counts = f"{correct[lowest]:,} of {kept[lowest]:,}"
     return f"The lowest is {name}, with accuracy {hundredths(accuracy, floor)}% ({counts})", accuracy >= floor
 
 

@@ -147,7 +147,7 @@ class Triage(Claim):
 
     def plot(self) -> Any:
         """A matplotlib figure of each group's cleared, reviewed and flagged rows, and of the trade-off."""
-        from lightning_selective.display.rule_figures import triage_figure
+        from lightning_selective.display.figure import triage_figure
 
         return triage_figure(self)
 
@@ -354,14 +354,17 @@ def _count(rows: CalibrationSet, members: list[np.ndarray], cuts: tuple[float, f
 def _explain(rule: Triage, rows: CalibrationSet) -> str:
     if rows.refusal:
         return f"No triage rule can be certified on these rows. {rows.refusal}"
-    obstacles = "".join(f" {shortage}" for shortage in rule.shortages)
-    if not obstacles and rule.review >= _NEARLY_ALL:
-        obstacles = " No group lacks cases: the scores do not separate the classes. Loosen a limit, or retrain."
+    remarks = "".join(f" {shortage}" for shortage in rule.shortages)
+    if not remarks and rule.review >= _NEARLY_ALL:
+        remarks = " No group lacks cases: the scores do not separate the classes. Loosen a limit, or retrain."
     if not rule.certified:
-        return f"No triage rule can be certified: every row would go to review to be sure that {rule.goal}.{obstacles}"
+        return f"No triage rule can be certified: every row would go to review to be sure that {rule.goal}.{remarks}"
+    ungrouped = rows.size - np.unique(np.concatenate(rows.of_groups())).size
+    if ungrouped:
+        remarks += f" Rows that are in no group have no limit on their errors: here {ungrouped:,} of {rows.size:,}."
     return (
         f"Certified: with probability {100 * (1 - rule.delta):.10g}%, {rule.goal}. {rule.instruction} "
-        f"{rule._cost()}{obstacles} {rows.assumptions('review' in rule.limits)}"
+        f"{rule._cost()}{remarks} {rows.assumptions('review' in rule.limits)}"
     )
 
 

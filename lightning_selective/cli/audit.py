@@ -9,14 +9,12 @@ from lightning_selective.certify.calibration import Claim
 from lightning_selective.certify.release import Judgement, Limits
 from lightning_selective.cli.evaluating import evaluate_rows, note
 from lightning_selective.cli.rows import Rows
-from lightning_selective.display.comparison import compare_labels
 from lightning_selective.display.review import review_page
 from lightning_selective.display.summarize import summarize_report
 from lightning_selective.display.tables import text_table
 from lightning_selective.files import write_file
-from lightning_selective.judge.comparison import Comparison
 from lightning_selective.report import Report
-from lightning_selective.text import listing, percent, printable
+from lightning_selective.text import labelled, listing, percent, printable
 
 JSON_VERSION = 1
 _READING_OPTIONS = (
@@ -41,17 +39,20 @@ _FAR_BELOW_CHANCE = 0.8  # as a share of what guessing gives
 def audit_file(arguments: Namespace) -> bool:
     """Print the report, and return whether the release checks are met."""
     report, keys = _evaluate(arguments)
-    comparisons = _compare(report, keys, arguments) if arguments.baseline else {}
-    judgement = _judge(report, arguments)
+    baseline = None
+    if arguments.baseline:  # it is read with the same flags
+        baseline, own_keys = _evaluate(Namespace(**vars(arguments) | {"file": arguments.baseline}))
+        if own_keys != keys:
+            raise ValueError(f"{arguments.baseline} must have the same keys in --on, in the same order. Sort both.")
+    judgement = _judge(report, baseline, arguments)
     if arguments.save_rule:
         _save_rule(judgement, arguments.save_rule)
     if arguments.html:
         title = arguments.title or f"Audit of {arguments.file.name}"
-        write_file(arguments.html, review_page(judgement, title, comparisons))
+        write_file(arguments.html, review_page(judgement, title))
 
-    missed = [str(check) for check in judgement.checks if not check.passed]
-    print(_as_json(judgement, comparisons, missed) if arguments.json else _as_text(judgement, comparisons))
-    for sentence in missed:
+    print(_as_json(judgement) if arguments.json else _as_text(judgement))
+    for sentence in judgement.missed:
         note(sentence, "Missed")
     if judgement.checks or arguments.strict:
         for sentence in judgement.reservations:
@@ -69,21 +70,13 @@ def _save_rule(judgement: Judgement, path: str) -> None:
         made[0].save(path)
 
 
-def _compare(report: Report, keys: list[str], arguments: Namespace) -> dict[str, Comparison]:
-    """A comparison for each label, or one under "". The baseline's file is read with the same flags."""
-    baseline, baseline_keys = _evaluate(Namespace(**vars(arguments) | {"file": arguments.baseline}))
-    if keys != baseline_keys:
-        raise ValueError(f"{arguments.baseline} must have the same keys in --on, in the same order. Sort both files.")
-    return compare_labels(report, baseline, arguments.coverage, arguments.delta)
-
-
 def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:
     """The report, and any keys that a baseline's rows must match."""
     rows = Rows(arguments)
     report = evaluate_rows(rows, arguments)
     if not arguments.correct:
         for label, each in report.by_label.items():
-            _note_misreading(label and f"{label}: ", each)
+            _note_misreading(label, each)
 
     parts = [
         f"{option.replace('_', ' ')} {listing(list(map(repr, vars(arguments)[option])), 20)}"
@@ -100,8 +93,9 @@ def _evaluate(arguments: Namespace) -> tuple[Report, list[str]]:
     return report.with_fields(reading=f"Read {files}: {'; '.join(parts)}; {counted}"), keys
 
 
-def _note_misreading(prefix: str, report: Report) -> None:
+def _note_misreading(label: str, report: Report) -> None:
     """Point out results that wrong columns explain better than a bad model does."""
+    prefix = labelled(label, "")
     if report.predicted is not None and not report.predicted.all():
         note(
             f"{prefix}class {report.predicted.argmin()} is never predicted. Check that the columns are what the flags "
@@ -116,7 +110,7 @@ def _note_misreading(prefix: str, report: Report) -> None:
         )
 
 
-def _judge(report: Report, arguments: Namespace) -> Judgement:
+def _judge(report: Report, baseline: Report | None, arguments: Namespace) -> Judgement:
     """Make each label's triage rule, certificate and search, as asked for, and hold the report to the limits."""
     rules, searches = [], []
     labels: list[str | None] = [*report.labels] or [None]
@@ -144,48 +138,44 @@ def _judge(report: Report, arguments: Namespace) -> Judgement:
             )
     limits = Limits(arguments.min_worst_accuracy, arguments.max_gap, arguments.class_accuracy)
     shipped = arguments.rule and Claim.load(arguments.rule)
-    return Judgement(report, limits, rules, searches, shipped, arguments.strict)
-
-
-def _of_label(label: str | None, text: object) -> str:
-    return f"{printable(label)}: {text}" if label else str(text)
+    return Judgement(report, limits, rules, searches, shipped, baseline, arguments.delta, arguments.strict)
 
 
 def _certificates(report: Report) -> list[str]:
-    return [_of_label(label, each.certificate.message) for label, each in report.by_label.items() if each.certificate]
+    return [labelled(label, each.certificate.message) for label, each in report.by_label.items() if each.certificate]
 
 
-def _as_text(judgement: Judgement, comparisons: dict[str, Comparison]) -> str:
+def _as_text(judgement: Judgement) -> str:
     report = judgement.report
     rows = report.curves.outcome_count.sum()
-    table = text_table(summarize_report(report, coverages=[report.coverage]), report.coverage)
+    table = text_table(summarize_report(report), report.coverage)
     blocks = [printable(report.verdict.lines[0])] if report.verdict.useless or report.verdict.backwards else []
-    blocks += [f"{rows:,} rows in {len(report.group_names):,} group(s). {table}", str(report)]
+    blocks += [f"Rows: {rows:,}. Groups: {len(report.group_names):,}. {table}", str(report)]
     blocks += map(printable, _certificates(report))
-    blocks += [_of_label(rule.label, rule) for rule in judgement.rules]
+    blocks += [labelled(rule.label, rule) for rule in judgement.rules]
     blocks += map(str, judgement.searches)
     if judgement.outcome != "not checked":
         blocks.append(f"Release checks: {judgement.outcome}.")
-    blocks += [_of_label(label, f"Against the baseline:\n{each}") for label, each in comparisons.items()]
+    blocks += [labelled(label, f"Against the baseline:\n{each}") for label, each in judgement.comparisons.items()]
     return "\n\n".join(blocks)
 
 
-def _as_json(judgement: Judgement, comparisons: dict[str, Comparison], missed: list[str]) -> str:
+def _as_json(judgement: Judgement) -> str:
     report = judgement.report
-    worst_label = next(each for each in report.by_label.values() if each.curves is report.curves)
+    worst_label = report.labels.get(report.label or "", report)
     content = {
         "version": JSON_VERSION,
         "group_names": report.group_names,
         **_numbers(worst_label),
         "verdict": [*report.verdict.lines, *_certificates(report)],
-        "missed_limits": missed,
+        "missed_limits": judgement.missed,
         "outcome": judgement.outcome,
         "reservations": judgement.reservations,
         "triage": list(map(asdict, judgement.rules)),
         "found": [{"text": search.lines, "groups": list(map(asdict, search))} for search in judgement.searches],
         "comparisons": [
             {"label": label or None, "text": each.lines, "lowest": each.lowest, **each.to_frame().to_dict("list")}
-            for label, each in comparisons.items()
+            for label, each in judgement.comparisons.items()
         ],
         "reading": report.reading,
         "labels": {label: _numbers(each) for label, each in report.labels.items()},

@@ -10,7 +10,7 @@ import torch
 from lightning_selective.display.summary import Comparison
 from lightning_selective.judge import comparison
 from lightning_selective.judge.verdicts import ALPHA
-from lightning_selective.text import align, percent, printable
+from lightning_selective.text import align, labelled, percent, printable
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
@@ -24,11 +24,13 @@ def compare(report: Report, coverage: float | None = None) -> Comparison | None:
 
     ``report`` is of the model as trained, or of one use of the repair, which is then the only one shown.
     """
-    uses = {"second opinion": report.second_opinion, "refit": report.refit}
-    if report.as_trained:
-        uses = {"second opinion" if report.rule.confidence == "second_opinion" else "refit": report}
     trained = report.as_trained or report
-    repaired = {name: each for name, each in uses.items() if each and not each.problem}
+    uses = [report] if report.as_trained else [report.second_opinion, report.refit]
+    repaired = {
+        "second opinion" if each.rule.confidence == "second_opinion" else "refit": each
+        for each in uses
+        if each and not each.problem
+    }
     if trained.problem or not repaired:
         return None
     coverage = coverage or trained.repair.coverage
@@ -69,9 +71,9 @@ def compare(report: Report, coverage: float | None = None) -> Comparison | None:
 
 def _accuracies(models: list[Report], classes: list[str], coverage: float) -> list[list[str]]:
     """Each model's accuracy in its lowest group, on average, and in the classes that lose most from the first model."""
-    models, rows = [with_point(each, coverage) for each in models], []
-    for point in (coverage, 1.0):
-        at = models[0].task.coverages.index(point)
+    points, rows = (coverage, 1.0), []
+    models = [replace(each, curves=each.curves_at(points)) for each in models]
+    for at, point in enumerate(points):
         by_class = torch.stack([each.class_accuracy(at) for each in models])
         change = (by_class.nan_to_num() - by_class[0]).nan_to_num().amin(0)
         columns = {
@@ -104,13 +106,6 @@ def _fewer_answers(name: str, before: Report, after: Report, coverage: float) ->
     return [f"With the {name}, these get fewer answers: {', '.join(changes)}."] if changes else []
 
 
-def with_point(report: Report, coverage: float) -> Report:
-    """A copy whose curves have this coverage too."""
-    others = (each for each in report.task.coverages if each == 1 or abs(each - coverage) > 2e-6)
-    grid = tuple(sorted({coverage, *others}, reverse=True))
-    return replace(report, task=report.task._replace(coverages=grid), curves=report.curves_at(grid))
-
-
 def as_text(repair: Comparison) -> str:
     """Write a repair's gain and cost for a terminal. The losses come first."""
     losses, notes = map(printable, repair["losses"]), map(printable, repair["notes"])
@@ -119,17 +114,5 @@ def as_text(repair: Comparison) -> str:
 
 def repair_table(report: Report) -> str:
     """`as_text` of each label's repair."""
-    blocks = []
-    for label, each in report.by_label.items():
-        repair = compare(each)
-        if repair:
-            blocks.append(f"{printable(label)}: {as_text(repair)}" if label else as_text(repair))
-    return "\n\n".join(blocks)
-
-
-def compare_labels(report: Report, baseline: Report, coverage: float, delta: float) -> dict[str, comparison.Comparison]:
-    """A comparison with a baseline for each label, or one under "". The labels share ``delta``."""
-    return {
-        label: report.compare(baseline, coverage=coverage, delta=delta / len(report.by_label), label=label or None)
-        for label in report.by_label
-    }
+    repairs = {label: compare(each) for label, each in report.by_label.items()}
+    return "\n\n".join(labelled(label, as_text(repair)) for label, repair in repairs.items() if repair)

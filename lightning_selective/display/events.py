@@ -42,7 +42,7 @@ def write(writer: Any, values: list[Any], step: int) -> None:
 
 
 def _folder_of(writer: Any) -> str:
-    return str(abspath(writer._get_file_writer().get_logdir()))
+    return abspath(writer._get_file_writer().get_logdir())
 
 
 def without_empty_series(writer: Any, scalars: Mapping[str, float]) -> dict[str, float]:
@@ -109,18 +109,18 @@ def write_report(
         epoch = options.check_int("epoch", epoch, 0)
     step = epoch if step is None else step
     is_in_training = step is not None and not prefix.startswith("test")
-    step, coverages = options.check_int("step", 0 if step is None else step, 0), report.task.logged
+    step = options.check_int("step", 0 if step is None else step, 0)
     if is_in_training:
         # As in the callback, each validation is another chance of a false finding, and the status allows for that.
         steps = _validated_steps[_folder_of(destination), prefix]
         steps[:] = [*(earlier for earlier in steps if earlier < step), step]
         report = report.with_fields(look=report.look or len(steps))
     position = RunPosition(epoch, report.look)
-    summaries = {f"{prefix}/{use}": each for use, each in summarize_repair(report, position, coverages).items()}
-    summaries[prefix] = summarize_report(report, position, coverages)
+    summaries = {f"{prefix}/{use}": each for use, each in summarize_repair(report, position).items()}
+    summaries[prefix] = summarize_report(report, position)
     write_scalars(destination, without_empty_series(destination, with_prefix(prefix, report.scalars())), step)
     for tag, summary in summaries.items():
-        write(destination, summary_values(tag, summary, coverages), step)
+        write(destination, summary_values(tag, summary, report.task.logged), step)
         if figure and has_figure(tag, summary):
             write_png(destination, f"{tag}/curves", draw(summary, is_card=True), step)
     destination.flush()

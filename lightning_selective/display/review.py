@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import datetime
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +12,9 @@ import numpy as np
 from lightning_selective import __version__
 from lightning_selective.certify.release import Judgement
 from lightning_selective.certify.triage import Triage
-from lightning_selective.display.comparison import MEANINGS, compare, with_point
+from lightning_selective.display.comparison import MEANINGS, compare
 from lightning_selective.display.page import standalone_page
-from lightning_selective.display.summarize import summarize_report
+from lightning_selective.display.summarize import listed, summarize_report
 from lightning_selective.judge.comparison import Comparison
 from lightning_selective.text import group_name, listing, percent
 
@@ -34,17 +33,11 @@ _CRITERIA = {  # what each compares
 }
 
 
-def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comparison]) -> str:
-    """Return the page as HTML. It opens at the report's coverage, or where a threshold was certified.
-
-    ``comparisons`` are with a baseline, by label.
-    """
+def review_page(judgement: Judgement, title: str) -> str:
+    """Return the page as HTML. It opens at the report's coverage, or where a threshold was certified."""
     report = judgement.report
-    reports = {} if report.problem else report.by_label
-    shown = {label: _at_certificate(each) for label, each in reports.items()}
-    whole = replace(report, labels=shown) if report.labels else shown.get("", report)
-    opening = [each.certified_coverage or report.coverage for each in reports.values()]
-    summary = summarize_report(whole, coverages=opening)
+    reports = report.by_label
+    summary = summarize_report(_at_certificate(report))
     # The page opens on a label that has a rule, and of those on the most urgent.
     first = max(reports, key=lambda label: (bool(reports[label].claim), label == summary["label"]), default="")
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
@@ -53,14 +46,14 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
         "made": f"Made on {datetime.date.today()} by lightning-selective {__version__}.",
         "coverage": report.coverage,
         "label": first,
-        "decision": _decision(judgement, reports),
+        "decision": _decision(judgement),
         "outcome": judgement.outcome,
         "checks": judgement.checks,
         "reservations": judgement.reservations,
         "rules": list(map(_triage, judgement.rules)),
         "searches": [found.lines for found in judgement.searches],
         "weights": listing([f"{name} {percent(share)}" for name, share in shares], 100),
-        "details": {label: _details(each, comparisons.get(label)) for label, each in reports.items()},
+        "details": {label: _details(each, judgement.comparisons.get(label)) for label, each in reports.items()},
         "summary": summary,
     }
     return standalone_page(content)
@@ -68,25 +61,29 @@ def review_page(judgement: Judgement, title: str, comparisons: Mapping[str, Comp
 
 def _at_certificate(report: Report) -> Report:
     """Add the certified coverage to the curves, so that the page can open on it."""
-    threshold, coverage = report.certified_threshold, report.certified_coverage
-    if threshold is None or coverage is None:
+    if report.labels:
+        return replace(report, labels={label: _at_certificate(each) for label, each in report.labels.items()})
+    coverage = report.certified_coverage
+    if not coverage:
         return report
-    changed = with_point(report, coverage)
-    changed.curves.thresholds[changed.task.coverages.index(coverage)] = threshold
+    others = (each for each in report.task.coverages if each == 1 or abs(each - coverage) > 2e-6)
+    grid = tuple(sorted({coverage, *others}, reverse=True))
+    changed = replace(report, curves=report.curves_at(grid))
+    changed.curves.thresholds[grid.index(coverage)] = report.certified_threshold  # type: ignore[assignment]
     changed.verdict = report.verdict  # the page must say what the terminal says
     return changed
 
 
-def _decision(judgement: Judgement, reports: Mapping[str, Report]) -> tuple[str, str, Sequence[str]]:
+def _decision(judgement: Judgement) -> tuple[str, str, Sequence[str]]:
     """Give a headline, a status for its colour, and the reasons.
 
     Ship only what passed a check, and has no serious finding that a certified rule does not cover.
     """
     if judgement.outcome == "failed":
-        missed = [str(check) for check in judgement.checks if not check.passed]
-        return "Do not ship", "serious", missed or judgement.reservations
+        return "Do not ship", "serious", judgement.missed or judgement.reservations
     # A threshold's status is judged at that threshold, so its promise has not prevented the finding. A triage rule
     # does not abstain in the way that the status is about.
+    reports = judgement.report.by_label
     statuses = {label: each.verdict.status for label, each in reports.items() if not isinstance(each.claim, Triage)}
     exposed = [label for label in statuses if statuses[label] == "serious"]
     if exposed:
@@ -120,9 +117,9 @@ def _details(report: Report, baseline: Comparison | None) -> dict[str, Any]:
         "repair": repair,
         "baseline": baseline and baseline.lines,
         "criteria": [
-            [name.replace("_", " "), _CRITERIA[name], f"{float(value):.3f}"]
+            [name.replace("_", " "), _CRITERIA[name], f"{value:.3f}"]
             for name, value in report.criteria.items()
-            if not math.isnan(value)
+            if not value.isnan()
         ],
     }
 
@@ -166,6 +163,7 @@ def _terms(report: Report) -> dict[str, str]:
 
 
 def _triage(rule: Triage) -> dict[str, Any]:
+    """All that the page's section on a triage rule shows."""
     tradeoff = rule.tradeoff
     return {
         "label": rule.label,
@@ -173,6 +171,6 @@ def _triage(rule: Triage) -> dict[str, Any]:
         "table": rule.table(),
         "limit": rule.limits[tradeoff.varied],
         "limits": tradeoff.limits,
-        "shares": [None if math.isnan(share) else share for share in tradeoff.shares],
+        "shares": listed(tradeoff.shares),
         "axes": tradeoff.axis_labels,
     }

@@ -91,11 +91,11 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
 
     With several labels, each key is the worst over them, and a group or a label has keys at one coverage only.
     """
-    coverages, fields = report.task.logged, ["accuracy", "coverage", "tpr", "fpr"]
+    coverages, fields = list(report.task.logged), ["accuracy", "coverage", "tpr", "fpr"]
     if report.rule.classes == 2:
         fields += _BINARY_RATES
     if report.labels:
-        coverages, fields = tuple(sorted(coverages, key=lambda each: abs(each - 0.8)))[:1], ["accuracy", "sensitivity"]
+        coverages, fields = sorted(coverages, key=lambda each: abs(each - 0.8))[:1], ["accuracy", "sensitivity"]
     points, reports = _points(report, coverages), report.by_label.values()
     overall = list(map(_overall, reports))
     values = _worst(overall)
@@ -122,6 +122,7 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
 
 
 def with_prefix(prefix: str, scalars: dict[str, float]) -> dict[str, float]:
+    """Put the keys in the section ``prefix``. One that has a section of its own gets the prefix before that."""
     return {f"{prefix}{'_' if '/' in key else '/'}{key}": value for key, value in scalars.items()}
 
 
@@ -165,15 +166,17 @@ def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
     A column that does not apply, such as the sensitivity of three classes, is NaN. A task without classes has none.
     """
     coverage = options.check_float("coverage", coverage, "(0, 1]")
-    if report.problem is not None:
+    if report.problem:
         raise ValueError(f"There are no results. {report.problem}")
     if coverage in report.task.coverages:
         curves, at = report.curves, report.task.coverages.index(coverage)
     else:
         curves, at = report.curves_at((1.0, coverage)), 1
-    series = {column: getattr(curves, field) for column, field in _AT_COVERAGE.items()}
-    if not report.rule.has_classes:
-        series = {column: values for column, values in series.items() if column not in _BINARY_RATES}
+    series = {
+        column: getattr(curves, field)
+        for column, field in _AT_COVERAGE.items()
+        if report.rule.has_classes or column not in _BINARY_RATES
+    }
     return {
         "rows": curves.group_count.tolist(),
         **{column: values[:, at].tolist() for column, values in series.items()},

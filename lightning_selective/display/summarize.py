@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_selective.certify.rule import Rule
@@ -23,6 +24,7 @@ from lightning_selective.display.summary import (
 from lightning_selective.functional import SelectiveCurves
 from lightning_selective.functional.curves import on_host
 from lightning_selective.judge import verdicts
+from lightning_selective.judge.findings import is_judged
 
 if TYPE_CHECKING:
     from lightning_selective.report import Report
@@ -61,7 +63,7 @@ def summarize(
     *,
     verdict: verdicts.Verdict | None = None,
     rule: Rule | None = None,
-    only: Sequence[float] | None = None,
+    only: Sequence[float] = (),
 ) -> Summary:
     """Summarize curves, leaving out what only a report or a run knows. ``only`` picks some of the coverages."""
     curves = on_host(curves)
@@ -72,9 +74,9 @@ def summarize(
         points = points[np.isin(requested[points], np.round(only, 6))]
 
     def series(values: Tensor) -> Any:
-        return _listed(values.numpy()[points])
+        return listed(values.numpy()[points])
 
-    accuracy = _listed((curves.group_count_correct / curves.group_count).numpy())
+    accuracy = listed(curves.group_count_correct / curves.group_count)
     severity = [group.below_reference + group.serious for group in verdict.groups]
     urgency = by_urgency(int(curves.worst_group), accuracy, severity)[:MAX_GROUPS]
     is_binary = not (curves.sensitivity.isnan() & curves.specificity.isnan()).all()
@@ -113,71 +115,71 @@ def summarize(
     return summary
 
 
-def _listed(values: np.ndarray) -> Any:
+def listed(values: ArrayLike) -> Any:
     """Make a list for JSON. Rates get six decimals, and NaN becomes None."""
-    if values.dtype.kind == "f":
-        values = values.astype(float).round(6)
-    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]
+    array = np.asarray(values)
+    if array.dtype.kind == "f":
+        array = array.astype(float).round(6)
+    return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
 
 
 def _lowest(curves: SelectiveCurves, verdict: verdicts.Verdict, points: np.ndarray) -> list[dict[str, Any]]:
-    """Describe the lowest group that is judged, at each of the ``points``."""
-    is_judged = ((curves.group_count > 0) & ~curves.group_is_small).numpy()[:, None]
-    accuracy = curves.group_accuracy.numpy()[:, points]  # NaN where a group has no answers
-    is_answered = is_judged & np.isfinite(accuracy)
-    groups = np.where(is_answered, accuracy, 2).argmin(0)
-    keys = ("accuracy", "low", "high", "kept")
-    series = {key: _listed(getattr(curves, GROUP_SERIES[key]).numpy()[groups, points]) for key in keys}
-    lowest = []
-    for at, unanswered in enumerate((is_judged & ~is_answered).sum(0).tolist()):
-        found = {"name": verdict.groups[groups[at]].name} | {key: series[key][at] for key in keys}
-        if not is_answered[groups[at], at]:
-            found = dict.fromkeys(found)
-        lowest.append(found | {"unanswered": unanswered})
-    return lowest
+    """Describe the lowest group that is judged and has answers, at each of the ``points``."""
+    judged = is_judged(curves)
+    is_answered = judged[:, None] & ~curves.group_accuracy.isnan()
+    groups = curves.group_accuracy.where(is_answered, 2).argmin(0)[points]
+    series = {"name": [verdict.groups[group].name for group in groups.tolist()]}
+    for key in ("accuracy", "low", "high", "kept"):
+        series[key] = listed(getattr(curves, GROUP_SERIES[key])[groups, points])
+    num_judged = int(judged.sum())
+    return [
+        {key: series[key][at] if answered else None for key in series} | {"unanswered": num_judged - answered}
+        for at, answered in enumerate(is_answered.sum(0)[points].tolist())
+    ]
 
 
-def summarize_report(report: Report, position: RunPosition = _NO_RUN, coverages: Sequence[float] = ()) -> Summary:
-    """Summarize a report. Several labels are each stored at every second percent and at ``coverages``, to save room."""
-    if report.problem or not report.labels:
-        return _of_label(report, position, None)
-    only = [*np.linspace(0.02, 1, 50), *coverages]
-    labels = {label: _of_label(each, position, only) | {"label": label} for label, each in report.labels.items()}
-    leading = report.leading_label
-    return labels[leading] | {"verdict": list(report.verdict.lines), "labels": labels | {leading: None}}
+def summarize_report(report: Report, position: RunPosition = _NO_RUN, only: Sequence[float] = ()) -> Summary:
+    """Summarize a report. ``only`` picks some of the coverages.
 
-
-def _of_label(report: Report, position: RunPosition, only: list[float] | None) -> Any:
+    To save room, each of several labels is stored only at every second percent, and where a table or a page opens.
+    """
     verdict, is_in_fit = report.verdict, position.epoch is not None
+    summary: Any
     if report.problem:
         summary = summarize(report.curves, report.group_names, only=[1.0])
+    elif report.labels:
+        only = [*np.linspace(0.02, 1, 50), *report.task.logged, report.coverage]
+        labels: Any = {
+            label: {**summarize_report(each, position, [*only, each.certified_coverage or 1]), "label": label}
+            for label, each in report.labels.items()
+        }
+        leading = report.leading_label
+        return labels[leading] | {"verdict": list(verdict.lines), "labels": labels | {leading: None}}
     else:
         summary = summarize(report.curves, verdict=verdict, rule=report.rule, only=only)
-    return {
-        **summary,
-        **position._asdict(),
-        "look": position.look if is_in_fit else None,
-        "verdict": list(verdict.lines),
-        "status": verdict.status,
-        "status_coverage": verdict.coverage,
-        "serious": verdict.serious,
-        "firm": verdict.serious if is_in_fit else None,  # the status allows for the earlier looks already
-        "problem": report.problem,
-        "remedies": [remedy for remedy in report.in_use if remedy in ("repair", "dro")],
-        "weighted": report.task.group_weights is not None,
-        "notes": [report.reading],
-    }
+    summary.update(
+        position._asdict(),
+        look=position.look if is_in_fit else None,
+        verdict=list(verdict.lines),
+        status=verdict.status,
+        status_coverage=verdict.coverage,
+        serious=verdict.serious,
+        firm=verdict.serious if is_in_fit else None,  # the status allows for the earlier looks already
+        problem=report.problem,
+        remedies=[remedy for remedy in report.in_use if remedy in ("repair", "dro")],
+        weighted=report.task.group_weights is not None,
+        notes=[report.reading],
+    )
+    return summary
 
 
-def summarize_repair(
-    report: Report, position: RunPosition = _NO_RUN, coverages: Sequence[float] = ()
-) -> dict[str, Summary]:
+def summarize_repair(report: Report, position: RunPosition = _NO_RUN) -> dict[str, Summary]:
     """A summary for each use of the report's repair, under ``"second_opinion"`` and ``"refit"``. Empty without one."""
     summaries = {}
     for use in ("second_opinion", "refit"):
         repaired = getattr(report, use)
         if repaired:
-            summary = summaries[use] = summarize_report(repaired, position, coverages)
+            summary = summaries[use] = summarize_report(repaired, position)
             for label, each in repaired.by_label.items():
                 by_label(summary).get(label, summary)["repair"] = compare(each)
     return summaries

@@ -173,7 +173,7 @@ def _is_whole(summary: Any) -> bool:
 
 
 def nearest_point(summary: Summary, coverage: float) -> int:
-    return min(range(len(summary["requested"])), key=lambda point: abs(summary["requested"][point] - coverage))
+    return int(abs(np.array(summary["requested"]) - coverage).argmin())
 
 
 def full_accuracy(group: GroupSummary) -> float | None:

@@ -9,7 +9,7 @@ from lightning_selective.display.summary import GroupSummary, Summary, full_accu
 from lightning_selective.functional import GroupRates, options
 from lightning_selective.functional.rates import fairness_gaps, groups_fix_the_label
 from lightning_selective.functional.tensors import nan_max, spread
-from lightning_selective.text import align, percent, printable
+from lightning_selective.text import align, labelled, percent, printable
 
 Row = dict[str, str]
 """The cells of a table's row, by their columns' names."""
@@ -55,7 +55,7 @@ def _caption(summary: Summary, at: int) -> str:
     )
     if len(summary["groups"]) < summary["num_groups"]:
         caption += f" These are the {len(summary['groups'])} worst served of {summary['num_groups']:,} groups."
-    return caption if summary["label"] is None else f"{summary['label']}: {caption}"
+    return labelled(summary["label"], caption)
 
 
 def _group_row(group: GroupSummary, at: int) -> Row:

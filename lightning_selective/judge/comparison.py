@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from scipy.special import ndtri
 
 from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
 from lightning_selective.functional.curves import wilson_interval
-from lightning_selective.functional.rows import Rows
+from lightning_selective.functional.rows import Rows, first_slot
 from lightning_selective.text import group_name, listing, percent, printable
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Comparison:
         return self._frame.copy()
 
     def headline(self, model: str = "model") -> str:
+        """Say whether the lowest group is better off."""
         difference, low, high = self.lowest
         start = f"At {round(100 * self.coverage, 1):g}% coverage, the {model}'s lowest group"
         if np.isnan(difference):
@@ -87,7 +88,7 @@ class Comparison:
             self.headline(),
             *self.losses(),
             *self.gains(),
-            *_naming("No difference is shown for", frame[(frame.low <= 0) & (frame.high >= 0)]),
+            *_naming("No difference is shown for", frame[frame.low * frame.high <= 0]),
             *_naming("Too few rows are answered to compare", frame[frame.low.isna()]),
             f"The groups' intervals hold together with about {100 * (1 - self.delta):g}% confidence, if these rows "
             "helped to train or choose neither model. They say nothing of other training seeds.",
@@ -139,39 +140,37 @@ def check_same_order(table: object, other: object) -> None:
             raise ValueError(f"The {name} of the two tables has the same ids in another order. Sort both by it.")
 
 
-class _Estimate(NamedTuple):
-    """One model's selective accuracy in each group."""
+class _Estimate:
+    """One model's selective accuracy in each group. ``row`` and ``group`` list all the memberships.
 
-    accuracy: np.ndarray
-    reach: np.ndarray
-    """``[2, groups]``: the distances to the lower and to the upper end of its Wilson interval."""
-    spread: np.ndarray
-    """``√(n · accuracy · (1 − accuracy))``."""
-    residuals: csr_array
-    """Sparse ``[clusters, groups]``. Without clusters, each row is one."""
-    norm: np.ndarray
+    Attributes:
+        reach: ``[2, groups]``: the distances from the ``accuracy`` to both ends of its Wilson interval.
+        spread: ``√(n · accuracy · (1 − accuracy))``.
+        residuals: Sparse ``[clusters, groups]``, with each column's length in ``norm``. Without clusters, each row is
+            one.
+    """
 
-
-def _estimate(rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshold: float, z: float) -> _Estimate:
-    num_groups = len(rows.group_names)
-    is_kept = rows.confidence >= threshold
-    kept = np.flatnonzero(is_kept[row])
-    row, group = row[kept], group[kept]
-    is_correct = rows.is_correct[row]
-    size, correct = np.bincount(group, minlength=num_groups), np.bincount(group, is_correct, num_groups)
-    accuracy = correct / size
-    # This multiple of the residual changes no cosine. It is a whole number, so what cancels leaves no rounding error.
-    residual = is_correct * size[group] - correct[group]
-    spread = np.sqrt(correct * (1 - accuracy))
-    unit = row
-    if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
-        packed = Rows(rows.confidence, 4 * rows.group + rows.is_correct, rows.members, rows.cluster)  # type: ignore[arg-type]
-        moments = cluster_moments(packed.map(torch.from_numpy), ~is_kept, num_groups, 2)[0]
-        unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
-    residuals = csr_array((residual, (unit, group)), shape=(rows.size, num_groups))  # which sums each cluster
-    norm = np.sqrt(np.bincount(residuals.indices, residuals.data**2, num_groups))
-    ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
-    return _Estimate(accuracy, abs(ends - accuracy), spread, residuals, norm)
+    def __init__(self, rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshold: float, z: float) -> None:
+        num_groups = len(rows.group_names)
+        is_kept = rows.confidence >= threshold
+        kept = np.flatnonzero(is_kept[row])
+        row, group = row[kept], group[kept]
+        is_correct = rows.is_correct[row]
+        size, correct = np.bincount(group, minlength=num_groups), np.bincount(group, is_correct, num_groups)
+        self.accuracy = accuracy = correct / size
+        self.spread = np.sqrt(correct * (1 - accuracy))
+        # This multiple of the residual changes no cosine. It is a whole number, so what cancels leaves no error.
+        residual = is_correct * size[group] - correct[group]
+        unit = row
+        if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
+            cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(num_groups))
+            packed = Rows(rows.confidence, cell, rows.members, rows.cluster).map(torch.from_numpy)  # type: ignore[arg-type]
+            moments = cluster_moments(packed, ~is_kept, num_groups, 1)[0]
+            unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
+        self.residuals = csr_array((residual, (unit, group)), (rows.size, num_groups))  # which sums each cluster
+        self.norm = np.sqrt(np.bincount(self.residuals.indices, self.residuals.data**2, num_groups))
+        ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
+        self.reach = abs(ends - accuracy)
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
@@ -187,9 +186,9 @@ def compare(
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))
     members = new.of_groups()
-    row, group = np.concatenate(members), groups.repeat(list(map(len, members)))  # a row comes once for each group
-    after = _estimate(new, row, group, thresholds[0], z)
-    before = _estimate(baseline, row, group, thresholds[1], z)
+    row, group = np.concatenate(members), groups.repeat(list(map(len, members)))
+    after = _Estimate(new, row, group, thresholds[0], z)
+    before = _Estimate(baseline, row, group, thresholds[1], z)
     products = after.residuals.T @ before.residuals
 
     def interval(*pairs: ArrayLike) -> np.ndarray:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_selective.functional import SelectiveCurves
+from lightning_selective.text import percent
 
 CLEAR_GAP, WIDE_GAP = 0.05, 0.2
 FEW_ROWS = 30
@@ -46,10 +48,8 @@ class JudgedGroup(NamedTuple):
     is_referred: bool
     """Whether it is abstained on more often than the other rows."""
     is_serious: bool
-
-    @property
-    def has_finding(self) -> bool:
-        return self.is_serious or self.is_behind or self.is_below_reference or self.is_referred
+    has_finding: bool
+    """Whether any of the above holds."""
 
 
 class Findings(NamedTuple):
@@ -58,6 +58,7 @@ class Findings(NamedTuple):
     groups: list[JudgedGroup]
     coverage: float
     is_weighted: bool
+    """Whether ``group_weights`` change the groups' shares."""
     sacrificed_class: int | None
     class_rates: list[list[float]]
     """For each of two classes: its accuracy without abstention, its accuracy with it, and its coverage."""
@@ -70,7 +71,7 @@ def find(
     curves: SelectiveCurves, names: list[str], point: int, level: float, min_gap: float, is_own_confidence: bool
 ) -> Findings:
     """Run the tests of the status, which share ``level``. Sizes come from the rates, and so have any weights."""
-    is_tested = _is_tested(curves)
+    is_tested = is_judged(curves)
     num_tests = 4 * int(is_tested.sum()) + 6  # four for each group, and two for each class and for the confidence
     level /= num_tests
 
@@ -110,7 +111,7 @@ def find(
         curves.group_tpr,
     )
     are_found = torch.stack([p_behind, p_falls, p_below, p_referred, p_serious]) <= level
-    columns = curves.group_count, before, others, *(field[:, point] for field in by_point), *are_found
+    columns = curves.group_count, before, others, *(field[:, point] for field in by_point), *are_found, are_found.any(0)
     return Findings(
         groups=list(map(JudgedGroup, names, *map(Tensor.tolist, columns))),
         coverage=float(coverage),
@@ -153,13 +154,41 @@ def _test_confidence(curves: SelectiveCurves, point: int) -> float:
     return float(_less_accurate(curves.group_design_effect[:, points].max(), kept, total - kept).min())
 
 
+def why_useless(by_class: np.ndarray, predicted: np.ndarray | None = None) -> str | None:
+    """Say so if the model predicts one class, or its mean accuracy over the classes is within noise of guessing.
+
+    ``by_class`` has each class's wrong and correct rows, and ``predicted`` how often each class is predicted,
+    which with two classes follows from it.
+    """
+    wrong, correct = by_class[by_class.any(1)].T
+    rows = wrong + correct
+    if len(rows) < 2 or rows.sum() < FEW_ROWS:
+        return None
+    if len(by_class) == 2:
+        predicted = by_class[:, 1] + by_class[::-1, 0]
+    if predicted is not None and np.count_nonzero(predicted) == 1:
+        only = predicted.argmax()
+        others = rows.sum() - by_class[only].sum()
+        kind = ("positives", "negatives")[only] if len(by_class) == 2 else "rows of other classes"
+        return f"The model predicts only class {only}, so it finds none of the {others:,} {kind}."
+    smoothed = (correct + 1) / (rows + 2)
+    error = np.sqrt((smoothed * (1 - smoothed) / rows).sum()) / len(rows)
+    mean, guessing = (correct / rows).mean(), 1 / len(rows)
+    if mean > guessing + min(2.5 * error, 0.1):
+        return None
+    return (
+        f"The model is no better than chance: its mean accuracy over the classes is {percent(mean)}, against "
+        f"{percent(guessing)}."
+    )
+
+
 def over_coverages(curves: SelectiveCurves, alpha: float) -> tuple[list[float], list[str]]:
     """Return each group's p-value that it is below its reference at any of ten coverages, and its trend."""
     points = _tested_points(curves.requested_coverage.tolist())
     counts, effect = _counts(curves, points), curves.group_design_effect[:, points]
-    is_tested = _is_tested(curves)
+    is_tested = is_judged(curves)
     is_below = is_tested[:, None] & (curves.agnostic_gap[:, points] < 0)
-    p_values, num_tests = torch.ones_like(is_below, dtype=torch.float64), is_tested.sum() * len(points)
+    p_values, num_tests = torch.ones_like(is_below).double(), is_tested.sum() * len(points)
     p_values[is_below] = num_tests * exact_p(below_reference, effect[is_below], *counts[:, is_below])
 
     kept = torch.cat([counts[:2, :, :1].sum(0), counts[0]], 1)  # at full coverage, and then at each point
@@ -180,7 +209,8 @@ def _tested_points(requested: list[float]) -> list[int]:
     return [requested.index(coverage) for coverage in sorted(coverages, reverse=True)]
 
 
-def _is_tested(curves: SelectiveCurves) -> Tensor:
+def is_judged(curves: SelectiveCurves) -> Tensor:
+    """Return whether each group has rows, and at least ``min_rows``."""
     return (curves.group_count > 0) & ~curves.group_is_small
 
 
@@ -208,6 +238,7 @@ def exact_p(test: Callable[..., Tensor], effect: Tensor, *counts: Tensor) -> Ten
 
 
 def _less_accurate(effect: Tensor, rows: Tensor, others: Tensor) -> Tensor:
+    """Return Fisher's p-values that ``rows`` are less accurate than the ``others``."""
     return exact_p(fisher, effect, rows, others)[..., 0]
 
 

@@ -167,11 +167,11 @@ class Publisher:
         section = "val" if is_fit else trainer.state.fn.value
         for suffix, report in self._reports().items():
             tag = f"{section}_{callback.name}{suffix}"
-            details = callback._position, report.task.logged
+            position = callback._position
             with never_fatal("write its figures and tables"):
                 if not only_repair:
-                    self._queue(tag, partial(summarize_report, report.without_rows(), *details), not report.problem)
-                for use, summary in summarize_repair(report, *details).items():
+                    self._queue(tag, partial(summarize_report, report.without_rows(), position), not report.problem)
+                for use, summary in summarize_repair(report, position).items():
                     self._queue(f"{tag}/{use}", summary.copy, events.has_figure(f"{tag}/{use}", summary))
         # Outside `fit` nothing trains, and the user's `on_test_end` comes next.
         if not is_fit or time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_FIGURES:

@@ -150,7 +150,7 @@ class DerivedClassifier:
 
     def plot(self, ax: Any = None, *, group_names: Sequence[str] | None = None) -> Any:
         """Draw each group's ROC curve and chosen point, and the region open to all. Returns (figure, axes)."""
-        from lightning_selective.display.rule_figures import plot_rocs
+        from lightning_selective.display.figure import plot_rocs
 
         self._check_fitted()
         names = options.check_group_names(group_names, max(self.rules) + 1 if group_names is None else len(group_names))

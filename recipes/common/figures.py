@@ -9,9 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from lightning_selective.display.figure import PLAIN_TEXT, Legend, add_legend, label, new_figure, style_axes
+from lightning_selective.display.figure import PLAIN_TEXT, add_legend, label, new_figure, style_axes
 from lightning_selective.text import printable
 from recipes.common.experiments import Experiment
+
+Legend = list[tuple[str, dict[str, Any]]]
+"""Each entry's text, and the style of its line."""
 
 _WORST: dict[str, Any] = {"color": "#D62728", "linewidth": 2.2, "zorder": 3}
 _AVERAGE: dict[str, Any] = {"color": "black", "linestyle": "-.", "linewidth": 1.2}
@@ -51,12 +54,18 @@ def _curve(axes: Axes, experiment: Experiment, seeds: list[Any], key: str, style
     _mean_and_range(axes, coverage, [seed[key] for seed in seeds], style)
 
 
+def _add_key(axes: Axes, legend: Legend, **options: Any) -> None:
+    for name, style in legend:
+        axes.plot([], [], label=name, **style)
+    add_legend(axes, **options)
+
+
 def _finish_curves(axes: Axes, y_label: str, legend: Legend) -> None:
     style_axes(axes, "", "average coverage", y_label)
     axes.set(xlim=(0, 1.01), ylim=(-0.02, 1.02))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    add_legend(axes, legend, loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=2, fontsize=8)
+    _add_key(axes, legend, loc="upper center", bbox_to_anchor=(0.45, -0.2), ncols=2, fontsize=8)
 
 
 def _by_group(axes: Axes, experiment: Experiment, key: str, y_label: str) -> None:
@@ -120,7 +129,7 @@ def _margins(axes: Axes, experiment: Experiment, group: str | None) -> None:
     axes.axvline(0, color="#777777", linewidth=0.8)
     style_axes(axes, "", "margin (wrong < 0 < correct)", "density")
     axes.set_ylim(0, 1.2 * np.max(densities))
-    add_legend(axes, [(name, style)], loc="upper left", fontsize=8)
+    _add_key(axes, [(name, style)], loc="upper left", fontsize=8)
 
 
 def _average_margins(axes: Axes, experiment: Experiment) -> None:

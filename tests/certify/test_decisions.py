@@ -201,3 +201,14 @@ def test_fico_published_figures(real_data):
     order = ["single_threshold", "equal_opportunity", "equalized_odds", "demographic_parity"]
     assert_close([profit[name] for name in order], [0.9935, 0.9290, 0.8042, 0.7047], 5e-5)
     assert "92.90%" in fico.report(real_data / "fico")[0]
+
+
+@pytest.mark.parametrize(("rows", "accuracy", "could_help"), [(20_000, 0.8, False), (200, 0.93, True)])
+def test_more_data_is_advised_where_the_true_accuracy_reaches_the_target(rows, accuracy, could_help):
+    """Among the many thresholds of a large sample, one that keeps few rows comes near the target by chance."""
+    generator, is_true = torch.Generator().manual_seed(0), []
+    for _ in range(40):
+        size, luck = torch.rand(2, rows, generator=generator)
+        result = certify_threshold(*margins(size.where(luck < accuracy, -size)), accuracy=0.9)
+        is_true.append(result.certified or result.more_data_could_help == could_help)
+    assert sum(is_true) >= 38

@@ -239,3 +239,10 @@ def test_the_order_of_tied_rows_does_not_move_a_weighted_rule():
         orders = [np.argsort(groups), np.argsort(-groups)]
         reports = [evaluate(z[at], y[at], groups[at], group_weights=[1, 1, 1]) for at in orders]
         assert len({report.triage(missed=0.15, review=review).tradeoff for report in reports}) == 1
+
+
+def test_rows_in_no_group_are_said_to_have_no_limit():
+    z, y, table = clinic()
+    for sexes in (["F", "M"], ["F"]):
+        rule = evaluate(z, y, Groups({"sex": sexes}), table=table).triage(missed=0.2, false_alarms=0.1)
+        assert (f"here {(table.sex == 'M').sum():,} of 3,000" in rule.message) == (sexes == ["F"])

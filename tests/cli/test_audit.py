@@ -186,7 +186,7 @@ def test_text_output_and_the_input_is_never_overwritten(capsys):
     Path("file").write_text(CLEAN.replace("None", "\x1b[31m"), encoding="utf-8")
     assert main(["audit", "file", *COLUMNS]) == 0
     out = capsys.readouterr().out
-    assert "120 rows in 4 group(s)" in out and "group-agnostic" in out and "\x1b" not in out
+    assert "Rows: 120. Groups: 4." in out and "group-agnostic" in out and "\x1b" not in out
     assert main(["audit", "file", *COLUMNS, "--html", "file"]) == main(["audit", "absent", *COLUMNS]) == 2
     assert Path("file").read_text(encoding="utf-8").startswith("z0,z1")
 
