@@ -57,8 +57,8 @@ def add_legend(where: Axes | Figure, limit: int = _WHOLE, **options: Any) -> Non
     The labels get at most ``limit`` letters. They are set afterwards so that they stay text: matplotlib would drop
     ``_name`` and typeset ``$name$``.
     """
-    named = (line for line in where.findobj(Line2D) if not _UNNAMED.fullmatch(line.get_label()))
-    lines = {(line.get_label(), str(line.get_color())): line for line in named}
+    named = ((str(line.get_label()), line) for line in where.findobj(Line2D))
+    lines = {(name, str(line.get_color())): line for name, line in named if not _UNNAMED.fullmatch(name)}
     legend = where.legend(lines.values(), ["-"] * len(lines), frameon=False, **options)
     for text, (name, _) in zip(legend.get_texts(), lines, strict=True):
         text.set(text=label(name, limit), **PLAIN_TEXT)

@@ -164,7 +164,8 @@ class _Estimate:
         unit = row
         if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
             cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(num_groups))
-            packed = Rows(rows.confidence, cell, rows.members, rows.cluster).map(torch.from_numpy)  # type: ignore[arg-type]
+            columns = rows.confidence, cell, rows.members, rows.cluster
+            packed = Rows(*(column if column is None else torch.from_numpy(column) for column in columns))  # type: ignore[arg-type]
             moments = cluster_moments(packed, ~is_kept, num_groups, 1)[0]
             unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
         self.residuals = csr_array((residual, (unit, group)), (rows.size, num_groups))  # which sums each cluster

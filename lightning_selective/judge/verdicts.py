@@ -311,7 +311,8 @@ def _tell(found: Findings, status: Status, useless: str | None, context: Context
 
 def _attention(group: JudgedGroup) -> tuple[int, bool, float]:
     """A group with a finding comes before one that may be low by chance. Of equals, the least accurate is first."""
-    reasons = [group.is_behind, group.is_serious, group.has_finding, group.kept >= FEW_ROWS, True]
+    is_unanswered = group.is_referred and not group.kept
+    reasons = [group.is_behind, group.is_serious, is_unanswered, group.has_finding, group.kept >= FEW_ROWS, True]
     return reasons.index(True), not group.kept, group.accuracy
 
 

@@ -243,6 +243,33 @@ def test_the_order_of_tied_rows_does_not_move_a_weighted_rule():
 
 def test_rows_in_no_group_are_said_to_have_no_limit():
     z, y, table = clinic()
-    for sexes in (["F", "M"], ["F"]):
-        rule = evaluate(z, y, Groups({"sex": sexes}), table=table).triage(missed=0.2, false_alarms=0.1)
-        assert (f"here {(table.sex == 'M').sum():,} of 3,000" in rule.message) == (sexes == ["F"])
+    for missing in (0, 700):
+        sex = table.sex.where(table.index >= missing)
+        report = evaluate(z, y, Groups({"sex": ["F", "M"]}), table=table.assign(sex=sex))
+        assert ("here 700 of 3,000" in report.triage(missed=0.2, false_alarms=0.1).message) == (missing > 0)
+
+
+def test_scores_that_do_not_separate_the_classes_are_a_reservation():
+    z, y, table = clinic()
+    report = evaluate(z[::-1].copy(), y, table.sex)
+    rule = report.triage(missed=0.05, false_alarms=0.05)
+    assert rule.certified and rule.review > 0.8 and "do not separate the classes" in rule.message
+    assert f"sends {rule.review:.1%}" in str(Judgement(report, rules=[rule]).reservations)
+
+
+def test_a_limit_is_missed_where_a_group_gets_no_answer():
+    z, y, _ = clinic()
+    is_silent = np.arange(3000) < 200
+    report = evaluate(np.where(is_silent, -1e-6 * z, z), y, is_silent.astype(int))
+    missed = Judgement(report, Limits(min_worst_accuracy=0.1, max_gap=0.9, class_accuracy=0)).missed
+    assert len(missed) == 2 and all("could not be checked, as group 1" in sentence for sentence in missed)
+    assert "answers none of these 200 rows" in report.verdict.lines[0]
+
+
+def test_nothing_is_certified_if_every_group_is_under_min_rows():
+    z, y, table = clinic()
+    report = evaluate(z, y, Groups({"sex": ["F", "M"]}, min_rows=5000), table=table)
+    with pytest.raises(ValueError, match="Lower `min_rows`"):
+        report.certify(accuracy=0.7)
+    with pytest.raises(ValueError, match="Lower `min_rows`"):
+        report.triage(missed=0.2, false_alarms=0.1)

@@ -251,3 +251,14 @@ def test_a_page_with_labels_triage_and_found_groups_on_a_phone(page):
     expect(page.locator("#criteria tbody tr").first).to_contain_text(f"{parity:.3f}")
     assert not page.locator("img").count()
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_a_page_without_rows_or_without_results_ships_nothing(page):
+    trainer(callback := watch(exact=False)).test(Model(), loader(*data(400)), verbose=False)
+    headline, terms = read(page, callback.report)
+    assert headline.startswith("Do not ship") and not terms
+    x, y, g = data(40)
+    with pytest.warns(UserWarning, match="NaN"):
+        trainer(callback := watch()).test(Model(), loader(x * torch.nan, y, g), verbose=False)
+    assert read(page, callback.report) == ("Do not ship", {})
+    page.expect(page.locator("#decision")).to_contain_text("NaN")
