@@ -107,7 +107,8 @@ class BatchFollower:
 
     def start_step(self, stage: str, stage_loaders: list[Any], index: int, batch: Any) -> Step:
         """Return the record of the step that is about to run on ``batch``."""
-        tracer, loaded, notes = self._arrived or (self._new_tracer(), None, {})
+        arrived: Any = self._arrived or (self._new_tracer(), None, {})
+        tracer, loaded, notes = arrived
         self._tracing = None
         if stage != "train":  # LBFGS runs its step again on the same batch
             self._arrived = None

@@ -38,7 +38,6 @@ _NEEDED = (
     "fit_loop._combined_loader",
     "fit_loop.epoch_loop._results.result_metrics",
     "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop.batch_progress.total.ready",
     "fit_loop.epoch_progress.current.processed",
     "lightning_module._on_before_batch_transfer",
     "test_loop._combined_loader",
@@ -81,11 +80,6 @@ def stage_of(trainer: Trainer) -> str:
     if trainer.training:
         return "train"
     return "test" if trainer.testing else "val"
-
-
-def training_batch_number(trainer: Trainer) -> int:
-    """The same for repeated calls of the step on one batch, as LBFGS makes."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
 
 
 def logged_by_training_step(trainer: Any) -> list[str]:

@@ -347,8 +347,9 @@ def _rule_of(given: Any, label: str | None, heads: Head | None) -> Rule:
             "`threshold` was certified for your own confidence, which SelectiveModel cannot compute. Abstain with "
             "`confidence < certificate.threshold` instead. For a BalancedHead, use `head.certify`."
         )
-    if rule.head is not None and not (heads and heads_of(heads)[rule.column or 0].checksum() == rule.head):
+    head = heads_of(heads)[rule.column or 0] if heads else None
+    if rule.head is not None and not (head and head.checksum() == rule.head):
         raise ValueError("`threshold` was certified with a BalancedHead. Pass that same head as `head`.")
-    if rule.head is None and heads and label is None and heads_of(heads)[rule.column or 0].helps:
+    if rule.head is None and label is None and head and head.helps:
         raise ValueError("`threshold` was certified without this head. Use `report.second_opinion.certify(...)`.")
     return rule

@@ -64,6 +64,19 @@ def test_the_cost_can_be_limited():
     assert 0 < limited.refit_blend < 1
 
 
+@pytest.mark.parametrize("columns", [1, slice(None)])
+def test_a_blend_is_the_same_for_probabilities_and_under_autocast(columns):
+    x, y, g = VAL
+    logits = shortcut_model().net(x).detach() / 4
+    chances = logits.softmax(1)[:, columns]
+    expected = BalancedHead(max_cost=0.01).fit(x, logits, y, g)
+    head = BalancedHead(max_cost=0.01).fit(x, chances, y, g, input_type="probabilities")
+    assert 0 < head.refit_blend == expected.refit_blend < 1
+    with torch.autocast("cpu"):
+        refit = head(x, chances)
+    assert_close(refit.softmax(1), expected(x, logits).softmax(1), 1e-4)
+
+
 def test_many_classes_overlap_and_clusters():
     generator = torch.Generator().manual_seed(0)
     y = torch.randint(3, (2400,), generator=generator)
@@ -87,6 +100,12 @@ def test_bad_rows_get_a_clear_error():
         BalancedHead().fit(x, preds, y, g.index_fill(0, torch.tensor([0]), 4))
     with pytest.raises(ValueError, match="no row in any group"):
         BalancedHead().fit(x, preds, y, torch.zeros(len(y), 2, dtype=torch.bool))
+    with pytest.raises(ValueError, match="too few clusters"):
+        BalancedHead().fit(x, preds, y, g, clusters=y)
+    with pytest.raises(ValueError, match="No class has 10 rows"):
+        BalancedHead().fit(x[:12], preds[:12], torch.arange(12) % 2)
+    with pytest.raises(ValueError, match=r"shape \[N, D\]"):
+        BalancedHead().fit(x[:, 0], preds, y, g)
     with pytest.raises(ValueError, match="1 row.*NaN"):
         BalancedHead().fit(x.index_fill(0, torch.tensor([0]), torch.nan), preds, y, g)
     with pytest.raises(ValueError, match=r"shape \[1500, 6\], the width"):

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -193,3 +195,38 @@ def test_the_heads_of_several_labels_and_of_arrays_are_brought_too():
     net, (x, y, g) = shortcut_model().net.requires_grad_(False), shortcut_rows(1000, 1)
     certificate = BalancedHead().fit(x, net(x), y, g).certify(X, net(X), Y, GROUPS, 4, accuracy=0.7)
     assert (~SelectiveModel(net, certificate)(X)[1]).double().mean() == certificate.coverage
+
+
+def test_a_rule_and_a_head_that_do_not_belong_together_are_refused():
+    net, (x, y, g) = shortcut_model().net.requires_grad_(False), shortcut_rows(1000, 1)
+    head, other = (BalancedHead(seed=1).fit(x[rows], net(x[rows]), y[rows], g[rows]) for rows in (..., slice(800)))
+    plain, repaired = from_arrays(net), head.certify(X, net(X), Y, GROUPS, 4, accuracy=0.7)
+    for message, threshold, options in [
+        ("empty dict", {}, {}),
+        ("a report with `labels`", {"cat": plain}, {}),
+        ("without this head", plain, {"head": head}),
+        ("that same head", repaired, {"head": other}),
+        ("fitted on the model's logits", repaired, {"input_type": "probabilities"}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            SelectiveModel(net, threshold, **options)
+    with pytest.raises(ValueError, match="can be scripted"):
+        torch.jit.script(SelectiveModel(net, repaired))
+
+
+def test_dropout_stays_off_until_the_last_of_overlapping_calls_ends():
+    both_running, first_done = threading.Barrier(2), threading.Event()
+
+    class Waits(nn.Dropout):
+        def forward(self, x, is_last):
+            both_running.wait(30)
+            if is_last:
+                first_done.wait(30)
+            return super().forward(x)
+
+    shipped = SelectiveModel(Waits(), 1.0, input_type="logits")
+    with ThreadPoolExecutor(1) as pool:
+        last = pool.submit(shipped.with_confidence, X, True)
+        first = shipped.with_confidence(X, False)
+        first_done.set()
+    assert first[2].equal(last.result()[2]) and shipped.model.training
