@@ -263,8 +263,8 @@ class SelectiveCallback(internals.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Of `dataset_groups` only the group columns go along, as a pickle may end up in a checkpoint.
-        state = vars(self) | {"_run": None, "_validation_loaders": {}, "_fitted_module": None, "reports": []}
-        return state | {"_given_tables": self._tables or None}
+        left_out: dict[str, Any] = {"_run": None, "_validation_loaders": {}, "_fitted_module": None, "reports": []}
+        return vars(self) | left_out | {"_given_tables": self._tables or None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.pickled_callback(state))

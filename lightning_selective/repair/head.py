@@ -238,7 +238,7 @@ class BalancedHead(nn.Module):
         rule = rule_of(without_rows(self), refit)
         scores, confidence = (self(features, preds), None) if refit else (preds, self.confidence(features, preds))
         refusal = FITTED_ROWS if self.has_seen(fingerprints.signatures(features)) else None
-        encoding = Encoding.checked(num_groups, rule.input_type, None, rule.decision_threshold)
+        encoding = Encoding(num_groups, rule.input_type, None, rule.decision_threshold)
         encoded = checked_rows(encoding, scores, target, groups, confidence, clusters, is_own=False)
         rows = CalibrationSet.decode(encoded, rule, options.check_group_names(group_names, num_groups))
         return certify(rows._replace(refusal=refusal), **goal)
