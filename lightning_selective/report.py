@@ -1,6 +1,5 @@
 """The results of one evaluation. The methods are thin: they hand rows and curves to the stages, and to display."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,9 +23,8 @@ from lightning_selective.files import FilePath, write_file
 from lightning_selective.find import found as searched_rows
 from lightning_selective.find.found import FoundGroups
 from lightning_selective.find.search import find_groups
-from lightning_selective.functional import SelectiveCurves
-from lightning_selective.functional.curves import curves_from_ranking
-from lightning_selective.functional.options import Numbers, check_float
+from lightning_selective.functional.curves import SelectiveCurves, curves_from_ranking
+from lightning_selective.functional.options import Numbers, check_choice, check_float
 from lightning_selective.functional.ranking import Ranking, row_mass
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
@@ -328,10 +326,8 @@ class Report:
         """
         from lightning_selective.display.review import review_page
 
-        if isinstance(triage, Triage):
-            triage = {"": triage}
         searches = [found] if isinstance(found, FoundGroups) else list(found or ())
-        rules = list((triage or {}).values())
+        rules = [triage] if isinstance(triage, Triage) else list((triage or {}).values())
         judgement = Judgement(self, rules=rules, searches=searches, shipped=rule, baseline=baseline)
         write_file(path, review_page(judgement, title or Path(path).stem))
 
@@ -354,7 +350,7 @@ class Report:
         """A report without numbers, which says why."""
         nothing = Ranking(no_rows(torch.device("cpu")), len(task.scheme.names))
         curves = curves_from_ranking(nothing, task.coverages, None, binary=False)
-        criteria = dict.fromkeys(CRITERIA, torch.tensor(math.nan))
+        criteria = dict.fromkeys(CRITERIA, torch.tensor(torch.nan))
         one = cls(task, curves, criteria, rule, reading=f"Read {source}." if source else "", problem=problem)
         return replace(one, labels=dict.fromkeys(task.labels or (), one))
 
@@ -404,6 +400,7 @@ class Report:
 
     @property
     def certified_threshold(self) -> float | None:
+        """The threshold that ships, unless there is none or triage has two."""
         return self.claim.threshold if isinstance(self.claim, Certificate) else None
 
     @property
@@ -416,7 +413,8 @@ class Report:
 
     @property
     def has_positives(self) -> bool:
-        return not bool(self.curves.specificity[0].isnan() & self.curves.sensitivity[0].isnan())
+        """Whether there are two classes with scores, and so a sensitivity and a specificity."""
+        return not self.curves.specificity[0].fmax(self.curves.sensitivity[0]).isnan()
 
     @property
     def leading_label(self) -> str:
@@ -424,7 +422,7 @@ class Report:
 
         def urgency(label: str) -> tuple[int, bool, float]:
             report = self.labels[label]
-            usual = int((report.curves.requested_coverage - 0.8).abs().argmin())
+            usual = report.task.coverages.index(verdicts.USUAL_COVERAGE)
             before, after = report.curves.sensitivity[[0, usual]].nan_to_num(0.0).tolist()
             return verdicts.STATUSES.index(report.verdict.status), not report.verdict.useless, before - after
 
@@ -432,9 +430,7 @@ class Report:
 
     def _of_label(self, label: str | None) -> "Report":
         choices: dict[Any, Report] = self.labels or {None: self}
-        if label not in choices:
-            raise ValueError(f"`label` must be one of {list(choices)}, got {label!r}.")
-        return choices[label]
+        return choices[check_choice("label", label, list(choices))]
 
     def _rows(self) -> Rows:
         if self.held_out is None:
@@ -460,8 +456,7 @@ class Report:
     def class_accuracy(self, at: int) -> Tensor:
         """``[K]``: the accuracy of each true class at the point ``at`` of the curves."""
         rows = self.samples().answered(float(self.curves.thresholds[at]))
-        by_class = np.bincount(2 * rows.target + rows.is_correct, self._mass_of(rows), 2 * self.rule.classes)
-        wrong, correct = torch.from_numpy(by_class).view(-1, 2).T
+        wrong, correct = torch.from_numpy(rows.by_class(self._mass_of(rows))).T
         return correct / (wrong + correct)
 
     def _mass_of(self, samples: CalibrationSet) -> np.ndarray:
@@ -482,6 +477,7 @@ class Report:
         return curves_from_ranking(ranking, coverages, weights, binary=self.has_positives, min_rows=min_rows)
 
     def threshold_at(self, coverage: float) -> float:
+        """The least confidence that is answered at this coverage."""
         if coverage in self.task.coverages:
             return float(self.curves.thresholds[self.task.coverages.index(coverage)])
         return float(self.curves_at((coverage,)).thresholds[0])

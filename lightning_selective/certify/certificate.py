@@ -102,7 +102,7 @@ def certify_threshold(
         (True, True, (1.0, 1.0))
     """
     cut = options.check_decision_threshold(decision_threshold)
-    encoding = Encoding.checked(num_groups, input_type, ignore_index, cut)
+    encoding = Encoding(num_groups, input_type, ignore_index, cut)
     encoded = checked_rows(encoding, preds, target, groups, confidence, clusters)
     kind: Confidence = "softmax_response" if confidence is None else "own"
     rule = Rule(inputs.num_classes(preds), input_type or "logits", cut, kind)

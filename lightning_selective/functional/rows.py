@@ -60,10 +60,6 @@ class Encoding(NamedTuple):
     needs_confidence: bool = True
     """False if only the predicted classes will be counted. The confidences may then mean nothing."""
 
-    @classmethod
-    def checked(cls, *options: Any) -> "Encoding":
-        return cls(*options)
-
 
 class Survey(NamedTuple):
     """What the batches show about their scores and targets: the number of batches that show each fact.

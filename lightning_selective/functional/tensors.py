@@ -47,7 +47,8 @@ def add_counts(counts: Tensor, index: Tensor) -> Tensor:
 
 def moved(record: Record, device: torch.device | str) -> Record:
     """Return a named tuple with each of its tensors on ``device``."""
-    return type(record)(*(None if field is None else field.to(device) for field in record))
+    fields: list = [None if field is None else field.to(device) for field in record]
+    return type(record)(*fields)
 
 
 def to_json_bytes(value: Any) -> Tensor:
