@@ -19,7 +19,7 @@ from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Rows
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer
-from lightning_selective.monitor.tracing.values import Value, union
+from lightning_selective.monitor.tracing.values import Layer, Value, union
 
 NO_PREDICTION = (
     "it made no call of cross_entropy, nll_loss or binary_cross_entropy(_with_logits), and no softmax, sigmoid or "
@@ -112,18 +112,17 @@ class StepReader:
 
     def features(self, step: Step) -> tuple[Tensor, Tensor]:
         """Return what entered the last layer for each of the latest predictions, and that layer's weight."""
-        rows, named = self._rows, step.tracer.named_layers
-        last = [layer for layer in rows.reading.comparison.layers if layer.operands]
+        tracer, named = step.tracer, step.tracer.named_layers
+        last = [layer for layer in self._rows.reading.comparison.layers if layer.operands]
         if self._named is not None:
             last = [layer for layer in last if layer in named] or named
-        weight: Any
-        features, weight = step.tracer.compiled_layer or (None, None)
-        is_named = self._named is None or weight is self._named.weight
-        if not last and features is not None and is_named and features.shape[:-1].numel() == rows.size:
-            features = features.detach().reshape(rows.size, -1).clone()
-        elif len(last) == 1:
-            features, weight = rows.features(last[0]), last[0].operands[1].tensor
-        else:
+        if (
+            not last
+            and tracer.compiled_layer
+            and (self._named is None or tracer.compiled_layer[1] is self._named.weight)
+        ):
+            last = [Layer(operands=list(map(tracer.memory.hold, tracer.compiled_layer)))]
+        if len(last) != 1:
             weights = [id(layer.operands[1].tensor) for layer in last]
             names = [name for name, each in self._layers.items() if id(each.weight) in weights]
             raise ValueError(
@@ -131,7 +130,8 @@ class StepReader:
                 f"{names or list(self._layers)[-8:]}. Name the one whose inputs are the features, as in "
                 'repair="net.fc".'
             )
-        return features if self._is_real is None else features[self._is_real], weight
+        features = self._rows.features(*last)
+        return features if self._is_real is None else features[self._is_real], last[0].operands[1].tensor
 
     def end_batch(self, step: Step) -> None:
         """Let go of the step's tensors."""

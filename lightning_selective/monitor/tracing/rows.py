@@ -60,7 +60,6 @@ class Rows:
         self._lineage = target.lineage
         self._origin: Any = step.batch.columns[min(target.origins)] if target.origins else None
         """The `Column` of the batch that holds the target."""
-        self._known: dict[Any, Tensor] = {}
         shape = self._shape = scores.value.shape
         self.size = len(reading)
         if labels is None:
@@ -116,11 +115,9 @@ class Rows:
 
     def _numbers(self, batch: Batch, unit: tuple[int, ...]) -> Tensor:
         """Return each prediction's unit in the batch, counted from 1."""
-        if (batch, unit) not in self._known:
-            self._require_origin()
-            numbers = self._lineage.follow(batch.rows(unit, self._layout.time_major))
-            self._known[batch, unit] = self._per_prediction(self.reading.place(numbers))
-        return self._known[batch, unit]
+        self._require_origin()
+        numbers = self._lineage.follow(batch.rows(unit, self._layout.time_major))
+        return self._per_prediction(self.reading.place(numbers))
 
     def _repeats(self, batch: Batch, unit: tuple[int, ...]) -> int:
         """Return how many predictions each unit has, if all are still in the batch's order. Otherwise 0."""
@@ -244,7 +241,7 @@ class Rows:
         return numbers != place
 
     def features(self, layer: Layer) -> Tensor:
-        """Return the ``[N, D]`` inputs of a traced layer. A prediction of several rows gets NaN, which no fit takes."""
+        """Return the ``[N, D]`` inputs of the last layer. A prediction of several rows gets NaN, which no fit takes."""
         inputs, weight = (operand.tensor.detach() for operand in layer.operands)
         scores, lineage = self._scores, self._scores.value.lineage
         inputs = inputs.flatten(1) if weight.ndim > 2 else inputs.reshape(-1, inputs.shape[-1])
@@ -253,14 +250,14 @@ class Rows:
         is_moved = lineage and lineage.parents
         if len(inputs) == self.size and not is_moved:
             return inputs.clone()
-        width = layer.lineage.size // max(1, len(inputs))
-        if not is_moved or len(inputs) < self.size or (scores.class_dim is not None and width < scores.classes):
-            raise ValueError(
-                f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for "
-                f"{self.size}."
-            )
-        numbers = (lineage.places_in(layer.lineage) - 1) // width + 1
-        if scores.class_dim is not None:
-            numbers = agreed(scores.flatten(numbers))
-        numbers = self._per_prediction(numbers).to(inputs.device)
-        return inputs[(numbers - 1).clamp_min(0)].masked_fill(numbers[:, None] < 0, torch.nan)
+        if is_moved and len(inputs) >= self.size:
+            start = layer.lineage or lineage.ancestors()[0]  # A compiled layer has the lineage of its network's output.
+            width = start.size // max(1, len(inputs))
+            if scores.class_dim is None or width >= scores.classes:
+                numbers = scores.flatten((lineage.places_in(start) - 1) // width + 1)
+                numbers = self._per_prediction(numbers) if numbers.ndim == 1 else agreed(numbers)
+                numbers = numbers.to(inputs.device)
+                return inputs[(numbers - 1).clamp_min(0)].masked_fill(numbers[:, None] < 0, torch.nan)
+        raise ValueError(
+            f"`repair` needs a last layer with one row for each prediction, but it has {len(inputs)} for {self.size}."
+        )

@@ -53,7 +53,7 @@ class Lineage:
             return self.numbers()[:, None]
         return self.rearrange(*(each.to(self.device) for each in numbers)).reshape(self.size, -1)
 
-    def _ancestors(self, starts: Container[Lineage] = ()) -> list[Lineage]:
+    def ancestors(self, starts: Container[Lineage] = ()) -> list[Lineage]:
         """List this lineage and those before it, back to the ``starts``, with the oldest first."""
         found, pending = set(), [self]
         while pending:
@@ -66,7 +66,7 @@ class Lineage:
     def follow(self, starts: dict[Lineage, Callable[[], Tensor]], exact: bool = True) -> Tensor:
         """Give each element its number in one of the ``starts``. Unless ``exact``, take the largest of several."""
         numbers: dict[Lineage, Tensor] = {}
-        for each in self._ancestors(starts):
+        for each in self.ancestors(starts):
             if each in starts:
                 numbers[each] = starts[each]().flatten()
             elif each.parents:
@@ -83,7 +83,7 @@ class Lineage:
     def reached_from(self, start: Lineage) -> Tensor:
         """Tell which elements of ``start`` arrive here without being masked out or left behind."""
         arrives = {self: self.numbers().bool()}
-        for each in reversed(self._ancestors([start])):
+        for each in reversed(self.ancestors([start])):
             for parent in () if each is start else set(each.parents):
                 numbers = each._apply(other.numbers() * (other is parent) for other in each.parents)
                 places = (numbers * arrives[each][:, None]).flatten().long()
@@ -210,7 +210,7 @@ class Value(NamedTuple):
 
     def is_unmasked(self) -> Tensor:
         """Tell which elements no mask has set to zero."""
-        roots = {each: each.numbers for each in self.lineage._ancestors() if not each.parents}
+        roots = {each: each.numbers for each in self.lineage.ancestors() if not each.parents}
         return self.lineage.follow(roots, exact=False).view(self.shape) != NOWHERE
 
 

@@ -456,6 +456,17 @@ def test_a_compiled_network_inside_an_eager_step_is_traced():
     assert_monitored(callback.curves, model(X), Y, G)
 
 
+def test_the_features_of_a_compiled_network_follow_rows_that_move():
+    rows, heads = data(600, classes=3), []
+    for move in (torch.clone, torch.flipud):
+        torch.compiler.reset()
+        model = Model(lambda m, b, move=move: F.cross_entropy(move(m(b[0])), move(b[1])), 3)
+        model.net = torch.compile(model.net, backend="aot_eager")
+        trainer(callback := watch(repair=True)).validate(model, loader(*rows, batch_size=600), verbose=False)
+        heads.append(callback.head.weight.flatten())
+    assert torch.cosine_similarity(*heads, 0) > 0.9
+
+
 # The DRO switch
 
 
