@@ -12,7 +12,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +71,14 @@ class Chooser:
         self._has_threshold = settings.has_threshold
         found = [each for each in self._comparisons.found if each.target.size and not each.is_internal]
         self._found = [each for each in found if each.origins] or found
+        self._returned = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
 
-        # The step's own loss is the one that it returns, or else the only one that it logs as a loss.
-        self._own_loss = self._tracer.sums_in(outputs.get("loss") if isinstance(outputs, Mapping) else outputs)
-        logged = [self._tracer.sums_in(number) for name, number in self._tracer.logged if "loss" in name.lower()]
-        if not self._own_loss and len(set(filter(None, logged))) == 1:
-            self._own_loss = frozenset().union(*logged)
+    @cached_property
+    def _own_loss(self) -> frozenset[Any]:
+        """The `Value.sums` of the loss that the step returns, or else of the only one that it logs as a loss."""
+        losses_in = self._tracer.losses_in
+        logged = {losses_in(number) for name, number in self._tracer.logged if "loss" in name.lower()} - {frozenset()}
+        return losses_in(self._returned) or (logged.pop() if len(logged) == 1 else frozenset())
 
     def read(self, is_first: bool) -> Reading | None:
         """Return None if no scores were compared with a target. Only the first batch may wait for the device."""
@@ -182,7 +184,7 @@ class Chooser:
 
     def _by_loss(self, losses: list[Comparison]) -> Comparison:
         """Return the loss on a network's plain output, unless the step has another head or another decision."""
-        lead = max(losses, key=self._rank)
+        lead = _best(losses, self._rank)[0]
         for layers, origins in self._comparisons.mixings if self._wanted is None else ():
             is_output = not all(layer.is_hidden for layer in layers)
             if is_output and origins & lead.origins and not layers & lead.layers:
@@ -361,7 +363,9 @@ def _settle_rows(reading: Reading, figures: list[Figure]) -> None:
 
 def _best(comparisons: list[Comparison], rank: Callable[[Comparison], Any]) -> list[Comparison]:
     """Keep those of the highest rank."""
-    highest = max(map(rank, comparisons), default=None)
+    if len(comparisons) < 2:
+        return comparisons
+    highest = max(map(rank, comparisons))
     return [each for each in comparisons if rank(each) == highest]
 
 

@@ -306,8 +306,7 @@ class Comparisons:
         for terms in operands:
             for comparison in terms.comparisons:
                 self._summed.setdefault(comparison, {})[terms.masked_lineage] = terms.masks
-                if not comparison.is_metric:
-                    sums.add((comparison, terms.masked_lineage))
+                sums.add((comparison, terms.masked_lineage))
         return total._replace(sums=total.sums | sums)
 
     def ends_of(self, comparison: Comparison) -> dict[Lineage | None, tuple[Value, ...]]:

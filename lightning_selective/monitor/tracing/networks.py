@@ -39,6 +39,7 @@ class Networks:
         modules = set() if is_compiled else set(_modules(root))
         self._methods = {(each, CALL) for each in modules if not (hasattr(each, "update") and hasattr(each, "compute"))}
         self._methods |= {(each, "generate") for each in modules if hasattr(type(each), "generate")}
+        self._opaque = {method for method in self._methods if _is_opaque(method[0])}
         self._metrics = list(filter(_is_metric, modules))
         self._loggers = [root] if modules and hasattr(root, "log") else []
         self._called: list[Method] = []
@@ -72,7 +73,7 @@ class Networks:
         columns, known = self._known.get(method, (given, []))
         if not (self._has_learned and given <= columns):
             known = []
-        if known or _is_opaque(module):
+        if known or method in self._opaque:
             shows_losses = not known and is_compiled_module(module)
             result = run(*args, **kwargs) if shows_losses else _untraced(tracer, run, *args, **kwargs)
             with tracer.bookkeeping():
@@ -107,7 +108,7 @@ class Networks:
                 outputs.clear()
             for layer in layers:
                 layer.operands = ()
-        self._methods = {*self._called, *(each for each in self._methods if _is_opaque(each[0]))}
+        self._methods = self._opaque.union(self._called)
         self._called, self._has_learned = [], True
 
 

@@ -159,9 +159,10 @@ class Tracer(overrides.TorchFunctionMode):
                 self.memory.remember(result, Value(Lineage(result), sums=frozenset([(loss, None)])))
         return loss
 
-    def sums_in(self, number: Any) -> frozenset[Any]:
-        """Return the `Value.sums` of a tensor, or of a number that was taken from one."""
-        return (self.items.get(number, Value()) if isinstance(number, float) else self.memory.look_up(number)).sums
+    def losses_in(self, number: Any) -> frozenset[Any]:
+        """Return the losses among the `Value.sums` of a tensor, or of a number that was taken from one."""
+        value = self.items.get(number, Value()) if isinstance(number, float) else self.memory.look_up(number)
+        return frozenset(each for each in value.sums if not each[0].is_metric)
 
     def note_layer(self, inputs: list[Value]) -> None:
         """Record that these went into a layer or a network, so their own layers did not make the step's scores."""
@@ -240,6 +241,8 @@ class Tracer(overrides.TorchFunctionMode):
         return propagation.write(call)
 
     def _elementwise(self, call: Call) -> Value:
+        if not (call.output.ndim or call.terms) and all(operand.sums for operand in call.operands):
+            return call.first._replace(sums=union(call.operands, "sums"))  # It is arithmetic on the step's figures.
         if not call.learned:
             return propagation.of_labels(call)
         comparison = self.comparisons.of_elements(call)

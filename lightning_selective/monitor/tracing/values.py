@@ -142,7 +142,7 @@ class Value(NamedTuple):
     identity: object = None
     """The same object for the casts and moves of one tensor, and for all the forms of one label."""
     sums: frozenset[tuple[Comparison, Lineage | None]] = frozenset()
-    """The losses whose terms were summed into it, each with the `masked_lineage` of those terms."""
+    """The comparisons whose terms were summed into it, each with the `masked_lineage` of those terms."""
     form: Literal["same", "scaled", "flipped", "is", "test", "validity", "cut", "other"] = "same"
     """How it relates to the label or prediction ``y`` that it was made from: ``y``, ``2 * y``, ``1 - y``, ``y == 3``,
     ``y > 0``, or a test such as ``y >= 0`` that both of two classes pass. A "cut" is ``scores > thresholds``, for a
@@ -356,11 +356,10 @@ class Memory:
 
     def hold(self, tensor: Tensor) -> Value:
         """Return what is known of a tensor, with the tensor as it is now."""
-        if id(tensor) not in self.entries:
-            self.remember(tensor, Value())
+        value = self.look_up(tensor) if id(tensor) in self.entries else self.remember(tensor, Value())
         snapshot = Snapshot(tensor)
         self._storage_of(tensor).snapshots.append(weakref.ref(snapshot))
-        return self.look_up(tensor)._replace(snapshot=snapshot)
+        return value._replace(snapshot=snapshot)
 
     def _storage_of(self, tensor: Any) -> Any:
         return self.entries.get(id(tensor), [None])[0]
