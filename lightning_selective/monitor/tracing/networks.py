@@ -4,7 +4,7 @@ The first batch is traced whole, and shows which modules only turn inputs into s
 aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -44,8 +44,8 @@ class Networks:
         self._loggers = [root] if modules and hasattr(root, "log") else []
         self._called: list[Method] = []
         """The methods that are worth wrapping, as this batch called them under the tracer."""
-        self._known: dict[Method, tuple[frozenset[int], list[Value]]] = {}
-        """The batch's tensors that each method was given, and its outputs. It has none if it must be traced."""
+        self._skipped: dict[Method, tuple[frozenset[int], list[Value]]] = {}
+        """For each method that is not traced, the batch's tensors that it was given, and what it returned."""
         self._named, self._has_learned = named, False
         self.has_compiled_part = is_compiled or any(map(is_compiled_module, modules))
 
@@ -70,8 +70,8 @@ class Networks:
         with tracer.bookkeeping():
             inputs = [tracer.memory.look_up(tensor) for tensor, _ in tensors_in([*args, *kwargs.values()])]
         given = union(inputs, "columns")
-        columns, known = self._known.get(method, (given, []))
-        if not (self._has_learned and given <= columns):
+        columns, known = self._skipped.get(method, (given, []))
+        if not given <= columns:
             known = []
         if known or method in self._opaque:
             shows_losses = not known and is_compiled_module(module)
@@ -91,23 +91,23 @@ class Networks:
             if module is self._named:
                 tracer.named_layers.append(tracer.last_layer)
             if not self._has_learned:
-                was_traced = method in self._known and not self._known[method][1]
-                if was_traced or not _only_makes_scores(inputs, outputs, tracer.comparisons.found[start:]):
+                if not _only_makes_scores(inputs, outputs, tracer.comparisons.found[start:]):
                     outputs = []
                 if outputs and not tracer.keeps_features:  # The calls inside it will be skipped with it.
                     del self._called[called:]
                 lasting = [Value(**{name: getattr(value, name) for name in _LASTING}) for value in outputs]
-                self._known[method] = given, lasting
+                tracer.module_calls.append((method, given, lasting))
         return result
 
-    def learn(self, tracer: Tracer, traced_layers: Iterable[Layer] = ()) -> None:
+    def learn(self, tracer: Tracer, traced_layers: frozenset[Layer] = frozenset()) -> None:
         """Start to skip, once a batch has been read. ``traced_layers`` must be seen in every batch."""
-        for _, outputs in () if self._has_learned else self._known.values():
-            layers = union(outputs, "layers")
-            if layers.intersection(traced_layers):
-                outputs.clear()
-            for layer in layers:
-                layer.operands = ()
+        calls = tracer.module_calls
+        traced = {method for method, _, outputs in calls if not outputs or union(outputs, "layers") & traced_layers}
+        for method, given, outputs in calls:
+            if method not in traced:
+                self._skipped.setdefault(method, (given, outputs))
+                for layer in union(outputs, "layers"):
+                    layer.operands = ()
         self._methods = self._opaque.union(self._called)
         self._called, self._has_learned = [], True
 

@@ -136,8 +136,8 @@ class StepReader:
     def end_batch(self, step: Step) -> None:
         """Let go of the step's tensors."""
         if self._rows is not None:
-            layers = {*step.tracer.named_layers, *self._rows.reading.comparison.layers}
-            self._networks.learn(step.tracer, layers if self._keeps_features else ())
+            layers = self._rows.reading.comparison.layers.union(step.tracer.named_layers)
+            self._networks.learn(step.tracer, layers if self._keeps_features else frozenset())
         self._rows = None
         step.tracer.close()
 

@@ -62,6 +62,8 @@ class Tracer(overrides.TorchFunctionMode):
         self.memory, self.comparisons = Memory(), Comparisons()
         self.compiled_losses: list[Any] = []
         """The name and the arguments of each."""
+        self.module_calls: list[Any] = []
+        """What `Networks` notes of each call of a module, in the first batch."""
         self.named_layers: list[Any] = []
         """The layers that the module named for the repair ran. Its weight may be computed anew at each call."""
         self.exported: list[Value] = []
