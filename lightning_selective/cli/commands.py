@@ -28,147 +28,144 @@ _NOTICE = """<!doctype html>
 """
 
 
-def _fraction(text: str) -> float:
-    """Whether 0 and 1 themselves will do is for the code that takes the number to say."""
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a fraction between 0 and 1, such as 0.8")
+Kind = dict[str, Any]
+"""What an option takes, as arguments of ``add_argument``."""
 
 
-def _add_audit_options(audit: argparse.ArgumentParser) -> None:
-    """Every option that names columns gives a list, which is empty if the option is left out."""
-    columns: dict[str, Any] = {"nargs": "+", "metavar": "COL", "default": []}
-    column: dict[str, Any] = columns | {"nargs": 1}
-    repeatable: dict[str, Any] = columns | {"action": "extend"}
-    switch: dict[str, Any] = {"action": "store_true"}
-    file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
-    fraction: dict[str, Any] = {"type": _fraction, "metavar": "F"}
-    audit.add_argument(
-        "file", **file, nargs="?", help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction; - reads a pipe"
-    )
+def _fraction(*excluded: int) -> Kind:
+    """Return the kind of an option that takes a number from 0 to 1, other than these."""
 
-    section = audit.add_argument_group("the model's output", "Give one of the first five.")
-    add = section.add_mutually_exclusive_group(required=True).add_argument
-    add("--logits", **columns, help="a column for each class, one column for class 1, or one column of lists")
-    add("--probabilities", **columns, help="probabilities, in any of the same three forms")
-    add("--score", **columns, help="any number that means class 1 when it is above --decision-threshold")
-    add("--prediction", **column, help="the predicted label; it needs --confidence")
-    add("--correct", **column, help="whether the answer is right, in a task without classes; with --confidence")
-    add = section.add_argument
-    add("--confidence", **column, help="higher is surer (default: from the scores)")
-    add(
-        "--decision-threshold",
-        type=float,
-        nargs="+",
-        metavar="T",
-        help="class 1 is predicted above this probability, or this --score; one, or one for each label (default: 0.5)",
-    )
+    def fraction(text: str) -> float:
+        value = float(text)
+        if not 0 <= value <= 1 or value in excluded:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a fraction between 0 and 1, such as 0.8")
+        return value
 
-    add = audit.add_argument_group("the truth", "Give one of the first two, unless you give --correct.").add_argument
-    add("--target", **columns, help="the true class: one column, a 0 or 1 column for each class, or one of lists")
-    add("--labels", **columns, help="for a multi-label task, a 0 or 1 column for each score column; blank is unknown")
-    add("--classes", nargs="+", default=[], metavar="LABEL", help="text labels, in the order of the classes")
-    add(
-        "--skip-unlabelled",
-        nargs="*",
-        metavar="MARK",
-        help="leave out and count the rows whose truth is blank or a MARK (default: -1, -100, ?, NA, unknown and such)",
-    )
-    add("--truth", **file, help="another file that holds the truth, and perhaps the groups")
-    add("--on", **repeatable, help="the key that joins the two files; give two if they name it differently")
-    add("--skip-unmatched", **switch, help="leave out and count the rows whose key the other file lacks")
-
-    add = audit.add_argument_group(
-        "the groups", "Give --group, or any of --attribute and --flag. With none, the true classes are the groups."
-    ).add_argument
-    add("--group", **repeatable, help="each combination of these columns' values is a group")
-    add("--attribute", **repeatable, help="each value of each of these columns is a group; blank is in none")
-    add("--flag", **repeatable, help="each of these columns is a group: the rows where it is true, or from 0.5")
-    add("--intersections", **switch, help="add the combinations of the attributes and flags")
-    add("--cross-with-label", **switch, help="split each group by the true class")
-    add("--cluster", **column, help="the independent unit, such as the patient")
-    add("--min-rows", type=int, default=1, metavar="N", help="a smaller group is shown but not judged")
-    add("--skip-blank-groups", **switch, help="leave out the rows whose --group is blank, and count them")
-    add("--group-weights", nargs="+", metavar="NAME=W", help="population shares or counts, for the averages")
-    add("--find", nargs="*", metavar="COL", help="search these columns, or all the others, for groups that fail")
-
-    add = audit.add_argument_group("reading and writing").add_argument
-    add("--baseline", **file, help="compare with another model: the same rows, in the same columns")
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, if it is ambiguous")
-    add("--encoding", help="of a text file, such as shift_jis (default: Unicode or Windows-1252)")
-    add("--quotes", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells, or are ordinary text")
-    add("--coverage", **fraction, default=0.8, help="of the table and the limits (default: 0.8)")
-    add("--min-gap", **fraction, default=0.02, help="the verdict calls a smaller gap small (default: 0.02)")
-    add("--json", **switch, help="print the numbers as JSON")
-    add("--html", metavar="FILE", help="write a report for a reviewer, as one file; a URL such as s3://... will do")
-    add("--title", help="of that report")
-
-    add = audit.add_argument_group(
-        "release checks", f"F is a fraction, such as 0.05. If a check is missed, the exit code is {EXIT_LIMIT_MISSED}."
-    ).add_argument
-    add("--min-worst-accuracy", **fraction, help="every group must reach F at --coverage")
-    add("--max-gap", **fraction, help="the worst group may be at most F below its group-agnostic reference")
-    add("--certify", **fraction, help="some threshold must be certified to give every group accuracy F")
-    add("--min-group-coverage", **fraction, default=0.0, help="that threshold must keep F of each group")
-    add(
-        "--class-accuracy",
-        **fraction,
-        nargs="+",
-        help="each class must reach F too; one, or one for each class; 0 accepts a class that is lost",
-    )
-    add("--missed", **fraction, help="triage: at most F of any group's positives may be cleared")
-    add("--false-alarms", **fraction, help="triage: at most F of any group's negatives may be flagged")
-    add(
-        "--review",
-        **fraction,
-        help="at most F of the rows may go to a person; with one of the two above for triage, or alone for the best "
-        "accuracy that can be certified",
-    )
-    add("--rule", **file, help="these rows must break no promise of this saved rule")
-    add("--save-rule", metavar="FILE", help="write the certificate or the triage rule as JSON, if no check is missed")
-    add("--strict", **switch, help="a reservation fails too")
-    add(
-        "--delta",
-        **fraction,
-        default=0.05,
-        help="the chance that a certificate, a triage rule, a comparison or a found group is wrong (default: 0.05)",
-    )
+    return {"type": fraction, "metavar": "F"}
 
 
-def _find_conflict(arguments: argparse.Namespace) -> str | None:
-    """Return what is wrong with this mix of options. `evaluate`, `certify` and `triage` check their own."""
-    overlapping = arguments.attribute or arguments.flag
-    columns = arguments.scores if arguments.truth else arguments.scores + arguments.truths
-    limits = {arguments.certify, arguments.min_worst_accuracy, arguments.max_gap}
-    if not arguments.is_triage:
-        limits.add(arguments.review)
-    conflicts = {
-        "the following arguments are required: FILE": arguments.file is None,
-        "give exactly one of --target, --labels and --correct": (
-            sum(map(bool, [arguments.target, arguments.labels, arguments.correct])) != 1
+# Every option that names columns gives a list, which is empty if the option is left out.
+_COLUMNS: Kind = {"nargs": "+", "metavar": "COL", "default": []}
+_COLUMN = _COLUMNS | {"nargs": 1}
+_REPEATABLE = _COLUMNS | {"action": "extend"}
+_SWITCH = {"action": "store_true"}
+_INPUT: Kind = {"type": Path, "metavar": "FILE"}
+_OUTPUT = {"metavar": "FILE"}  # a text, as it may be a URL
+_FRACTION, _OPEN_FRACTION = _fraction(), _fraction(0, 1)
+
+_AUDIT_OPTIONS: dict[str, dict[str, tuple[Kind, str]]] = {
+    "the model's output (give one of the first five)": {
+        "--logits": (_COLUMNS, "a column for each class, one column for class 1, or one column of lists"),
+        "--probabilities": (_COLUMNS, "probabilities, in any of the same three forms"),
+        "--score": (_COLUMNS, "any number that means class 1 when it is above --decision-threshold"),
+        "--prediction": (_COLUMN, "the predicted label; it needs --confidence"),
+        "--correct": (_COLUMN, "whether the answer is right, in a task without classes; with --confidence"),
+        "--confidence": (_COLUMN, "higher is surer (default: from the scores)"),
+        "--decision-threshold": (
+            _COLUMNS | {"type": float, "metavar": "T"},
+            "class 1 is predicted above this probability, or this --score; one, or one for each label (default: 0.5)",
         ),
-        "--prediction and --correct need --confidence": not arguments.scores and not arguments.confidence,
+    },
+    "the truth (give one of the first two, unless you give --correct)": {
+        "--target": (_COLUMNS, "the true class: one column, a 0 or 1 column for each class, or one of lists"),
+        "--labels": (_COLUMNS, "for a multi-label task, a 0 or 1 column for each score column; blank is unknown"),
+        "--classes": (_COLUMNS | {"metavar": "LABEL"}, "text labels, in the order of the classes"),
+        "--skip-unlabelled": (
+            {"nargs": "*", "metavar": "MARK"},
+            "leave out and count the rows whose truth is blank or a MARK (default: -1, -100, ?, NA, unknown and such)",
+        ),
+        "--truth": (_INPUT, "another file that holds the truth, and perhaps the groups"),
+        "--on": (_REPEATABLE, "the key that joins the two files; give two if they name it differently"),
+        "--skip-unmatched": (_SWITCH, "leave out and count the rows whose key the other file lacks"),
+    },
+    "the groups (give --group, or any of --attribute and --flag; by default they are the true classes)": {
+        "--group": (_REPEATABLE, "each combination of these columns' values is a group"),
+        "--attribute": (_REPEATABLE, "each value of each of these columns is a group; blank is in none"),
+        "--flag": (_REPEATABLE, "each of these columns is a group: the rows where it is true, or from 0.5"),
+        "--intersections": (_SWITCH, "add the combinations of the attributes and flags"),
+        "--cross-with-label": (_SWITCH, "split each group by the true class"),
+        "--cluster": (_COLUMN, "the independent unit, such as the patient"),
+        "--min-rows": ({"type": int, "default": 1, "metavar": "N"}, "a smaller group is shown but not judged"),
+        "--skip-blank-groups": (_SWITCH, "leave out the rows whose --group is blank, and count them"),
+        "--group-weights": ({"nargs": "+", "metavar": "NAME=W"}, "population shares or counts, for the averages"),
+        "--find": ({"nargs": "*", "metavar": "COL"}, "search these columns, or all the others, for groups that fail"),
+    },
+    "reading and writing": {
+        "--baseline": (_INPUT, "compare with another model: the same rows, in the same columns"),
+        "--decimal": ({"choices": [".", ","], "metavar": "MARK"}, "the decimal mark, if it is ambiguous"),
+        "--encoding": ({}, "of a text file, such as shift_jis (default: Unicode or Windows-1252)"),
+        "--quotes": ({"action": argparse.BooleanOptionalAction}, "whether quotes enclose cells, or are ordinary text"),
+        "--coverage": (_fraction(0) | {"default": 0.8}, "of the table and the limits (default: 0.8)"),
+        "--min-gap": (_FRACTION | {"default": 0.02}, "the verdict calls a smaller gap small (default: 0.02)"),
+        "--json": (_SWITCH, "print the numbers as JSON"),
+        "--html": (_OUTPUT, "write a report for a reviewer, as one file; a URL such as s3://... will do"),
+        "--title": ({}, "of that report"),
+    },
+    f"release checks (F is a fraction, such as 0.05; if a check is missed, the exit code is {EXIT_LIMIT_MISSED})": {
+        "--min-worst-accuracy": (_FRACTION, "every group must reach F at --coverage"),
+        "--max-gap": (_FRACTION, "the worst group may be at most F below its group-agnostic reference"),
+        "--certify": (_OPEN_FRACTION, "some threshold must be certified to give every group accuracy F"),
+        "--min-group-coverage": (_FRACTION | {"default": 0.0}, "that threshold must keep F of each group"),
+        "--class-accuracy": (
+            _fraction(1) | {"nargs": "+"},
+            "each class must reach F too; one, or one for each class; 0 accepts a class that is lost",
+        ),
+        "--missed": (_OPEN_FRACTION, "triage: at most F of any group's positives may be cleared"),
+        "--false-alarms": (_OPEN_FRACTION, "triage: at most F of any group's negatives may be flagged"),
+        "--review": (_OPEN_FRACTION, "at most F of the rows go to a person: for triage, or alone for a certificate"),
+        "--rule": (_INPUT, "these rows must break no promise of this saved rule"),
+        "--save-rule": (_OUTPUT, "write the certificate or the triage rule as JSON, if no check is missed"),
+        "--strict": (_SWITCH, "a reservation fails too"),
+        "--delta": (
+            _OPEN_FRACTION | {"default": 0.05},
+            "the chance that a certificate, a triage rule, a comparison or a found group is wrong (default: 0.05)",
+        ),
+    },
+}
+"""Each section of ``audit --help``, with the kind and the help of each of its options."""
+
+
+def _conflicts(given: argparse.Namespace) -> dict[str, object]:
+    """Return each way in which the audit's options can conflict, with a true value if these do."""
+    outputs = [given.logits, given.probabilities, given.score, given.prediction, given.correct]
+    truths = [given.target, given.labels, given.correct]
+    overlapping = given.attribute or given.flag
+    columns = given.scores if given.truth else given.scores + given.truths
+    budget = None if given.is_triage else given.review
+    return {
+        "the following arguments are required: FILE": given.file is None,
+        "give exactly one of --logits, --probabilities, --score, --prediction and --correct": outputs.count([]) != 4,
+        "give exactly one of --target, --labels and --correct": [given.target, given.labels, given.correct].count([])
+        != 2,
+        "--prediction and --correct need --confidence, and take no --labels or --decision-threshold": (
+            not given.scores and (not given.confidence or given.labels or given.decision_threshold)
+        ),
         "--correct has no classes, so it takes no --classes, --cross-with-label or --class-accuracy": (
-            arguments.correct and (arguments.classes or arguments.cross_with_label or arguments.class_accuracy)
+            given.correct and (given.classes or given.cross_with_label or given.class_accuracy)
         ),
-        "a score or target column is named twice": any(
-            len(set(names)) < len(names) for names in (columns, arguments.truths)
+        "a score or target column is named twice": any(len(set(each)) < len(each) for each in (columns, given.truths)),
+        "--truth and --on go together, with one key or two": (
+            bool(given.truth) != (len(given.on) in (1, 2)) and not (given.baseline and len(given.on) == 1)
         ),
-        "--truth and --on go together, with one key or two": bool(arguments.truth) != (len(arguments.on) in (1, 2))
-        and not (arguments.baseline and len(arguments.on) == 1),
-        "give --group, or any of --attribute and --flag, but not both": arguments.group and overlapping,
-        "--save-rule and --html name the same file": arguments.save_rule and arguments.save_rule == arguments.html,
-        "--score needs --decision-threshold": arguments.score and not arguments.decision_threshold,
-        "--intersections needs --attribute or --flag": arguments.intersections and not overlapping,
+        "give --group, or any of --attribute and --flag, but not both": given.group and overlapping,
+        "--intersections needs --attribute or --flag": given.intersections and not overlapping,
+        "--min-rows must be at least 1": given.min_rows < 1,
+        "--save-rule and --html name the same file": given.save_rule and given.save_rule == given.html,
+        "--score needs --decision-threshold": given.score and not given.decision_threshold,
+        "without --score, --decision-threshold is a probability between 0 and 1": (
+            not given.score and not all(0 < cut < 1 for cut in given.decision_threshold)
+        ),
+        "triage takes two of --missed, --false-alarms and --review, and no --score or --confidence": given.is_triage
+        and ([given.missed, given.false_alarms, given.review].count(None) != 1 or given.score or given.confidence),
+        "give --certify or --review, but not both": given.certify and budget,
         "--class-accuracy needs a limit on the accuracy or the gap, --certify, or --review alone": (
-            arguments.class_accuracy and limits == {None}
+            given.class_accuracy and {given.certify, given.min_worst_accuracy, given.max_gap, budget} == {None}
         ),
     }
-    return next(filter(conflicts.get, conflicts), None)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -187,6 +184,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
+    """Exit if the options are wrong. The audit's also get ``scores``, ``truths`` and ``is_triage``."""
     parser = argparse.ArgumentParser(prog="lightning-selective", description="See what abstention does to each group.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -196,17 +194,24 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     demo.add_argument("--output", type=Path, default=Path("selective_demo"), metavar="DIR")
     demo.add_argument("--seed", type=int, default=0)
     audit = commands.add_parser("audit", help="judge saved predictions")
-    _add_audit_options(audit)
+    audit.add_argument(
+        "file", **_INPUT, nargs="?", help="CSV, TSV, JSON, Parquet or .npz, with a row per prediction; - reads a pipe"
+    )
+    for title, options in _AUDIT_OPTIONS.items():
+        section = audit.add_argument_group(title)
+        for flag, (kind, explanation) in options.items():
+            section.add_argument(flag, **kind, help=explanation)
+
     arguments = parser.parse_args(argv)
     if arguments.command == "audit":
         if arguments.file is None and len(arguments.target) > 1:  # as in `--target y FILE`
             arguments.file = Path(arguments.target.pop())
         arguments.scores = arguments.logits + arguments.probabilities + arguments.score
         arguments.truths = arguments.target + arguments.labels + arguments.correct
-        arguments.is_triage = {arguments.missed, arguments.false_alarms} != {None}
-        conflict = _find_conflict(arguments)
-        if conflict:
-            audit.error(conflict)
+        arguments.is_triage = arguments.missed or arguments.false_alarms
+        for conflict, applies in _conflicts(arguments).items():
+            if applies:
+                audit.error(conflict)
         if len(arguments.class_accuracy or ()) == 1:
             (arguments.class_accuracy,) = arguments.class_accuracy
     return arguments

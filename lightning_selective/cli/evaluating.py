@@ -221,7 +221,10 @@ def _combinations(columns: dict[str, pd.Categorical]) -> tuple[list[str], np.nda
     if len(columns) > 1:  # "y=1/place=0" says more than "1/0"
         for name, values in combinations.items():
             combinations[name] = values.mask(values.str.isdecimal(), f"{name}=" + values)
-    return list(map("/".join, combinations.to_numpy())), grouped.ngroup().to_numpy(np.int32)
+    names = list(map("/".join, combinations.to_numpy()))
+    if len(set(names)) < len(names):  # the values hold slashes of their own
+        names = ["/".join(map(repr, values)) for values in combinations.to_numpy()]
+    return names, grouped.ngroup().to_numpy(np.int32)
 
 
 def _note_twins(name: str, column: pd.Categorical) -> None:

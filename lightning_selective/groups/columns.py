@@ -41,6 +41,8 @@ class Column:
     """The code of a missing value."""
     BAD: int
     """The code of a value that is an error."""
+    admits: np.ndarray
+    """Of an attribute or a flag, boolean ``[codes, G]``: whether each code from `MISSING` up is in each group."""
     _fault: str
     """What is wrong with a bad value, and the remedy."""
     _encode_numbers: Callable
@@ -69,6 +71,10 @@ class Column:
             raise BadValuesError(self.describe_bad(count))
         return codes
 
+    def members(self, codes: Tensor) -> Tensor:
+        """Return boolean ``[N, G]``: whether each row meets each group's condition on this column."""
+        return constant(self.admits, torch.bool, codes.device).index_select(0, codes - self.MISSING)
+
     def _count_bad(self, codes: Tensor) -> int:
         return int((codes == self.BAD).sum())
 
@@ -88,9 +94,6 @@ class Attribute(Column):
         key: The column's key.
         listed: The values or bands, one of which each row must have. If there are none, any value will do.
         conditions: Each group's condition on this column, which may be `ANY`.
-
-    Attributes:
-        admits: Boolean ``[bins, G]``: whether the values in each bin meet each group's condition.
     """
 
     MISSING, BAD = _OFFSET + _MISSING, _OFFSET + _BAD
@@ -203,10 +206,6 @@ class Attribute(Column):
             marks = [to_integer(min(max(mark, -(2**63)), 2**63 - 1)) for mark in marks]
         return torch.searchsorted(constant(marks, numbers.dtype, numbers.device), numbers, right=or_equal)
 
-    def members(self, codes: Tensor) -> Tensor:
-        """Return boolean ``[N, G]``: whether each row meets each group's condition on this column."""
-        return constant(self.admits, torch.bool, codes.device).index_select(0, codes - _OFFSET)
-
 
 def _look_up(table: Any, places: Tensor) -> Tensor:
     return constant(table, torch.int64, places.device)[places]
@@ -218,16 +217,30 @@ def _are_words(listed: list[Any]) -> bool:
     return all(isinstance(each, str) for each in texts) and pd.isna(pd.to_numeric(texts, "coerce")).any()
 
 
-class Flag(Attribute):
-    """A score from 0 to 1, which counts as true from ½."""
+class Flag(Column):
+    """A score from 0 to 1, which counts as true from ½. The codes of false and true are 0 and 1."""
+
+    MISSING, BAD = -1, 2
+    _fault = "is not true, false or a score from 0 to 1, as a flag must be. List its values in `attributes`."
 
     def __init__(self, key: Key, conditions: list[Any]) -> None:
-        bands = {True: Band(0.5, None), False: Band(0, 0.5), None: None, ANY: ANY}
-        if not bands.keys() >= set(conditions):
+        states = (None, False, True, ANY)  # in the order of the codes. Only a group that asks nothing has bad rows.
+        if not set(conditions) <= set(states):
             raise ValueError(f"{key!r} is a flag, so a rule can only ask for True, False or None.")
-        super().__init__(key, [Band(0, 1), 1], list(map(bands.get, conditions)))
-        self._minus_one_is_missing = True
-        self._fault = "is not true, false or a score from 0 to 1, as a flag must be. List its values in `attributes`."
+        self.key = key
+        self.admits = np.array([[each in (state, ANY) for each in conditions] for state in states])
+
+    def _encode_value(self, value: Any) -> int:
+        score = as_number(value)
+        if value in (None, "nan", "NaN") or score == -1:
+            return self.MISSING
+        return score >= 0.5 if score is not None and 0 <= score <= 1 else self.BAD
+
+    def _encode_numbers(self, scores: Tensor) -> Tensor:
+        if scores.dtype == torch.bool:
+            return scores.int()
+        codes = (scores >= 0.5).int().masked_fill_(scores.clamp(0, 1) != scores, self.BAD)
+        return codes.masked_fill_(scores.isnan() | (scores == -1.0), self.MISSING)
 
 
 class Cluster(Column):

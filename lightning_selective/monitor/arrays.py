@@ -4,10 +4,9 @@ Score columns are matched to classes in the order given. Where a name says other
 audit command matches them with the same functions.
 """
 
+import os
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from lightning_selective.functional.options import check_unmasked
 from lightning_selective.functional.tensors import wide_float
 from lightning_selective.groups import cells
 
-_CLASS_OF_WORD = {"neg": 0, "negative": 0, "pos": 1, "positive": 1, **cells.TRUTH_WORDS}
+_CLASS_0, _CLASS_1 = "no|false|negative|neg", "yes|true|positive|pos"
 
 
 def check_rows_match(**arguments: Any) -> None:
@@ -71,8 +70,7 @@ def read_outputs(
     ``preds`` are scores, unless they are one column of whole numbers, booleans or text.
     """
     if labels is not None:
-        scores = as_tensor("preds", _in_label_order(preds, labels))
-        return scores, as_tensor("target", _in_label_order(target, labels), scores.device), None
+        preds, target = _in_label_order(preds, labels), _in_label_order(target, labels)
     truth = _tensor_or_text(target)
     if isinstance(preds, list | tuple):
         preds = _find_scores(preds, truth)
@@ -84,7 +82,7 @@ def read_outputs(
     if truth.ndim == 1 and (len(columns) > 1 or not isinstance(truth, Tensor)):
         truth = _number_target(target, columns, num_classes(scores), ignore_index)
     ids = as_tensor("target", truth, scores.device)
-    if len(columns) == 1 and scores.numel() == ids.numel():
+    if labels is None and len(columns) == 1 and scores.numel() == ids.numel():
         advice = "Give the column of class 1, or pass .to_numpy() if this is it."
         check_lone_column(columns[0], scores.ravel(), ids.ravel(), "0", advice)
     return scores, ids, None
@@ -185,26 +183,27 @@ def _check_one_coding(predicted: list[Any], labels: list[Any], strays: list[Any]
 # What the names of score columns say about their classes
 
 
-def _words(name: str) -> list[str]:
-    """Split at marks, digits and capitals. A minus sign at the start is kept, so that −1 is never taken for 1."""
-    return [word.casefold() for word in re.findall(r"^-|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
-
-
 def _phrase(name: str) -> str:
-    """Put spaces around each word, so that one phrase is in another only as whole words."""
-    return f" {' '.join(_words(name))} "
+    """Return a name's words in lower case, with spaces around each, so that whole words can be looked for.
+
+    It is split at marks, digits and capitals. A minus sign at the start is kept, so that −1 is never taken for 1.
+    """
+    words = re.findall(r"^-|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
+    return f" {' '.join(words).casefold()} "
 
 
-def _own_parts(names: Sequence[str]) -> list[str]:
-    """Return each name without the words that all of them have.
+def _own_parts(names: Iterable[str]) -> list[str]:
+    """Return each name without the start and the end that all of them have, even where no word ends.
 
     Examples:
-        >>> _own_parts(["prob_Mass", "prob_Pleural_Effusion"]), _own_parts(["p0_mean", "p1_mean"])
-        (['mass', 'pleural effusion'], ['0', '1'])
+        >>> _own_parts(["prob_Mass", "prob_Pleural_Effusion"]), _own_parts(["catlogit", "birdlogit"])
+        (['mass', 'pleural effusion'], ['cat', 'bird'])
     """
-    counts = [Counter(_words(name)) for name in names]
-    shared = reduce(Counter.__and__, counts) if counts else Counter()
-    return [" ".join((count - shared).elements()) for count in counts]
+    parts = list(map(_phrase, names))
+    for _ in ("start", "end"):  # each pass turns the names around
+        shared = os.path.commonprefix(parts)  # noqa: RUF071
+        parts = [part.removeprefix(shared)[::-1] for part in parts]
+    return list(map(str.strip, parts))
 
 
 def class_ids(labels: list[str], columns: list[str], count: int, remedy: str) -> np.ndarray:
@@ -220,9 +219,10 @@ def class_ids(labels: list[str], columns: list[str], count: int, remedy: str) ->
 
     words = cells.TRUTH_WORDS if count == 2 else {}
     by_number = pd.to_numeric([words.get(label.casefold(), label) for label in labels], errors="coerce")
-    numbers = pd.Series([_CLASS_OF_WORD.get(part, part) for part in _own_parts(columns)])
-    numbers = pd.to_numeric(numbers, errors="coerce")
-    if numbers.notna().all() and not numbers.is_monotonic_increasing:
+    # Words become digits even inside a name, so that "probyes" and "probno" differ as "prob1" and "prob0" do.
+    with_digits = [re.sub(_CLASS_0, "0", re.sub(_CLASS_1, "1", name.casefold())) for name in columns]
+    numbers = pd.to_numeric(_own_parts(with_digits), errors="coerce")
+    if not np.isnan(numbers).any() and any(np.diff(numbers) < 0):
         ordered = " ".join(np.take(columns, numbers.argsort()[:12]))
         raise ValueError(
             f"The first score column is class 0, the next class 1, and so on, but their names give the order "
@@ -244,8 +244,9 @@ def _find_columns(labels: list[str], columns: list[str]) -> np.ndarray:
     names, phrases, parts = np.array([columns, list(map(_phrase, columns)), _own_parts(columns)])
     for at, label in enumerate(labels):
         phrase = _phrase(label)
+        contains, ends = np.char.find(phrases, phrase) >= 0, np.char.endswith(phrases, phrase)
         # From the loosest match to the strictest, which has the last word.
-        for matches in (np.char.endswith(phrases, phrase), parts == phrase.strip(), phrases == phrase, names == label):
+        for matches in (contains, ends, parts == phrase.strip(), phrases == phrase, names == label):
             if matches.sum() == 1:
                 found[at] = matches.argmax()
     return found
@@ -270,8 +271,7 @@ def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None
 
 def check_lone_column(column: str, preds: Any, target: Any, class_0: str, advice: str) -> None:
     """Raise if a lone score is that of class 0. A name is not enough, as a model's only output may be ``logit_0``."""
-    names = [class_0, "0", "neg", "negative", "false", "no"]
-    if not any(_phrase(name) in _phrase(column) for name in names):
+    if not re.search(rf"(?<!\d)(0|{_CLASS_0}|{_phrase(class_0).strip()}) ", _phrase(column)):
         return
     scores, truth = torch.as_tensor(preds).float().clamp(-1e9, 1e9), torch.as_tensor(target)
     if scores[truth >= 0.5].mean() < scores[(truth >= 0) & (truth < 0.5)].mean():

@@ -162,6 +162,17 @@ def test_what_cannot_be_read_is_refused(options, column, message):
         members(Groups(**options), {"x": column})
 
 
+def test_a_flag_is_read_alike_from_numbers_and_text():
+    groups = Groups(flags=["x"], rules={"unset": {"x": False}, "unknown": {"x": None}})
+    scores = [0.5, 1, 0.4999999999, 0, -1, math.nan]
+    for column in (np.array(scores), torch.tensor(scores, dtype=torch.float64), list(map(str, scores))):
+        assert members(groups, {"x": column}) == [[0, 1], [2, 3], [4, 5]]
+    assert members(groups, {"x": ["Yes", False, None]}) == [[0], [1], [2]]
+    for column in ([2], [-0.5], torch.tensor([255], dtype=torch.uint8), ["maybe"], [None, 1.5]):
+        with pytest.raises(ValueError, match="as a flag must be"):
+            members(groups, {"x": column})
+
+
 def test_a_config_gives_the_same_groups_back():
     rules = {"new": {"day": (pd.Timestamp("2024-01-01"), None), "half": (np.float64(0), 1)}, "none": {"text": None}}
     groups = Groups({"whole": [(None, 10), (10, math.inf)], "text": ["a", "b"]}, rules=rules, min_rows=2)

@@ -156,8 +156,9 @@ def test_the_audit_reaches_into_nested_lines(capsys):
     at = np.abs(np.array(numbers["requested_coverage"]) - 0.5).argmin()
     assert [each[at] for each in numbers["group_accuracy"]] == pytest.approx(literal_accuracy(frame, 0.5))
     assert main([*command, "f1"]) == 2 and "graded" in capsys.readouterr().err
-    assert main([*command, "acc", "--missed", "0.1", "--review", "0.1"]) == 2
-    assert "needs classes" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "acc", "--missed", "0.1", "--review", "0.1"])
+    assert "triage takes" in capsys.readouterr().err
 
 
 def test_real_language_models(real_data):

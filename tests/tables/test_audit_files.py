@@ -42,7 +42,17 @@ CONTRADICTIONS = [
     (TWO.format("p1", "p0"), "--probabilities p1 p0 --target y", "order p0 p1"),
     (TWO.format("scorePositive", "scoreNegative"), "--probabilities scorePositive scoreNegative --target y", "order"),
     (TWO.format("dogProb", "catProb"), "--probabilities dogProb catProb --target y --classes cat dog", "contradicts"),
+    (TWO.format("probyes", "probno"), "--probabilities probyes probno --target y", "order probno probyes"),
+    (TWO.format("TRUEP", "FALSEP"), "--probabilities TRUEP FALSEP --target y", "order FALSEP TRUEP"),
+    (TWO.format("pox", "pax"), "--probabilities pox pax --target y --classes ax ox", "contradicts"),
+    ("isbird,iscat,zcat,zbird\n1,0,-2,2\n", "--logits zcat zbird --target isbird iscat", "same order"),
+    ("y,logitcow,logitcat\ncat,-2,2\n", "--logits logitcow logitcat --target y", "--classes"),
+    ("y,logitcow,logitcat\ncat,-2,2\n", "--logits logitcow logitcat --target y --classes cat cow", "contradicts"),
+    (LONE.replace("p_0", "probno"), "--probabilities probno --target y", "--classes 1 0"),
     (LONE, "--probabilities p_0 --target y", "--classes 1 0"),
+    (LONE, "--probabilities p_0 --target y --classes 0 1 2", "are for 2 classes"),
+    (LONE, "--probabilities p_0 --target y --classes a A", "different labels"),
+    (LONE, "--probabilities p_0 --target y --skip-unlabelled 0 1", "Every row"),
     (QUOTES, "--probabilities p --target y", "--no-quotes"),
     ('y,z\nyes,"[1, 2, 3]"\nno,"[3, 2, 1]"\n', "--logits z --target y", "--classes"),
     (
@@ -61,6 +71,10 @@ def test_what_would_be_misread_is_refused_with_a_way_on(audit, content, flags, m
 ALL_RIGHT = [
     (ORDER, "--probabilities prob_Edema prob_Mass --labels Edema Mass", 4),
     (LONE, "--probabilities p_0 --target y --classes 1 0", 4),
+    ("y,logitcat,logitbird\ncat,2,-2\nbird,-2,2\n", "--logits logitcat logitbird --target y", 2),
+    ("y,probyes,probno\nyes,0.9,0.1\nno,0.2,0.8\n", "--probabilities probyes probno --target y", 2),
+    (TWO.format("diagnosisyes", "diagnosisno"), "--probabilities diagnosisno diagnosisyes --target y", 2),
+    ("isbird,iscat,zcat,zbird\n1,0,-2,2\n0,0,2,2\n", "--logits zbird zcat --target isbird iscat --skip-unlabelled", 1),
     ("y,logit_0\n1,2\n0,-2\n", "--logits logit_0 --target y", 2),
     (ONE_HOT, "--probabilities p_cat p_dog p_bird --target is_cat is_dog is_bird --group site --cross-with-label", 3),
     ('t,s\n"[1, 0, 1]","[0.9, 0.2, 0.7]"\n"[0, 1, 0]","[0.1, 0.8, 0.3]"\n', "--probabilities s --target t", 2),
@@ -116,17 +130,32 @@ def test_a_pipe_and_a_file_named_last(capsys):
         assert text in "".join(capsys.readouterr())
 
 
-def test_options_that_certify_and_triage_refuse(audit):
-    rows = "y,z\n1,2\n0,-2\n"
-    for flags in (
+@pytest.mark.parametrize(
+    "flags",
+    [
         "--missed 0.1",
         "--certify 0.8 --review 0.1",
         "--certify 1",
-        "--certify 0.8 --delta 0",
+        "--delta 0",
         "--coverage 0",
-    ):
-        assert audit(rows, f"--logits z --target y {flags}", 2).startswith("lightning-selective: ")
-    assert "confidence" in audit(rows, "--score z --decision-threshold 1 --target y --missed 0.1 --review 0.1", 2)
+        "--class-accuracy 1 --certify 0.8",
+        "--class-accuracy 0.5",
+        "--min-rows 0",
+        "--decision-threshold 2",
+        "--confidence c --missed 0.1 --review 0.1",
+        "--score s --decision-threshold 1",
+        "--labels a",
+    ],
+)
+def test_a_wrong_option_is_named_before_the_file_is_read(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["audit", "absent", "--logits", "z", "--target", "y", *flags.split()])
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_values_with_slashes_stay_apart(audit):
+    report = audit("z,y,a,b\n2,1,x/y,z\n2,0,x,y/z\n", "--logits z --target y --group a b")
+    assert report["group_names"] == ["'x'/'y/z'", "'x/y'/'z'"] and report["group_count_correct"] == [0, 1]
 
 
 def test_each_limit_quotes_itself(audit, monkeypatch, capsys):
