@@ -26,7 +26,7 @@ def read_columns(path: Path, allowed: dict[str, list[int]]) -> tuple[list[str], 
         return rows.text("image_id").tolist(), values, places_in(table)
     names: list[str] = []
     header, cells, lines = ["image id", "partition"], [], []  # the partition file has no header
-    with path.open("rb") as binary, decode(path, binary)[0] as file:
+    with path.open("rb") as binary, decode(binary)[0] as file:
         for number, fields in enumerate(map(str.split, file), 1):
             if not names and set(map(fold, allowed)) <= set(map(fold, fields)):
                 header = ["image id", *(name for name in map(fold, fields) if name != "image id")]

@@ -135,8 +135,7 @@ def _conflicts(given: argparse.Namespace) -> dict[str, object]:
     return {
         "the following arguments are required: FILE": given.file is None,
         "give exactly one of --logits, --probabilities, --score, --prediction and --correct": outputs.count([]) != 4,
-        "give exactly one of --target, --labels and --correct": [given.target, given.labels, given.correct].count([])
-        != 2,
+        "give exactly one of --target, --labels and --correct": truths.count([]) != 2,
         "--prediction and --correct need --confidence, and take no --labels or --decision-threshold": (
             not given.scores and (not given.confidence or given.labels or given.decision_threshold)
         ),

@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from lightning_selective import Groups, Report, evaluate
-from lightning_selective.cli.rows import UNLABELLED, Rows, canonical, categories, numbers_or_text, shares
+from lightning_selective.cli.rows import UNLABELLED, Rows, canonical, categories, shares
 from lightning_selective.functional.confidence import not_probabilities
 from lightning_selective.monitor import arrays
 from lightning_selective.tables import DataError, Table, fold
@@ -23,6 +23,7 @@ MAX_GROUPS = 10_000
 
 
 def note(text: str, kind: str = "Note") -> None:
+    """Print a line on the standard error, where it does not disturb ``--json``."""
     print(f"{kind}: {printable(text)}", file=sys.stderr)
 
 
@@ -75,7 +76,7 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
         decision_threshold=cuts[0] if len(cuts) == 1 else cuts,
         min_gap=arguments.min_gap,
     )
-    searched = {name: numbers_or_text(rows.table_with(name), name) for name in rows.searched}
+    searched = {name: rows.table_with(name).numbers_or_text(name) for name in rows.searched}
     report = report.with_fields(coverage=arguments.coverage, table=searched)
     if arguments.score:  # thresholds are distances from the cut, and no probabilities
         for each in (report, *report.labels.values()):

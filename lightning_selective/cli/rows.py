@@ -1,11 +1,10 @@
 """The audit's rows: the columns that its flags name, from one file or from two that are joined on a key."""
 
-import contextlib
 import re
 import unicodedata
 from argparse import Namespace
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -68,6 +67,7 @@ class Rows:
                 self._leave_out("a blank group", self.table_with(name).text(name, allow_blank=True) == "")
 
     def table_with(self, name: str) -> Table:
+        """Return the table in which to look for a column of groups or clusters."""
         return self.truth if self.truth.has(name) else self.output
 
     def shares_of_truth(self, names: list[str]) -> np.ndarray:
@@ -89,7 +89,8 @@ class Rows:
         self.output.keep(np.flatnonzero(is_matched))
         self.truth.keep(positions[is_matched])
 
-    def _leave_out(self, reason: str, is_left_out: Any) -> None:
+    def _leave_out(self, reason: str, is_left_out: np.ndarray) -> None:
+        """Drop these rows from both tables, and count them."""
         if is_left_out.all():
             raise DataError(f"Every row of {self.output.path} has {reason}.")
         self.skipped[reason] += is_left_out.sum()
@@ -121,6 +122,7 @@ def canonical(text: str) -> str:
 
 
 def _natural_order(text: str) -> tuple:
+    """Return a key that sorts numbers first, and then texts, with "ward 2" before "ward 10"."""
     if re.fullmatch(r"-?\d+(\.\d+)?", text):
         return 0, float(text), text
     parts: list = re.split(r"(\d+)", text.casefold())
@@ -128,7 +130,7 @@ def _natural_order(text: str) -> tuple:
     return 1, parts, text
 
 
-def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
+def shares(table: Table, name: str, marks: Sequence[str] = ()) -> np.ndarray:
     """Return numbers from 0 to 1, or true and false, with NaN where unknown. A column of lists gives ``[N, L]``."""
     if not table.holds_lists(name):
         codes, found = pd.factorize(table.text(name, allow_blank=True))
@@ -142,10 +144,3 @@ def shares(table: Table, name: str, marks: Any = ()) -> np.ndarray:
     problem = "is not from 0 to 1. Leave a cell blank where it is unknown, or for the truth pass --skip-unlabelled"
     table.require(~((values < 0) | (values > 1)), name, problem)
     return values
-
-
-def numbers_or_text(table: Table, name: str) -> np.ndarray | pd.Series:
-    """Return a column as numbers if every cell is one, and otherwise as text."""
-    with contextlib.suppress(DataError):
-        return table.numbers(name, blank=np.nan)
-    return table.text(name, allow_blank=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
-from datetime import date, datetime, time
+from datetime import date, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_selective.functional.inputs import MISSING_GROUP_HINT, BadValuesError
 from lightning_selective.functional.options import to_numpy
 
 Key = str | int
@@ -21,10 +20,12 @@ EPOCH = datetime(1970, 1, 1)
 
 
 def is_table(given: Any) -> bool:
+    """Return whether this is a dict of columns, or a table of pandas, polars, Arrow or Hugging Face."""
     return isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "column_names")
 
 
 def column_names(table: Any) -> list[Key]:
+    """Return the keys of a table's columns. Raise if it is no table."""
     if not is_table(table):
         raise TypeError(
             f"A table must be a DataFrame, an Arrow table or a dict of columns, got {type(table).__name__}."
@@ -35,18 +36,17 @@ def column_names(table: Any) -> list[Key]:
 def columns_of(table: Any, keys: Sequence[Key] | None = None) -> dict[Key, Any]:
     """Return the columns of a DataFrame, an Arrow table or a dict: all, or those in ``keys``. They have one length."""
     present = column_names(table)
-    keys = present if keys is None else keys
-    for key in keys:
-        if key not in present:
-            raise ValueError(f"The table has no column {key!r}. Its columns are {present[:30]}.")
-        if present.count(key) > 1:
-            raise ValueError(f"The table has {present.count(key)} columns called {key!r}. Rename all but one.")
-        if isinstance(table[key], str) or not isinstance(table[key], Sized):
-            raise TypeError(f"The table's column {key!r} must have one value for each row, got {table[key]!r}.")
-    lengths = {len(table[key]) for key in keys}
+    columns = {}
+    for key in present if keys is None else keys:
+        if present.count(key) != 1:
+            raise ValueError(f"The table must have exactly one column {key!r}. Its columns are {present[:30]}.")
+        columns[key] = column = table[key]
+        if isinstance(column, str) or not isinstance(column, Sized):
+            raise TypeError(f"The table's column {key!r} must have one value for each row, got {column!r}.")
+    lengths = set(map(len, columns.values()))
     if len(lengths) > 1:
         raise ValueError(f"The table's columns must have one length, but they have {sorted(lengths)}.")
-    return {key: table[key] for key in keys}
+    return columns
 
 
 class Coded(NamedTuple):
@@ -104,9 +104,7 @@ def plain(cell: Any) -> Any:
 
 def storable(value: Any) -> Any:
     """Return a plain value as JSON and YAML can hold it: a date becomes ISO text."""
-    if isinstance(value, datetime):
-        return value.date().isoformat() if value.time() == time() else value.isoformat()
-    return value
+    return value.isoformat().removesuffix("T00:00:00") if isinstance(value, datetime) else value
 
 
 def as_number(value: Any) -> float | None:
@@ -136,36 +134,21 @@ def sorted_values(values: Sequence[Any]) -> list[Any]:
     return sorted(present, key=lambda value: (isinstance(value, str), isinstance(value, datetime), value))
 
 
+def tensor_or_array(values: Any) -> Tensor | np.ndarray:
+    """Return numbers as a tensor, and anything else as an array."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind == "u":  # which torch can hardly compute with
+        array = array.astype(np.int64)
+    return torch.from_numpy(array.copy()) if array.dtype.kind in "bif" else array
+
+
 def as_numbers(values: Any) -> Tensor | None:
     """Return a column of numbers as a tensor, without the trailing 1 of ``[N, 1]``. Return None for any other."""
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype.kind not in "biuf" or np.ma.is_masked(values):
-            return None
-        values = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
-    if values.ndim == 2 and values.shape[1] == 1:
-        return values.squeeze(1)
-    return values if values.ndim else values.unsqueeze(0)
-
-
-def number_groups(values: Any) -> tuple[Tensor, list[str]]:
-    """Make a group of each value that occurs in a column. Returns each row's id, and the groups' names.
-
-    Examples:
-        >>> number_groups([2021, 2019, 2021])
-        (tensor([1, 0, 1]), ['group 2019', 'group 2021'])
-    """
-    column = distinct(values)
-    missing = column.spread([value in (None, -1, -100) for value in column.values]).sum()
-    if missing:
-        raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
-    positions = {value: position for position, value in enumerate(sorted_values(column.values))}
-    return column.spread(list(map(positions.get, column.values))), list(map(_name, positions))
-
-
-def _name(value: Any) -> str:
-    if type(value) not in (int, float):
-        return str(storable(value))
-    if value % 1:
-        raise BadValuesError(f"`groups` has the fraction {value}. Cut it into bands: Groups.from_table(..., cuts=...).")
-    return f"group {int(value)}"
+    numbers = tensor_or_array(values)
+    if not isinstance(numbers, Tensor) or np.ma.is_masked(values):
+        return None
+    if numbers.shape[1:] == (1,):
+        return numbers.squeeze(1)
+    return numbers if numbers.ndim else numbers.unsqueeze(0)

@@ -23,6 +23,8 @@ _OPTIONS = ("attributes", "flags", "intersections", "rules", "by_label", "cluste
 
 
 class Assigned(NamedTuple):
+    """The groups and clusters of a batch's rows."""
+
     groups: Tensor
     """``[N]`` ids, or boolean ``[N, G]`` membership."""
     clusters: Tensor | None = None
@@ -83,11 +85,11 @@ class Groups:
         self,
         attributes: Mapping[Any, Sequence[Any]] | None = None,
         *,
-        flags: Sequence[str | int] = (),
-        intersections: bool | Sequence[Sequence[str | int]] = False,
+        flags: Sequence[Key] = (),
+        intersections: bool | Sequence[Sequence[Key]] = False,
         rules: Mapping[str, Mapping[Any, Any]] | None = None,
         by_label: Sequence[str] | None = None,
-        cluster: str | int | None = None,
+        cluster: Key | None = None,
         min_rows: int = 1,
         searched: str | Sequence[int] | None = None,
     ) -> None:
@@ -100,25 +102,21 @@ class Groups:
         self.is_described, self.is_crossed = True, by_label is not None
 
         # Every group is a rule: one condition on each of some columns. A flag's condition is True.
-        listed = self._listed()
-        groups = list(islice(self._each_group(listed), MAX_GROUPS + 1))
+        self._listed = {
+            key: [_read_condition(key, value) for value in _a_list(f"attributes[{key!r}]", values, may_be_empty=False)]
+            for key, values in self.attributes.items()
+        }
+        groups = list(islice(self._each_group(), MAX_GROUPS + 1))
         self.are_classes = not groups
         if self.are_classes and cluster is None:
             raise ValueError('Groups needs `attributes` or `flags`, or `rules`, as in Groups({"sex": ["F", "M"]}).')
         self._name_groups([name for name, _ in groups])
-        self._make_readers(listed, [rule for _, rule in groups])
+        self._make_readers([rule for _, rule in groups])
 
-    def _listed(self) -> dict[Key, list[Any]]:
-        """Return each attribute's values as conditions."""
-        return {
-            key: [_read_condition(key, value) for value in _a_list(f"attributes[{key!r}]", values, may_be_empty=False)]
-            for key, values in self.attributes.items()
-        }
-
-    def _each_group(self, listed: dict[Key, list[Any]]) -> Iterator[tuple[str, dict[Key, Any]]]:
+    def _each_group(self) -> Iterator[tuple[str, dict[Key, Any]]]:
         """Yield each group's name and rule."""
         choices = {key: [(str(key), True)] for key in self.flags}
-        for key, conditions in listed.items():
+        for key, conditions in self._listed.items():
             pairs = zip(self.attributes[key], conditions, strict=True)
             choices[key] = [(_name(key, given, condition), condition) for given, condition in pairs]
         for keys in self._crossings():
@@ -127,17 +125,21 @@ class Groups:
                 yield "/".join(names), dict(zip(keys, chosen, strict=True))
         yield from self.rules.items()
 
-    def _crossings(self) -> list[Sequence[Key]]:
-        """Return the sets of keys whose values are combined into groups. First comes each key alone."""
+    def _crossings(self) -> Iterator[Sequence[Key]]:
+        """Yield the sets of keys whose values are combined into groups. First comes each key alone."""
         keys = [*self.attributes, *self.flags]
-        alone = list(combinations(keys, 1))
+        yield from combinations(keys, 1)
         if self.intersections is True:
-            whole = [tuple(self.attributes)] if len(self.attributes) > 1 else []
-            return [*alone, *whole, *product(self.attributes, self.flags), *combinations(self.flags, 2)]
-        given = [_a_list("each intersection", each) for each in _a_list("intersections", self.intersections or ())]
-        if any(len(set(each) & set(keys)) < max(2, len(each)) for each in given):
-            raise ValueError(f"Each of `intersections` must list two or more of {keys}, got {given}.")
-        return [*alone, *given]
+            if len(self.attributes) > 1:
+                yield tuple(self.attributes)
+            yield from product(self.attributes, self.flags)
+            yield from combinations(self.flags, 2)
+            return
+        for given in _a_list("intersections", self.intersections or ()):
+            crossing = _a_list("each intersection", given)
+            if len(set(crossing) & set(keys)) < max(2, len(crossing)):
+                raise ValueError(f"Each of `intersections` must list two or more of {keys}, got {crossing}.")
+            yield crossing
 
     def _name_groups(self, names: list[str]) -> None:
         """Set `names`, with each name repeated for each label if the groups are split by label."""
@@ -151,14 +153,15 @@ class Groups:
             )
         self.names = options.check_group_names(names or None, len(names))
 
-    def _make_readers(self, listed: dict[Key, list[Any]], rules: list[dict[Key, Any]]) -> None:
+    def _make_readers(self, rules: list[dict[Key, Any]]) -> None:
         """Make a reader for each column that the ``rules``, one for each group, or the cluster name."""
         self.readers: dict[Key, Any] = {}
         # Two groups overlap if their conditions share a bin in every column.
         can_share = np.ones((len(rules), len(rules)), dtype=bool)
         for key in dict.fromkeys(key for rule in rules for key in rule):
             conditions = [rule.get(key, ANY) for rule in rules]
-            column = Flag(key, conditions) if key in self.flags else Attribute(key, listed.get(key, []), conditions)
+            listed = self._listed.get(key, [])
+            column = Flag(key, conditions) if key in self.flags else Attribute(key, listed, conditions)
             self.readers[key] = column
             # Each condition is a range of bins. Of two that share a bin, one admits the first bin of the other.
             admits_first = column.admits[column.admits.argmax(0)]
@@ -176,7 +179,7 @@ class Groups:
     def from_table(
         cls,
         frame: Any,
-        keys: Sequence[str | int] | str | None = None,
+        keys: Sequence[Key] | str | None = None,
         *,
         cuts: Mapping[Any, Sequence[Any]] | None = None,
         **others: Any,
@@ -240,6 +243,7 @@ class Groups:
 
     @classmethod
     def _from_state(cls, **state: Any) -> "Groups":
+        """Make groups that have none of the constructor's options, in the way that a pickle is opened."""
         groups = cls.__new__(cls)
         groups.__setstate__(state)
         return groups
@@ -252,7 +256,6 @@ class Groups:
         if "attributes" in state:
             Groups.__init__(self, **{name: state[name] for name in _OPTIONS})
         else:
-            options.check_int("min_rows", state["min_rows"], 1)
             self.readers = {key: Ids(key, len(state["names"]), state["_ids"]) for key in state["keys"]}
             self.are_classes = not self.readers
             self.overlaps = not self.are_classes  # In place of a column of ids, membership may come.
@@ -260,13 +263,14 @@ class Groups:
 
     def to_config(self) -> dict[str, Any]:
         """Return the options as plain data, for JSON or YAML. ``Groups(**config)`` reads them back."""
-        return _with_lists({name: getattr(self, name) for name in _OPTIONS} | {"attributes": self._listed()})
+        return _with_lists({name: getattr(self, name) for name in _OPTIONS} | {"attributes": self._listed})
 
     def to_tensor(self, key: Key, values: Any) -> Tensor:
         """Return one column as codes. Text that cannot be right raises here. Its own result passes unchanged."""
         return self.readers[key].to_tensor(values)
 
     def unlisted_message(self, key: Key, count: int) -> str:
+        """Say that so many rows have a bad value in this column, and what to do."""
         return self.readers[key].describe_bad(count)
 
     def row_shape(self, column: Tensor) -> tuple[int, ...]:
@@ -326,6 +330,7 @@ def _cross_with_label(members: Tensor, label: Tensor, classes: int) -> Tensor:
 
 
 def _a_list(name: str, values: Any, may_be_empty: bool = True) -> list[Any]:
+    """Check the option ``name``, which may be any collection but a text or a dict."""
     is_a_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     if not is_a_list or not (may_be_empty or len(values)):
         raise TypeError(f"`{name}` must be a list of values, got {values!r}.")
@@ -372,6 +377,7 @@ def _name(key: Key, given: Any, condition: Any) -> str:
 
 
 def _values_found(column: Any) -> list[Any]:
+    """Return a column's values as those of an attribute."""
     values = sorted_values(distinct(column).values)
     # Missing values turn a column of integers into floats, which should not change the groups' names.
     are_whole = all(isinstance(value, float) and value.is_integer() for value in values)
@@ -379,6 +385,7 @@ def _values_found(column: Any) -> list[Any]:
 
 
 def _with_lists(config: Any) -> Any:
+    """Turn each tuple into a list, which YAML can hold."""
     if isinstance(config, Mapping):
         return {key: _with_lists(value) for key, value in config.items()}
     return list(map(_with_lists, config)) if isinstance(config, tuple | list) else config

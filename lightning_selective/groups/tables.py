@@ -1,12 +1,12 @@
 """``dataset_groups``: columns that lie beside a dataset, one value for each of its rows."""
 
-import contextlib
 import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from lightning_selective import tables as files
@@ -71,15 +71,14 @@ def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
     file.read(names, optional=names)
     columns = {}
     for name in names:
-        columns[name] = text = file.text(name, allow_blank=True)
-        with contextlib.suppress(files.DataError):
-            numbers = file.numbers(name, blank=np.nan)
-            if len(np.unique(numbers)) == text.nunique() and not text.isin(scheme.names).all():
-                columns[name] = numbers
+        text, values = file.text(name, allow_blank=True), file.numbers_or_text(name)
+        is_text = len(pd.unique(values)) != text.nunique() or text.isin(scheme.names).all()
+        columns[name] = text if is_text else values
     return columns
 
 
 def _read(scheme: Groups, given: Any) -> Table:
+    """Read one loader's table, lone column or file. A column that it lacks may still come in the batches."""
     if isinstance(given, str | Path):
         given = _read_file(scheme, Path(given))
     if is_table(given):

@@ -38,6 +38,7 @@ def check_rows_match(**arguments: Any) -> None:
 
 
 def as_tensor(name: str, values: Any, device: torch.device | None = None) -> Tensor:
+    """Return the argument ``name`` as a tensor, or raise if it is not an array of numbers."""
     tensor = _tensor_or_text(values)
     if not isinstance(tensor, Tensor) or not tensor.ndim:
         raise TypeError(f"`{name}` must be an array of numbers, got {tensor.dtype} of shape {list(tensor.shape)}.")
@@ -47,19 +48,16 @@ def as_tensor(name: str, values: Any, device: torch.device | None = None) -> Ten
 
 
 def _tensor_or_text(values: Any) -> Tensor | np.ndarray:
-    """Return numbers as a tensor, and anything else as an array."""
-    if isinstance(values, Tensor):
-        return values
+    """Return a table, or rows, of numbers as a tensor, and anything else as an array."""
     if isinstance(values, Mapping):
         return torch.column_stack([as_tensor(*column) for column in values.items()])
     if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
         return torch.stack(values)
-    array = np.asarray(values).copy()
-    if array.dtype == object and not any(isinstance(cell, str) for cell in array.flat):
-        array = np.array(np.where(pd.isna(array), np.nan, array).tolist(), float)  # lists, or pandas' missing value
-    if array.dtype.kind == "u":
-        array = array.astype(np.int64)
-    return torch.from_numpy(array) if array.dtype.kind in "bif" else array
+    array = cells.tensor_or_array(values)
+    if array.dtype == object and not any(isinstance(cell, str) for cell in array.ravel()):
+        # The cells are lists, or some are pandas' missing value.
+        return torch.from_numpy(np.array(np.where(pd.isna(array), np.nan, array).tolist(), float))
+    return array
 
 
 def read_outputs(
@@ -140,6 +138,7 @@ def _look_up(column: cells.Coded, ids: Mapping[Any, Any]) -> Tensor:
 
 
 def _as_text(value: Any) -> str:
+    """Spell a label. Missing values turn a column of integers into floats, so 1.0 is "1"."""
     return value if isinstance(value, str) else str(value).removesuffix(".0")
 
 

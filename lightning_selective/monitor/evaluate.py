@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_selective.functional import options
-from lightning_selective.functional.inputs import NEEDS_CLASSES, NO_CLASSES, BadValuesError
+from lightning_selective.functional.inputs import MISSING_GROUP_HINT, NEEDS_CLASSES, NO_CLASSES, BadValuesError
 from lightning_selective.functional.options import InputType, Numbers
 from lightning_selective.groups import Groups, cells
 from lightning_selective.groups.columns import Cluster
@@ -80,11 +80,13 @@ def evaluate(
 
     # The model's outputs
     source: str = input_type or "logits"
+    num_classes = None  # unless the predictions are class ids, or there are no classes
     if correct is None:
         scores, truth, classes = read_outputs(preds, target, labels, ignore_index)
     elif input_type is None:
         scores = truth = as_tensor("correct", correct)
-        classes, source, input_type = None, "`correct` and `confidence`", "logits"
+        classes, num_classes = None, NO_CLASSES
+        source, input_type = "`correct` and `confidence`", "logits"
     else:
         raise ValueError(f"{NEEDS_CLASSES.format('`input_type`')} Leave it out.")
     if not scores.numel():
@@ -97,6 +99,8 @@ def evaluate(
         if decision_threshold != 0.5:
             raise ValueError("The predictions are classes, so `decision_threshold` has nothing to cut. Leave it out.")
         source, input_type, ignore_index = "predicted classes", "logits", LEFT_OUT
+        if not scores.is_floating_point():
+            num_classes = len(classes)
     has_tokens = labels is None and scores.ndim == 3 and truth.ndim == 2
     if has_tokens:
         scores = _with_classes_last(scores, truth)
@@ -122,26 +126,16 @@ def evaluate(
         num_groups = num_groups or size * (len(class_names) if cross_with_label else 1)
     elif classes and len(classes) <= MAX_CLASS_GROUPS:
         described = Groups.of_classes(classes)
-    task = Task.checked(
-        scheme_of(num_groups, described, group_names, crossed=cross_with_label),
-        coverages,
-        group_weights=group_weights,
-        exact=exact,
-        labels=labels,
-        decision_threshold=decision_threshold,
-        min_gap=min_gap,
-    )
+    scheme = scheme_of(num_groups, described, group_names, crossed=cross_with_label)
+    task = Task.checked(scheme, coverages, group_weights, exact, labels, decision_threshold, min_gap)
     units = None if clusters is None else Cluster("clusters").read(clusters).to(device)
 
     # All the rows are one batch.
-    if correct is not None:
-        batch = from_arguments(task, truth, truth, columns, confidence, units, NO_CLASSES)
-    elif has_tokens:
+    if has_tokens:
         rows = from_arguments(task, scores[:, 0], truth[:, 0], columns, None, units)
         batch = _by_token(task, rows, scores, truth, confidence)
     else:
-        count = len(classes) if classes and not scores.is_floating_point() else None
-        batch = from_arguments(task, scores, truth, columns, confidence, units, count)
+        batch = from_arguments(task, scores, truth, columns, confidence, units, num_classes)
     if clusters is not None:
         batch = batch._replace(cluster_name=str(getattr(clusters, "name", None) or "clusters"))
     monitor = SelectiveMonitor.for_task(task, Processes(device))
@@ -210,6 +204,22 @@ def _read_lone_column(
     numbers = cells.as_numbers(groups)
     if numbers is not None and (size or numbers.ndim > 1):  # ids as they stand, or membership
         return numbers, size or numbers.shape[1], None
-    ids, found = cells.number_groups(groups)
-    is_numbered_from_0 = found == [f"group {index}" for index in range(len(found))]
-    return ids, len(found), None if is_numbered_from_0 else found
+
+    # Each value that occurs is a group.
+    column = cells.distinct(groups)
+    missing = column.spread([value in (None, -1, -100) for value in column.values]).sum()
+    if missing:
+        raise BadValuesError(f"`groups` has {missing:,} row(s) whose group is missing. {MISSING_GROUP_HINT}")
+    ids = {value: position for position, value in enumerate(cells.sorted_values(column.values))}
+    names = tuple(map(_group_name, ids))
+    are_default = names == options.check_group_names(None, len(ids))
+    return column.spread(list(map(ids.get, column.values))), len(ids), None if are_default else names
+
+
+def _group_name(value: Any) -> str:
+    """Name the group of a value, as in "north" or "group 2021"."""
+    if type(value) not in (int, float):
+        return str(cells.storable(value))
+    if value % 1:
+        raise BadValuesError(f"`groups` has the fraction {value}. Cut it into bands: Groups.from_table(..., cuts=...).")
+    return f"group {int(value)}"

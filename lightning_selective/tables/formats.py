@@ -1,4 +1,7 @@
-"""One reader for each file format. Each returns the header, and a function that yields blocks of rows."""
+"""One reader for each file format. Each returns the header, and a function that yields blocks of rows.
+
+A bad file raises ValueError, to which `Table` adds the file's name.
+"""
 
 import codecs
 import csv
@@ -6,11 +9,10 @@ import gzip
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import chardet
 import numpy as np
@@ -31,55 +33,52 @@ Source = tuple[list[str], Callable[[list[int]], Blocks]]
 """The header, and a function from positions in the header to the blocks of those columns."""
 
 
-class DataError(ValueError):
-    """A file cannot be read. The message is for the user, and says where and why."""
-
-
 def fold(name: str) -> str:
     """Spell a column's name without regard to case, stray spaces, or spaces written as underscores."""
     return re.sub(r"[\s_\ufeff\u200b]+", " ", name).strip().casefold()
 
 
-def check_limit(path: Path, amount: int, limit: int, unit: str) -> None:
+def check_limit(amount: int, limit: int, unit: str) -> None:
+    """Raise before a large file, or a small one that unpacks into a large one, can fill the memory."""
     if amount > limit:
-        raise DataError(f"{path} has more than the limit of {limit:,} {unit}. Use fewer rows or columns.")
+        raise ValueError(f"it has more than the limit of {limit:,} {unit}. Use fewer rows or columns")
 
 
-def open_source(path: Path, file: Any, expected: Sequence[str], quoting: bool | None, encoding: str | None) -> Source:
-    """Choose the reader by the file's content, as extensions often lie. ``path`` only names the file in messages."""
+def open_source(file: Any, suffix: str, expected: Sequence[str], quoting: bool | None, encoding: str | None) -> Source:
+    """Choose the reader by the file's content, as a ``suffix`` often lies. `Table` describes the other arguments."""
     magic = file.read(4)
     file.seek(0)
     if magic == b"PAR1":
         return _read_parquet(file)
     if magic == b"PK\x03\x04":
-        return _read_npz(path, file)
+        return _read_npz(file)
     if re.match(b"\xd0\xcf\x11\xe0|\x93NUM|\x80[\x02-\x05]", magic):
-        raise DataError(f"{path} is a spreadsheet, bare array or pickle. Save it as CSV, TSV, JSON, Parquet or .npz.")
+        raise ValueError("it is a spreadsheet, bare array or pickle. Save it as CSV, TSV, JSON, Parquet or .npz")
 
     if magic.startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file, mode="rb")
-    text, size, lines = decode(path, file, encoding)
+    text, size, lines = decode(file, encoding)
     block_rows = min(_BLOCK_ROWS, 1 + MAX_LINE * lines // (1 + size))  # fewer if they are long
     opening = text.read(4096)
     if re.match(r'\s*\[\s*\{\s*"', opening):
-        check_limit(path, size, MAX_LINE, "bytes in a JSON array (JSON Lines may be longer)")
-        return _read_json(path, text, block_rows, is_array=True)
-    if re.match(r'\s*\{\s*"', opening) or (opening and path.suffix.lower() in (".jsonl", ".ndjson")):
-        return _read_json(path, text, block_rows, is_array=False)
-    return _read_delimited(path, text, block_rows, expected, quoting)
+        check_limit(size, MAX_LINE, "bytes in a JSON array (JSON Lines may be longer)")
+        return _read_json(text, block_rows, is_array=True)
+    if re.match(r'\s*\{\s*"', opening) or (opening and suffix.lower() in (".jsonl", ".ndjson")):
+        return _read_json(text, block_rows, is_array=False)
+    return _read_delimited(text, block_rows, expected, quoting)
 
 
-def decode(path: Path, file: Any, encoding: str | None = None) -> tuple[io.TextIOWrapper, int, int]:
+def decode(file: Any, encoding: str | None = None) -> tuple[TextIO, int, int]:
     """Check a binary file against the limits. Return it as text, with its numbers of bytes and of lines."""
     sample = b""
     lines = 0
     while block := file.read(2**22):
         rest_of_line = file.readline(MAX_LINE + 1)
-        check_limit(path, len(rest_of_line.partition(b"\r")[0]), MAX_LINE, "bytes in a line")
+        check_limit(len(rest_of_line.partition(b"\r")[0]), MAX_LINE, "bytes in a line")
         block += rest_of_line
         lines += block.count(b"\n") or block.count(b"\r")
-        check_limit(path, lines - 1, MAX_ROWS, "rows")
-        check_limit(path, file.tell(), MAX_BYTES, "bytes")
+        check_limit(lines - 1, MAX_ROWS, "rows")
+        check_limit(file.tell(), MAX_BYTES, "bytes")
         if sample.isascii() and b"\0" not in sample:  # plain ASCII says nothing about the encoding
             sample = block
     encoding = encoding or chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=2**23)["encoding"]
@@ -90,15 +89,16 @@ def decode(path: Path, file: Any, encoding: str | None = None) -> tuple[io.TextI
     return io.TextIOWrapper(file, encoding, newline=""), size, lines
 
 
-def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[str], quoting: bool | None) -> Source:
+def _read_delimited(text: TextIO, block_rows: int, expected: Sequence[str], quoting: bool | None) -> Source:
     """Read CSV and its kin. Every row must be as wide as the header."""
     csv.field_size_limit(MAX_LINE)
     quotes: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
 
-    def split(lines: Any, delimiter: str) -> Any:
+    def split(lines: Iterable[str], delimiter: str) -> Any:
         return csv.reader(lines, delimiter=delimiter, quoting=quotes, skipinitialspace=delimiter != "\t")
 
-    # The header is the first line that names the most of the expected columns, under whichever delimiter.
+    # The header is the line that names the most of the expected columns, under whichever delimiter. Ties go to a line
+    # with several cells, then to the first line, then to a delimiter that is no space, then to the most cells.
     text.seek(0)
     first_lines = text.readlines(2**20)[:100]
     wanted = set(map(fold, expected))
@@ -110,7 +110,7 @@ def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[s
         if "".join(cells).strip()
     ]
     if not candidates:
-        raise DataError(f"{path} is empty.")
+        raise ValueError("it is empty")
     *_, delimiter, header_line, header = max(candidates)
     first = next((line for line in first_lines[header_line:] if line.strip(f"{delimiter} \r\n")), "")
     first_row: list[str] = next(split([first], delimiter), [])
@@ -134,17 +134,16 @@ def _read_delimited(path: Path, text: Any, block_rows: int, expected: Sequence[s
             usual = usual or count
             # Blank cells past the header are fine if the first row has them too. Otherwise a cell was split.
             if count != width and (count < width or count != usual or "".join(cells[len(header) :]).strip()):
-                raise DataError(
-                    f"{path}, line {line}: the row has {count} cell(s) but the header has {width} columns, the last of "
-                    f"them {header[width - 1]!r}. Remove notes below the table, close every quote, and quote cells "
-                    f"that hold a {delimiter!r}."
+                raise ValueError(
+                    f"line {line}: the row has {count} cell(s) but the header has {width} columns, ending in "
+                    f"{header[width - 1]!r}. Remove notes, close every quote, and quote cells that hold a {delimiter!r}"
                 )
             lines.append(line)
             yield tuple(cells)  # lists would keep the garbage collector busy, for thrice the time
         if cells:  # or the last row would be the empty line that was added
-            raise DataError(
-                f"{path}, line {line}: a quote is opened and never closed, or only after what look like further rows. "
-                "If quotes are ordinary text in this file, pass --no-quotes. If the cell spans lines, pass --quotes."
+            raise ValueError(
+                f"line {line}: a quote is opened and never closed, or only after what look like further rows. "
+                "If quotes are ordinary text in this file, pass --no-quotes. If the cell spans lines, pass --quotes"
             )
 
     def column(block: Sequence[Any], position: int) -> pa.Array:
@@ -163,7 +162,7 @@ def _swallows_a_row(cells: list[str], delimiter: str, width: int) -> bool:
     return False
 
 
-def _read_json(path: Path, text: Any, block_rows: int, is_array: bool) -> Source:
+def _read_json(text: TextIO, block_rows: int, is_array: bool) -> Source:
     """Read one object a line, or one array of objects. A dotted name, such as ``doc.subject``, reaches into them."""
 
     def rows(lines: list[int]) -> Iterator[dict[str, Any]]:
@@ -178,7 +177,7 @@ def _read_json(path: Path, text: Any, block_rows: int, is_array: bool) -> Source
                 except ValueError:
                     record = None
             if not isinstance(record, dict):
-                raise DataError(f"{path}, {'row' if is_array else 'line'} {number}: not a JSON object.")
+                raise ValueError(f"{'row' if is_array else 'line'} {number}: not a JSON object")
             yield record
 
     def column(values: Sequence[Any], position: int) -> pa.Array:
@@ -210,6 +209,7 @@ def _in_blocks(read_rows: Callable, column: Callable, block_rows: int, positions
 
 
 def _read_parquet(file: Any) -> Source:
+    """Read Parquet. A dotted name reaches into nested fields."""
     parquet = pyarrow.parquet.ParquetFile(file)
     header = _flatten(parquet.schema_arrow.empty_table()).column_names
 
@@ -229,14 +229,15 @@ def _flatten(table: pa.Table) -> pa.Table:
     return table
 
 
-def _read_npz(path: Path, file: Any) -> Source:
+def _read_npz(file: Any) -> Source:
+    """Read NumPy's archive, in which each array is a column."""
     archive = np.load(file, allow_pickle=False)
     if archive.files == archive.zip.namelist():  # the name of an array would have lost its ".npy"
-        raise DataError(f"{path} is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz.")
+        raise ValueError("it is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz")
 
     def blocks(positions: list[int]) -> Blocks:
         size = sum(archive.zip.filelist[position].file_size for position in positions)
-        check_limit(path, size, MAX_ARRAY_BYTES, "bytes of arrays")
+        check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays")
         names = [archive.files[position] for position in positions]
         for batch in pa.table([to_arrow(archive[name]) for name in names], names).to_batches(_BLOCK_ROWS):
             yield [], batch.columns

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_selective.tables import formats
-from lightning_selective.tables.formats import DataError, check_limit, fold
+from lightning_selective.tables.formats import check_limit, fold
 
 MAX_KEPT_BYTES = 2**30
 PRINTED = r",\s*(device|dtype|grad_fn|requires_grad|shape)=(\(\S*\)|[^,)]*)|\b(tensor|array|(np|numpy|tf)\.\w+)\(|[()]"
@@ -23,6 +23,10 @@ _PAIR = r"""(?i)[\[(]+['"]?([^\s,'"]+)['"]?,\s*['"]?(true|false)['"]?[\])]+"""
 """A choice's log-likelihood, and whether it is the greedy one, as lm-evaluation-harness logs them."""
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+
+
+class DataError(ValueError):
+    """A file cannot be read. The message is for the user, and says where and why."""
 
 
 class Table:
@@ -50,7 +54,7 @@ class Table:
         self._decimal = decimal
         self._decimal_marks: dict[str, str] = {}
         with self._reading():
-            header, self._blocks = formats.open_source(path, self._open(), expected, quoting, encoding)
+            header, self._blocks = formats.open_source(self._open(), path.suffix, expected, quoting, encoding)
         self.header = [name.strip() for name in header]
 
     def _open(self) -> Any:
@@ -63,13 +67,13 @@ class Table:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, copy.close)
         while copy.write(file.read(2**22)):
-            check_limit(self.path, copy.tell(), formats.MAX_BYTES, "bytes")
+            check_limit(copy.tell(), formats.MAX_BYTES, "bytes")
         copy.seek(0)
         return copy
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        """Turn whatever a library raises on a bad file into a `DataError`."""
+        """Turn whatever a reader or a library raises on a bad file into a `DataError`."""
         try:
             yield
         except (DataError, MemoryError):
@@ -80,6 +84,7 @@ class Table:
             raise DataError(f"{self.path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
     def _positions(self, name: str) -> list[int]:
+        """Return where the header has this name: exactly, or else in another spelling."""
         exact = [position for position, found in enumerate(self.header) if found == name]
         return exact or [position for position, found in enumerate(self.header) if fold(found) == fold(name)]
 
@@ -130,8 +135,8 @@ class Table:
                     size += part[-1].nbytes
                 places.append(self._places)
                 rows += len(self)
-                check_limit(self.path, size, MAX_KEPT_BYTES, "bytes in the columns that are read")
-                check_limit(self.path, rows, formats.MAX_ROWS, "rows")
+                check_limit(size, MAX_KEPT_BYTES, "bytes in the columns that are read")
+                check_limit(rows, formats.MAX_ROWS, "rows")
         if not rows:
             raise DataError(f"{self.path} has a header but no rows.")
         self._places = np.concatenate(places)
@@ -173,6 +178,7 @@ class Table:
         return text
 
     def holds_lists(self, name: str) -> bool:
+        """Return whether the cells are lists, or printed ones."""
         return pa.types.is_nested(_unprint(self._cells[name][:1]).type)
 
     def numbers(self, name: str, *, blank: float | None = None, marks: Sequence[str] = ()) -> np.ndarray:
@@ -197,6 +203,12 @@ class Table:
         problem = f"is not a number with the decimal mark {self._decimal_marks.get(name, '.')!r}"
         self.require(is_good.reshape(len(self), -1), name, problem)
         return values if len(values) == len(self) else values.reshape(len(self), -1)
+
+    def numbers_or_text(self, name: str) -> np.ndarray | pd.Series:
+        """Return a column as numbers if every cell is one or is blank, and otherwise as text."""
+        with contextlib.suppress(DataError):
+            return self.numbers(name, blank=np.nan)
+        return self.text(name, allow_blank=True)
 
     def _parse(self, name: str, text: pa.Array) -> np.ndarray:
         """Read texts as numbers, with one decimal mark for the whole column. Any other text becomes NaN."""
