@@ -73,8 +73,7 @@ class CalibrationSet(NamedTuple):
 
     def take(self, chosen: np.ndarray) -> "CalibrationSet":
         """The rows that these indices, or this mask, choose."""
-        fields: list = [value[chosen] if isinstance(value, np.ndarray) else value for value in self]
-        return CalibrationSet(*fields)
+        return CalibrationSet._make(value[chosen] if isinstance(value, np.ndarray) else value for value in self)
 
     def by_class(self, mass: np.ndarray | None = None) -> np.ndarray:
         """``[K, 2]``: the wrong and the correct rows of each class, or their summed ``mass``."""

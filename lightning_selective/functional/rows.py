@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     clusters: Tensor | None = None
     """``[N]``, int64."""
     target: Tensor | None = None
-    """``[N]``: the true class. It may be left out where the cell says it."""
+    """``[N]``, int16 or int32: the true class. It may be left out where the cell says it."""
     table_rows: Tensor | None = None
     """``[N]``, int64: each row's place in the user's table."""
     prediction: Tensor | None = None
@@ -228,6 +228,7 @@ def checked_rows(
 
 
 def _pack(membership: Tensor) -> Tensor:
+    """Turn boolean ``[N, G]`` into `Rows.members`."""
     bits = torch.nn.functional.pad(membership.byte(), (0, -membership.shape[1] % 8))
     places = torch.arange(8, dtype=torch.uint8, device=bits.device)
     return (bits.unflatten(1, (-1, 8)) << places).sum(2, dtype=torch.uint8)

@@ -74,6 +74,7 @@ class Predictions(NamedTuple):
         )
 
     def with_labels(self) -> "Predictions":
+        """The same rows, with `labels` as their ``target``."""
         return self._replace(target=self.labels(), ignore_index=LEFT_OUT, counted=None)
 
     def take(self, rows: Tensor | slice) -> "Predictions":
@@ -81,8 +82,8 @@ class Predictions(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Any]) -> "Predictions":
         """Apply ``change`` to every tensor, including the group columns."""
-        fields: list = [change(value) if isinstance(value, Tensor) else value for value in self]
-        return Predictions(*fields)._replace(groups={key: change(column) for key, column in self.groups.items()})
+        changed = Predictions._make(change(value) if isinstance(value, Tensor) else value for value in self)
+        return changed._replace(groups={key: change(column) for key, column in self.groups.items()})
 
     def layout(self) -> "Predictions":
         """The same with each tensor's `layout_of` in its place. Batches of one layout can be joined."""
