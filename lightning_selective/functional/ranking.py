@@ -149,7 +149,7 @@ def row_mass(sizes: Tensor, weights: Weights) -> Tensor:
 
 def _buckets(values: Tensor) -> Tensor:
     """Round to float16, and number its 65,536 values from the lowest up."""
-    bits = values.half().view(torch.int16)
+    bits = values.half().add_(0.0).view(torch.int16)  # adding turns −0.0 into the 0.0 that it ties with
     bits ^= bits >> 15 & 0x7FFF  # the bits of negative floats run backwards
     return bits.int().add_(_BUCKETS // 2)
 

@@ -332,3 +332,11 @@ def test_bad_options_and_columns(change, message):
     batch = {"preds": torch.tensor([2.0, -3.0]), "target": torch.tensor([0, 1]), "groups": torch.tensor([0, 1])}
     with pytest.raises((TypeError, ValueError), match=message):
         F.selective_curves(**batch | {"num_groups": 2} | change)
+
+
+@pytest.mark.parametrize("weights", [None, [1]])
+def test_negative_zeros_among_many_rows_tie_with_zeros(weights):
+    logits = torch.tensor([[0.0, -0.0, 0.0], [-0.0, 0.0, 0.0], [-0.0, -0.0, 0.0], [0.0, 0.0, -0.0], [3.0, 0.0, 0.0]])
+    zeros = torch.zeros(50_000, dtype=torch.long)
+    curves = F.selective_curves(logits.repeat(10_000, 1), zeros, zeros, 1, coverages=[1, 0.5], group_weights=weights)
+    assert curves.group_kept.tolist() == [[50_000, 50_000]] and curves.group_count == 50_000
