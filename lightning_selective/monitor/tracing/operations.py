@@ -108,7 +108,7 @@ def operation_of(func: Any) -> tuple[str, str, bool]:
 
 def _kind_by_tags(name: str) -> str:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    overloads = getattr(packet, "overloads", list)()
+    overloads: list[str] = getattr(packet, "overloads", list)()
     is_pointwise = any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
     return "elementwise" if is_pointwise else "other"
 

@@ -180,7 +180,7 @@ class Step:
         if tensor.element_size() > 2 or not tensor.is_floating_point():
             return tensor
         value = self.tracer.memory.look_up(tensor)
-        column = self.batch.by_lineage.get(value.lineage)
+        column: Any = self.batch.by_lineage.get(value.lineage)
         original = column and self.loaded.by_lineage.get(column.before.identity)
         if not original or column.before.lineage is not original.lineage or column.before.form != "same":
             return tensor

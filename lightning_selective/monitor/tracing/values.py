@@ -205,7 +205,7 @@ class Value(NamedTuple):
 
     def is_same(self, other: Value) -> bool:
         """Tell whether both hold the same numbers in the same order, perhaps cast or reshaped."""
-        is_cast = self.identity and self.identity is other.identity and self.lineage is other.lineage
+        is_cast = self.identity is not None and self.identity is other.identity and self.lineage is other.lineage
         return is_cast or self.tensor is other.tensor
 
     def is_unmasked(self) -> Tensor:
