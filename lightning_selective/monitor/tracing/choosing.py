@@ -97,14 +97,13 @@ class Chooser:
 
         def bears_on_the_lead(other: Comparison) -> bool:
             if other.flaw == CHANGED:  # It must agree too, unless it asks another question.
-                return not other.target.is_one_hot and (
-                    not metrics or other.target.identity is metrics[0].target.identity
-                )
-            if other.is_metric:
+                is_same_question = not metrics or other.target.identity is metrics[0].target.identity
+                return is_same_question and not other.target.is_one_hot
+            if other.is_metric:  # One that cannot lead, such as one class's accuracy, still checks the same scores.
                 return other in metrics or (other not in sound and bool(other.layers & lead.layers) and not other.flaw)
             if other in related:
                 return other.kind == "loss" or other in sound
-            return not related and other is losses[0]
+            return not related and other is losses[0]  # If no loss has the lead's scores, the first must agree.
 
         others = [each for each in own if each is not lead and bears_on_the_lead(each)]
         if is_first:
@@ -230,13 +229,10 @@ class Chooser:
 
         One batch may agree by chance, so each is checked. To compute them, the step has already synchronised.
         """
-        tracer = self._tracer
-        exported = [
-            each for each in tracer.exported if each.layers & reading.comparison.layers and not each.comparisons
-        ]
-        numbers = [
-            each for _, each in tracer.logged if isinstance(each, float | np.floating) and each not in tracer.items
-        ]
+        tracer, layers = self._tracer, reading.comparison.layers
+        exported = [each for each in tracer.exported if each.layers & layers and not each.comparisons]
+        numbers = {float(each) for _, each in tracer.logged if isinstance(each, float | np.floating)}
+        numbers -= tracer.items.keys()
         if not numbers or not exported or any(each.is_decided for each in exported):
             return
         is_counted = reading.is_class() & reading.all_counted()
@@ -247,8 +243,8 @@ class Chooser:
         ranks = odds.unique(return_inverse=True)[1] / len(odds)  # Probabilities near 1 tie, and logits do not.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # A batch may have one class.
-            figures = [figure(scores, target) for figure in _OF_RANKS for scores in (odds.sigmoid(), ranks)]
-            figures += [figure((odds > 0).long(), target) for figure in _AT_ONE_HALF]
+            figures = [float(figure(scores, target)) for figure in _OF_RANKS for scores in (odds.sigmoid(), ranks)]
+            figures += [float(figure((odds > 0).long(), target)) for figure in _AT_ONE_HALF]
         if target.min() == target.max():
             figures += [0.0, 0.5]  # Steps log these where a figure is not defined.
         for number in numbers:

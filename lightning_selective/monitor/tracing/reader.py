@@ -250,9 +250,10 @@ class StepReader:
         if len(losses) != count or not 0 <= number < count:
             raise UnreadableError("its compiled code calls other losses than in the first batch")
         name, arguments = losses[number]
+        target = Value(step.batch.columns[place].lineage, origins=frozenset([place]))
+        step.tracer.memory.remember(arguments["target"], target)
         loss = step.tracer.note_loss(name, arguments, None)
         loss.name = f"{name} in compiled code"
-        loss.target = loss.target._replace(lineage=step.batch.columns[place].lineage, origins=frozenset([place]))
         return Chooser(step, self._settings).read_lead(loss, [])
 
     def _prove_compiled_loss(self, step: Step) -> tuple[int, int, int]:
