@@ -39,7 +39,7 @@ def review_page(judgement: Judgement, title: str) -> str:
     reports = report.by_label
     summary = summarize_report(_at_certificate(report))
     # The page opens on a label that has a rule, and of those on the most urgent.
-    first = max(reports, key=lambda label: (bool(reports[label].claim), label == summary["label"]), default="")
+    first = max(reports, key=lambda label: (bool(reports[label].claim), label == summary["label"]))
     shares = zip(report.group_names, report.task.group_weights or (), strict=False)
     content = {
         "title": title,
