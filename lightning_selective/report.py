@@ -13,8 +13,7 @@ from torch import Tensor
 from lightning_selective import migrations
 from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.certify.certificate import Certificate, ClassAccuracy, certify
-from lightning_selective.certify.promises import RuleCheck, check
-from lightning_selective.certify.release import Judgement
+from lightning_selective.certify.release import Judgement, RuleCheck, check_promises
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.triage import Triage, triage
 from lightning_selective.display.scalars import group_columns, scalars_of
@@ -195,7 +194,7 @@ class Report:
         If every promise holds, the chance that any is called broken is at most the rule's ``delta``. Groups and labels
         match by name. Rows that were read in another way than the certified ones are refused.
         """
-        return check(rule, self.evidence(rule.label if self.labels else None))
+        return check_promises(rule, self.evidence(rule.label if self.labels else None))
 
     def find_groups(
         self,

@@ -210,10 +210,12 @@ def _test_candidates(
         if passes:
             passing.append(at)
 
-    parts = rows.of_promises(promises)
-    counts, total = rows.tally(parts, thresholds), np.vstack(list(map(len, parts)))
-    is_allowed = (counts[0] >= total * min_coverage * (1 - 1e-12)).all(0)
-    winners = [at for at in reversed(passing) if is_allowed[at]]
+    winners = passing[::-1]
+    if min_coverage or not winners:  # both of these need the counts of all the rows
+        parts = rows.of_promises(promises)
+        counts, total = rows.tally(parts, thresholds), np.vstack(list(map(len, parts)))
+        is_allowed = (counts[0] >= total * min_coverage * (1 - 1e-12)).all(0)
+        winners = [at for at in winners if is_allowed[at]]
     if not winners:
         part, reason, could_help = _diagnose(counts, total, targets, is_allowed)
         message = f"{subject_of(promises[part])} blocks: {reason}"

@@ -12,13 +12,18 @@ from scipy import special, stats
 from torch import Tensor
 
 from lightning_selective.certify.calibration import CalibrationSet, Claim
-from lightning_selective.certify.promises import LOSSES
 from lightning_selective.certify.rule import Rule
 from lightning_selective.certify.thresholds import Budget, cuts_above, review_budget
 from lightning_selective.functional import inputs, options
 from lightning_selective.text import align, percent, printable, probability
 
 QUANTITIES = {"missed": "missed cases", "false_alarms": "false alarms", "review": "rows sent to review"}
+LOSSES = {
+    "error": "of the answered rows are wrong",
+    "missed": "of the positives are cleared (missed)",
+    "false_alarms": "of the negatives are flagged (false alarms)",
+    "review": "of all rows go to review",
+}
 _NEARLY_ALL = 0.8
 _TRADEOFF_LIMITS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 

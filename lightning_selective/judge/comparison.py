@@ -155,12 +155,13 @@ class _Estimate:
         is_kept = rows.confidence >= threshold
         kept = np.flatnonzero(is_kept[row])
         row, group = row[kept], group[kept]
-        is_correct = rows.is_correct[row]
-        size, correct = np.bincount(group, minlength=num_groups), np.bincount(group, is_correct, num_groups)
+        outcome = 2 * group + rows.is_correct[row]
+        wrong, correct = np.bincount(outcome, minlength=2 * num_groups).reshape(-1, 2).T.astype(float)
+        size = wrong + correct
         self.accuracy = accuracy = correct / size
-        self.spread = np.sqrt(correct * (1 - accuracy))
+        self.spread = np.sqrt(wrong * accuracy)
         # This multiple of the residual changes no cosine. It is a whole number, so what cancels leaves no error.
-        residual = is_correct * size[group] - correct[group]
+        residual = np.column_stack([-correct, wrong]).take(outcome)
         unit = row
         if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
             cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(num_groups))
@@ -172,6 +173,15 @@ class _Estimate:
         self.norm = np.sqrt(np.bincount(self.residuals.indices, self.residuals.data**2, num_groups))
         ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
         self.reach = abs(ends - accuracy)
+
+
+def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair of a row and a group that it is in."""
+    if rows.members is None:  # in the rows' own order, all the later steps are faster
+        row = np.flatnonzero(rows.group < len(rows.group_names))
+        return row, rows.group[row].astype(int)
+    places = rows.of_groups()
+    return np.concatenate(places), np.arange(len(places)).repeat(list(map(len, places)))
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
@@ -186,8 +196,7 @@ def compare(
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))
-    members = new.of_groups()
-    row, group = np.concatenate(members), groups.repeat(list(map(len, members)))
+    row, group = _memberships(new)
     after = _Estimate(new, row, group, thresholds[0], z)
     before = _Estimate(baseline, row, group, thresholds[1], z)
     products = after.residuals.T @ before.residuals
