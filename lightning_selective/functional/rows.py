@@ -303,6 +303,8 @@ def cluster_codes(ids: Tensor) -> Tensor:
 
 
 def independent_units(clusters: np.ndarray) -> np.ndarray:
-    """Number the clusters from 0. A row without a cluster is one of its own."""
+    """Number the clusters from 0, as they first appear. A row without a cluster is one of its own."""
+    from pandas import factorize  # the metrics need pandas for nothing else
+
     ids = np.where(clusters == NO_CLUSTER, NO_CLUSTER + np.arange(len(clusters)), clusters)
-    return np.unique(ids, return_inverse=True)[1]
+    return factorize(ids, size_hint=len(ids) // 4)[0]  # a smaller table is faster, and grows if it must

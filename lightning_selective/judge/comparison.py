@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pandas import DataFrame, Index, factorize
+from pandas import DataFrame, Index
 from pandas.api.types import infer_dtype
 from scipy.sparse import csr_array
 from scipy.special import ndtri
@@ -167,7 +167,7 @@ class _Estimate:
             cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(num_groups))
             columns = rows.confidence, cell, rows.members, rows.cluster
             packed = Rows(*(column if column is None else torch.from_numpy(column) for column in columns))  # type: ignore[arg-type]
-            moments = cluster_moments(packed, ~is_kept, num_groups, 1)[0]
+            moments = cluster_moments(packed, np.array(0), num_groups, 1)[0]
             unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
         self.residuals = csr_array((residual, (unit, group)), (rows.size, num_groups))  # which sums each cluster
         self.norm = np.sqrt(np.bincount(self.residuals.indices, self.residuals.data**2, num_groups))
@@ -177,7 +177,7 @@ class _Estimate:
 
 def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
     """Return each pair of a row and a group that it is in."""
-    if rows.members is None:  # in the rows' own order, all the later steps are faster
+    if rows.members is None and rows.cluster is None:  # the later steps are then faster in the rows' own order
         row = np.flatnonzero(rows.group < len(rows.group_names))
         return row, rows.group[row].astype(int)
     places = rows.of_groups()
@@ -189,9 +189,6 @@ def compare(
     new: CalibrationSet, baseline: CalibrationSet, thresholds: Sequence[float], coverage: float, delta: float
 ) -> Comparison:
     """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
-    if new.cluster is not None and baseline.cluster is not None and not np.array_equal(new.cluster, baseline.cluster):
-        # The same clusters may have other ids.
-        new, baseline = (rows._replace(cluster=factorize(rows.cluster)[0]) for rows in (new, baseline))
     _check_same_rows(new, baseline)
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
