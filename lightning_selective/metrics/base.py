@@ -205,6 +205,11 @@ class GroupMetric(Metric):
         for each in reversed(sent):  # each state goes before those that are merged already
             self._reduce_states(torch.load(io.BytesIO(each.cpu().numpy()), self.device, weights_only=True))
 
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        # Tables are added to in place, and torchmetrics' `Running` merges the same ones again at each `compute`.
+        tables = {name: list(map(torch.clone, incoming_state[name])) for name in self._tables}
+        super()._reduce_states(incoming_state | tables)
+
     def _checked_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Another metric's state: checked, in the present version, and sharing no memory with it."""
         version = int(state.get("state_version", 1))

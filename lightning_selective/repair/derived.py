@@ -18,6 +18,7 @@ from lightning_selective.functional.rates import check_sample_weight
 FORMAT, VERSION = "lightning_selective.DerivedClassifier", 1
 CONSTRAINTS = ("none", "single_threshold", "demographic_parity", "equal_opportunity", "equalized_odds")
 _RATES = ["fpr", "tpr", "selection_rate"]
+_POINT = [*_RATES, "cost", "threshold", "highest_refused"]  # the fields of a point on an ROC curve
 _EQUALIZED = {"demographic_parity": ["selection_rate"], "equal_opportunity": ["tpr"], "equalized_odds": ["tpr", "fpr"]}
 _OPTIONS = ("constraint", "cost_fp", "cost_fn", "tolerance")
 _DRAWN_POINTS = 200
@@ -83,44 +84,48 @@ class DerivedClassifier:
         if rows.empty:
             raise ValueError("There are no rows to fit: `scores` is empty, or `sample_weight` is all zero.")
 
+        columns = rows[["score", "target", "weight"]].to_numpy(float).T
         shared = None
         if self.constraint == "single_threshold":
-            pooled = self._roc_curve(rows)
-            shared = pooled.threshold[pooled.cost.idxmin()]
-        candidates, drawings = {}, {}
-        for group, own in rows.groupby("group"):
-            curve = self._roc_curve(own)
-            candidates[group] = hull = _hull(curve)
+            pooled = self._roc_curve(*columns)
+            shared = pooled.threshold[pooled.cost.argmin()]
+        candidates, drawings = [], {}
+        for group, own in rows.groupby("group").indices.items():
+            curve = self._roc_curve(*columns[:, own])
+            choices = hull = _hull(curve)
             if shared is not None:  # which leaves the group no choice
-                candidates[group] = curve[curve.highest_refused <= shared].head(1).assign(threshold=shared)
-            sketch = curve.iloc[np.unique(np.linspace(0, len(curve) - 1, _DRAWN_POINTS, dtype=int))]
-            drawings[group] = [[roc.fpr.tolist(), roc.tpr.tolist()] for roc in (sketch, hull)]
+                choices = curve[[np.argmax(curve.highest_refused <= shared)]]
+                choices.threshold = shared
+            candidates.append(choices)
+            sketch = curve[np.unique(np.linspace(0, len(curve) - 1, _DRAWN_POINTS, dtype=int))]
+            drawings[int(group)] = [[roc.fpr.tolist(), roc.tpr.tolist()] for roc in (sketch, hull)]
 
-        points = pd.concat(candidates)
-        points["chance"] = _best_chances(points, _EQUALIZED.get(self.constraint, []), self.tolerance)
-        self.expected_cost = float(points.chance @ points.cost / rows.weight.sum())
-        self.rules, self._drawings = {}, drawings
-        for group, used in points[points.chance > 1e-12].groupby(level=0):
-            chances = used.chance / used.chance.sum()
-            self.rules[group] = GroupRule(tuple(used.threshold), tuple(chances), *chances @ used[_RATES])
+        mixtures = _best_chances(candidates, _EQUALIZED.get(self.constraint, []), self.tolerance)
+        self.rules, self._drawings, cost = {}, drawings, 0.0
+        for group, choices, chances in zip(drawings, candidates, mixtures, strict=True):
+            is_used = chances > 1e-12
+            used, chances = choices[is_used], chances[is_used] / chances[is_used].sum()
+            rates = (float(chances @ used[rate]) for rate in _RATES)
+            self.rules[group] = GroupRule(tuple(used.threshold.tolist()), tuple(chances.tolist()), *rates)
+            cost += chances @ used.cost
+        self.expected_cost = float(cost / rows.weight.sum())
         return self
 
-    def _roc_curve(self, rows: pd.DataFrame) -> pd.DataFrame:
+    def _roc_curve(self, score: np.ndarray, target: np.ndarray, weight: np.ndarray) -> np.recarray:
         """List every rule "decide 1 above the threshold", from the highest threshold down, with its rates and cost.
 
         A rate is NaN if there is nothing to divide by.
         """
-        scores, ranks = np.unique(-rows.score, return_inverse=True)
+        scores, ranks = np.unique(-score, return_inverse=True)
         upper, lower = np.append(np.inf, -scores), np.append(-scores, -np.inf)
         middle = upper / 2 + lower / 2
         threshold = np.where(middle < upper, middle, lower)  # Two neighbouring floats have nothing between them.
         threshold[0] = np.inf
-        negatives = np.bincount(ranks + 1, rows.weight * (rows.target == 0)).cumsum()
-        positives = np.bincount(ranks + 1, rows.weight * (rows.target == 1)).cumsum()
-        masses = zip(_RATES, (negatives, positives, negatives + positives), strict=True)
-        rates = {name: mass / (mass[-1] or np.nan) for name, mass in masses}
+        negatives = np.bincount(ranks + 1, weight * (target == 0)).cumsum()
+        positives = np.bincount(ranks + 1, weight * (target == 1)).cumsum()
+        rates = [mass / (mass[-1] or np.nan) for mass in (negatives, positives, negatives + positives)]
         cost = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)
-        return pd.DataFrame({**rates, "cost": cost, "threshold": threshold, "highest_refused": lower}, copy=False)
+        return np.rec.fromarrays([*rates, cost, threshold, lower], names=_POINT)
 
     def _check_fitted(self) -> None:
         if not self.rules:
@@ -213,34 +218,33 @@ def _as_table(scores: Tensor, groups: Tensor) -> pd.DataFrame:
     return pd.DataFrame({"score": finite, "group": options.to_numpy(groups.long())})
 
 
-def _hull(curve: pd.DataFrame) -> pd.DataFrame:
+def _hull(curve: np.recarray) -> np.recarray:
     """Keep the corners of an ROC curve's convex hull, in order: along the top, then back along the bottom.
 
     Isotonic regression of the curve's slope merges exactly those steps that lie inside the hull.
     """
-    moving = curve[curve.selection_rate.diff() != 0]
-    steps = np.diff(moving.selection_rate)
-    slope = np.nan_to_num(np.diff(moving.tpr) / steps)
+    moving = np.flatnonzero(np.diff(curve.selection_rate, prepend=-1))
+    steps = np.diff(curve.selection_rate[moving])
+    slope = np.nan_to_num(np.diff(curve.tpr[moving]) / steps)
     top, bottom = (isotonic_regression(slope, weights=steps, increasing=rising).blocks for rising in (False, True))
-    return moving.iloc[np.append(top, bottom[-2:0:-1])]
+    return curve[moving[np.append(top, bottom[-2:0:-1])]]
 
 
-def _best_chances(points: pd.DataFrame, equalized: list[str], tolerance: float) -> np.ndarray:
-    """Solve the linear programme for the chance of each ROC point. The first level of their index is the group.
+def _best_chances(candidates: list[np.recarray], equalized: list[str], tolerance: float) -> list[np.ndarray]:
+    """Solve the linear programme for the chances of each group's candidates, which are ROC points.
 
     Besides the chances, there is a variable for each rate: the lower end of a window that is ``tolerance`` wide.
     An equalized rate must lie in its window for every group that has this rate.
     """
-    has_rate = points[_RATES].groupby(level=0).count() > 0
-    groups = len(has_rate)
-    sums = sparse.eye(groups, format="csr")[points.index.codes[0]].T
-    rates = sparse.vstack([sums.multiply(points[rate].fillna(0)) for rate in _RATES])
+    points, groups, sizes = np.concatenate(candidates), len(candidates), list(map(len, candidates))
+    sums = sparse.eye(groups, format="csr")[np.repeat(range(groups), sizes)].T
+    rates = sparse.vstack([sums.multiply(np.nan_to_num(points[rate])) for rate in _RATES])
     lower_ends = sparse.kron(np.eye(len(_RATES)), np.ones((groups, 1)))
     matrix = sparse.bmat([[sums, None], [rates, -lower_ends]], format="csr")
-    is_equalized = np.concatenate([has_rate[rate] & (rate in equalized) for rate in _RATES])
-    costs = points.cost * 1e4 / max(points.cost.max(), 1e-300)  # scaled clear of the solver's tolerance
+    is_equalized = [rate in equalized and not np.isnan(own[rate][0]) for rate in _RATES for own in candidates]
+    costs = points["cost"] * 1e4 / max(points["cost"].max(), 1e-300)  # scaled clear of the solver's tolerance
     constraints = [(matrix[:groups], 1, 1), (matrix[groups:][is_equalized], 0, tolerance)]
     solution = milp(np.pad(costs, (0, len(_RATES))), constraints=constraints)
     if not solution.success:
         raise RuntimeError(f"The solver found no rule: {solution.message}")
-    return solution.x[: len(points)]
+    return np.split(solution.x, np.cumsum(sizes))[:-1]

@@ -74,6 +74,7 @@ def test_wrappers_that_take_any_result(name):
     running = wrappers.Running(build(), window=2)
     for batch in (second, first, second):
         running.update(*batch)
+        running.compute()  # which must leave the window's batches as they are
     assert_close(flat(running.compute()), flat(on(build, BATCH).compute()))
     collection = torchmetrics.MetricCollection({"a": build(), "b": build(ignore_index=1)})
     for batch in HALVES:
