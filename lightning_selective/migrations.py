@@ -281,6 +281,9 @@ def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
     from lightning_selective.functional.rows import first_slot
 
     changes: dict[str, Any] = {name: [] for name in (*metric._tables, *metric._lists) if name not in state}
+    if any(len(faults) == 1 for faults in state.get("cell_faults", ())) and metric._task.cluster is not None:
+        # Version 0.3 did not read the column of `Groups(cluster=...)` alone, so all those rows lack a cluster.
+        changes["cell_faults"] = [torch.tensor([0, sum(map(len, state["cells"])), 0])]
     version = int(state.get("state_version", 1))
     if version >= 3:
         return changes
