@@ -100,7 +100,7 @@ class Evaluation:
                 with self._guarded():
                     if self._needs_keys:
                         self._inputs.append(provenance.input_keys(batch))
-                    if self._needs_example and self._example is None:
+                    if self._needs_example:
                         calls = recording.enter_context(provenance.recorded_calls(trainer.lightning_module, batch))
                     step = self._run.follower.start_step(self._stage, self._loaders, self._index, batch)
                     self._lost_table = self._lost_table or step.lost_table
@@ -121,8 +121,10 @@ class Evaluation:
             else:
                 predictions = self._count(predictions, step)
                 preds = predictions.preds
-                if calls and 0 < preds.numel() <= LARGE_BATCH:
-                    self._example = ExampleBatch(calls, preds, predictions.features, preds.is_cpu)
+                if calls and preds.numel():
+                    self._needs_example = False
+                    if preds.numel() <= LARGE_BATCH:
+                        self._example = ExampleBatch(calls, preds, predictions.features, preds.is_cpu)
                 if callback._shows_predictions and not trainer.sanity_checking:
                     rows = _as_dict(predictions, self._settings.task)
         with self._guarded():

@@ -62,6 +62,8 @@ class Run:
         patches.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare_loader)
         patches.wrap(trainer._evaluation_loop, "setup_data", self._leave_out_empty_ranks)
         patches.wrap(trainer._evaluation_loop, "on_run_start", self._start_evaluation)
+        for loop in {trainer.validate_loop, trainer.test_loop} - {trainer._evaluation_loop}:
+            patches.wrap(loop, "run", self._run_unmonitored)
         patches.wrap(trainer.strategy, internals.STEP_NAMES[self._stage], self._evaluation_step)
         patches.wrap(trainer.strategy, "training_step", self._training_step)
         self._dro_training = None
@@ -158,6 +160,15 @@ class Run:
         self.sample = None
         self._evaluations = [Evaluation(self, stage_loaders, index, head) for index in range(len(stage_loaders))]
 
+    def _run_unmonitored(self, run_loop: Method) -> Any:
+        """A user's hook may run another loop by hand, whose rows and hooks must not reach the open evaluations."""
+        evaluations = self._evaluations
+        self._evaluations = []
+        try:
+            return run_loop()
+        finally:
+            self._evaluations = evaluations
+
     def _evaluation_step(self, step: Method, *args: Any) -> Any:
         if not self._evaluations:
             return step(*args)
@@ -176,7 +187,7 @@ class Run:
         callback = self.callback
         evaluations = self._evaluations
         self._evaluations = []
-        if trainer.sanity_checking or not evaluations:  # a user's hook may run another loop by hand
+        if trainer.sanity_checking or not evaluations:
             return
         callback.reports = reports = [evaluation.finish() for evaluation in evaluations]
         callback.curves_by_loader = [each.curves if each and not each.problem else None for each in reports]

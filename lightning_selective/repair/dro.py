@@ -179,11 +179,14 @@ def weigh(
     class_weights: Tensor | None = None,
     process_group: Any = None,
 ) -> Weighed:
-    """The DRO loss of the ``counted`` rows. The losses are divided by the mean of the rows' ``class_weights``."""
+    """The DRO loss. ``counted`` says how much of a row each loss stands for, which is usually all or nothing.
+
+    The losses are divided by the mean of the rows' ``class_weights``.
+    """
     _check_arguments(dro, per_row_loss, groups)
     losses = at_least_float32(per_row_loss)
     counted = torch.ones_like(losses, dtype=torch.bool) if counted is None else counted
-    losses, ones = losses.masked_fill(~counted, 0.0), counted.to(losses.dtype)
+    losses, ones = losses.masked_fill(counted == 0, 0.0), counted.to(losses.dtype)
     local_sums, local_rows, bad = _sum_by_group(losses, ones, groups, dro.num_groups)
     mass = ones if class_weights is None else ones * class_weights
     totals = torch.cat([local_sums.detach(), local_rows, torch.stack([bad, ones.sum(), mass.sum()])])
@@ -197,7 +200,8 @@ def weigh(
     if losses.device.type == "cpu" and not torch.compiler.is_compiling():
         dro.check()
 
-    seen = dro.rows_seen + rows.long() if update or not together else dro.rows_seen
+    new_rows = rows.round().long().maximum(rows > 0)
+    seen = dro.rows_seen + new_rows if update or not together else dro.rows_seen
     expected = rows.sum() * seen.to(rows.dtype) / seen.sum().clamp_min(1) if dro.rebalance else rows
     divisor = torch.where(rows > 0, expected * (all_mass / all_rows), 1.0)
     if update:

@@ -107,15 +107,49 @@ def test_one_callbacks_refit_adds_no_validation_rows_to_anothers_test():
         assert callback.curves.group_count.sum() == callback.report.refit.curves.group_count.sum() == len(TEST.dataset)
 
 
-def test_a_hook_that_runs_the_test_loop_by_hand_does_not_end_the_fit():
-    def run_tests(fitter, module):
-        fitter.testing = True
-        fitter.test_loop.run()
-        fitter.training = True
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_validation_epoch_end"])
+@pytest.mark.parametrize(("stage", "loop"), [("testing", "test_loop"), ("validating", "validate_loop")])
+def test_a_loop_that_a_hook_runs_by_hand_leaves_the_fits_numbers_alone(hook, stage, loop):
+    def run_once(fitter, module):
+        delattr(by_hand, hook)
+        before = fitter.state.stage
+        setattr(fitter, stage, True)
+        getattr(fitter, loop).run()
+        fitter.state.stage = before
 
-    model, callback = Model(), watch()
-    model.test_dataloader = lambda: TEST
-    trainer(callback, LambdaCallback(on_train_epoch_start=run_tests)).fit(model, TRAIN, VAL)
+    model, callback, by_hand = Model(), watch(), LambdaCallback(**{hook: run_once})
+    model.test_dataloader = model.val_dataloader = lambda: TEST
+    fitter = trainer(by_hand, callback, num_sanity_val_steps=0)
+    fitter.fit(model, TRAIN, VAL)
+    assert callback.curves.group_count.tolist() == VAL.dataset.tensors[2].bincount().tolist()
+    assert KEY in fitter.callback_metrics
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_persistent_workers_that_were_running_leave_the_training_as_it_was(has_generator):
+    x, y, groups = data()
+
+    def fit(*callbacks):
+        model, generator = Model(), torch.Generator() if has_generator else None
+        val = loader(x, y, num_workers=1, persistent_workers=True, generator=generator)
+        next(iter(val))
+        train = loader(x, y, shuffle=True, generator=generator)
+        trainer(*callbacks, max_epochs=2, num_sanity_val_steps=0).fit(model, train, val)
+        return weights(model)
+
+    callback = watch(dataset_groups={"val": groups})
+    assert torch.equal(fit(callback), fit())
+    assert callback.curves.group_count.tolist() == groups.bincount().tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_step_may_script_its_network():
+    def loss(model, batch):
+        torch.jit.script(model.net)
+        return cross_entropy(model, batch)
+
+    callback = watch()
+    trainer(callback).validate(Model(loss), VAL, verbose=False)
     assert callback.curves.group_count.sum() == len(VAL.dataset)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from toys import Model, assert_close, data, trainer, watch, weights
+from toys import HandWrittenDro, Model, assert_close, data, trainer, watch, weights
 
 from lightning_selective import GroupDRO
 
@@ -88,12 +88,45 @@ def test_a_step_between_batches_applies_the_waiting_gradients():
 
 
 @pytest.mark.parametrize(
-    "reduce", [torch.mean, lambda losses: losses.sum() / 16, lambda losses: losses[torch.ones(16).bool()].mean()]
+    "reduce",
+    [
+        torch.mean,
+        lambda losses: losses.sum() / 16,
+        lambda losses: (losses / 16).sum(),
+        lambda losses: losses[torch.ones(16).bool()].mean(),
+    ],
 )
 def test_the_weights_move_as_fast_however_the_mean_is_taken(reduce):
     plain, unreduced = Model(), Model(lambda m, b: reduce(F.cross_entropy(m(b[0]), b[1], reduction="none")))
     plain.dro = unreduced.dro = None
     assert_close(train(unreduced, CLEAN).weights, train(plain, CLEAN).weights)
+
+
+def test_the_mean_of_each_rows_tokens_is_that_rows_loss():
+    x, y, groups = data(16 * 6)
+    x, y, groups = x.view(16, 6, 6), y.view(16, 6), groups[:16]
+    mask = torch.arange(6) <= groups[:, None]  # each group has a length of its own
+
+    def by_row(model, batch):
+        losses = F.cross_entropy(model(batch[0]).transpose(1, 2), batch[1], reduction="none")
+        return (losses * batch[3]).sum(1) / batch[3].sum(1)
+
+    batches, by_hand = DataLoader([[x, y, groups, mask]] * 3, batch_size=None), HandWrittenDro(rebalance=True)
+    expected, actual = Model(lambda m, b: by_hand(by_row(m, b), b[2])), Model(lambda m, b: by_row(m, b).mean())
+    callback = watch(dro=True)
+    trainer().fit(expected, batches)
+    trainer(callback).fit(actual, batches)
+    assert_close(callback.dro.weights, by_hand.q)
+    assert_close(weights(actual), weights(expected))
+
+
+def test_a_loss_that_is_summed_up_in_parts_is_refused():
+    def loss(model, batch):
+        losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+        return losses[:8].mean() + losses[8:].mean()
+
+    with pytest.raises(ValueError, match="several times"):
+        trainer(watch(dro=True)).fit(Model(loss), DataLoader(CLEAN, batch_size=None))
 
 
 def test_dro_true_keeps_the_weight_of_a_rare_group_that_does_badly():

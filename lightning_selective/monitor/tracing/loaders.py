@@ -28,7 +28,7 @@ from lightning_selective.monitor.tracing.patches import (
     ITERATOR_FACTORY,
     indices_being_fetched,
     make_iterator,
-    stop_persistent_workers,
+    restart_persistent_workers,
 )
 from lightning_selective.monitor.tracing.step import MAX_DEPTH, parts_of
 
@@ -100,8 +100,10 @@ def why_untrackable(loader: Any) -> str | None:
 def track(loader: Any, checked_size: int | None) -> Tracker:
     """Make the loader send notes. With ``checked_size``, the order is tested only in batches of that many items."""
     if ITERATOR_FACTORY not in vars(loader):
-        stop_persistent_workers(loader)  # They would send no notes.
-    return vars(loader).setdefault(ITERATOR_FACTORY, Tracker(loader, checked_size))
+        vars(loader)[ITERATOR_FACTORY] = Tracker(loader, checked_size)
+        with isolation.forked_randomness(torch.device("cpu")):
+            restart_persistent_workers(loader)  # The old ones would send no notes.
+    return vars(loader)[ITERATOR_FACTORY]  # type: ignore[no-any-return]
 
 
 def untrack(loader: Any) -> None:

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,7 +19,11 @@ _GONE = (
     "lightning-selective, or use SelectiveMonitor, which needs nothing private."
 )
 
+CALL = "_compiled_call_impl"
+"""If a module has this attribute, calling the module calls it. So wrapping it wraps the call, hooks included."""
+
 try:
+    torch.jit._recursive.ignored_attributes.append(CALL)  # `torch.jit.script` fails on a module that has it.
     current_mode = torch.overrides._get_current_function_mode
     pop_mode = torch.overrides._pop_mode
     push_mode = torch.overrides._push_mode
@@ -29,8 +34,6 @@ except AttributeError as error:
     raise RuntimeError(_GONE) from error
 
 MODULE_REGISTRIES = ("_buffers", "_parameters")
-CALL = "_compiled_call_impl"
-"""If a module has this attribute, calling the module calls it. So wrapping it wraps the call, hooks included."""
 
 
 class _Wrapper:
@@ -98,5 +101,8 @@ def make_iterator(loader: Any, on_batch: Callable[..., Any]) -> Any:
     return iterator
 
 
-def stop_persistent_workers(loader: Any) -> None:
-    loader._iterator = None
+def restart_persistent_workers(loader: Any) -> None:
+    """Replace any that are running. Their seed is not drawn from the loader's own generator."""
+    if loader._iterator is not None:
+        with mock.patch.object(loader, "generator", None):
+            loader._iterator = loader._get_iterator()

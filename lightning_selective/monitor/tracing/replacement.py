@@ -27,6 +27,10 @@ UNTRACED = (
 )
 
 
+def _refuse_other_sums(_gradients: Any) -> None:
+    raise cannot_replace_loss("it sums up its unreduced loss several times, and DRO can replace only the first sum")
+
+
 class LossReplacement:
     """Replaces the result of one step's one loss call, or of the sum that the step makes of an unreduced one.
 
@@ -70,10 +74,11 @@ class LossReplacement:
             self._comparison = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
             self._unreduced = elements
+            self._plain_route: Any = copy.grad_fn
             return copy
         if reduction == "sum":
-            return self._replace_loss(elements, None, 1)
-        return self._replace_loss(elements, None, elements.numel() if self._is_binary else None)
+            return self._replace_loss(elements, 1)
+        return self._replace_loss(elements, elements.numel() if self._is_binary else None)
 
     def on_sum(self, terms: Tensor, result: Tensor) -> Tensor:
         """Replace an unreduced loss where the step sums it up, if only masks and weights came in between."""
@@ -88,38 +93,50 @@ class LossReplacement:
         self._unreduced = None
         # The factors are the step's masks and weights. A mean's divisor is not among them: it would slow DRO's update.
         (factors,) = torch.autograd.grad(terms, elements, torch.ones_like(terms), retain_graph=True)
+        self._plain_route.register_prehook(_refuse_other_sums)  # DRO's gradient does not pass through the step's copy.
         divisor = terms.numel() if "Mean" in type(result.grad_fn).__name__ else 1
-        if value.masks:  # A mask flattens the terms, which takes one dimension.
-            is_by_row = terms.ndim < elements.ndim - 1
-        else:
-            is_by_row = terms.numel() < elements.numel() or terms.ndim < elements.ndim
-        return self._replace_loss(elements.masked_fill(factors == 0, 0.0) * factors, factors != 0, divisor, is_by_row)
+        weighted = elements.masked_fill(factors == 0, 0.0) * factors
+        return self._replace_loss(weighted, divisor, factors.float(), terms.numel())
 
     def _replace_loss(
-        self, elements: Tensor, counted: Tensor | None, divisor: int | None, is_by_row: bool = False
+        self, elements: Tensor, divisor: int | None, factors: Tensor | None = None, num_terms: int = 0
     ) -> Tensor:
-        """The user's loss is the sum of ``elements`` over ``divisor``, or torch's own weighted mean if that is None."""
+        """The user's loss is the sum of ``elements`` over ``divisor``, or torch's own weighted mean if that is None.
+
+        The step has multiplied the elements by ``factors``, and its last sum was over ``num_terms`` values.
+        """
         try:
             rows, by_label = self._compiled_rows() if self._comparison is None else self._traced_rows(self._comparison)
         except UnreadableError as error:
             raise cannot_replace_loss(str(error).rstrip()) from None
         label = rows.labels()
         known = label != LEFT_OUT
-        if counted is not None:
-            known = known & by_label(counted.flatten())
+        is_by_row = known.new_zeros(())  # whether the step first added up each row's tokens or labels
+        if factors is not None:
+            is_by_row = factors.count_nonzero() > num_terms
+            factors = by_label(factors.flatten()) * known
+            known = factors != 0
         elements = by_label(elements.flatten())
         scale: Any = 1
         if known.ndim == 2:
             elements, per_row = elements.masked_fill(~known, 0.0).sum(1), known.sum(1)
             known = per_row > 0
-            if not is_by_row:  # each row's mean over its known labels, on the scale of the user's loss
-                elements, scale = elements / per_row.clamp_min(1), per_row.sum() / known.sum().clamp_min(1)
-        groups, known = self._groups(rows, label, known)
+            # Otherwise a row's loss is its mean over its known labels, on the scale of the user's loss.
+            elements = elements.where(is_by_row, elements / per_row.clamp_min(1))
+            scale = torch.where(is_by_row, 1, per_row.sum() / known.sum().clamp_min(1))
+        groups, counted = self._groups(rows, label, known)
+        if factors is not None:
+            total = factors.sum().clamp_min(1e-12)
+            if factors.ndim == 1:  # In the mean of a row's tokens, each counts as its share of the row.
+                counted = counted * torch.where(is_by_row, factors.abs() * (num_terms / total).clamp_min(1), 1)
+            # A division before the sum, as in `(losses / n).sum()`, must not slow DRO's update either.
+            shrinkage = (total.clamp_min(divisor) / (counted.sum() * scale)).clamp_max(1)
+            elements, scale = elements / shrinkage, scale * shrinkage
 
         weight = self._arguments.get("weight")
         has_class_weights = divisor is None and not self._arguments["target"].is_floating_point()
         class_weights = weight[label.clamp_min(0)] if has_class_weights and weight is not None else None
-        weighed = self._weigh(elements, groups, counted=known, class_weights=class_weights)
+        weighed = self._weigh(elements, groups, counted=counted, class_weights=class_weights)
         loss = weighed.loss if divisor is None else weighed.loss * (weighed.rows * scale / max(divisor, 1))
         if self._comparison is not None:
             self.gradients = []
