@@ -64,6 +64,7 @@ def tinted_digits(seed: int) -> tuple[TensorDataset, TensorDataset]:
 
 
 def train(method: str, output: Path, seed: int, figure: bool = True) -> Report:
+    """Train by "erm", with the repair, or by "dro". Return the report of the last validation."""
     training, validation = tinted_digits(seed)
     torch.manual_seed(seed)
     callback = SelectiveCallback(
@@ -96,6 +97,7 @@ def train(method: str, output: Path, seed: int, figure: bool = True) -> Report:
 
 
 def run(output: Path, seed: int) -> None:
+    """Train both networks, print how the worst group fares under each, and write the logs and a picture."""
     local_path(output, "--output").mkdir(parents=True, exist_ok=True)
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)

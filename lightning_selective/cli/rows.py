@@ -89,7 +89,7 @@ class Rows:
         self.output.keep(np.flatnonzero(is_matched))
         self.truth.keep(positions[is_matched])
 
-    def _leave_out(self, reason: str, is_left_out: np.ndarray) -> None:
+    def _leave_out(self, reason: str, is_left_out: np.ndarray | np.bool_) -> None:
         """Drop these rows from both tables, and count them."""
         if is_left_out.all():
             raise DataError(f"Every row of {self.output.path} has {reason}.")

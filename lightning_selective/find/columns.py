@@ -33,6 +33,7 @@ class Column(NamedTuple):
     values: np.ndarray
     """``[N]``: each row's number, seconds since 1970 or code of its category. NaN is missing."""
     num_values: int
+    """How many different values are not missing."""
     bins: np.ndarray
     """``[N]``: each row's bin. Missing values have bin 0."""
     conditions: list[Any]
@@ -68,6 +69,7 @@ def read_column(key: Key, cells: Any) -> Column:
 
 
 def _in_bands(key: Key, kind: str, values: np.ndarray) -> Column:
+    """Cut numbers, or dates as seconds, at a round value near each of the `_QUANTILES`."""
     sample = values[np.isfinite(values)]
     sample = sample[:: 1 + len(sample) // 20_000].astype(float)
     # Each quantile comes with a lower and a higher one. A cut between those two parts the rows almost alike.
@@ -125,6 +127,7 @@ def _round_date(quantile: float, low: float, high: float) -> float:
 
 
 def _tidy(value: Any) -> Any:
+    """Return a value as a rule holds it: 45 for 45.0, and a date as text."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else storable(value)
 
 
@@ -132,6 +135,7 @@ def _tidy(value: Any) -> Any:
 
 
 def _is_called(column: Column, pattern: str) -> bool:
+    """Whether a word of the column's name starts with the pattern."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(column.key))
     return re.search(rf"\b({pattern})", " ".join(words).lower()) is not None
 
@@ -159,6 +163,7 @@ def why_not_searched(column: Column, sample: CalibrationSet) -> str | None:
 
 
 def _is_plainly_an_id(column: Column) -> bool:
+    """Whether the column is named as an id, has too many categories for groups, or numbers the rows."""
     if column.kind == "date" or column.num_values <= FEW_VALUES:
         return False
     if _is_called(column, _ID_NAME):
@@ -194,7 +199,7 @@ def repeating_ids(candidates: Iterable[Column], columns: Collection[Column], row
     """The ``candidates`` that act as ids which several rows share. The first is the one to use as the clusters."""
     correct = pd.Series(rows.is_correct, index=rows.table_row, dtype=float)
     residuals = (correct - correct.groupby(rows.target).transform("mean")).groupby(level=0).mean()
-    evidence = {}
+    evidence = {}  # for each id, what speaks for it, from the strongest sign to the weakest
     for column in candidates:
         if column.kind == "date" or not FEW_VALUES < column.num_values < 0.95 * np.count_nonzero(column.bins):
             continue
@@ -202,8 +207,8 @@ def repeating_ids(candidates: Iterable[Column], columns: Collection[Column], row
         if np.bincount(codes).max() > len(codes) / 3 and not _is_called(column, _ID_NAME):
             continue  # A usual value, such as 0 or "none", is no one's id.
         has_many = column.num_values > 20
-        followers = sum(_is_an_attribute(other, codes) for other in columns)
-        is_certain = _is_plainly_an_id(column) or followers >= (1 if has_many else 2)
+        attributes = sum(_is_an_attribute(other, codes) for other in columns)
+        is_certain = _is_plainly_an_id(column) or attributes >= (1 if has_many else 2)
         clustering = _clustering_of_errors(codes[residuals.index], residuals.to_numpy())
         is_clustered = has_many and clustering > 4  # standard deviations above chance
         if is_certain or is_clustered:

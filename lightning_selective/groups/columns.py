@@ -79,6 +79,7 @@ class Column:
         return int((codes == self.BAD).sum())
 
     def describe_bad(self, count: int, example: str = "") -> str:
+        """Return the message for so many bad values."""
         return f"{count:,} row(s) have a value of {self.key!r} that {self._fault}{example}"
 
 
@@ -127,6 +128,7 @@ class Attribute(Column):
                 self._fault = f"is not listed, or could be a value or a position in {listed}. Give it as text."
 
     def _make_bins(self, bands: list[Band], values: list[Any]) -> None:
+        """Sort the bands' ends and the single values into marks and words, and number the bins."""
         ends = [end for band in bands for end in band if end is not None]
         is_dated = any(as_seconds(each) is not None for each in ends or values)
         measure: Callable = as_seconds if is_dated else as_number
@@ -147,12 +149,14 @@ class Attribute(Column):
         self._takes_numbers = not is_dated and (self._marks or not words)
 
     def _bin_of_number(self, value: Any) -> int:
+        """Return the bin of a number or date. A mark below it puts it two bins higher, and a mark at it one."""
         number = self._measure(value)
         if number is None:
             return _OTHER_TEXT
         return _FIRST_NUMBER + bisect_left(self._marks, number) + bisect_right(self._marks, number)
 
     def _bin_of(self, value: Any) -> int:
+        """Return the bin of any plain value. A text that the conditions name comes before what it spells."""
         if value is None:
             return _MISSING
         is_measured = self._parses_text or not isinstance(value, str)
@@ -207,7 +211,8 @@ class Attribute(Column):
         return torch.searchsorted(constant(marks, numbers.dtype, numbers.device), numbers, right=or_equal)
 
 
-def _look_up(table: Any, places: Tensor) -> Tensor:
+def _look_up(table: Sequence[int] | np.ndarray, places: Tensor) -> Tensor:
+    """Return ``table[places]``, on the device of ``places``."""
     return constant(table, torch.int64, places.device)[places]
 
 
@@ -224,7 +229,7 @@ class Flag(Column):
     _fault = "is not true, false or a score from 0 to 1, as a flag must be. List its values in `attributes`."
 
     def __init__(self, key: Key, conditions: list[Any]) -> None:
-        states = (None, False, True, ANY)  # in the order of the codes. Only a group that asks nothing has bad rows.
+        states = (None, False, True, ANY)  # in the order of the codes: a bad value meets only `ANY`
         if not set(conditions) <= set(states):
             raise ValueError(f"{key!r} is a flag, so a rule can only ask for True, False or None.")
         self.key = key

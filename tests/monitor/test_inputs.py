@@ -370,3 +370,40 @@ def test_names_that_are_easily_confused():
         evaluate(pd.DataFrame({"fold1_p1": Z.numpy(), "fold1_p0": 0.0}), Y)
     with pytest.raises(TypeError, match="names no column"):
         evaluate(WIDE, np.array(["no", "yes"])[Y])
+
+
+@pytest.mark.parametrize("names", [("probyes", "probno"), ("p1", "p0"), ("posscore", "negscore"), ("True", "False")])
+def test_columns_in_reverse_are_refused_without_a_break_between_words(names):
+    reverse = pd.DataFrame({names[0]: Z.numpy(), names[1]: 0.0})
+    with pytest.raises(ValueError, match="their names give the order"):
+        evaluate(reverse, Y)
+    assert overall(evaluate(reverse.iloc[:, ::-1], Y)) == overall(evaluate(Z, Y))
+
+
+def test_several_labels_may_come_in_batches_or_among_other_outputs():
+    truth, labels = torch.eye(3)[CLASS], list("abc")
+    for preds in (list(WIDE.split(64)), (torch.tensor(0.3), WIDE), list(WIDE)):
+        assert_same_curves(evaluate(preds, truth, labels=labels).curves, evaluate(WIDE, truth, labels=labels).curves)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"preds": np.array([["a", "b"]] * 200)}, "array of numbers"),
+        ({"preds": [None, *ANIMALS[CLASS[1:]]], "confidence": Z}, "missing values"),
+        ({"preds": Y, "confidence": Z, "decision_threshold": 0.1}, "nothing to cut"),
+        ({"preds": WIDE.view(20, 10, 3), "target": CLASS.view(20, 10), "exact": False}, "tokens of a row"),
+        ({"preds": WIDE.view(20, 10, 3), "target": CLASS.view(20, 10), "confidence": Z}, "shape of `target`"),
+        ({"groups": Z}, "has the fraction"),
+        ({"groups": G.half(), "num_groups": 5000}, "cannot hold all their ids"),
+        ({"clusters": Z}, "float type cannot hold"),
+        ({"table": [G]}, "must be a DataFrame"),
+        ({"table": {"a": G, "b": G[1:]}}, "one length"),
+        ({"table": {"a": "north"}}, "one value for each row"),
+        ({"table": pd.DataFrame(WIDE.numpy(), columns=list("aab"))}, "exactly one column 'a'"),
+        ({"groups": ls.Groups(flags=["a"], by_label=list("xyz")), "table": {"a": G}}, "names 3 classes"),
+    ],
+)
+def test_evaluate_names_what_is_wrong(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        evaluate(**{"preds": Z, "target": Y} | arguments)
