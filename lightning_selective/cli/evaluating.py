@@ -190,6 +190,8 @@ def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -
     columns = {}
     for name in arguments.group + arguments.attribute:
         columns[name] = categories(rows.table_with(name), name, allow_blank=not arguments.group)
+        if not any(columns[name].categories):
+            raise DataError(f"The column {name!r} is blank in every row, so it makes no groups. Leave it out.")
         _note_twins(name, columns[name])
 
     if arguments.attribute or arguments.flag:

@@ -53,6 +53,7 @@ CONTRADICTIONS = [
     (LONE, "--probabilities p_0 --target y --classes 0 1 2", "are for 2 classes"),
     (LONE, "--probabilities p_0 --target y --classes a A", "different labels"),
     (LONE, "--probabilities p_0 --target y --skip-unlabelled 0 1", "Every row"),
+    ("y,p,site\n1,0.9,\n0,0.2,\n", "--probabilities p --target y --attribute site", "'site' is blank in every row"),
     (QUOTES, "--probabilities p --target y", "--no-quotes"),
     ('y,z\nyes,"[1, 2, 3]"\nno,"[3, 2, 1]"\n', "--logits z --target y", "--classes"),
     (
