@@ -25,7 +25,7 @@ from lightning_selective.functional.inputs import LEFT_OUT
 from lightning_selective.monitor.settings import Settings
 from lightning_selective.monitor.tracing.comparisons import CHANGED
 from lightning_selective.monitor.tracing.errors import UnreadableError
-from lightning_selective.monitor.tracing.reading import Reading
+from lightning_selective.monitor.tracing.reading import RUNNER_UP, Reading
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.values import Comparison, find
 
@@ -35,8 +35,8 @@ _NAME_THE_THRESHOLDS = (
     "    SelectiveCallback(..., decision_threshold=[...])\n"
 )
 _HIDDEN_THRESHOLD = (
-    "it logs a number that it computes from its scores outside torch, where a threshold cannot be seen. Name the "
-    "probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+    "it logs or returns a number that it computes from its scores outside torch, where a threshold cannot be seen. "
+    "Name the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
 )
 _OF_RANKS = (classification.binary_auroc, classification.binary_average_precision)
 _AT_ONE_HALF = (
@@ -71,14 +71,14 @@ class Chooser:
         self._has_threshold = settings.has_threshold
         found = [each for each in self._comparisons.found if each.target.size and not each.is_internal]
         self._found = [each for each in found if each.origins] or found
-        self._returned = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self._returned = outputs if isinstance(outputs, Mapping) else {"loss": outputs}
 
     @cached_property
     def _own_loss(self) -> frozenset[Any]:
         """The `Value.sums` of the loss that the step returns, or else of the only one that it logs as a loss."""
         losses_in = self._tracer.losses_in
         logged = {losses_in(number) for name, number in self._tracer.logged if "loss" in name.lower()} - {frozenset()}
-        return losses_in(self._returned) or (logged.pop() if len(logged) == 1 else frozenset())
+        return losses_in(self._returned.get("loss")) or (logged.pop() if len(logged) == 1 else frozenset())
 
     def read(self, is_first: bool) -> Reading | None:
         """Return None if no scores were compared with a target. Only the first batch may wait for the device."""
@@ -194,7 +194,7 @@ class Chooser:
             if decision.class_dim is not None and decision.classes == lead.scores.classes and decision.is_adjusted:
                 raise UnreadableError("it predicts from adjusted scores, and compares them out of sight")
             threshold = decision.threshold or 0.5
-            if self._lacks_threshold(lead) and abs(threshold - 0.5) > 1e-6 and threshold < 1:
+            if self._lacks_threshold(lead) and abs(threshold - 0.5) > 1e-6:
                 raise UnreadableError(
                     f"it applies the threshold {threshold:g}, and does not compare the result with the target. If that "
                     f"is its decision, say so:\n\n    SelectiveCallback(..., decision_threshold={threshold:g})\n"
@@ -231,7 +231,8 @@ class Chooser:
         """
         tracer, layers = self._tracer, reading.comparison.layers
         exported = [each for each in tracer.exported if each.layers & layers and not each.comparisons]
-        numbers = {float(each) for _, each in tracer.logged if isinstance(each, float | np.floating)}
+        shown = tracer.logged + [each for each in self._returned.items() if "loss" not in str(each[0])]
+        numbers = {float(each) for _, each in shown if isinstance(each, float | np.floating)}
         numbers -= tracer.items.keys()
         if not numbers or not exported or any(each.is_decided for each in exported):
             return
@@ -275,7 +276,10 @@ class Chooser:
             for other in others:
                 if other.flaw == CHANGED and other.scores.value.size != other.target.size:
                     raise UnreadableError(f"in {other.name}, {CHANGED}")
-                figures += self._check_agreement(reading, Reading(other, self._has_threshold, ignored))
+                theirs = Reading(other, self._has_threshold, ignored)
+                figures += self._check_agreement(reading, theirs)
+                if RUNNER_UP in reading.faults:
+                    reading.faults[RUNNER_UP] &= theirs.faults.get(RUNNER_UP, False)
             if len(figures) > 1:
                 _settle_rows(reading, figures)
         return reading

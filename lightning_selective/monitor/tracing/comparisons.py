@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_selective.monitor.tracing.operations import SORTS, Call
 from lightning_selective.monitor.tracing.propagation import broadcast
-from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Scores, Snapshot, Value
+from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Scores, Snapshot, Value, union
 
 _TORCHMETRICS = torchmetrics.__path__[0] + os.sep
 _TORCH_AND_OURS = (torch.__path__[0] + os.sep, os.path.dirname(os.path.dirname(__file__)))
@@ -104,6 +104,8 @@ class Comparisons:
                 scores.value = value._replace(scale="logit")
             elif value.scale is None:
                 scores.value = value._replace(scale="probability")
+            if not 0 < scores.threshold < 1:  # It is no probability, as in `100 * p > 30`.
+                return None
         elif name in ("gt", "ge") and not call.last.lineage and not value.adjusted:
             return decided._replace(form="cut")
         elif name == "round" and value.scale == "probability":
@@ -177,7 +179,7 @@ class Comparisons:
         if getattr(metric, "input_format", "index") != "index":
             return
         if preds.is_decided or not preds.tensor.is_floating_point():
-            found = self._of_classes(preds, target, target.tensor)
+            found = self.of_classes(preds, target, target.tensor)
         else:
             scores = Scores(preds, 1, is_decided=True)
             if preds.size == target.size:
@@ -186,14 +188,21 @@ class Comparisons:
             found = self._add(scores, target, forms={"same"})
         found.name, found.ignore_index = _located(type(metric).__name__), getattr(metric, "ignore_index", None)
 
-    def _of_classes(self, predicted: Value, target: Value, result: Tensor) -> Comparison:
+    def of_classes(self, predicted: Value, target: Value, result: Tensor) -> Comparison:
         """Record that predicted classes are compared with a target, element by element."""
         if predicted.is_decided and predicted.form == target.form == "is" and target.base:
             return self._by_class(predicted, target, result)
-        if not predicted.is_decided or predicted.form != "same":
-            return self._add(Scores(predicted), target, "a comparison", flaw=CHANGED, terms=_terms(target, result))
+        source = predicted.source
+        # A mask that overwrites predictions, and has no part in the target, is a rule that changes them.
+        is_overruled = not union(predicted.masks, "columns") <= target.columns | union(target.masks, "columns")
+        is_overruled &= bool(source) and predicted.size == source.lineage.size
+        if not predicted.is_decided or predicted.form != "same" or is_overruled:
+            found = self._add(Scores(predicted), target, "a comparison", flaw=CHANGED, terms=_terms(target, result))
+            # A threshold may only have been respelled, as in `where(p > 0.3, 1, 0)`. The values must then agree.
+            if not source or source.threshold is None or source.is_reversed or is_overruled:
+                return found
         found = self._once(predicted, target, result, "same")
-        if predicted.size != result.numel() or (target.size != result.numel() and predicted.source.spread == 1):
+        if predicted.size != result.numel() or (target.size != result.numel() and source.spread == 1):
             found.flaw = "one prediction is compared with several targets"
         return found
 
@@ -226,7 +235,7 @@ class Comparisons:
             return None
         result, target, value, source = call.output, call.labels[0], call.learned[0], call.learned[0].source
         if call.name in ("eq", "ne"):
-            return self._of_classes(value, target, result)
+            return self.of_classes(value, target, result)
         if not source or call.terms or target.is_tally or target.form == "validity":
             return None
         if not target.size == value.size == result.numel():

@@ -113,6 +113,15 @@ def _kind_by_tags(name: str) -> str:
     return "elementwise" if is_pointwise else "other"
 
 
+def by_position(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Move the operands that were given by name to their places, so that each call has only one spelling."""
+    names = ["condition", "input", "tensors", "mask", "other"]
+    if "index" in kwargs:
+        names += ["dim", "index", "src", "source", "value"]
+    rest = kwargs.copy()
+    return (*args, *[rest.pop(name) for name in names if name in rest]), rest
+
+
 def tensors_among(values: Any) -> list[Tensor]:
     """List the tensors in arguments or results, in order."""
     if isinstance(values, Tensor):

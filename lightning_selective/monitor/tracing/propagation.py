@@ -147,6 +147,8 @@ def write(call: Call) -> Value:
     old, given, output, func = call.first, call.last, call.output, call.func
     if call.name in ("copy", "set"):
         return given.moved(broadcast([given], output))
+    if call.name == "scatter" and not given.lineage:  # A constant is written, which is as good as a number.
+        given = call.operands[1]
     is_written = given.tensor is call.args[-1]  # Otherwise it is the index, and a number is written.
     if given.layers and is_written:
         return merged(call.operands, Lineage(output))

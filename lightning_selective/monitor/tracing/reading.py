@@ -11,6 +11,7 @@ from lightning_selective.functional.options import InputType
 from lightning_selective.monitor.tracing.values import NOWHERE, Comparison
 
 _NO_CLASS = -(2**15)
+RUNNER_UP = "it compares the target with lower choices of class, and never with the first"
 
 
 def _as_numbers(comparison: Comparison) -> tuple[Tensor, InputType | None]:
@@ -70,6 +71,8 @@ class Reading:
             self.refuse("a prediction is compared with several targets", is_used.sum() != self._places.count_nonzero())
             if comparison.is_one_hot:
                 self.refuse("it uses only some of the classes", is_used.any(1) != is_used.all(1))
+            elif scores.is_decided:
+                self.refuse(RUNNER_UP, is_used.any(1) != is_used[:, 0])
 
         target = comparison.target.tensor.detach()
         if comparison.is_one_hot:

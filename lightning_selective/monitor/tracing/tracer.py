@@ -12,12 +12,13 @@ from torch.nn import functional as F
 
 from lightning_selective.monitor.tracing import propagation
 from lightning_selective.monitor.tracing.comparisons import Comparisons, terms_of
-from lightning_selective.monitor.tracing.operations import TESTS, Call, operation_of, tensors_among
+from lightning_selective.monitor.tracing.operations import TESTS, Call, by_position, operation_of, tensors_among
 from lightning_selective.monitor.tracing.patches import current_mode, pop_mode, push_mode, without_torch_functions
 from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Memory, Value, union
 
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _PARAMETERS = {loss.__name__: tuple(inspect.signature(loss).parameters) for loss in _LOSSES}
+_SUMS_OF_PRODUCTS = ("kl_div", "einsum")
 _MAY_DECIDE = ("sigmoid", "round", *TESTS)
 
 
@@ -67,7 +68,7 @@ class Tracer(overrides.TorchFunctionMode):
         self.named_layers: list[Any] = []
         """The layers that the module named for the repair ran. Its weight may be computed anew at each call."""
         self.exported: list[Value] = []
-        """The tensors that left torch, as arrays or lists."""
+        """The tensors that left torch: as arrays, as lists, or one probability at a time."""
         self.items: dict[float, Value] = {}
         """Those that left it as numbers, by the number."""
         self.logged: list[tuple[str, Any]] = []
@@ -105,8 +106,11 @@ class Tracer(overrides.TorchFunctionMode):
         if kind == "attribute":
             return func(*args, **kwargs)
 
-        given = tensors_among([*args, *(value for key, value in kwargs.items() if key != "out")])
-        written = args[0] if args and (in_place or kwargs.get("inplace")) else kwargs.get("out")
+        placed, named = by_position(args, kwargs)
+        written = named.pop("out", None)
+        given = tensors_among([*placed, *named.values()])
+        if placed and (in_place or named.get("inplace")):
+            written = placed[0]
         operands: list[Value] = []
         if written is not None:
             with self.bookkeeping():
@@ -121,14 +125,16 @@ class Tracer(overrides.TorchFunctionMode):
             if name == "item":
                 self.items[result] = operands[0]
                 self.reads_labels |= bool(operands[0].origins)
-            elif name in ("numpy", "array", "tolist"):
+            if name in ("numpy", "array", "tolist") or (name == "item" and operands[0].source):
                 self.exported.append(self.memory.look_up(given[0]))
+            elif name == "tensor" and self.exported and not given:  # It may be a figure that was made of them.
+                self.logged += [("", each) for each in placed]
             elif kind == "layer" or any(operand.lineage for operand in operands):
                 outputs = tensors_among(result if written is None else written)
                 for position in range(1 if "pack" in name else len(outputs)):
-                    self._observe(Call(name, func, args, kwargs, operands, outputs, position), kind, written)
+                    self._observe(Call(name, func, placed, named, operands, outputs, position), kind, written)
         if self.replacement is not None and name in ("sum", "mean") and not result.ndim:
-            return self.replacement.on_sum(args[0], result)
+            return self.replacement.on_sum(given[0], result)
         return result
 
     def _loss(self, func: Any, arguments: dict[str, Any]) -> Tensor:
@@ -174,6 +180,8 @@ class Tracer(overrides.TorchFunctionMode):
 
     def _observe(self, call: Call, kind: str, written: Any) -> None:
         """Give the call's output its value. Terms that it does not pass on have been summed up."""
+        if call.name == "broadcast_tensors":  # Each output comes from its own operand.
+            call, kind = replace(call, name="expand", operands=[call.operands[call.position]]), "move"
         like = call.first.tensor if kind in ("cast", "pick", "move") else None
         try:
             value = self._value_of(call, kind)
@@ -193,6 +201,11 @@ class Tracer(overrides.TorchFunctionMode):
 
     def _value_of(self, call: Call, kind: str) -> Value:
         """Return what is known of the call's output."""
+        is_product = call.name in _SUMS_OF_PRODUCTS and call.learned and any(each.is_one_hot for each in call.labels)
+        if is_product and call.output.shape == call.first.shape[: call.output.ndim]:
+            product = self.comparisons.of_elements(replace(call, name="mul", outputs=[call.first.tensor]))
+            if product:
+                return terms_of(product).moved(Lineage(call.output, [product.terms]))
         match kind:
             case "cast":
                 return propagation.cast(call)
@@ -246,6 +259,10 @@ class Tracer(overrides.TorchFunctionMode):
         if not (call.output.ndim or call.terms) and all(operand.sums for operand in call.operands):
             return call.first._replace(sums=union(call.operands, "sums"))  # It is arithmetic on the step's figures.
         if not call.learned:
+            if call.name == "eq" and call.labels and union(self.exported, "layers"):
+                for other in call.operands:  # One of unknown origin may hold predictions that were made outside torch.
+                    if not other.lineage and other.size == call.labels[0].size > 1:
+                        self.comparisons.of_classes(other, call.labels[0], call.output)
             return propagation.of_labels(call)
         comparison = self.comparisons.of_elements(call)
         if comparison:
