@@ -134,7 +134,7 @@ class Report:
             has_classes=self.rule.has_classes,
             decision_threshold=self.rule.decision_threshold,
             is_own_confidence=self.rule.confidence == "own" and self.rule.score_cut is None,
-            look=self.look,
+            look=0 if self.claim else self.look,  # a rule is a decision, which is taken once
             num_labels=len(self.task.labels or [None]),
             by_class=by_class,
         )
@@ -466,8 +466,10 @@ class Report:
     def coverage_at(self, threshold: float) -> float:
         """The coverage that curves must ask for to keep the very rows that ``threshold`` keeps."""
         samples = self.samples()
-        coverage = np.average(samples.confidence >= threshold, weights=self._mass_of(samples))
-        return float(coverage) if coverage in (0, 1) else float(coverage) - 1e-10
+        is_kept = samples.confidence >= threshold
+        if is_kept.all():  # only full coverage keeps the last rows of a group whose weight is 0
+            return 1.0
+        return max(0.0, float(np.average(is_kept, weights=self._mass_of(samples))) - 1e-10)
 
     def curves_at(self, coverages: tuple[float, ...]) -> SelectiveCurves:
         """The curves at other coverages, counted again from the rows."""

@@ -163,7 +163,7 @@ def _continue(runs: dict[str, History], parent_name: str, name: str) -> None:
     earlier = [
         result
         for result in parent.results
-        if result.step < first.step and (result.brief.get("look") or 0) < first.brief["look"]
+        if result.step < first.step and (result.brief.get("look") or 0) < (first.brief["look"] or 0)
     ]
     methods = {"dro" in each.results[-1].brief.get("remedies", ()) for each in (parent, own)}
     if PurePath(parent_name).parent == PurePath(name).parent and len(methods) == 1 and earlier == parent.results:

@@ -107,7 +107,7 @@ def _details(report: Report, baseline: Comparison | None) -> dict[str, Any]:
         for use, accuracy in zip(uses, after, strict=True):
             gain = f"With {MEANINGS[use]}, the lowest group's accuracy goes from {before} to {accuracy}."
             has_cost = any(loss.startswith(f"The {use}") for loss in repair["losses"])
-            terms[f"Repair ({use})"] = f"{gain} Some cases do worse: see below." if has_cost else gain
+            terms[f"Repair ({use})"] = f"{gain} Some groups or classes lose: see below." if has_cost else gain
     if baseline:
         terms["Baseline"] = baseline.headline()
     return {
@@ -126,7 +126,7 @@ def _details(report: Report, baseline: Comparison | None) -> dict[str, Any]:
 
 def _terms(report: Report) -> dict[str, str]:
     """One label's rule, its promise, and its cost on these rows. Without a rule, the report's coverage is answered."""
-    if report.held_out is None:
+    if report.held_out is None or not report.curves.outcome_count.any():
         return {}
     rows, claim = report.samples(), report.claim
     errors = ""
@@ -144,7 +144,7 @@ def _terms(report: Report) -> dict[str, str]:
         if claim and claim.threshold is not None:
             threshold = claim.threshold
             promise = f"At least {claim.goal}, on new rows like these, with {100 * (1 - claim.delta):g}% confidence."
-        rule = report.rule.instruction(threshold)
+        rule = "Answer every row." if threshold == -np.inf else report.rule.instruction(threshold)
         is_reviewed = ~(rows.confidence >= threshold)
 
     shares = {

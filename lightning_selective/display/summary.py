@@ -7,7 +7,9 @@ import contextlib
 import json
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from functools import cache
+from types import NoneType
+from typing import Any, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
 import numpy as np
 
@@ -29,6 +31,7 @@ GROUP_SERIES = {  # each key of a group, and its field in `SelectiveCurves`
     "robin_hood": "robin_hood_accuracy",
 }
 _MAX_BYTES = 256 * 2**20
+_fields_of = cache(get_type_hints)
 
 Series = list[float | None]
 """One value per coverage, from the highest coverage down. None stands for NaN."""
@@ -153,23 +156,35 @@ def upgraded(stored: Any) -> Summary:
         else:
             summary = migrations.upgrade_summary(stored)
             json.dumps(summary, allow_nan=False)  # a browser cannot parse NaN
-            if all(map(_is_whole, [summary, *by_label(summary).values()])):
+            if _has_type(summary, Summary) and all(map(_is_whole, [summary, *by_label(summary).values()])):
                 return summary
     raise SummaryError(problem)
 
 
+def _has_type(value: Any, kind: Any) -> bool:
+    """Whether JSON is as an annotation says. A missing key raises."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if is_typeddict(kind):
+        return all(_has_type(value[key], each) for key, each in _fields_of(kind).items())
+    if origin is dict:
+        return all(_has_type(each, parts[1]) for each in value.values())
+    if origin is list:  # of many numbers or texts, one of each type will do
+        by_type = {type(each): each for each in value}
+        items = value if by_type.keys() & {dict, list} else by_type.values()
+        return isinstance(value, list) and all(_has_type(each, parts[0]) for each in items)
+    if NoneType in parts:
+        return value is None or _has_type(value, parts[0])
+    return kind is Any or isinstance(value, int | float if kind is float else kind)
+
+
 def _is_whole(summary: Any) -> bool:
-    """Whether it has every key, and series of one length. NumPy raises if they differ or do not hold numbers."""
+    """Whether it has its worst group, and series of one length."""
     groups = summary["groups"]
-    series = [summary[key] for key in ("requested", "coverage", "accuracy", "thresholds")]
+    series = [summary[key] for key in ("requested", "coverage", "accuracy", "thresholds", "lowest")]
     for group in groups:
         series += [*(group[key] for key in GROUP_SERIES), *group["rates"].values()]
-    return (
-        summary.keys() >= Summary.__required_keys__
-        and all(group.keys() >= GroupSummary.__required_keys__ for group in groups)
-        and summary["worst"] in range(len(groups))
-        and np.array(series, float).shape[1] > 0
-    )
+    (length,) = set(map(len, series))  # this raises if they differ
+    return length > 0 and summary["worst"] in range(len(groups))
 
 
 def nearest_point(summary: Summary, coverage: float) -> int:

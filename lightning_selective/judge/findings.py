@@ -64,11 +64,11 @@ class Findings(NamedTuple):
     """For each of two classes: its accuracy without abstention, its accuracy with it, and its coverage."""
     backwards: bool
     p_value: float
-    """The least among the serious findings, corrected for all the tests. It is 1 if there is none."""
+    """The least among the serious differences, corrected for all the tests. Above the level, none is found."""
 
 
 def find(
-    curves: SelectiveCurves, names: list[str], point: int, level: float, min_gap: float, is_own_confidence: bool
+    curves: SelectiveCurves, names: list[str], point: int, min_gap: float, is_own_confidence: bool, level: float
 ) -> Findings:
     """Run the tests of the status, which share ``level``. Sizes come from the rates, and so have any weights."""
     is_tested = is_judged(curves)
@@ -119,7 +119,7 @@ def find(
         sacrificed_class=int(p_sacrificed.argmin()) if p_sacrificed.min() <= level else None,
         class_rates=class_rates.T.tolist(),
         backwards=p_backwards <= level,
-        p_value=num_tests * least if least <= level else 1.0,
+        p_value=num_tests * least,
     )
 
 

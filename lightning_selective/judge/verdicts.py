@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -194,11 +195,12 @@ def judge_curves(
     # Full coverage is chosen only if it is asked for, or is all there is.
     requested = judged.requested_coverage
     point = int(((requested - coverage).abs() + (requested == 1) * (coverage < 1)).argmin())
-    level = alpha / context.num_labels
+    level = level_of_one_look = alpha / context.num_labels
     if context.look:
         # These shares sum to 1 however long the run is, and need no independence between the looks.
         level /= context.look * (context.look + 1)
-    found = find(judged, list(map(group_name, names)), point, level, min_gap, context.is_own_confidence)
+    find_at = partial(find, judged, list(map(group_name, names)), point, min_gap, context.is_own_confidence)
+    found = told = find_at(level)
     by_class = curves.outcome_count.numpy()
     useless = why_useless(*context.by_class or [by_class])
 
@@ -210,15 +212,18 @@ def judge_curves(
     if not by_class.any():
         return Verdict(groups, without_results("There are no rows to judge."))
 
-    p_value = 0.0 if useless else found.p_value  # it is under 1 only if something is serious
+    p_value = 0.0 if useless else found.p_value
     status: Status = "caution" if any(group.has_finding for group in found.groups) else "ok"
-    if p_value < 1:
+    if p_value <= level:
         status = "serious"
+    elif p_value <= level_of_one_look:  # many looks make it doubtful, which is no reason for an all-clear
+        status, told = "caution", find_at(level_of_one_look)
+    lines = _tell(told, status, useless, context, is_doubtful=told is not found)
     return Verdict(
         groups=groups,
-        lines=(*_tell(found, status, useless, context), *_other_coverages(groups, groups[curves.worst_group])),
+        lines=(*lines, *_other_coverages(groups, groups[curves.worst_group])),
         sacrificed_class=found.sacrificed_class,
-        p_value=p_value,
+        p_value=p_value if p_value <= level else 1.0,
         useless=bool(useless),
         referred=tuple(compress(names, (group.is_referred for group in found.groups))),
         backwards=found.backwards,
@@ -255,14 +260,17 @@ def over_labels(verdicts: Mapping[str, Verdict], leading: str) -> Verdict:
 # The verdict in words
 
 
-def _tell(found: Findings, status: Status, useless: str | None, context: Context) -> list[str]:
+def _tell(found: Findings, status: Status, useless: str | None, context: Context, is_doubtful: bool) -> list[str]:
     """Say who is served worst, what abstaining does to them, what to do next, and then the other findings."""
     worst, *rest = sorted(found.groups, key=_attention)
     rest = sorted((group for group in rest if group.has_finding), key=lambda group: not group.is_serious)
     who, effect = _who(worst, found), _effect(worst, found)
     details = [_effect(group, found) for group in rest[:_MOST_GROUPS_TOLD]]
 
-    # The reason for the status belongs in the first lines.
+    # The reason for the status belongs in the first lines, and so does every group with a serious finding.
+    also_serious = [group.name for group in rest if group.is_serious]
+    if also_serious:
+        who += f" There is a serious problem for {listing(also_serious, 3)} too."
     if found.sacrificed_class is not None:
         loss, cause = _sacrifice(found.sacrificed_class, found)
         if worst.is_serious:
@@ -288,6 +296,8 @@ def _tell(found: Findings, status: Status, useless: str | None, context: Context
             who += doubt
         certificate = ("certified" in context.done) + 2 * ("failed certificate" in context.done)
         step = _NEXT_STEPS[status][certificate].format(remedy)
+    if is_doubtful:
+        step = "Do not ship it yet: one validation alone would call this serious. Test on other rows to settle it."
     if "broken rule" in context.done:
         step = "Stop using the saved rule, as its promise is broken. Find what has changed, and make a new one."
     elif "triage" in context.done and not useless:
@@ -322,13 +332,15 @@ def _who(group: JudgedGroup, found: Findings) -> str:
         return f"The model serves {group.name} worst: it answers none of these {group.rows:,} rows."
     if np.isnan(group.others):
         return f"For {group.name}, {percent(group.accuracy)} of the answers are right. There are no others to compare."
-    where = "elsewhere (weighted average)" if found.is_weighted else "for the other rows"
-    rates = f"{percent(group.accuracy)} of its answers there are right, against {percent(group.others)} {where}"
+    own, others = percent(group.accuracy), percent(group.others)
+    rates = f"{own} of its answers there are right, against {others} for the other rows"
+    if found.is_weighted:
+        rates += " (weighted by the group sizes you gave)"
     if group.is_behind:
         return f"The model serves {group.name} worst: {rates}."
     if group.has_finding:
         return f"Abstaining serves {group.name} worst, though the model is not clearly less accurate for it: {rates}."
-    return f"No group is shown to be served worse than the rest. The model is weakest on {group.name}: {rates}."
+    return f"No group is shown to be served worse than the rest. The model's weakest group is {group.name}: {rates}."
 
 
 def _effect(group: JudgedGroup, found: Findings) -> str:
@@ -342,14 +354,14 @@ def _effect(group: JudgedGroup, found: Findings) -> str:
     if group.falls:
         return f"Abstaining hurts {group.name}: accuracy there falls {change}. {abstains}"
     if group.is_below_reference:
-        change += f" ({percent(group.reference)} if it worked equally well in every group)"
+        change += f". It would reach {percent(group.reference)} if abstaining worked equally well in every group"
     elif percent(group.before) == percent(group.accuracy):
         return f"Abstaining leaves the accuracy for {group.name} at {percent(group.before)}. {abstains}"
     return f"Abstaining takes the accuracy for {group.name} {change}. {abstains}"
 
 
 def _abstains(name: str, coverage: float, found: Findings) -> str:
-    where = "overall (weighted average)" if found.is_weighted else "of all rows"
+    where = "of all rows (weighted)" if found.is_weighted else "of all rows"
     overall = f"{percent(1 - found.coverage, 0)} {where}"
     return f"The model abstains on {percent(1 - coverage, 0)} of {name}, against {overall}."
 
@@ -372,7 +384,7 @@ def _doubt(groups: list[JudgedGroup]) -> tuple[str, str]:
     gaps = np.nan_to_num([group.others - (group.kept and group.low) for group in groups])
     doubt = advice = ""
     if gaps.max() > 0:
-        doubt = f" A group may yet be about {np.ceil(1000 * gaps.max()) / 10:.1f} points less accurate."
+        doubt = f" These rows could hide a gap between groups of about {np.ceil(1000 * gaps.max()) / 10:.1f} points."
     if gaps.max() > CLEAR_GAP:
         advice = f" To rule out a gap, gather more rows of {groups[gaps.argmax()].name}."
     return doubt, advice

@@ -20,7 +20,7 @@ from toys import Model, assert_close, data, loader, trainer, watch
 from lightning_selective import evaluate
 from lightning_selective.cli import demo, main
 from lightning_selective.display.figure import card, new_figure, overview, plot_panel, to_png
-from lightning_selective.display.summarize import summarize
+from lightning_selective.display.summarize import summarize, summarize_report
 from lightning_selective.display.summary import SummaryError, decode, encode
 from lightning_selective.functional import selective_curves
 
@@ -91,7 +91,7 @@ def test_figures_of_any_size(rows, groups):
     x, y, g = data(rows, groups=groups)
     confidence = x[:, 1].masked_fill(x[:, 1] > 1, torch.inf)
     curves = selective_curves(x[:, 0], y, g, groups, confidence=confidence)
-    summary = decode(encode(summarize(curves, [f"_$\\x{index}$" for index in range(groups)])))
+    summary = summarize(curves, [f"_$\\x{index}$" for index in range(groups)])
     figure = overview(summary)
     assert to_png(figure) and to_png(card(summary)) and len(summary["groups"]) == min(groups, 100)
     names = [text.get_text() for text in figure.legends[0].get_texts()]
@@ -188,12 +188,32 @@ def test_a_loop_has_the_epochs_and_the_statuses_of_a_callback():
     assert seen[0] == seen[1] and seen[1][0] == (0, 1, "serious") and seen[1][-1][2] != "serious"
 
 
-@pytest.mark.parametrize("damage", [{"accuracy": [0.5]}, {"coverage": ["a", "b"]}, {"worst": 9}, {"version": 0}])
-def test_a_damaged_summary_is_refused(damage):
+DAMAGES = {
+    "accuracy": [0.5],
+    "coverage": ["0.9", "0.8"],
+    "worst": 1.0,
+    "version": 0,
+    "repair": {"title": "no losses"},
+    "parent": ["a run"],
+    "verdict": None,
+    "lowest": [],
+}
+
+
+@pytest.mark.parametrize("key", DAMAGES)
+def test_a_damaged_summary_is_refused(key):
     x, y, g = data(40)
-    summary = summarize(selective_curves(x[:, 1], y, g, 4, coverages=[1.0, 0.7]))
+    summary = summarize_report(evaluate(x[:, 1], y, g), only=[1.0, 0.7])
+    assert decode(encode(summary)) == summary
     with pytest.raises(SummaryError, match="damaged"):
-        decode(encode(summary | damage))
+        decode(encode(summary | {key: DAMAGES[key]}))
+
+
+def test_a_label_without_rows_has_a_page():
+    x, y, g = data(400)
+    target = torch.stack([y, torch.full_like(y, -100)], 1)
+    evaluate(x[:, :2], target, g, labels=["known", "unknown"]).to_html("page.html")
+    assert "There are no rows to judge" in Path("page.html").read_text()
 
 
 def test_the_verdict_is_printed_once_at_the_end(capsys):

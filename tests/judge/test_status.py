@@ -30,7 +30,7 @@ def test_a_failing_group_gets_no_all_clear(accuracy, size, status):
     result = evaluate(*rows([0.95, accuracy], [5000, size]), group_names=["town", "site"]).verdict
     assert (result.status, result.serious, result.coverage) == (status, status == "serious", 0.8)
     assert "site" in result.lines[0] and "site" in result.lines[1]
-    assert ("A group may yet be" in result.lines[0]) == (status == "ok")
+    assert ("could hide a gap" in result.lines[0]) == (status == "ok")
 
 
 def test_another_coverage_neither_sets_the_status_nor_leads():
@@ -97,6 +97,32 @@ def test_false_findings_stay_under_five_percent(copies):
 def test_later_looks_need_more_evidence():
     report = evaluate(*rows([0.9, 0.75], 400))
     assert [report.with_fields(look=look).verdict.status for look in (0, 10**6)] == ["caution", "ok"]
+
+
+@pytest.mark.parametrize("look", [100, 10**6])
+def test_no_later_look_clears_what_one_look_calls_serious(look):
+    report = evaluate(*rows([0.9, 0.55], [3000, 25], seed=3), group_names=["town", "site"])
+    late = report.with_fields(look=look)
+    assert (report.verdict.status, late.verdict.status) == ("serious", "caution")
+    assert late.verdict.lines[0] == report.verdict.lines[0] and "Do not ship" in late.verdict.lines[2]
+    # A certificate is a decision, which is taken once.
+    assert late.certify(accuracy=0.2).certified and late.verdict.serious
+
+
+def test_every_group_with_a_serious_finding_is_named_first():
+    report = evaluate(*rows([0.95, 0.3, 0.4], [5000, 200, 200]), group_names=["town", "coast", "hills"])
+    assert "coast" in report.verdict.lines[0] and "hills" in report.verdict.lines[0]
+
+
+def test_of_a_sweep_only_the_runs_that_fail_a_group_are_flagged():
+    """Every run has a small gap to its reference that so many rows prove, and only three have a large gap."""
+    verdicts = []
+    for seed in range(19):
+        logits, target, groups = rows([0.9, 0.6 if seed < 3 else 0.9], 20_000, signal=1, seed=seed)
+        logits[(groups == 1) & ((logits > 0) != target)] *= 1.08
+        verdicts.append(evaluate(logits, target, groups).verdict)
+    assert sum(each.alarm for each in verdicts) >= 16
+    assert [each.status for each in verdicts] == ["serious"] * 3 + ["ok"] * 16
 
 
 def test_of_many_labels_only_the_failing_one_is_flagged():

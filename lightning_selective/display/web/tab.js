@@ -190,7 +190,7 @@ export function render() {
     const repairs = newest.filter((run) => run.repairs === name && run.id === entry.id && run.step === entry.step && !isEmpty(run));
     return repairs.map(({ run, status, repair }) => html("p", { class: `repaired ${status}` },
       button(run, null, () => choose({ run: name, other: run }), REPAIRS[run.slice(name.length + 3).split(" ")[0]]), " ",
-      html("b", {}, STATUS[status]), repair?.losses.length > 0 && ", but some cases do worse"));
+      html("b", {}, STATUS[status]), repair?.losses.length > 0 && ", but some groups or classes lose"));
   }
 
   function show(runs, tags) {
