@@ -64,7 +64,7 @@ class Report:
     criteria: dict[str, Tensor]
     rule: Rule
     predicted: Tensor | None = None
-    """How often each class is predicted within the groups."""
+    """How often each class is predicted."""
     held_out: Rows | None = None
     """The rows as they are stored, or None with ``exact=False``. `samples` gives them as named columns."""
     reading: str = ""
@@ -75,7 +75,7 @@ class Report:
     certificate: Certificate | None = None
     is_validation: bool = False
     class_counts: Tensor | None = None
-    """``[K, 2]``, with more than two classes: the wrong and the correct rows of each, within the groups."""
+    """``[K, 2]``, with more than two classes: the wrong and the correct rows of each."""
     refusal: str | None = None
     """Why nothing may be certified on these rows."""
     repair: Repair = Repair()  # noqa: RUF009  (a tuple)

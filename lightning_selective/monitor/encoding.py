@@ -16,7 +16,7 @@ from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import columns_of, is_table
 from lightning_selective.groups.named import MAX_CLASS_GROUPS
-from lightning_selective.metrics.base import total_of
+from lightning_selective.metrics.base import add_table, total_of
 from lightning_selective.metrics.predictions import TABLE_ROW, Predictions
 from lightning_selective.task import Task
 
@@ -149,8 +149,10 @@ class ScoreKind(NamedTuple):
         return f"{self.classes} classes as {self.input_type}{confidence}{threshold}{pooled}"
 
 
-def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]) -> tuple[Rows, Tensor]:
-    """Encode a batch whose ``labels()`` are ``label``. If its cells cannot show its ``outcomes``, add to those.
+def encode(
+    task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor], overcounts: list[Tensor]
+) -> tuple[Rows, Tensor]:
+    """Encode a batch whose ``labels()`` are ``label``. If its cells cannot show its outcomes, add to those tables.
 
     Returns:
         The rows. With several labels, their confidences and cells have a column for each, as do crossed members.
@@ -179,7 +181,7 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]
     if classes == 2 and batch.classes is None:
         rows = rows._replace(target=None)  # the cells say it
     else:
-        _add_outcomes(outcomes, task, classes, rows, assigned.groups)
+        _add_outcomes(outcomes, overcounts, task, classes, rows, assigned.groups)
     if task.labels is not None:
         confidences, cells, members, *_ = zip(*pieces, strict=True)
         rows = rows._replace(confidence=torch.stack(confidences, 1), cell=torch.stack(cells, 1))
@@ -195,7 +197,9 @@ def encode(task: Task, batch: Predictions, label: Tensor, outcomes: list[Tensor]
     return rows, faults
 
 
-def _add_outcomes(outcomes: list[Tensor], task: Task, classes: int, rows: Rows, groups: Tensor) -> None:
+def _add_outcomes(
+    outcomes: list[Tensor], overcounts: list[Tensor], task: Task, classes: int, rows: Rows, groups: Tensor
+) -> None:
     """Count the outcomes by attribute, unless there are no classes or too many."""
     size, device = task.num_attributes(classes), groups.device
     if classes == NO_CLASSES or size * classes > options.MAX_TABLE_CELLS:
@@ -204,3 +208,7 @@ def _add_outcomes(outcomes: list[Tensor], task: Task, classes: int, rows: Rows, 
         groups = groups % size if groups.ndim == 1 else groups.unflatten(1, (classes, size)).any(1)
     counts = total_of(outcomes or [rates.no_outcomes(size, classes, device)], device)
     outcomes[:] = [rates.count_outcomes(counts, rows, groups, len(task.scheme.names), classes)]
+    if groups.ndim == 2:
+        counts, extra = rates.no_outcomes(1, classes, device).int(), groups.sum(1).int() - 1  # MPS cannot add int64
+        pooled = torch.zeros_like(extra)
+        add_table(overcounts, rates.count_outcomes(counts, rows, pooled, len(task.scheme.names), classes, extra))

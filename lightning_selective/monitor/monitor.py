@@ -71,11 +71,13 @@ class SelectiveMonitor(RowStore):
     higher_is_better = None
     _columns = (*RowStore._columns, "targets", "table_rows")
     _lists = (*_columns, "notes")
-    _tables = ("surveys", "bins", "cell_faults", "outcomes")
+    _tables = ("surveys", "bins", "cell_faults", "outcomes", "overcounts")
     cell_faults: list[Tensor]
     """Counts of rows with a missing or bad value in a group column, as `encode` gives them."""
     outcomes: list[Tensor]
     """The outcomes by class, as in `rates.no_outcomes`, where the rows' cells cannot show them."""
+    overcounts: list[Tensor]
+    """By how much ``outcomes``, summed over the groups, exceed those of all rows. A row may be in several, or none."""
     notes: list[Tensor]
     """The `ScoreKind` of the batches, as the bytes of JSON objects, so that it is merged like any state."""
     _kind: ScoreKind | None = None
@@ -181,7 +183,7 @@ class SelectiveMonitor(RowStore):
             if self._halvings:
                 piece = piece.take(self._draw(piece.target, self._halvings))
             label = piece.labels()
-            rows, cell_faults = encode(task, piece, label, self.outcomes)
+            rows, cell_faults = encode(task, piece, label, self.outcomes, self.overcounts)
             self._add_survey(encoding, piece.preds, piece.target, label)
             add_table(self.cell_faults, cell_faults)
             self._keep(rows, encoding.num_groups, len(task.decision_thresholds))
@@ -203,7 +205,8 @@ class SelectiveMonitor(RowStore):
             for column in (getattr(self, name) for name in self._columns):
                 if len(column[at]):
                     column[at] = column[at][stays]
-        self.outcomes[:] = [(counts + 1) // 2 for counts in self.outcomes]
+        for tables in (self.outcomes, self.overcounts):
+            tables[:] = [(counts + 1) // 2 for counts in tables]
         self._halvings += 1
 
     def check(self, values: bool = True) -> None:
@@ -314,15 +317,14 @@ class SelectiveMonitor(RowStore):
         )
 
         # The classic criteria, and how often each class is predicted, wrong and correct.
+        table, pooled = ranking.total.new_zeros(size, 2, 4), None
         if kind.has_positives:
             table = rates.binary_outcomes(ranking.total[:-1].view(-1, size, 2, 2).sum(0))
-            predicted = rates.binary_outcomes(ranking.total[-1:])[0, :, 2:].sum(1)
+            pooled = rates.binary_outcomes(ranking.total[-1:])[0]
         elif self.outcomes:
             table = rates.by_group(self.outcomes[0].cpu(), size)
-            predicted = table[:, :, 2:].sum((0, 2))
-        else:
-            table, predicted = ranking.total.new_zeros(size, 2, 4), None
-        by_class = None if predicted is None else table[:, :, :2].sum(0)
+            pooled = table.sum(0) - sum(rates.by_group(extra.cpu(), 1)[0] for extra in self.overcounts)
+        by_class, predicted = (None, None) if pooled is None else (pooled[:, :2], pooled[:, 2:].sum(1))
         is_large = table[:, :, :2].sum((1, 2), keepdim=True) >= min_rows
         criteria = rates.fairness_gaps(rates.rates_from_table(table * is_large))
 

@@ -390,3 +390,18 @@ def test_a_monitor_takes_a_column_of_targets_and_draws_its_curves():
     assert_monitored(monitor.compute().curves, LOGITS, Y, G)
     figure, ax = monitor.plot()
     assert ax.figure is figure and len(ax.lines) >= 4
+
+
+@pytest.mark.parametrize("share", [0.1, 0.9])
+def test_the_classes_count_each_row_once_whatever_its_groups(share):
+    generator = torch.Generator().manual_seed(0)
+    target, logits = torch.randint(3, (900,), generator=generator), torch.randn(900, 3, generator=generator)
+    members = torch.rand(900, 4, generator=generator) < share
+    logits += 9 * torch.eye(3)[target] * ~members.any(1, keepdim=True)  # within the groups, the model guesses
+    monitor = SelectiveMonitor(4)
+    for rows in torch.arange(900).split(400):
+        monitor.update(logits[rows], target[rows], members[rows])
+    report = monitor.compute()
+    assert report.predicted.tolist() == logits.argmax(1).bincount().tolist()
+    assert report.class_counts.sum(1).tolist() == target.bincount().tolist()
+    assert bool(report.verdict.useless) == (share == 0.9)
