@@ -106,8 +106,8 @@ class Sample:
         Returns the head, and the validation's report with the out-of-fold results.
         """
         report = self.report
-        if report.problem:
-            raise ValueError(report.problem)
+        if report.problem or not report.curves.outcome_count.any():
+            raise ValueError(report.problem or "The validation had no rows.")
         if self._held:
             self._thin()
         shared = self._processes.exchange([batch.map(Tensor.cpu) for batch in self._batches])

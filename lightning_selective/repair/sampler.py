@@ -49,10 +49,10 @@ class GroupBalancedSampler(DistributedSampler[int]):
         shard: tuple[int, int] | None = None,
     ) -> None:
         # The base's __init__ is skipped: it needs a process group, and samplers are often built before there is one.
-        if np.ndim(groups) != 1 or not len(groups):
-            raise ValueError(f"`groups` must have one entry per row of the dataset, got shape {np.shape(groups)}.")
-        column = for_pandas(groups)
+        column = for_pandas(groups) if np.ndim(groups) == 1 else np.array(None)
         values, is_bad = np.array(column.tolist()), pd.isna(column)
+        if values.ndim != 1 or not len(values):  # A column of tuples has a second dimension too.
+            raise ValueError(f"`groups` must have one integer or string per row of the dataset, got {groups!r:.80}.")
         if values.dtype.kind == "f":
             is_bad = values % 1 != 0
         if is_bad.any():

@@ -129,6 +129,20 @@ def test_a_loss_that_is_summed_up_in_parts_is_refused():
         trainer(watch(dro=True)).fit(Model(loss), DataLoader(CLEAN, batch_size=None))
 
 
+def test_a_penalty_on_the_unreduced_loss_still_applies():
+    def penalised(mean):
+        def loss(model, batch):
+            losses = F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+            return mean(losses, batch[2]) + losses.var()
+
+        return Model(loss)
+
+    expected, actual = penalised(HandWrittenDro(rebalance=True)), penalised(lambda losses, _: losses.mean())
+    trainer().fit(expected, DataLoader(CLEAN, batch_size=None))
+    trainer(watch(dro=True)).fit(actual, DataLoader(CLEAN, batch_size=None))
+    assert_close(weights(actual), weights(expected))
+
+
 def test_dro_true_keeps_the_weight_of_a_rare_group_that_does_badly():
     x, y, _ = data(2000)
     rare = torch.arange(2000) % 100 == 0

@@ -105,3 +105,9 @@ def test_the_sampler_takes_any_integers_or_strings(groups):
 def test_the_sampler_refuses_missing_groups(groups):
     with pytest.raises(ValueError, match="1 row.*Every row needs a group"):
         GroupBalancedSampler(groups)
+
+
+@pytest.mark.parametrize("groups", [[], [[0, 1], [1, 1]], pd.Series([(0, 1), (1, 1)]), "ab"])
+def test_the_sampler_refuses_anything_but_one_group_a_row(groups):
+    with pytest.raises(ValueError, match="one integer or string per row"):
+        GroupBalancedSampler(groups)

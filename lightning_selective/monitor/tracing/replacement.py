@@ -27,7 +27,7 @@ UNTRACED = (
 )
 
 
-def _refuse_other_sums(_gradients: Any) -> None:
+def _refuse_later_sum(_gradient: Tensor) -> None:
     raise cannot_replace_loss("it sums up its unreduced loss several times, and DRO can replace only the first sum")
 
 
@@ -74,7 +74,6 @@ class LossReplacement:
             self._comparison = self._step.tracer.note_loss(name, arguments, copy)
         if copy is not None:
             self._unreduced = elements
-            self._plain_route: Any = copy.grad_fn
             return copy
         if reduction == "sum":
             return self._replace_loss(elements, 1)
@@ -83,17 +82,14 @@ class LossReplacement:
     def on_sum(self, terms: Tensor, result: Tensor) -> Tensor:
         """Replace an unreduced loss where the step sums it up, if only masks and weights came in between."""
         value, elements = self._step.tracer.memory.look_up(terms), self._unreduced
-        if (
-            elements is None
-            or self._comparison not in value.comparisons
-            or not value.is_linear
-            or not result.requires_grad
-        ):
+        if self._comparison not in value.comparisons or not value.is_linear or not result.requires_grad:
+            return result
+        if elements is None:  # A later sum may be logged, but not trained on.
+            result.register_hook(_refuse_later_sum)
             return result
         self._unreduced = None
         # The factors are the step's masks and weights. A mean's divisor is not among them: it would slow DRO's update.
         (factors,) = torch.autograd.grad(terms, elements, torch.ones_like(terms), retain_graph=True)
-        self._plain_route.register_prehook(_refuse_other_sums)  # DRO's gradient does not pass through the step's copy.
         divisor = terms.numel() if "Mean" in type(result.grad_fn).__name__ else 1
         weighted = elements.masked_fill(factors == 0, 0.0) * factors
         return self._replace_loss(weighted, divisor, factors.float(), terms.numel())
