@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 from torch import Tensor
 
-from lightning_selective.certify.calibration import CalibrationSet, Claim, Promise, subject_of
+from lightning_selective.certify.calibration import CalibrationSet, Claim, Promise, places_of, subject_of
 from lightning_selective.certify.rule import Confidence, Rule
 from lightning_selective.certify.thresholds import in_order, lower_bound, place_candidates
 from lightning_selective.functional import inputs, options
@@ -147,8 +147,8 @@ def certify(
         review=review,
     )
     rows = in_order(rows)
-    found, threshold = _test_candidates(asked, rows, _promises(rows, accuracy, class_targets), coverages, min_coverage)
-    refusal = rows.refusal or neglected_class(rows, threshold, class_accuracy)
+    found, thresholds = _test_candidates(asked, rows, _promises(rows, accuracy, class_targets), coverages, min_coverage)
+    refusal = rows.refusal or neglected_class(rows, thresholds, class_accuracy)
     if refusal:  # whatever the tests say
         found = replace(asked, message=refusal)
 
@@ -160,7 +160,7 @@ def certify(
     if review:
         goal += f", with at most {100 * review:.10g}% of all rows sent to review"
     if found.certified:
-        return _complete(replace(found, goal=goal), rows, threshold, class_targets)
+        return _complete(replace(found, goal=goal), rows, thresholds.item(), class_targets)
     return replace(found, goal=goal, message=f"No threshold can be certified for {goal}. {found.message}")
 
 
@@ -188,11 +188,11 @@ def _test_candidates(
     promises: list[Promise],
     coverages: options.Numbers | None,
     min_coverage: float,
-) -> tuple[Certificate, float]:
+) -> tuple[Certificate, np.ndarray]:
     """Test each promise at each candidate threshold. The tables here are ``[promises, candidates]``.
 
     Returns:
-        ``asked`` as certified, and the winning threshold. Or ``asked`` with the obstacle, and the lowest candidate.
+        ``asked`` as certified, and the winning threshold alone. Or ``asked`` with the obstacle, and all candidates.
     """
     level = asked.delta / 2 if asked.review else asked.delta  # a budget takes the other half
     thresholds, tested = place_candidates(rows, coverages, asked.review, level)
@@ -222,7 +222,7 @@ def _test_candidates(
         if passing or not is_allowed.any():
             message += " A lower `min_group_coverage` would allow other thresholds."
         group = rows.covered.item(part) if part < len(rows.covered) else None
-        return replace(asked, message=message, blocking_group=group, more_data_could_help=could_help), thresholds[-1]
+        return replace(asked, message=message, blocking_group=group, more_data_could_help=could_help), thresholds
 
     # The most coverage wins, or with a budget the best bound on the lowest group.
     winner, accuracy = winners[0], asked.accuracy
@@ -230,7 +230,7 @@ def _test_candidates(
         floors = lower_bound(observed, trials, level)[: len(rows.covered)].min(0)
         winner = max(winners, key=floors.item)
         accuracy = int(floors[winner] * _STEPS) / _STEPS
-    return replace(asked, certified=True, accuracy=accuracy), thresholds.item(winner)
+    return replace(asked, certified=True, accuracy=accuracy), thresholds[[winner]]
 
 
 def _diagnose(
@@ -306,8 +306,8 @@ def _complete(
 # The guards against a model that passes by neglecting a class. Release checks use them too.
 
 
-def neglected_class(rows: CalibrationSet, threshold: float, class_accuracy: ClassAccuracy) -> str | None:
-    """Why the model is no use at any threshold, or loses one of two classes at this one, and what to do about it.
+def neglected_class(rows: CalibrationSet, thresholds: np.ndarray, class_accuracy: ClassAccuracy) -> str | None:
+    """Why the model is no use at any threshold, or loses one of two classes at each of these, and what to do.
 
     A ``class_accuracy`` is the user's own word on the second.
     """
@@ -316,7 +316,10 @@ def neglected_class(rows: CalibrationSet, threshold: float, class_accuracy: Clas
     if len(by_class) != 2:
         return reason and f"{reason} Improve the model."
     if not reason and class_accuracy is None:
-        answers = rows.answered(threshold).by_class()
+        _, accuracies, _ = rows.tally(places_of(rows.target, 2), thresholds)
+        if (accuracies >= 0.5).all(0).any():
+            return None
+        answers = rows.answered(thresholds[-1]).by_class()
         for label in np.flatnonzero(is_lost(answers)):
             reason = (
                 f"Of {by_class[label].sum():,} {('negatives', 'positives')[label]}, {answers[label].sum():,} are "

@@ -216,7 +216,7 @@ def _worst_gap(report: Report, point: SelectiveCurves, most: float) -> tuple[str
 def _check_classes(report: Report, point: SelectiveCurves, limits: Limits) -> Iterator[Check]:
     """The checks that fail where every group passes only because the model neglects a class."""
     rows, threshold = report.samples(), float(point.thresholds)
-    reason = certificate.neglected_class(rows, threshold, limits.class_accuracy)
+    reason = certificate.neglected_class(rows, point.thresholds.numpy(), limits.class_accuracy)
     if reason:
         yield Check(f"a model that beats guessing, and has each class mostly right {_when(point)}", reason, False)
     answers = rows.answered(threshold).by_class().tolist()

@@ -329,7 +329,7 @@ def _attention(group: JudgedGroup) -> tuple[int, bool, float]:
 def _who(group: JudgedGroup, found: Findings) -> str:
     """Say that this group is served worst, as firmly as the tests allow."""
     if not group.kept:
-        return f"The model serves {group.name} worst: it answers none of these {group.rows:,} rows."
+        return f"The model's worst served group is {group.name}: it answers none of these {group.rows:,} rows."
     if np.isnan(group.others):
         return f"For {group.name}, {percent(group.accuracy)} of the answers are right. There are no others to compare."
     own, others = percent(group.accuracy), percent(group.others)
@@ -337,7 +337,7 @@ def _who(group: JudgedGroup, found: Findings) -> str:
     if found.is_weighted:
         rates += " (weighted by the group sizes you gave)"
     if group.is_behind:
-        return f"The model serves {group.name} worst: {rates}."
+        return f"The model's worst served group is {group.name}: {rates}."
     if group.has_finding:
         return f"Abstaining serves {group.name} worst, though the model is not clearly less accurate for it: {rates}."
     return f"No group is shown to be served worse than the rest. The model's weakest group is {group.name}: {rates}."

@@ -203,3 +203,11 @@ def test_the_nih_models_that_find_next_to_no_one(real_data, finding, accuracy):
     certificate = report.certify(accuracy=accuracy)
     assert not certificate.certified and "the ranking is good" in certificate.message
     assert report.triage(missed=0.2, false_alarms=0.2).certified
+
+
+def test_a_class_that_only_full_coverage_loses_does_not_hide_the_group_that_blocks():
+    rows = torch.arange(6000)
+    target = (rows % 3 == 0).long()
+    logits = torch.where(target == 1, torch.where(rows % 5 < 2, 5.0, -0.1), -3.0) * (1 + rows / 6000)
+    certificate = evaluate(logits, target, (rows < 8).long()).certify(accuracy=0.9)
+    assert (certificate.certified, certificate.blocking_group, certificate.more_data_could_help) == (False, 1, True)
