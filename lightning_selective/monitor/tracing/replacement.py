@@ -92,7 +92,7 @@ class LossReplacement:
         (factors,) = torch.autograd.grad(terms, elements, torch.ones_like(terms), retain_graph=True)
         divisor = terms.numel() if "Mean" in type(result.grad_fn).__name__ else 1
         weighted = elements.masked_fill(factors == 0, 0.0) * factors
-        return self._replace_loss(weighted, divisor, factors.float(), terms.numel())
+        return self._replace_loss(weighted, divisor, factors.abs().float(), terms.numel())
 
     def _replace_loss(
         self, elements: Tensor, divisor: int | None, factors: Tensor | None = None, num_terms: int = 0
@@ -124,9 +124,9 @@ class LossReplacement:
         if factors is not None:
             total = factors.sum().clamp_min(1e-12)
             if factors.ndim == 1:  # In the mean of a row's tokens, each counts as its share of the row.
-                counted = counted * torch.where(is_by_row, factors.abs() * (num_terms / total).clamp_min(1), 1)
+                counted = counted * torch.where(is_by_row, factors * (num_terms / total).clamp_min(1), 1)
             # A division before the sum, as in `(losses / n).sum()`, must not slow DRO's update either.
-            shrinkage = (total.clamp_min(divisor) / (counted.sum() * scale)).clamp_max(1)
+            shrinkage = (total.clamp_min(divisor or 1) / (counted.sum() * scale)).clamp_max(1)
             elements, scale = elements / shrinkage, scale * shrinkage
 
         weight = self._arguments.get("weight")
