@@ -38,7 +38,7 @@ def from_arguments(
 
     If ``classes`` is given, ``preds`` are class ids. If it is `NO_CLASSES`, ``preds`` and ``target`` are ``correct``.
     """
-    name = "correct" if classes == NO_CLASSES else "target"
+    name, like_name = ("correct", "correct") if classes == NO_CLASSES else ("target", "preds")
     inputs.check_tensor(name, target)
     if classes is None:
         inputs.check_preds(preds)
@@ -50,14 +50,12 @@ def from_arguments(
                 f"got {list(preds.shape)} and {list(target.shape)}."
             )
     if target.ndim != 1 and (classes or task.labels is None):
-        raise ValueError(
-            f"`{name}` must have shape [N], got {list(target.shape)}. For a multi-label task, name its columns with "
-            "`labels`. For a one-hot target, pass target.argmax(1)."
-        )
+        advice = " For a multi-label task, name its columns with `labels`. For a one-hot target, pass target.argmax(1)."
+        raise ValueError(f"`{name}` must have shape [N], got {list(target.shape)}.{'' if classes else advice}")
     for column_name, column in ((name, target), ("confidence", confidence)):
         if column is not None:
             is_per_label = target.ndim == 2 and getattr(column, "shape", None) == target.shape
-            inputs.check_column(column_name, column[:, 0] if is_per_label else column, preds)
+            inputs.check_column(column_name, column[:, 0] if is_per_label else column, preds, like_name)
     if clusters is not None:
         if task.cluster is not None or not task.exact:
             raise ValueError("`clusters` needs exact=True, and a Groups without a `cluster` of its own. Leave it out.")
@@ -81,12 +79,14 @@ def _group_columns(scheme: Groups, groups: Any, preds: Tensor) -> dict[Key, Tens
         return {}
     if groups is None:
         raise TypeError(f"`groups` is missing: there are {len(scheme.names)} groups, so pass each row's.")
+    if len(scheme.keys) > 1 and not is_table(groups):
+        raise ValueError(f"`groups` must be a dict or a DataFrame with the columns {list(scheme.keys)}.")
     given = columns_of(groups if is_table(groups) else {scheme.keys[0]: groups}, scheme.keys)
     columns = {key: to_device(scheme.to_tensor(key, given[key]), preds.device) for key in scheme.keys}
     for key, column in columns.items():
         if scheme.row_shape(column) != preds.shape[:1]:
             raise ValueError(
-                f"`groups` must have one entry for each of the {len(preds)} rows of `preds`, or be boolean of shape "
+                f"`groups` must have one entry for each of the {len(preds)} rows, or be boolean of shape "
                 f"[{len(preds)}, {len(scheme.names)}], but {key!r} has shape {list(column.shape)}."
             )
     return columns

@@ -18,10 +18,11 @@ from lightning_selective.functional.rates import check_sample_weight
 FORMAT, VERSION = "lightning_selective.DerivedClassifier", 1
 CONSTRAINTS = ("none", "single_threshold", "demographic_parity", "equal_opportunity", "equalized_odds")
 _RATES = ["fpr", "tpr", "selection_rate"]
-_POINT = [*_RATES, "cost", "threshold", "highest_refused"]  # the fields of a point on an ROC curve
+_POINT = [(name, float) for name in (*_RATES, "cost", "threshold", "highest_refused")]  # a point on an ROC curve
 _EQUALIZED = {"demographic_parity": ["selection_rate"], "equal_opportunity": ["tpr"], "equalized_odds": ["tpr", "fpr"]}
 _OPTIONS = ("constraint", "cost_fp", "cost_fn", "tolerance")
 _DRAWN_POINTS = 200
+_Points = Any  # a NumPy record array with the fields of `_POINT`
 
 
 class GroupRule(NamedTuple):
@@ -111,7 +112,7 @@ class DerivedClassifier:
         self.expected_cost = float(cost / rows.weight.sum())
         return self
 
-    def _roc_curve(self, score: np.ndarray, target: np.ndarray, weight: np.ndarray) -> np.recarray:
+    def _roc_curve(self, score: np.ndarray, target: np.ndarray, weight: np.ndarray) -> _Points:
         """List every rule "decide 1 above the threshold", from the highest threshold down, with its rates and cost.
 
         A rate is NaN if there is nothing to divide by.
@@ -125,7 +126,7 @@ class DerivedClassifier:
         positives = np.bincount(ranks + 1, weight * (target == 1)).cumsum()
         rates = [mass / (mass[-1] or np.nan) for mass in (negatives, positives, negatives + positives)]
         cost = self.cost_fp * negatives + self.cost_fn * (positives[-1] - positives)
-        return np.rec.fromarrays([*rates, cost, threshold, lower], names=_POINT)
+        return np.rec.fromarrays([*rates, cost, threshold, lower], dtype=_POINT)
 
     def _check_fitted(self) -> None:
         if not self.rules:
@@ -218,7 +219,7 @@ def _as_table(scores: Tensor, groups: Tensor) -> pd.DataFrame:
     return pd.DataFrame({"score": finite, "group": options.to_numpy(groups.long())})
 
 
-def _hull(curve: np.recarray) -> np.recarray:
+def _hull(curve: _Points) -> _Points:
     """Keep the corners of an ROC curve's convex hull, in order: along the top, then back along the bottom.
 
     Isotonic regression of the curve's slope merges exactly those steps that lie inside the hull.
@@ -230,7 +231,7 @@ def _hull(curve: np.recarray) -> np.recarray:
     return curve[moving[np.append(top, bottom[-2:0:-1])]]
 
 
-def _best_chances(candidates: list[np.recarray], equalized: list[str], tolerance: float) -> list[np.ndarray]:
+def _best_chances(candidates: list[_Points], equalized: list[str], tolerance: float) -> list[np.ndarray]:
     """Solve the linear programme for the chances of each group's candidates, which are ROC points.
 
     Besides the chances, there is a variable for each rate: the lower end of a window that is ``tolerance`` wide.
