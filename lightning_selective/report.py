@@ -194,6 +194,8 @@ class Report:
         If every promise holds, the chance that any is called broken is at most the rule's ``delta``. Groups and labels
         match by name. Rows that were read in another way than the certified ones are refused.
         """
+        if not isinstance(rule, Certificate | Triage):
+            raise TypeError(f"`rule` must be a Certificate or a Triage, got {rule!r}. Their `load` reads a file.")
         return check_promises(rule, self.evidence(rule.label if self.labels else None))
 
     def find_groups(
