@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from lightning_selective import Groups, Report, evaluate
-from lightning_selective.cli.rows import UNLABELLED, Rows, canonical, categories, shares
+from lightning_selective.cli.rows import Rows, canonical, categories, shares
 from lightning_selective.functional.confidence import not_probabilities
 from lightning_selective.monitor import arrays
 from lightning_selective.tables import DataError, Table, fold
@@ -157,7 +157,8 @@ def _class_ids(labels: pd.Index, arguments: Namespace, count: int) -> np.ndarray
     known = pd.Index([fold(canonical(name)) for name in arguments.classes])
     if not known.is_unique:
         raise DataError(f"--classes must list different labels, but it lists {arguments.classes}.")
-    if not known.str.isdecimal().all():
+    # Numbers in an order of their own may say which label each numbered output of the model stands for.
+    if known.is_monotonic_increasing or not known.str.isdecimal().all():
         arrays.check_pairs(arguments.scores, arguments.classes, "--classes")
     return known.get_indexer(labels.map(fold))
 
@@ -171,7 +172,7 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
     predicted = categories(rows.output, *arguments.prediction)
     _note_twins(name, truth)
     unpredicted = truth.categories.difference(predicted.categories)
-    marks = {"-100", *unpredicted[unpredicted.str.lower().isin(UNLABELLED)]} - set(arguments.classes)
+    marks = {"-100", *unpredicted[unpredicted.str.lower().isin(arrays.UNLABELLED)]} - set(arguments.classes)
     problem = "may mark a row without a label. If so, pass --skip-unlabelled. If it is a class, list it in --classes"
     rows.truth.require(~truth.isin(marks), name, problem)
 
@@ -181,6 +182,9 @@ def _predicted_classes(rows: Rows, arguments: Namespace) -> tuple[Any, Any, list
     if len(arguments.classes) <= 2 and sorted(ids) == [0, 1]:
         classes = list(values[ids.argsort()])
         return predicted.set_categories(classes).codes, truth.set_categories(classes).codes, classes
+    if arguments.classes:  # `--class-accuracy` follows their order
+        ids = _class_ids(truth.categories, arguments, 2)
+        truth = truth.reorder_categories(truth.categories[ids.argsort()])
     *_, classes = arrays.number_predicted_classes(predicted, truth, None)
     return predicted, truth, classes
 

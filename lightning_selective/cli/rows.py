@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_selective.groups.cells import TRUTH_WORDS
+from lightning_selective.monitor.arrays import UNLABELLED
 from lightning_selective.tables.table import PRINTED, DataError, Table
-
-UNLABELLED = ("-1", "-1.0", "-100", "?", "-", "na", "n/a", "nan", "null", "unknown", "unlabelled", "unlabeled")
 
 
 class Rows:

@@ -19,6 +19,8 @@ from lightning_selective.functional.options import check_unmasked
 from lightning_selective.functional.tensors import wide_float
 from lightning_selective.groups import cells
 
+UNLABELLED = ("-1", "-1.0", "-100", "?", "-", "na", "n/a", "nan", "null", "unknown", "unlabelled", "unlabeled")
+"""What people write in place of a label."""
 _CLASS_0, _CLASS_1 = "no|false|negative|neg", "yes|true|positive|pos"
 
 
@@ -69,6 +71,7 @@ def read_outputs(
     """
     if labels is not None:
         preds, target = _in_label_order(preds, labels), _in_label_order(target, labels)
+        check_pairs(_names_of(preds), _names_of(target), "`target`")
     truth = _tensor_or_text(target)
     if isinstance(preds, list | tuple):
         preds = _find_scores(preds, truth)
@@ -146,11 +149,20 @@ def number_predicted_classes(preds: Any, target: Any, ignore_index: int | None) 
     """Return each row's predicted and true class, and the classes' names.
 
     Only 0 and 1, or false and true, say which class is the positive one. Such predictions become logits of one size.
+    The classes are sorted, unless the target is a `pandas.Categorical`, which lists them.
     """
     predicted, true = cells.distinct(preds), cells.distinct(target)
     if None in predicted.values:
         raise BadValuesError("`preds` has missing values. Give every row a class, or drop those that have none.")
     labels = cells.sorted_values([value for value in true.values if value != ignore_index])
+    marks = [label for label in labels if label not in predicted.values and str(label).lower() in UNLABELLED]
+    if isinstance(target, pd.Categorical):
+        labels.sort(key=list(map(cells.plain, target.categories)).index)
+    elif marks:
+        raise BadValuesError(
+            f"`target` has the value {marks[0]!r}, which may mark a row without a label. If so, make it NaN. If it is "
+            "a class, pass pandas.Categorical(target)."
+        )
     strays = cells.sorted_values(list(set(predicted.values) - set(labels)))
     ids: dict = {value: cells.as_number(value) for value in labels + strays}
     is_zero_or_one = set(ids.values()) <= {0, 1}
@@ -185,14 +197,16 @@ def _check_one_coding(predicted: list[Any], labels: list[Any], strays: list[Any]
 def _phrase(name: str) -> str:
     """Return a name's words in lower case, with spaces around each, so that whole words can be looked for.
 
-    It is split at marks, digits and capitals. A minus sign at the start is kept, so that −1 is never taken for 1.
+    It is split at marks, digits and capitals. A sign that joins no words is kept, as in "p_-1" or "ER+".
     """
-    words = re.findall(r"^-|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
+    words = re.findall(r"(?<![^\W_])-\d+|[+-](?![^\W_])|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
     return f" {' '.join(words).casefold()} "
 
 
 def _own_parts(names: Iterable[str]) -> list[str]:
-    """Return each name without the start and the end that all of them have, even where no word ends.
+    """Return each name without the start and the end that all of them have.
+
+    A word is cut only where they share four letters of it or more, and a number never.
 
     Examples:
         >>> _own_parts(["prob_Mass", "prob_Pleural_Effusion"]), _own_parts(["catlogit", "birdlogit"])
@@ -200,7 +214,7 @@ def _own_parts(names: Iterable[str]) -> list[str]:
     """
     parts = list(map(_phrase, names))
     for _ in ("start", "end"):  # each pass turns the names around
-        shared = os.path.commonprefix(parts)  # noqa: RUF071
+        shared = re.sub(r"(?<= )(\S{1,3}|[\d-]+)$", "", os.path.commonprefix(parts))  # noqa: RUF071
         parts = [part.removeprefix(shared)[::-1] for part in parts]
     return list(map(str.strip, parts))
 
@@ -248,6 +262,8 @@ def _find_columns(labels: list[str], columns: list[str]) -> np.ndarray:
         for matches in (contains, ends, parts == phrase.strip(), phrases == phrase, names == label):
             if matches.sum() == 1:
                 found[at] = matches.argmax()
+    if len(set(found)) < len(set(map(str.casefold, labels))):  # two classes cannot have one column
+        found[pd.Index(found).duplicated(keep=False)] = np.nan
     return found
 
 
@@ -260,7 +276,7 @@ def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None
         if own.isdecimal() and set(parts) != set(own_parts):  # one side counts from 0, and the other from 1
             continue
         sought = own if len(own) > 2 else f" {own} "  # a long name counts even within a word, as in "probmass"
-        named = [name for name, part in zip(scores, parts, strict=True) if sought in f" {part} "]
+        named = [name for name, part in zip(scores, parts, strict=True) if sought in f" {part} {_phrase(name)}"]
         if own and named and score not in named:
             raise ValueError(
                 f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {score!r}, and "
@@ -270,7 +286,7 @@ def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None
 
 def check_lone_column(column: str, preds: Any, target: Any, class_0: str, advice: str) -> None:
     """Raise if a lone score is that of class 0. A name is not enough, as a model's only output may be ``logit_0``."""
-    if not re.search(rf"(?<!\d)(0|{_CLASS_0}|{_phrase(class_0).strip()}) ", _phrase(column)):
+    if not re.search(rf"(?<!\d)(0|{_CLASS_0}|{re.escape(_phrase(class_0).strip())}) ", _phrase(column)):
         return
     scores, truth = torch.as_tensor(preds).float().clamp(-1e9, 1e9), torch.as_tensor(target)
     if scores[truth >= 0.5].mean() < scores[(truth >= 0) & (truth < 0.5)].mean():

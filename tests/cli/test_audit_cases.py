@@ -211,3 +211,51 @@ def test_a_page_at_a_url():
     assert b"No result" in memory.cat_file(url) and memory.cat_file(f"{url}.old") == page
     assert main(["audit", "rows", *FLAGS, "--html", "nowhere://page.html"]) == 2
     assert os.listdir() == ["rows"]
+
+
+TRUTH = np.arange(40) % 2
+LOGIT = np.linspace(1, 3, 40) * (2 * TRUTH - 1)
+
+
+@pytest.mark.parametrize("names", ["-1 1", "1 10", "0 1", "ER- ER+", "cat car", "other car", "male female"])
+@pytest.mark.parametrize("prefix", ["p_", "prob_mean_"])
+def test_names_that_are_nearly_alike_still_give_the_order(audit, names, prefix):
+    labels = names.split()
+    columns = [prefix + label for label in labels]
+    scores = pd.DataFrame(dict(zip(columns, [-LOGIT, LOGIT], strict=True)))
+    truth = pd.DataFrame({f"y_{label}": at == TRUTH for at, label in enumerate(labels)})
+    frame = scores.join(truth).assign(y=np.take(labels, TRUTH))
+    for flags in (f"--target y --classes {names}", f"--labels {' '.join(truth)}"):
+        assert audit(frame, f"--logits {columns[0]} {columns[1]} {flags}")["accuracy"][0] == 1
+        assert "contradicts" in audit(frame, f"--logits {columns[1]} {columns[0]} {flags}", 2)
+    assert evaluate(scores, frame.y).curves.accuracy[0] == 1
+    for given in (labels, ["first", "second"]):
+        assert evaluate(scores, truth, labels=given).curves.accuracy[0] == 1
+        with pytest.raises(ValueError, match="contradicts"):
+            evaluate(scores[columns[::-1]], truth, labels=given)
+
+
+def test_two_classes_never_share_a_score_column(audit):
+    frame = pd.DataFrame({"p_c": -LOGIT, "p_sharp": LOGIT, "y": np.take(["C", "C#"], TRUTH)})
+    assert "--classes" in audit(frame, "--logits p_c p_sharp --target y", 2)
+    with pytest.raises(TypeError, match="names no column"):
+        evaluate(frame[["p_c", "p_sharp"]], frame.y)
+
+
+def test_predicted_classes_keep_their_order(audit):
+    flags = "--prediction said --confidence sure --target y"
+    frame = pd.DataFrame({"y": np.arange(48) % 12, "said": np.arange(48) % 12, "sure": np.linspace(0, 1, 48)})
+    own = evaluate(frame.said, frame.y, confidence=frame.sure)
+    assert audit(frame, flags)["group_names"] == list(own.group_names) == [f"class {at}" for at in range(12)]
+    grades = np.take(["low", "mid", "high"], frame.y % 3)
+    report = audit(frame.assign(y=grades, said=grades), f"{flags} --classes low mid high")
+    assert report["group_names"] == ["class low", "class mid", "class high"]
+
+
+@pytest.mark.parametrize("target", [[0, 1, 2, 2, -1], ["0", "1", "2", "2", "?"]])
+def test_evaluate_never_counts_a_mark_as_a_label(target):
+    said, sure = [*target[:4], target[0]], [5, 4, 3, 2, 1]
+    with pytest.raises(ValueError, match="without a label"):
+        evaluate(said, target, confidence=sure)
+    assert evaluate(said, [*target[:4], None], confidence=sure).curves.accuracy[0] == 1
+    assert evaluate(said, pd.Categorical(target), confidence=sure).curves.accuracy[0] == pytest.approx(0.8)
