@@ -28,7 +28,7 @@ from lightning_selective.functional.ranking import Ranking, row_mass
 from lightning_selective.functional.rates import CRITERIA
 from lightning_selective.functional.rows import Rows, cluster_codes, no_rows
 from lightning_selective.judge import verdicts
-from lightning_selective.judge.comparison import Comparison, check_same_order, compare
+from lightning_selective.judge.comparison import Comparison, Point, check_same_order, compare
 from lightning_selective.task import Task
 from lightning_selective.text import printable
 
@@ -237,8 +237,8 @@ class Report:
         if refusal:
             raise ValueError(refusal)
         check_same_order(self.table, baseline.table)
-        thresholds = [each._of_label(label).threshold_at(coverage) for each in (self, baseline)]
-        return compare(*rows, thresholds, coverage, delta)
+        points = [each._of_label(label).point_at(coverage) for each in (self, baseline)]
+        return compare(*rows, points, coverage, delta)
 
     def scalars(self) -> dict[str, float]:
         """The keys that the callback logs, without their prefix, such as ``"worst_group_accuracy_cov80"``."""
@@ -479,11 +479,16 @@ class Report:
         ranking = Ranking(self._rows(), len(self.group_names))
         return curves_from_ranking(ranking, coverages, weights, binary=self.has_positives, min_rows=min_rows)
 
+    def point_at(self, coverage: float) -> Point:
+        """Curves that start at full coverage and have this one, and its place in them."""
+        if coverage in self.task.coverages:
+            return self.curves, self.task.coverages.index(coverage)
+        return self.curves_at((1.0, coverage)), 1
+
     def threshold_at(self, coverage: float) -> float:
         """The least confidence that is answered at this coverage."""
-        if coverage in self.task.coverages:
-            return float(self.curves.thresholds[self.task.coverages.index(coverage)])
-        return float(self.curves_at((coverage,)).thresholds[0])
+        curves, at = self.point_at(coverage)
+        return float(curves.thresholds[at])
 
     def score_keys(self) -> Tensor:
         """A hash of each counted row's class and confidence, to know the rows again by. It is of the first label."""

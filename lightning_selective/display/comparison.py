@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from lightning_selective.display.summary import Comparison
+from lightning_selective.functional.curves import curves_from_ranking
+from lightning_selective.functional.ranking import Ranking
+from lightning_selective.functional.rows import Rows
 from lightning_selective.judge import comparison
 from lightning_selective.judge.verdicts import ALPHA
 from lightning_selective.text import align, labelled, percent, printable
@@ -87,12 +90,15 @@ def _accuracies(models: list[Report], classes: list[str], coverage: float) -> li
 
 def _by_class(after: Report, before: Report, names: list[str], coverage: float) -> comparison.Comparison:
     """The same comparison with the classes as its groups, as a gain for every group can hide the loss of a class."""
-    new, baseline = (
-        rows._replace(group=rows.target, members=None, group_names=names)
-        for rows in (after.samples(), before.samples())
-    )
-    thresholds = after.threshold_at(coverage), before.threshold_at(coverage)
-    return comparison.compare(new, baseline, thresholds, coverage, ALPHA)
+    rows, points = [], []
+    for model in (after, before):
+        samples = model.samples()
+        rows.append(samples._replace(group=samples.target, members=None, group_names=names))
+        kept = samples.answered(model.threshold_at(coverage))
+        clusters = None if kept.cluster is None else torch.tensor(kept.cluster)
+        packed = Rows(torch.tensor(kept.confidence), torch.tensor(4 * kept.target + kept.is_correct), None, clusters)
+        points.append((curves_from_ranking(Ranking(packed, len(names)), (1.0,), None, binary=False), 0))
+    return comparison.compare(rows[0], rows[1], points, coverage, ALPHA)
 
 
 def _fewer_answers(name: str, before: Report, after: Report, coverage: float) -> list[str]:

@@ -168,10 +168,7 @@ def group_columns(report: Report, coverage: float) -> dict[str, list[float]]:
     coverage = options.check_float("coverage", coverage, "(0, 1]")
     if report.problem:
         raise ValueError(f"There are no results. {report.problem}")
-    if coverage in report.task.coverages:
-        curves, at = report.curves, report.task.coverages.index(coverage)
-    else:
-        curves, at = report.curves_at((1.0, coverage)), 1
+    curves, at = report.point_at(coverage)
     series = {
         column: getattr(curves, field)
         for column, field in _AT_COVERAGE.items()

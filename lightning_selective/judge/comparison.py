@@ -14,14 +14,14 @@ from pandas.api.types import infer_dtype
 from scipy.sparse import csr_array
 from scipy.special import ndtri
 
-from lightning_selective.functional.clusters import accuracy_design_effect, cluster_moments
-from lightning_selective.functional.curves import wilson_interval
-from lightning_selective.functional.rows import Rows, first_slot
+from lightning_selective.functional.curves import SelectiveCurves, wilson_interval
 from lightning_selective.text import group_name, listing, percent, printable
 
 if TYPE_CHECKING:
     from lightning_selective.certify.calibration import CalibrationSet
 
+Point = tuple[SelectiveCurves, int]
+"""Curves, and the place of one coverage in them."""
 _MOST_SENTENCES = 5  # about the groups that lose, and as many about those that gain
 _FACTS = {
     "size": "numbers of rows",
@@ -150,10 +150,10 @@ class _Estimate:
             one.
     """
 
-    def __init__(self, rows: CalibrationSet, row: np.ndarray, group: np.ndarray, threshold: float, z: float) -> None:
+    def __init__(self, rows: CalibrationSet, row: np.ndarray, group: np.ndarray, point: Point, z: float) -> None:
+        curves, at = point
         num_groups = len(rows.group_names)
-        is_kept = rows.confidence >= threshold
-        kept = np.flatnonzero(is_kept[row])
+        kept = np.flatnonzero((rows.confidence >= float(curves.thresholds[at]))[row])
         row, group = row[kept], group[kept]
         outcome = 2 * group + rows.is_correct[row]
         wrong, correct = np.bincount(outcome, minlength=2 * num_groups).reshape(-1, 2).T.astype(float)
@@ -163,16 +163,23 @@ class _Estimate:
         # This multiple of the residual changes no cosine. It is a whole number, so what cancels leaves no error.
         residual = np.column_stack([-correct, wrong]).take(outcome)
         unit = row
-        if rows.cluster is not None:  # the design effect is the one that widens the curves' intervals
-            cell = np.where(is_kept, 4 * rows.group + rows.is_correct, first_slot(num_groups))
-            columns = rows.confidence, cell, rows.members, rows.cluster
-            packed = Rows(*(column if column is None else torch.from_numpy(column) for column in columns))  # type: ignore[arg-type]
-            moments = cluster_moments(packed, np.array(0), num_groups, 1)[0]
-            unit, size = rows.cluster[row], size / accuracy_design_effect(moments)[:-1, 0].numpy()
+        if rows.cluster is not None:
+            unit, size = rows.cluster[row], _effective_sizes(curves, at)
         self.residuals = csr_array((residual, (unit, group)), (rows.size, num_groups))  # which sums each cluster
         self.norm = np.sqrt(np.bincount(self.residuals.indices, self.residuals.data**2, num_groups))
         ends = np.stack(wilson_interval(torch.from_numpy(accuracy), torch.from_numpy(size), z))
         self.reach = abs(ends - accuracy)
+
+
+def _effective_sizes(curves: SelectiveCurves, at: int) -> np.ndarray:
+    """Return how many independent rows each group's answers are worth, as its 95% interval on the curves says.
+
+    Both ends ``e`` of a Wilson interval solve ``n · (e − accuracy)² = z² · e · (1 − e)``. The sum of the two equations
+    holds also where an end is 0 or 1.
+    """
+    ends = torch.stack([curves.group_accuracy_low, curves.group_accuracy_high])[..., at].double().numpy()
+    distances = ends - curves.group_accuracy[:, at].numpy()
+    return ndtri(0.975) ** 2 * (ends * (1 - ends)).sum(0) / (distances**2).sum(0)
 
 
 def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
@@ -186,16 +193,16 @@ def _memberships(rows: CalibrationSet) -> tuple[np.ndarray, np.ndarray]:
 
 @np.errstate(divide="ignore", invalid="ignore")  # a group without answers is NaN throughout
 def compare(
-    new: CalibrationSet, baseline: CalibrationSet, thresholds: Sequence[float], coverage: float, delta: float
+    new: CalibrationSet, baseline: CalibrationSet, points: Sequence[Point], coverage: float, delta: float
 ) -> Comparison:
-    """Compare each group's accuracy among the rows that reach ``thresholds``: the new model's, then the baseline's."""
+    """Compare each group's accuracy among the rows kept at the ``points``: the new model's, then the baseline's."""
     _check_same_rows(new, baseline)
     groups = np.arange(len(new.group_names))
     is_judged = ~np.isin(groups, [*new.exempt, *baseline.exempt])
     z = -ndtri(delta / 2 / max(1, is_judged.sum()))
     row, group = _memberships(new)
-    after = _Estimate(new, row, group, thresholds[0], z)
-    before = _Estimate(baseline, row, group, thresholds[1], z)
+    after = _Estimate(new, row, group, points[0], z)
+    before = _Estimate(baseline, row, group, points[1], z)
     products = after.residuals.T @ before.residuals
 
     def interval(*pairs: ArrayLike) -> np.ndarray:
