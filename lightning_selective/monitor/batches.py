@@ -119,7 +119,7 @@ class BatchFollower:
         if stage in self._settings.tables:
             table = self.table(stage, stage_loaders, index)
             if note is not None and note.is_in_order:
-                rows = torch.as_tensor(note.rows)
+                rows = torch.as_tensor(note.rows, dtype=torch.int64)
                 columns = {key: column[rows] for key, column in table.items()}
                 if table.metadata is not None and stage != "train":
                     columns[TABLE_ROW] = rows
