@@ -63,7 +63,7 @@ class Task(NamedTuple):
         return cls(
             scheme,
             options.check_coverages(every, size),
-            options.check_group_weights(group_weights, size),
+            options.check_group_weights(group_weights, size, scheme.names),
             exact,
             names,
             tuple(map(options.check_decision_threshold, thresholds)),

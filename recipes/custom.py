@@ -38,8 +38,8 @@ def read_values(rows: Table, column: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's position among the column's sorted values, and their names. 2 and 2.0 are one value."""
     cells = rows.text(column).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
     names = sorted(cells.unique())
-    marks = [name for name in names if name.lower() in ("na", "nan", "n/a", "null")]
-    if pd.to_numeric(pd.Series(names), errors="coerce").isna().sum() == len(marks):  # the others are numbers
+    marks = [name for name in names if name.lower() in ("na", "nan", "n/a", "null", "?", "-100")]
+    if pd.notna(pd.to_numeric([name for name in names if name not in marks], errors="coerce")).all():
         rows.require(~cells.isin(marks), column, "is a missing value. Fill it in or remove the row")
         names.sort(key=float)
     return pd.Index(names).get_indexer(cells).astype(np.int64), tuple(names)

@@ -117,6 +117,7 @@ def test_a_number_is_one_value_however_it_is_written(table):
         ("topic", "", "missing value"),
         ("topic", "sprot", "class without training rows"),
         ("site", "NaN", "missing value"),
+        ("site", "-100", "missing value"),
         ("part", "holdout", "not one of train"),
         ("patient", "p0", "in another split"),
         ("path", "./0.png", "in another split"),

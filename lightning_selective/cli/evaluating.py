@@ -118,17 +118,16 @@ def _numeric_truth(rows: Rows, arguments: Namespace) -> tuple[np.ndarray, list[s
     arrays.check_pairs(arguments.scores, columns, "The truth")
     truth = rows.shares_of_truth(columns)
     positions = list(map(str, range(truth.shape[1])))
-    is_marked = truth >= 0.5
-    is_one_hot = is_marked.sum(1) == 1
     if arguments.labels and len(columns) == len(positions):
         return truth, columns, ["0", "1"]
-    if len(columns) == 1 and (arguments.labels or not is_one_hot.all()):
+    if arguments.labels and len(columns) == 1:
         return truth, arguments.classes or [f"{columns[0]} {position}" for position in positions], ["0", "1"]
     problem = (
         "is in a row where --target does not mark exactly one class. For a multi-label task use --labels, or leave "
         "such rows out with --skip-unlabelled"
     )
-    rows.truth.require(is_one_hot, columns[0], problem)
+    is_marked = truth >= 0.5
+    rows.truth.require(is_marked.sum(1) == 1, columns[0], problem)
     return is_marked.argmax(1), None, columns if len(columns) > 1 else positions
 
 

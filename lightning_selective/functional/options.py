@@ -1,6 +1,7 @@
 """Checks of options. Each returns the option in the one form that the rest of the package uses."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
@@ -116,8 +117,13 @@ def _undo_float32(value: float) -> float:
     return simple if math.isclose(simple, value, rel_tol=3e-7) else value
 
 
-def check_per_group(name: str, values: Any, num_groups: int) -> tuple[float, ...]:
+def check_per_group(name: str, values: Any, num_groups: int, group_names: Sequence[str] = ()) -> tuple[float, ...]:
     """Check one finite, non-negative number per group, not all zero."""
+    if hasattr(values, "iloc"):  # as from `value_counts`, which sorts by size
+        for groups in (range(num_groups), group_names):
+            own, index = ([re.sub("^(group |.*=)", "", str(key)) for key in keys] for keys in (groups, values.index))
+            if own != index and sorted(own) == sorted(index):
+                raise ValueError(f"`{name}` is read by position, so its index must have the order {own[:10]}.")
     array = _vector(name, values)
     if len(array) != num_groups:
         raise ValueError(f"`{name}` must have one entry for each of the {num_groups} groups, got {len(array)}.")
@@ -126,11 +132,11 @@ def check_per_group(name: str, values: Any, num_groups: int) -> tuple[float, ...
     return tuple(map(float, array))
 
 
-def check_group_weights(group_weights: Any, num_groups: int) -> tuple[float, ...] | None:
+def check_group_weights(group_weights: Any, num_groups: int, names: Sequence[str] = ()) -> tuple[float, ...] | None:
     """Return the weights as shares that sum to 1."""
     if group_weights is None:
         return None
-    weights = check_per_group("group_weights", group_weights, num_groups)
+    weights = check_per_group("group_weights", group_weights, num_groups, names)
     total = math.fsum(weights)
     return tuple(weight / total for weight in weights)
 

@@ -65,14 +65,15 @@ def _is_whole(item: Any) -> bool:
 
 
 def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
-    """Read each column as numbers, unless that would merge values (long ids, 1.1 and 1.10) or they name groups."""
+    """Read each column as numbers, unless that merges values (long ids, 1.1 and 1.10) or they are listed as text."""
     file = files.Table(path, list(map(str, scheme.keys)))
     names = file.other_columns([])
     file.read(names, optional=names)
     columns = {}
     for name in names:
         text, values = file.text(name, allow_blank=True), file.numbers_or_text(name)
-        is_text = len(pd.unique(values)) != text.nunique() or text.isin(scheme.names).all()
+        is_listed = text.isin(["", *scheme.names, *scheme.attributes.get(name, ())]).all()
+        is_text = is_listed or values.ndim > 1 or len(pd.unique(values)) != text.nunique()
         columns[name] = text if is_text else values
     return columns
 

@@ -203,10 +203,8 @@ def _phrase(name: str) -> str:
     return f" {' '.join(words).casefold()} "
 
 
-def _own_parts(names: Iterable[str]) -> list[str]:
-    """Return each name without the start and the end that all of them have.
-
-    A word is cut only where they share four letters of it or more, and a number never.
+def _own_parts(names: Iterable[str], whole_words: bool = False) -> list[str]:
+    """Return each name without the start and the end that all of them have: any letters, or only ``whole_words``.
 
     Examples:
         >>> _own_parts(["prob_Mass", "prob_Pleural_Effusion"]), _own_parts(["catlogit", "birdlogit"])
@@ -214,7 +212,9 @@ def _own_parts(names: Iterable[str]) -> list[str]:
     """
     parts = list(map(_phrase, names))
     for _ in ("start", "end"):  # each pass turns the names around
-        shared = re.sub(r"(?<= )(\S{1,3}|[\d-]+)$", "", os.path.commonprefix(parts))  # noqa: RUF071
+        shared = os.path.commonprefix(parts)  # noqa: RUF071
+        if whole_words:
+            shared = shared[: shared.rfind(" ") + 1]
         parts = [part.removeprefix(shared)[::-1] for part in parts]
     return list(map(str.strip, parts))
 
@@ -234,7 +234,7 @@ def class_ids(labels: list[str], columns: list[str], count: int, remedy: str) ->
     by_number = pd.to_numeric([words.get(label.casefold(), label) for label in labels], errors="coerce")
     # Words become digits even inside a name, so that "probyes" and "probno" differ as "prob1" and "prob0" do.
     with_digits = [re.sub(_CLASS_0, "0", re.sub(_CLASS_1, "1", name.casefold())) for name in columns]
-    numbers = pd.to_numeric(_own_parts(with_digits), errors="coerce")
+    numbers = pd.to_numeric(_own_parts(with_digits, whole_words=True), errors="coerce")
     if not np.isnan(numbers).any() and any(np.diff(numbers) < 0):
         ordered = " ".join(np.take(columns, numbers.argsort()[:12]))
         raise ValueError(
@@ -271,17 +271,18 @@ def check_pairs(scores: Sequence[str], truths: Sequence[str], flag: str) -> None
     """Raise if a truth column, or a class, is named by other score columns than the one in its place."""
     if len(scores) != len(truths):
         return
-    parts, own_parts = _own_parts(scores), _own_parts(truths)
-    for score, truth, own in zip(scores, truths, own_parts, strict=True):
-        if own.isdecimal() and set(parts) != set(own_parts):  # one side counts from 0, and the other from 1
-            continue
-        sought = own if len(own) > 2 else f" {own} "  # a long name counts even within a word, as in "probmass"
-        named = [name for name, part in zip(scores, parts, strict=True) if sought in f" {part} {_phrase(name)}"]
-        if own and named and score not in named:
-            raise ValueError(
-                f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {score!r}, and "
-                f"not with {named[0]!r}. List both in the same order."
-            )
+    for whole_words in (True, False):
+        parts, own_parts = _own_parts(scores, whole_words), _own_parts(truths, whole_words)
+        for score, truth, own in zip(scores, truths, own_parts, strict=True):
+            if own.isdecimal() and set(parts) != set(own_parts):  # one side counts from 0, and the other from 1
+                continue
+            sought = own if len(own) > 2 else f" {own} "  # a long name counts within a word, as in "probmass"
+            named = [name for name, part in zip(scores, parts, strict=True) if sought in f" {part} "]
+            if own and named and score not in named:
+                raise ValueError(
+                    f"{flag} contradicts the names of the score columns: {truth!r} would be paired with {score!r}, and "
+                    f"not with {named[0]!r}. List both in the same order."
+                )
 
 
 def check_lone_column(column: str, preds: Any, target: Any, class_0: str, advice: str) -> None:

@@ -4,6 +4,7 @@ A bad file raises ValueError, to which `Table` adds the file's name.
 """
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
@@ -51,7 +52,7 @@ def open_source(file: Any, suffix: str, expected: Sequence[str], quoting: bool |
     if magic == b"PAR1":
         return _read_parquet(file)
     if magic == b"PK\x03\x04":
-        return _read_npz(file)
+        return _read_npz(file, expected)
     if re.match(b"\xd0\xcf\x11\xe0|\x93NUM|\x80[\x02-\x05]", magic):
         raise ValueError("it is a spreadsheet, bare array or pickle. Save it as CSV, TSV, JSON, Parquet or .npz")
 
@@ -229,8 +230,8 @@ def _flatten(table: pa.Table) -> pa.Table:
     return table
 
 
-def _read_npz(file: Any) -> Source:
-    """Read NumPy's archive, in which each array is a column."""
+def _read_npz(file: Any, expected: Sequence[str]) -> Source:
+    """Read NumPy's archive, in which each array is a column. Other arrays, such as the classes' names, are blank."""
     archive = np.load(file, allow_pickle=False)
     if archive.files == archive.zip.namelist():  # the name of an array would have lost its ".npy"
         raise ValueError("it is a spreadsheet or an archive. Save it as CSV, TSV, JSON, Parquet or .npz")
@@ -239,7 +240,15 @@ def _read_npz(file: Any) -> Source:
         size = sum(archive.zip.filelist[position].file_size for position in positions)
         check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays")
         names = [archive.files[position] for position in positions]
-        for batch in pa.table([to_arrow(archive[name]) for name in names], names).to_batches(_BLOCK_ROWS):
+        columns = {name: to_arrow(archive[name]) for name in names if fold(name) in map(fold, expected)}
+        rows = max(map(len, columns.values()))
+        for name in set(names) - set(columns):
+            columns[name] = pa.nulls(rows)
+            with contextlib.suppress(ValueError, pa.ArrowException):  # a pickle is never opened
+                array = archive[name]
+                if array.size == rows:
+                    columns[name] = to_arrow(array.ravel())
+        for batch in pa.table([columns[name] for name in names], names).to_batches(_BLOCK_ROWS):
             yield [], batch.columns
 
     return archive.files, blocks

@@ -259,3 +259,30 @@ def test_evaluate_never_counts_a_mark_as_a_label(target):
         evaluate(said, target, confidence=sure)
     assert evaluate(said, [*target[:4], None], confidence=sure).curves.accuracy[0] == 1
     assert evaluate(said, pd.Categorical(target), confidence=sure).curves.accuracy[0] == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("odd", ["[0, 0]", "[1, 1]", "[0.5, 0.5]"])
+def test_one_odd_list_does_not_make_the_task_multi_label(audit, odd):
+    frame = pd.DataFrame({"z": "[-2, 3]", "y": ["[0, 1]", "[1, 0]", odd]})
+    error = audit(frame, "--logits z --target y", 2)
+    assert "line 4" in error and "--labels" in error
+    assert list(audit(frame, "--logits z --labels y")["labels"]) == ["y 0", "y 1"]
+
+
+@pytest.mark.parametrize("values", [["north", "south"], [0, 1], [2019, 2021]])
+def test_weights_whose_index_has_another_order_are_refused(values):
+    site = pd.Series(np.take(values, TRUTH), name="site")
+    counts = pd.Series(np.repeat(values, [1, 9])).value_counts()
+    for groups in (site, site.to_frame()):
+        with pytest.raises(ValueError, match="must have the order"):
+            evaluate(LOGIT, np.ones(40), groups, group_weights=counts)
+        report = evaluate(LOGIT, np.ones(40), groups, group_weights=counts.sort_index())
+        assert report.curves.accuracy[0] == pytest.approx(0.9)
+
+
+def test_a_search_passes_over_arrays_that_are_no_columns(audit, tmp_path):
+    others = {"classes": ["cat", "dog"], "epoch": 3, "images": np.zeros((40, 2, 2)), "paths": np.full(40, None)}
+    np.savez(tmp_path / "rows.npz", z=LOGIT, y=TRUTH, site=np.arange(40) // 20, **others)
+    for columns in ("", "site"):
+        (search,) = audit(tmp_path / "rows.npz", f"--logits z --target y --find {columns}")["found"]
+        assert "in 1 column(s)" in search["text"][0]

@@ -190,3 +190,12 @@ def test_an_assignment_takes_effect_or_raises():
     model.setup = lambda stage: setattr(callback, "dataset_groups", {"val": G})
     with pytest.raises(RuntimeError, match="before the run starts"):
         trainer(callback).validate(model, loader(X, Y), verbose=False)
+
+
+@pytest.mark.parametrize("listed", [["1", "2", "unknown"], ["[0, 40]", "[40, 90]", "unknown"]])
+def test_a_file_may_hold_listed_texts_that_look_like_numbers(listed):
+    column = [listed[0]] * 100 + [listed[1]] * 300
+    pd.DataFrame({"stage": column, "embedding": "[0.1, 0.2]"}).to_csv("val.csv", index=False)
+    callback = SelectiveCallback(groups=Groups({"stage": listed}), dataset_groups={"val": "val.csv"}, figure=False)
+    trainer(callback).validate(Model(), loader(*TEST[:2], batch_size=200), verbose=False)
+    assert callback.reports[0].curves.group_count.tolist() == [100, 300, 0]

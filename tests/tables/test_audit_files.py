@@ -78,7 +78,6 @@ ALL_RIGHT = [
     ("isbird,iscat,zcat,zbird\n1,0,-2,2\n0,0,2,2\n", "--logits zbird zcat --target isbird iscat --skip-unlabelled", 1),
     ("y,logit_0\n1,2\n0,-2\n", "--logits logit_0 --target y", 2),
     (ONE_HOT, "--probabilities p_cat p_dog p_bird --target is_cat is_dog is_bird --group site --cross-with-label", 3),
-    ('t,s\n"[1, 0, 1]","[0.9, 0.2, 0.7]"\n"[0, 1, 0]","[0.1, 0.8, 0.3]"\n', "--probabilities s --target t", 2),
     ('t,s\n"[1, 0, 1]","[0.9, 0.2, 0.7]"\n"[0, 1, 0]","[0.1, 0.8, 0.3]"\n', "--probabilities s --labels t", 2),
     ('t,s\n"[0, 0, 1]","[0.1, 0.2, 0.7]"\n"[0, 1, 0]","[0.1, 0.8, 0.1]"\n', "--probabilities s --target t", 2),
     ("# p,y,site\n0.800,1.000,0.000\n0.300,0.000,1.000\n", "--probabilities p --target y --group site", 2),
