@@ -182,7 +182,7 @@ def _is_whole(summary: Any) -> bool:
     groups = summary["groups"]
     series = [summary[key] for key in ("requested", "coverage", "accuracy", "thresholds", "lowest")]
     for group in groups:
-        series += [*(group[key] for key in GROUP_SERIES), *group["rates"].values()]
+        series += [*(group[key] for key in GROUP_SERIES), *(group["rates"][key] for key in summary["rates"])]
     (length,) = set(map(len, series))  # this raises if they differ
     return length > 0 and summary["worst"] in range(len(groups))
 

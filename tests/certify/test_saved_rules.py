@@ -245,3 +245,8 @@ def test_the_audit_saves_a_rule_and_fails_a_broken_promise(tmp_path, capsys):
     assert audit(rows(0), "--save-rule", rule) == 2
     assert audit(rows(0), "--certify", 0.95, "--save-rule", tmp_path / "rows.csv") == 2
     assert rule.read_bytes() == saved
+
+
+def test_a_path_is_no_rule():
+    with pytest.raises(TypeError, match="`load` reads a file"):
+        evaluate([2.0, -2.0], [1, 0]).check("rule.json")

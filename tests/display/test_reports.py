@@ -197,6 +197,7 @@ DAMAGES = {
     "parent": ["a run"],
     "verdict": None,
     "lowest": [],
+    "rates": {"of no group": [0.5, 0.5]},
 }
 
 

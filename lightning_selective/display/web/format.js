@@ -28,7 +28,7 @@ export const naturally = (a, b) => a.localeCompare(b, "en", { numeric: true });
 
 /** Cut from the middle, as long names often differ only at their end. */
 export function shorten(name, limit = 44) {
-  const letters = [...(name ?? "–")], head = Math.floor(limit / 3);
+  const letters = [...String(name ?? "–")], head = Math.floor(limit / 3);
   return letters.length <= limit ? letters.join("") : `${letters.slice(0, head).join("")}…${letters.slice(head - limit + 1).join("")}`;
 }
 
