@@ -32,10 +32,14 @@ def reduction_of(arguments: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Hide work from every tracer, also from that of another instance of the callback."""
-    with contextlib.ExitStack() as stack:
-        while isinstance(current_mode(), Tracer):
-            stack.callback(push_mode, pop_mode())
+    tracers = []
+    while isinstance(current_mode(), Tracer):
+        tracers.append(pop_mode())
+    try:
         yield
+    finally:
+        while tracers:
+            push_mode(tracers.pop())
 
 
 class Tracer(overrides.TorchFunctionMode):

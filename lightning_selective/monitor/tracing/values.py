@@ -245,7 +245,9 @@ class Scores:
         """Lay out a value for each score as ``[P]`` or ``[P, K]``."""
         if self.class_dim is None:
             return values.reshape(-1)
-        return values.reshape(self.value.shape).movedim(self.class_dim, -1).reshape(-1, self.classes)
+        if self.class_dim < len(self.value.shape) - 1:
+            values = values.reshape(self.value.shape).movedim(self.class_dim, -1)
+        return values.reshape(-1, self.classes)
 
     @property
     def is_adjusted(self) -> bool:
