@@ -286,7 +286,7 @@ class RowStore(GroupMetric):
 
     def _keep(self, rows: Rows, num_groups: int, labels: int = 1) -> None:
         if self.exact:
-            absent = rows.cell.new_empty(0)
+            absent = torch.empty(0, dtype=rows.cell.dtype, device=rows.cell.device)
             for name, column in zip(self._columns, rows._replace(confidence=_to_bits(rows.confidence)), strict=False):
                 getattr(self, name).append(absent if column is None else column)
             self._join_small_pieces()

@@ -261,8 +261,14 @@ def of_scores(call: Call) -> Value:
         elif name not in ("mul", "div") or result.scale == "probability":
             scale = result.scale
 
-    adjusted = result.adjusted
-    sizes = [each.size for each in call.operands if not each.layers and not isinstance(each.tensor, nn.Parameter)]
+    # To sum scores in a buffer and weight all classes alike, as sliding windows do, is no adjustment.
+    adjusted, is_in_place = result.adjusted, output is call.first.tensor
+    others = [each for each in call.operands if not each.layers and not isinstance(each.tensor, nn.Parameter)]
+    if name == "add" and is_in_place and not call.first.layers:
+        others = []
+    elif first.scale == "logit" and (name == "div" or (name == "mul" and is_in_place)):
+        others = [each for each in others if each.lineage or (first.width > 1 and first.width in each.shape)]
+    sizes = [each.size for each in others]
     if name in ("add", "sub", "mul", "div") and max(sizes, default=0) > 1:
         adjusted = ADJUSTED
     elif name in ("add", "sub") and (sizes if number is None else abs(number) > 1e-3):

@@ -102,6 +102,7 @@ class StepReader:
         self._note_faults(reading)
         self._rows, self.route = rows, self.route or reading.comparison.name
 
+        predictions = predictions.map(lambda column: column.as_subclass(Tensor))  # such as MONAI's MetaTensor
         preds = predictions.preds
         if self._keeps_features or preds.numel() <= LARGE_BATCH:  # Larger ones are reduced at once, and not kept.
             preds = preds.clone()
@@ -130,7 +131,7 @@ class StepReader:
                 f"{names or list(self._layers)[-8:]}. Name the one whose inputs are the features, as in "
                 'repair="net.fc".'
             )
-        features = self._rows.features(*last)
+        features = self._rows.features(*last).as_subclass(Tensor)
         return features if self._is_real is None else features[self._is_real], last[0].operands[1].tensor
 
     def end_batch(self, step: Step) -> None:

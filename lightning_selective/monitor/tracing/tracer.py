@@ -137,6 +137,9 @@ class Tracer(overrides.TorchFunctionMode):
                 outputs = tensors_among(result if written is None else written)
                 for position in range(1 if "pack" in name else len(outputs)):
                     self._observe(Call(name, func, placed, named, operands, outputs, position), kind, written)
+                # A subclass of Tensor may return what was written as a new object.
+                if written is not None and result is not written and isinstance(result, Tensor):
+                    self.memory.remember(result, self.memory.look_up(written), like=written)
         if self.replacement is not None and name in ("sum", "mean") and not result.ndim:
             return self.replacement.on_sum(given[0], result)
         return result

@@ -81,6 +81,36 @@ def runner_up_and_then_the_best(m, b, i):
     accuracy(m, best[:, 0], b["y"])
 
 
+@READ.add(segmented)
+def sliding_window(m, b, i):
+    logits, counts = torch.zeros(len(b["img"]), K, 5, 5), torch.zeros(1, 1, 5, 5)
+    for rows in slice(0, 3), slice(2, 5):
+        logits[:, :, rows] += m.conv(b["img"][:, :, rows]).mul_(torch.ones(1, 1, 3, 5))
+        counts[:, :, rows] += 1
+    return F.cross_entropy(logits / counts, b["seg"])
+
+
+class Wrapped(torch.Tensor):
+    """Like MONAI's MetaTensor, it wraps what a plain tensor returns, and overrides methods."""
+
+    def new_empty(self, *args, **kwargs):
+        raise NotImplementedError
+
+
+def wraps_its_batch(m):
+    m.on_after_batch_transfer = lambda batch, _: {key: column.as_subclass(Wrapped) for key, column in batch.items()}
+
+
+@READ.add(segmented, wraps_its_batch)
+def subclass_of_tensor(m, b, i):
+    return dice_with_a_scatter_by_keywords(m, b, i)
+
+
+@REFUSED.add(None)
+def logits_divided_by_a_prior(m, b, i):
+    return F.cross_entropy(m(b["x"]) / torch.arange(1, K + 1), b["y"])
+
+
 @REFUSED.add(None)
 def runner_up_only(m, b, i):
     accuracy(m, m(b["x"]).topk(2).indices[:, 1], b["y"])
