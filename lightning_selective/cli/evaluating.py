@@ -157,7 +157,7 @@ def _class_ids(labels: pd.Index, arguments: Namespace, count: int) -> np.ndarray
     if not known.is_unique:
         raise DataError(f"--classes must list different labels, but it lists {arguments.classes}.")
     # Numbers in an order of their own may say which label each numbered output of the model stands for.
-    if known.is_monotonic_increasing or not known.str.isdecimal().all():
+    if not known.str.isdecimal().all() or known.map(int).is_monotonic_increasing:
         arrays.check_pairs(arguments.scores, arguments.classes, "--classes")
     return known.get_indexer(labels.map(fold))
 

@@ -155,9 +155,10 @@ def number_predicted_classes(preds: Any, target: Any, ignore_index: int | None) 
     if None in predicted.values:
         raise BadValuesError("`preds` has missing values. Give every row a class, or drop those that have none.")
     labels = cells.sorted_values([value for value in true.values if value != ignore_index])
-    marks = [label for label in labels if label not in predicted.values and str(label).lower() in UNLABELLED]
+    marks = [label for label in labels if str(label).lower() in UNLABELLED and label not in predicted.values]
     if isinstance(target, pd.Categorical):
-        labels.sort(key=list(map(cells.plain, target.categories)).index)
+        found = set(labels)
+        labels = [label for label in map(cells.plain, target.categories) if label in found]
     elif marks:
         raise BadValuesError(
             f"`target` has the value {marks[0]!r}, which may mark a row without a label. If so, make it NaN. If it is "
@@ -197,9 +198,9 @@ def _check_one_coding(predicted: list[Any], labels: list[Any], strays: list[Any]
 def _phrase(name: str) -> str:
     """Return a name's words in lower case, with spaces around each, so that whole words can be looked for.
 
-    It is split at marks, digits and capitals. A sign that joins no words is kept, as in "p_-1" or "ER+".
+    It is split at marks, digits and capitals. A sign that joins no words is kept, as in "p_-1", "ER+" or ">5".
     """
-    words = re.findall(r"(?<![^\W_])-\d+|[+-](?![^\W_])|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
+    words = re.findall(r"(?<![^\W_])-\d+|[+-](?![^\W_])|[<>]|\d+|[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
     return f" {' '.join(words).casefold()} "
 
 
@@ -254,12 +255,14 @@ def _find_columns(labels: list[str], columns: list[str]) -> np.ndarray:
     found = np.full(len(labels), np.nan)
     if len(columns) < 2:
         return found
-    names, phrases, parts = np.array([columns, list(map(_phrase, columns)), _own_parts(columns)])
+    names, phrases = np.array([columns, list(map(_phrase, columns))])
+    letters, words = np.array([_own_parts(columns), _own_parts(columns, whole_words=True)])
     for at, label in enumerate(labels):
         phrase = _phrase(label)
+        bare = phrase.strip()
         contains, ends = np.char.find(phrases, phrase) >= 0, np.char.endswith(phrases, phrase)
         # From the loosest match to the strictest, which has the last word.
-        for matches in (contains, ends, parts == phrase.strip(), phrases == phrase, names == label):
+        for matches in (letters == bare, contains, ends, words == bare, phrases == phrase, names == label):
             if matches.sum() == 1:
                 found[at] = matches.argmax()
     if len(set(found)) < len(set(map(str.casefold, labels))):  # two classes cannot have one column

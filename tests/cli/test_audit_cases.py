@@ -217,7 +217,9 @@ TRUTH = np.arange(40) % 2
 LOGIT = np.linspace(1, 3, 40) * (2 * TRUTH - 1)
 
 
-@pytest.mark.parametrize("names", ["-1 1", "1 10", "0 1", "ER- ER+", "cat car", "other car", "male female"])
+@pytest.mark.parametrize(
+    "names", ["-1 1", "1 10", "9 10", "0 1", "ER- ER+", "<=5 >5", "I II", "cat car", "other car", "male female"]
+)
 @pytest.mark.parametrize("prefix", ["p_", "prob_mean_"])
 def test_names_that_are_nearly_alike_still_give_the_order(audit, names, prefix):
     labels = names.split()
