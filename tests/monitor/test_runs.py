@@ -153,6 +153,13 @@ def test_a_step_may_script_its_network():
     assert callback.curves.group_count.sum() == len(VAL.dataset)
 
 
+def test_a_first_batch_may_have_no_labelled_row():
+    x, y, groups = data(64)
+    model, callback = Model(lambda m, b: F.cross_entropy(m(b[0])[b[3]], b[1][b[3]])), watch()
+    trainer(callback).validate(model, loader(x, y, groups, torch.arange(64) >= 16), verbose=False)
+    assert callback.curves.group_count.tolist() == groups[16:].bincount().tolist()
+
+
 # Guards on the loss under DRO
 
 

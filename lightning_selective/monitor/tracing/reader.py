@@ -171,7 +171,8 @@ class StepReader:
                 return reading
         reading = self._read_compiled(step) if step.tracer.compiled_losses else self._read_trace(step, outputs)
         has_run = step.tracer.has_run_layer or outputs is not None
-        if reading is None and not self.route and has_run and not step.tracer.reads_labels:
+        may_lack_rows = step.tracer.reads_labels or any(not each.target.size for each in step.tracer.comparisons.found)
+        if reading is None and not self.route and has_run and not may_lack_rows:
             raise UnreadableError(NO_PREDICTION)
         return reading
 
