@@ -104,7 +104,7 @@ class Summary(TypedDict):
     """What was read."""
     problem: str | None
     label: str | None
-    labels: dict[str, "Summary | None"]
+    labels: "dict[str, Summary | None]"
     """With several labels, each one's summary. None stands for this one."""
     look: int | None
     """Which validation of its training this is, counted from 1."""
