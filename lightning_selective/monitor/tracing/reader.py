@@ -16,7 +16,7 @@ from lightning_selective.monitor.tracing.choosing import Chooser
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
 from lightning_selective.monitor.tracing.networks import Networks
 from lightning_selective.monitor.tracing.reading import Reading
-from lightning_selective.monitor.tracing.rows import SQUARE, Layout, Rows
+from lightning_selective.monitor.tracing.rows import SQUARE, Layout, RowMatcher
 from lightning_selective.monitor.tracing.step import Step
 from lightning_selective.monitor.tracing.tracer import Tracer
 from lightning_selective.monitor.tracing.values import Layer, Value, union
@@ -40,7 +40,7 @@ class StepReader:
     route = ""
     """Where the scores came from, in words. It is empty until a batch has been read."""
     _rows: Any = None
-    """The `Rows` of this batch, once it has been read."""
+    """The `RowMatcher` of this batch, once it has been read."""
     _compiled_loss: tuple[int, int, int] | None = None
     """Which of how many losses in compiled code is the prediction, and the column of its target."""
 
@@ -85,14 +85,14 @@ class StepReader:
     ) -> Predictions | None:
         """Return the step's predictions, or None if it skipped this batch.
 
-        ``padding`` holds the arguments of `Rows.real_rows`, if the batch has padding. ``seed`` is that of MC dropout.
+        ``padding`` holds the arguments of `RowMatcher.real_rows`, if the batch has padding. ``seed`` is that of MC dropout.
         """
         try:
             reading = self._find(step, outputs)
             if reading is None:
                 return None
             step.require_columns(stage)
-            rows = Rows(step, reading, self._settings.num_labels, self._layout)
+            rows = RowMatcher(step, reading, self._settings.num_labels, self._layout)
             if self._settings.mc_passes:
                 reading.confidence = self._dropout_confidence(step, reading, seed)
             predictions = rows.predictions()

@@ -12,7 +12,7 @@ from lightning_selective.functional.tensors import to_device
 from lightning_selective.metrics.predictions import LEFT_OUT, Predictions
 from lightning_selective.monitor.tracing.errors import UnreadableError, cannot_replace_loss
 from lightning_selective.monitor.tracing.reading import Reading
-from lightning_selective.monitor.tracing.rows import Layout, Rows
+from lightning_selective.monitor.tracing.rows import Layout, RowMatcher
 from lightning_selective.monitor.tracing.tracer import reduction_of
 from lightning_selective.monitor.tracing.values import Comparison
 from lightning_selective.repair.dro import Weighed
@@ -149,7 +149,7 @@ class LossReplacement:
         reading = Reading(comparison)
         if comparison.ignore_index not in (None, LEFT_OUT):
             reading.keep(reading.target != comparison.ignore_index)
-        rows = Rows(self._step, reading, self._labels, self._layout)
+        rows = RowMatcher(self._step, reading, self._labels, self._layout)
         predictions = rows.predictions()
         for applies in reading.faults.values():
             self._faults[0] += applies

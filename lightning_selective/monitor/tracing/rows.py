@@ -41,7 +41,7 @@ class Layout:
         return self.was_assumed and (bool(self.time_major) or is_unknown)
 
 
-class Rows:
+class RowMatcher:
     """Matches a reading's predictions with the rows of the batch. With ``labels``, a prediction is a row of labels.
 
     A *unit* is what a group belongs to, given by its shape in the batch: ``(N,)`` for rows, or ``(N, T)`` for tokens.
