@@ -113,7 +113,10 @@ class Publisher:
             self._trainer.lightning_module.log(key, weight, sync_dist=True, rank_zero_only=True, batch_size=1)
 
     def log_reports(self) -> None:
-        """At the end of an evaluation epoch: have the callback's reports logged along with the module's values."""
+        """At the end of an evaluation epoch: have the callback's reports logged along with the module's values.
+
+        Nothing is written yet. Lightning logs later, through `_log_metrics`, which then calls `publish`.
+        """
         prefix = f"{internals.stage_of(self._trainer)}_{self._callback.name}"
         scalars = dict.fromkeys(self._scalars, math.nan)  # a callback that monitors one must still find it
         with never_fatal("log its numbers"):

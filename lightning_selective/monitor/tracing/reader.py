@@ -85,7 +85,7 @@ class StepReader:
     ) -> Predictions | None:
         """Return the step's predictions, or None if it skipped this batch.
 
-        ``padding`` holds the arguments of `RowMatcher.real_rows`, if the batch has padding. ``seed`` is that of MC dropout.
+        ``padding`` holds the arguments of `RowMatcher.real_rows`, if there is any. ``seed`` is that of MC dropout.
         """
         try:
             reading = self._find(step, outputs)
