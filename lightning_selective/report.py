@@ -448,7 +448,7 @@ class Report:
         return report.samples()._replace(
             exempt=report.curves.group_is_small.nonzero()[:, 0].tolist(),
             example=self.example,
-            refusal=self.refusal or report.refusal or report.search_refusal(),
+            refusal=self.refusal or report.refusal or self.search_refusal(),
             label=report.label,
             is_crossed=self.task.scheme.is_crossed,
             group_weights=self.task.group_weights,

@@ -157,3 +157,14 @@ def test_searched_rows_are_known_by_their_scores_or_their_table():
     for seed in range(2, 8):
         assert evaluated(seed, groups, lean=0.0).certify(accuracy=0.6).certified
         assert "groups were found" not in str(evaluated(seed, groups).certify(accuracy=0.6))
+
+
+def test_rows_that_were_searched_for_one_label_certify_no_other():
+    generator = torch.Generator().manual_seed(0)
+    target = torch.randint(2, (4000, 2), generator=generator)
+    logits = 2 * (2 * target - 1) + torch.randn(4000, 2, generator=generator)
+    logits[::12, 1] *= -1
+    options = {"table": pd.DataFrame({"site": list("abcd") * 1000}), "labels": ["p", "q"]}
+    found = evaluate(logits, target, **options).find_groups(label="q")
+    certificate = evaluate(logits, target, found.groups, **options).certify(accuracy=0.6, label="p")
+    assert not certificate.certified and "found on these rows" in certificate.message
