@@ -15,6 +15,7 @@ from lightning_selective.monitor.tracing import isolation
 from lightning_selective.monitor.tracing.choosing import Chooser
 from lightning_selective.monitor.tracing.errors import UnreadableError, WiringError, no_logits
 from lightning_selective.monitor.tracing.networks import Networks
+from lightning_selective.monitor.tracing.patches import without_torch_functions
 from lightning_selective.monitor.tracing.reading import Reading
 from lightning_selective.monitor.tracing.rows import SQUARE, Layout, RowMatcher
 from lightning_selective.monitor.tracing.step import Step
@@ -95,8 +96,9 @@ class StepReader:
             rows = RowMatcher(step, reading, self._settings.num_labels, self._layout)
             if self._settings.mc_passes:
                 reading.confidence = self._dropout_confidence(step, reading, seed)
-            predictions = rows.predictions()
-            self._is_real = None if padding is None else rows.real_rows(*padding)
+            with without_torch_functions():
+                predictions = rows.predictions()
+                self._is_real = None if padding is None else rows.real_rows(*padding)
         except UnreadableError as error:
             raise WiringError(no_logits(self._step_name, str(error))) from None
         self._note_faults(reading)
@@ -237,7 +239,8 @@ class StepReader:
         return reading
 
     def _read_trace(self, step: Step, outputs: Any) -> Reading | None:
-        reading = Chooser(step, self._settings, outputs).read(is_first=not self.route)
+        with without_torch_functions():  # A subclass of Tensor may not expect what is done to it here.
+            reading = Chooser(step, self._settings, outputs).read(is_first=not self.route)
         if reading is not None:
             origins = reading.comparison.origins
             first_origins = self._target_columns.setdefault(len(step.batch.columns), origins)

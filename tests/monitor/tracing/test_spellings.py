@@ -91,10 +91,12 @@ def sliding_window(m, b, i):
 
 
 class Wrapped(torch.Tensor):
-    """Like MONAI's MetaTensor, it wraps what a plain tensor returns, and overrides methods."""
+    """Like MONAI's MetaTensor, it wraps what a plain tensor returns, and fails on some calls."""
 
-    def new_empty(self, *args, **kwargs):
-        raise NotImplementedError
+    @classmethod
+    def __torch_function__(cls, func, *args, **kwargs):
+        assert func.__name__ not in ("new_empty", "argmax"), "only the callback calls these"
+        return super().__torch_function__(func, *args, **kwargs)
 
 
 def wraps_its_batch(m):
