@@ -6,6 +6,7 @@ import logging
 import platform
 import warnings
 
+import threadpoolctl
 import torch
 
 from benchmarks.measure import NoDataError
@@ -42,6 +43,7 @@ if __name__ == "__main__":
     print(f"torch {torch.__version__} on {hardware}, one thread")
     for name in arguments.names or NAMES:
         module = importlib.import_module(f"benchmarks.{name}")
+        threadpoolctl.threadpool_limits(1)  # NumPy, SciPy and scikit-learn have threads of their own.
         print(f"\n{module.__doc__}")
         try:
             module.run(arguments.device)
