@@ -4,6 +4,7 @@ The first batch is traced whole, and shows which modules only turn inputs into s
 aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -140,9 +141,12 @@ def _skip(tracer: Tracer, inputs: list[Value], known: list[Value], result: Any) 
     tensors = [tensor for tensor, _ in tensors_in(result)]
     if len(known) != len(tensors):
         known = [Value(layers=frozenset([Layer()])) for _ in tensors]
+    # Each call has layers of its own, or the scores of a clean and a perturbed input would pass for one prediction.
+    fresh = {layer: copy.copy(layer) for layer in union(known, "layers")}
     for tensor, value in zip(tensors, known, strict=True):
         if not tracer.memory.look_up(tensor).lineage:
-            tracer.memory.remember(tensor, value._replace(lineage=Lineage(tensor), identity=object()))
+            layers = frozenset(fresh[layer] for layer in value.layers)
+            tracer.memory.remember(tensor, value._replace(lineage=Lineage(tensor), identity=object(), layers=layers))
 
 
 def _is_opaque(module: nn.Module) -> bool:

@@ -526,3 +526,21 @@ def test_dro_weights_survive_a_cast_of_the_buffers_as_fsdp_makes():
             dro(torch.tensor([2.0, 0.5, 0.5, 0.5]), torch.arange(4))
         results.append(dro.weights)
     assert results[0].equal(results[1]) and results[0][0] > 0.59
+
+
+def clean_and_attacked_accuracy(model, batch):
+    attacked, clean = model.net(-batch[0]), model.net(batch[0])
+    model.log("attacked", (attacked.argmax(1) == batch[1]).float().mean())
+    model.log("clean", (clean.argmax(1) == batch[1]).float().mean())
+    return F.cross_entropy(clean, batch[1])
+
+
+def attacked_and_clean_loss(model, batch):
+    return F.cross_entropy(model.net(-batch[0]), batch[1]) + F.cross_entropy(model.net(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize(("loss", "choice"), [(clean_and_attacked_accuracy, None), (attacked_and_clean_loss, 1)])
+def test_two_calls_of_one_network_stay_apart_after_the_first_batch(loss, choice):
+    with quiet():
+        model, callback = validate(loss, predict_fn=choice)
+    assert_monitored(callback.curves, model.net(X), Y, G)
