@@ -112,7 +112,7 @@ def scalars_of(report: Report, loggers: Sequence[Any] = ()) -> dict[str, float]:
         names = names_in_keys(list(report.labels), loggers)
         at_points = [key + suffix for suffix in points for key in ("worst_group_accuracy", "sensitivity")]
         for key in ("worst_group_accuracy", *at_points):
-            values |= _named(f"label_{key}", names, [each[key] for each in overall])
+            values |= _named(f"label_{key}", names, [float(each[key]) for each in overall])
     for use in ("second_opinion", "refit"):
         repaired = getattr(report, use)
         if repaired:

@@ -95,3 +95,8 @@ def test_a_checkpoint_with_objects_among_its_hyperparameters():
     assert_close(selective.dro.weights, STORED["checkpoint"]["dro"])
     trainer(saved["callback"]).fit(shortcut_model(), loader(old.X, old.Y, batch_size=200))
     assert saved["callback"].dro.weights.std() > 0
+
+
+def test_the_scalars_of_several_labels_are_plain_floats():
+    scalars = opened("report/overlapping_labels").scalars()
+    assert "label_worst_group_accuracy/a" in scalars and set(map(type, scalars.values())) == {float}
