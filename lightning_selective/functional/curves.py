@@ -329,27 +329,42 @@ class RiskCoverageAreas(NamedTuple):
     group_augrc: Tensor
 
 
-def _areas(rows: Rows, masses: Tensor, chosen: Tensor) -> Tensor:
-    """Return the AURC and the AUGRC of the ``chosen`` rows."""
-    mass, is_wrong = masses[chosen], rows.cell[chosen] & 1 == 0
-    step = (-rows.confidence[chosen]).unique(return_inverse=True)[1] + 1  # the curve starts with no row kept
-    kept, errors = (step.bincount(part, 1).cumsum(0) for part in (mass, mass * is_wrong))
+def _areas(rows: Rows, masses: Tensor, chosen: Tensor, curve: Tensor, num_curves: int) -> Tensor:
+    """Return ``[2, num_curves]``: AURC and AUGRC. The ``chosen`` rows run by ``curve``, then by falling confidence."""
+    confidence, mass, is_wrong = rows.confidence[chosen], masses[chosen], rows.cell[chosen] & 1 == 0
+    is_new = torch.ones_like(is_wrong)
+    is_new[1:] = (curve[1:] != curve[:-1]) | (confidence[1:] != confidence[:-1])
+
+    # Tied rows make one step. Each curve starts with no row kept.
+    step, curve = is_new.cumsum(0) - 1, curve[is_new]
+    steps = torch.stack([step.bincount(mass), step.bincount(mass * is_wrong)])
+    before = pad(steps.cumsum(1), (1, 0))[:, :-1]
+    before = before - before[:, torch.searchsorted(curve, curve)]
+    kept, errors = before + steps
     risk = errors / kept
-    risk[0] = risk[:2][-1]  # at coverage 0 it repeats the first value, if there is one
-    return torch.trapezoid(torch.stack([risk, errors / kept[-1]]), kept) / kept[-1]
+    risk_before = torch.where(before[0] > 0, before[1] / before[0], risk)  # at coverage 0 it repeats the first value
+    heights = 1, (risk_before + risk) / 2, (before[1] + errors) / 2
+    total, aurc, augrc = (curve.bincount(steps[0] * height, num_curves) for height in heights)
+    return torch.stack([aurc / total, augrc / total**2]).float()
 
 
 def areas_from_ranking(ranking: Ranking, weights: Weights) -> RiskCoverageAreas:
     """Return the areas on the CPU. Their long sums need float64, which MPS lacks, and on CUDA are not deterministic."""
     rows, num_groups = moved(ranking.rows, "cpu"), ranking.num_groups
     weighted, plain = (ranking.masses(each).cpu().double() for each in (weights, None))
+    falling = torch.from_numpy((-rows.confidence.numpy()).argsort())
+
+    def of_one_curve(masses: Tensor) -> Tensor:
+        chosen = falling[masses[falling] > 0]
+        return _areas(rows, masses, chosen, torch.zeros_like(chosen), 1)[:, 0]
+
     if rows.members is None:
-        group = rows.cell >> 2
-        places = group.argsort().split(group.bincount(minlength=num_groups).tolist())[:num_groups]
+        counted = falling[plain[falling] > 0]
+        group, order = (rows.cell[counted] >> 2).sort(stable=True)
+        by_group = _areas(rows, plain, counted[order], group, num_groups)
     else:
-        places = ((in_group(rows, group) & (plain > 0)) for group in range(num_groups))
-    by_group = torch.stack([_areas(rows, plain, chosen) for chosen in places], 1)
-    return RiskCoverageAreas(*_areas(rows, weighted, weighted > 0).float(), *by_group.float())
+        by_group = torch.stack([of_one_curve(plain * in_group(rows, group)) for group in range(num_groups)], 1)
+    return RiskCoverageAreas(*of_one_curve(weighted), *by_group)
 
 
 def risk_coverage_areas(
