@@ -494,3 +494,16 @@ def test_combined_validation_loaders_are_one_loader():
     fitted.validate(model, rows, verbose=False)
     assert_monitored(callback.curves, model(X), Y, G)
     assert "val_selective/accuracy" in fitted.callback_metrics
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_dro_with_one_group_is_the_users_loss_with_a_class_weight_of_zero(reduction, smoothing):
+    def loss(m, b):
+        weight = torch.tensor([0.0, 2.0])
+        return F.cross_entropy(m(b[0]), b[1], weight, reduction=reduction, label_smoothing=smoothing).mean()
+
+    ours, theirs = Model(loss), Model(loss)
+    for model, callbacks in ((ours, [watch(1, dro=True)]), (theirs, [])):
+        trainer(*callbacks, max_epochs=1, limit_val_batches=0).fit(model, loader(X, Y, 0 * G, batch_size=25))
+    assert_close(weights(ours), weights(theirs), 1e-5)

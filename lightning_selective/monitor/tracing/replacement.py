@@ -146,6 +146,8 @@ class LossReplacement:
             raise cannot_replace_loss(f"its call {comparison.name} has soft targets, as mixup makes")
         if comparison.is_one_hot and self._is_binary:
             raise cannot_replace_loss(f"its call {comparison.name} has a term for each class")
+        if self._arguments.get("label_smoothing"):  # A row whose class weighs 0 still has the other classes' terms.
+            comparison.kept = None
         reading = Reading(comparison)
         if comparison.ignore_index not in (None, LEFT_OUT):
             reading.keep(reading.target != comparison.ignore_index)
