@@ -15,6 +15,7 @@ import torch
 from lightning_selective import Groups, Report, evaluate
 from lightning_selective.cli.rows import Rows, canonical, categories, shares
 from lightning_selective.functional.confidence import not_probabilities
+from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.monitor import arrays
 from lightning_selective.tables import DataError, Table, fold
 from lightning_selective.text import listing, printable
@@ -55,7 +56,8 @@ def evaluate_rows(rows: Rows, arguments: Namespace) -> Report:
 
     groups, table = _groups(rows, arguments, target, classes)
     for name in arguments.cluster:
-        clusters = pd.Series(categories(rows.table_with(name), name).codes, name=name)
+        units = categories(rows.table_with(name), name, allow_blank=True)
+        clusters = pd.Series(units.codes, dtype=np.int64, name=name).mask(units == "", NO_CLUSTER)
     for name in arguments.confidence:
         confidence = rows.output.numbers(name)
     cuts = arguments.decision_threshold
@@ -195,6 +197,12 @@ def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -
         columns[name] = categories(rows.table_with(name), name, allow_blank=not arguments.group)
         if not any(columns[name].categories):
             raise DataError(f"The column {name!r} is blank in every row, so it makes no groups. Leave it out.")
+        if arguments.group == [name] and pd.to_numeric(columns[name].categories, "coerce").notna().all():
+            problem = (
+                "may mark a missing group. If so, make it blank and pass --skip-blank-groups. If it is a group, use "
+                "--attribute in place of --group"
+            )
+            rows.table_with(name).require(~columns[name].isin(["-1", "-100"]), name, problem)
         _note_twins(name, columns[name])
 
     if arguments.attribute or arguments.flag:
@@ -205,7 +213,7 @@ def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -
             by_label=classes if arguments.cross_with_label else None,
             min_rows=arguments.min_rows,
         )
-        return groups, columns | {name: shares(rows.table_with(name), name) for name in arguments.flag}
+        return groups, columns | {name: shares(rows.table_with(name), name, ["-1", "-1.0"]) for name in arguments.flag}
     if arguments.cross_with_label and target.ndim > 1:
         raise DataError("With several labels, --cross-with-label needs --attribute or --flag.")
     if not columns:

@@ -54,7 +54,9 @@ def read_column(key: Key, cells: Any) -> Column:
     values, codes = distinct(cells)
     present = {code: value for code, value in enumerate(values) if value is not None}
     for kind, measure in (("date", as_seconds), ("number", as_number)):
-        if len(present) > FEW_VALUES and None not in map(measure, present.values()):
+        measured = set(map(measure, present.values()))
+        are_codes = len(measured) < len(present) <= MANY_VALUES  # as "01" beside "1"
+        if len(present) > FEW_VALUES and None not in measured and not are_codes:
             return _in_bands(key, kind, np.array(list(map(measure, values)), dtype=float)[codes])
 
     # Categories are numbered from the commonest, or if they are numbers from the lowest.

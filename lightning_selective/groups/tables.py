@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from torch import Tensor
 
 from lightning_selective import tables as files
@@ -65,7 +64,7 @@ def _is_whole(item: Any) -> bool:
 
 
 def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
-    """Read each column as numbers, unless that merges values (long ids, 1.1 and 1.10) or they are listed as text."""
+    """Read each column as numbers, unless that merges values or they are listed as text."""
     file = files.Table(path, list(map(str, scheme.keys)))
     names = file.other_columns([])
     file.read(names, optional=names)
@@ -73,8 +72,7 @@ def _read_file(scheme: Groups, path: Path) -> dict[str, Any]:
     for name in names:
         text, values = file.text(name, allow_blank=True), file.numbers_or_text(name)
         is_listed = text.isin(["", *scheme.names, *scheme.attributes.get(name, ())]).all()
-        is_text = is_listed or values.ndim > 1 or len(pd.unique(values)) != text.nunique()
-        columns[name] = text if is_text else values
+        columns[name] = text if is_listed or values.ndim > 1 else values
     return columns
 
 

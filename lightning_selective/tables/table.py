@@ -205,9 +205,18 @@ class Table:
         return values if len(values) == len(self) else values.reshape(len(self), -1)
 
     def numbers_or_text(self, name: str) -> np.ndarray | pd.Series:
-        """Return a column as numbers if every cell is one or is blank, and otherwise as text."""
+        """Return a column as numbers if every cell is one or is blank, and otherwise as text.
+
+        It is text too if numbers would merge values, as with long ids, 01 and 1, or 1.1 and 1.10. But 1.0 is 1.
+        """
         with contextlib.suppress(DataError):
-            return self.numbers(name, blank=np.nan)
+            numbers = self.numbers(name, blank=np.nan)
+            if numbers.ndim > 1:
+                return numbers
+            is_known = ~np.isnan(numbers)
+            spellings = self.text(name, allow_blank=True)[is_known].str.replace(r"[.,]0*$", "", regex=True)
+            if spellings.replace("-0", "0").nunique() == len(pd.unique(numbers[is_known])):
+                return numbers
         return self.text(name, allow_blank=True)
 
     def _parse(self, name: str, text: pa.Array) -> np.ndarray:

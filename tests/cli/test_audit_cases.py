@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_selective import SelectiveMonitor, evaluate
+from lightning_selective import Groups, SelectiveMonitor, evaluate
 from lightning_selective.cli import main
 
 INPUTS = Path(__file__).parents[1] / "inputs"
@@ -288,3 +288,21 @@ def test_a_search_passes_over_arrays_that_are_no_columns(audit, tmp_path):
     for columns in ("", "site"):
         (search,) = audit(tmp_path / "rows.npz", f"--logits z --target y --find {columns}")["found"]
         assert "in 1 column(s)" in search["text"][0]
+
+
+def test_missing_flags_clusters_and_groups_are_read_as_evaluate_reads_them(audit):
+    row = np.arange(len(WARDS))
+    frame = WARDS.assign(flag=row % 3 - 1, patient=np.where(row % 4, row // 20, np.nan))
+    flags = "--probabilities probability --target truth"
+    arguments = frame.probability, frame.truth
+    groups = Groups(flags=["flag"], cluster="patient")
+    expected = evaluate(*arguments, groups, table=frame, input_type="probabilities").curves
+    report = audit(frame, f"{flags} --flag flag --cluster patient")
+    assert report["group_count"] == [(frame.flag == 1).sum()]
+    assert report["group_accuracy_low"][0] == pytest.approx(expected.group_accuracy_low[0].tolist())
+
+    assert "use --attribute" in audit(frame, f"{flags} --group flag", code=2)
+    with pytest.raises(ValueError, match="missing"):
+        evaluate(*arguments, frame.flag, input_type="probabilities")
+    by_value = evaluate(*arguments, frame[["flag"]], input_type="probabilities")
+    assert audit(frame, f"{flags} --attribute flag")["group_names"] == list(by_value.group_names)
