@@ -193,7 +193,8 @@ def pickled_report(state: dict[str, Any]) -> dict[str, Any]:
         state["held_out"] = rows._replace(target=target)
     if state.get("doubts") and not state.get("refusal"):
         state["refusal"] = f"How the rows were read is in doubt: {' '.join(state['doubts'])}"
-    state.pop("verdict", None)  # it was cached, and is made again
+    for cached in ("verdict", "own_verdict"):  # it is made again
+        state.pop(cached, None)
     state["curves"] = curves_from_0_3(state["curves"], state["task"].group_weights)
     return state
 
@@ -309,6 +310,9 @@ def metric_state_changes(metric: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_metric(metric: Any) -> None:
     """Give a metric that was just unpickled the states that its version lacked."""
+    if metric._conditions():
+        digest = metric._digest(metric.input_type, metric.ignore_index, metric._conditions())
+        metric.options_digest = metric._defaults["options_digest"] = metric.options_digest.new_tensor(digest)
     for name, value in metric_state_changes(metric, vars(metric)).items():
         if isinstance(value, list):
             default, reduction = [], "cat"

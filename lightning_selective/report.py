@@ -93,6 +93,8 @@ class Report:
     """In a second opinion or a refit, the report of the model without it."""
     claims: tuple[Certificate | Triage, ...] = ()
     """Beside its own certificate, the rules that a release check is about, of any label."""
+    was_searched: bool = False
+    """Whether the groups were found on these rows, as another label showed."""
     doubts: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
@@ -100,6 +102,13 @@ class Report:
             edges, counts = self.curves.margin_edges, self.curves.margin_counts
             self.curves = self.curves._replace(margin_edges=edges.new_zeros(1), margin_counts=counts[:, :0])
             self.criteria = {}
+        self._mark_searched_labels()
+
+    def _mark_searched_labels(self) -> None:
+        """A label's report can be used alone, and its own scores do not show the search of another label."""
+        if self.labels and self.search_refusal():
+            for each in self.labels.values():
+                each.was_searched = True
 
     # What users call
 
@@ -107,13 +116,18 @@ class Report:
     def group_names(self) -> tuple[str, ...]:
         return self.task.scheme.names
 
-    @cached_property
+    @property
     def verdict(self) -> verdicts.Verdict:
         """One status at one coverage, which is the certified one if there is one, and what to do about it."""
         if self.problem is not None:
             return verdicts.Verdict((), verdicts.without_results(f"There are no results. {self.problem}"))
         if self.labels:
             return verdicts.over_labels({name: each.verdict for name, each in self.labels.items()}, self.leading_label)
+        return self.own_verdict
+
+    @cached_property
+    def own_verdict(self) -> verdicts.Verdict:
+        """That of one label. It is kept until the next certificate."""
         done, coverage, judged = list(self.in_use), self.coverage, self.curves
         if self.rule.head is not None:
             done.append("second opinion" if self.rule.confidence == "second_opinion" else "refit")
@@ -163,7 +177,7 @@ class Report:
         certificate = certify(rows, accuracy, review, delta, min_group_coverage, class_accuracy, coverages)
         for each in (self, self._of_label(label)):
             each.certificate = certificate
-            vars(each).pop("verdict", None)  # it is judged again, at the certified coverage
+            vars(each).pop("own_verdict", None)  # it is judged again, at the certified coverage
         return certificate
 
     def triage(
@@ -379,6 +393,7 @@ class Report:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.pickled_report(state))
+        self._mark_searched_labels()
 
     # What the stages and the display read
 
@@ -507,6 +522,6 @@ class Report:
                 were_searched = searched_rows.matches(searched, each.samples(), each.table)
             else:
                 were_searched = migrations.has_searched_counts(searched, each.curves)
-            if were_searched:
+            if were_searched or each.was_searched:
                 return "The groups were found on these rows, or on some, and so depend on their errors. Use fresh rows."
         return None

@@ -70,7 +70,7 @@ def _at_certificate(report: Report) -> Report:
     grid = tuple(sorted({coverage, *others}, reverse=True))
     changed = replace(report, curves=report.curves_at(grid))
     changed.curves.thresholds[grid.index(coverage)] = report.certified_threshold  # type: ignore[assignment]
-    changed.verdict = report.verdict  # the page must say what the terminal says
+    changed.own_verdict = report.verdict  # the page must say what the terminal says
     return changed
 
 

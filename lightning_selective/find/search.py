@@ -15,7 +15,7 @@ from lightning_selective.certify.calibration import CalibrationSet
 from lightning_selective.find import columns as roles
 from lightning_selective.find.columns import Column
 from lightning_selective.find.found import FoundGroup, FoundGroups, fingerprints, why_left_out
-from lightning_selective.functional.options import check_float, check_int
+from lightning_selective.functional.options import SALT, check_float, check_int
 from lightning_selective.groups import Groups, Key
 from lightning_selective.groups.cells import column_names, columns_of
 from lightning_selective.text import listing, percent
@@ -110,7 +110,7 @@ def find_groups(report: Report, coverage: float, delta: float, seed: int, keys: 
     for column in columns:
         families.setdefault(roles.settles_errors(column, sample), []).append(column)
     is_kept = rows.confidence >= float(report.curves_at((coverage,)).thresholds)
-    is_first = np.random.default_rng(seed).random(rows.size)[units] < 0.5  # A coin for each cluster.
+    is_first = np.random.default_rng(seed + SALT).random(rows.size)[units] < 0.5  # A coin for each cluster.
     findings = []
     for family in families.values():
         findings += _search(family, rows, is_kept, is_first, delta, 1 / len(families))

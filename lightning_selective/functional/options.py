@@ -16,6 +16,8 @@ Numbers = Sequence[float] | Tensor | np.ndarray
 MAX_GROUPS = 100_000
 MAX_TABLE_CELLS = 25_000_000  # groups times coverages or classes; a result of this size takes a few GB
 DEFAULT_COVERAGES = tuple(step / 200 for step in range(200, 0, -1))
+SALT = 1_760_493_821
+"""Added to a seed, so that data which was simulated or shuffled with that seed does not follow our draws."""
 
 
 def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:

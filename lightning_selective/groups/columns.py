@@ -284,11 +284,17 @@ class Ids(Column):
 
     def __init__(self, key: Key, size: int, listed: Sequence[str]) -> None:
         self.key, self._size = key, size
+        self._has_one_value = 1 in (size, len(listed))
         self._ids = {name: place for names in (listed, range(size)) for place, name in enumerate(names)}
         self._fault = (
             f"is missing, outside 0 to {size - 1} or not in `group_names`, {list(listed)}. Check `num_groups`. With "
             f"`cross_with_label`, `group_names` lists the attribute's values. {MISSING_GROUP_HINT}"
         )
+
+    def to_tensor(self, values: Any) -> Tensor:
+        codes = super().to_tensor(values)  # which drops the trailing 1 of [N, 1]
+        is_membership = self._has_one_value and codes.dtype == torch.bool and np.shape(values)[1:] == (1,)
+        return codes[:, None] if is_membership else codes
 
     def _encode_value(self, value: Any) -> int:
         return self._ids.get(value, self.BAD)

@@ -75,19 +75,24 @@ class GroupMetric(Metric):
         self.validate_args = options.check_bool("validate_args", validate_args)
         # A MetricCollection lets metrics share a state if theirs are equal after one batch. This state differs whenever
         # an option does that could make them differ later. It comes first, as torchmetrics 1.3 compares no other.
-        self.add_state("options_digest", torch.tensor(self._digest(input_type, self.ignore_index)), "max")
+        digest = self._digest(input_type, self.ignore_index, self._conditions())
+        self.add_state("options_digest", torch.tensor(digest), "max")
         self.add_state("state_version", torch.tensor(STATE_VERSION), "max")
         for name in (*self._tables, *self._lists):
             self.add_state(name, [], "cat")
 
-    def _digest(self, input_type: str | None, ignore_index: int | None) -> list[int]:
+    def _digest(self, input_type: str | None, ignore_index: int | None, conditions: str) -> list[int]:
         """Stored states hold this hash, so the text that it is made of must stay as it is."""
-        text = repr((self.num_groups, input_type, ignore_index, self._state_options()))
+        text = repr((self.num_groups, input_type, ignore_index, self._state_options())) + conditions
         return list(hashlib.sha256(text.encode()).digest()[:16])
 
     def _state_options(self) -> tuple[Any, ...]:
         """The metric's own options that decide what its state means."""
         raise NotImplementedError
+
+    def _conditions(self) -> str:
+        """What decides who is in a group, besides its name. The digests of earlier versions lack it."""
+        return ""
 
     # Reading batches
 
@@ -201,9 +206,11 @@ class GroupMetric(Metric):
         file = io.BytesIO()
         torch.save(self.metric_state, file)
         sent = dist_sync_fn(torch.frombuffer(file.getbuffer(), dtype=torch.uint8).to(device), group=group)
+        loaded = (torch.load(io.BytesIO(each.cpu().numpy()), self.device, weights_only=True) for each in sent)
+        states = list(map(self._checked_state, loaded))
         self._start_afresh()
-        for each in reversed(sent):  # each state goes before those that are merged already
-            self._reduce_states(torch.load(io.BytesIO(each.cpu().numpy()), self.device, weights_only=True))
+        for state in reversed(states):  # each goes before those that are merged already
+            self._reduce_states(state)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         # Tables are added to in place, and torchmetrics' `Running` merges the same ones again at each `compute`.
@@ -219,12 +226,14 @@ class GroupMetric(Metric):
                 "Upgrade the package."
             )
         # How the rows were read does not change what their counts mean.
-        readings = itertools.product(("logits", "probabilities", None), (None, -100, self.ignore_index))
+        readings = itertools.product(
+            ("logits", "probabilities", None), (None, -100, self.ignore_index), ("", self._conditions())
+        )
         fitting = [self._digest(*reading) for reading in readings]
         if "options_digest" not in state or state["options_digest"].tolist() not in fitting:
             raise ValueError(
                 f"That state does not fit this {type(self).__name__} of {self.num_groups} groups. Build both metrics "
-                "with the same `num_groups`, `exact`, `ignore_index` and decision threshold."
+                "with the same `num_groups` or `Groups`, `exact`, `ignore_index` and decision threshold."
             )
         state = state | migrations.metric_state_changes(self, state)
         state |= {name: self._defaults[name] for name in ("options_digest", "state_version")}

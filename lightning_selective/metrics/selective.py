@@ -14,17 +14,20 @@ from lightning_selective.functional.tensors import moved
 from lightning_selective.metrics.base import RowStore
 
 _MARK = torch.ones(1, dtype=torch.bool)
+_TWO_SCALES = "Only some batches have a `confidence`, which cannot be ranked with the softmax response. Give it in all."
 
 
 class SelectiveMetric(RowStore):
     """Base of the selective metrics. `SelectiveCurve` describes the options, which they all take."""
 
-    _tables = ("surveys", "bins", "not_binary", "own_confidence")
+    _tables = ("surveys", "bins", "not_binary", "own_confidence", "softmax_response")
     _lists = (*RowStore._columns, "waiting")
     not_binary: list[Tensor]
     """Holds a mark once there is a row that is not known to be a positive or a negative."""
     own_confidence: list[Tensor]
-    """Holds a mark once a batch came with a confidence."""
+    """Holds a mark once a row came with a confidence."""
+    softmax_response: list[Tensor]
+    """Holds a mark once a row came without one."""
 
     def __init__(
         self,
@@ -61,10 +64,15 @@ class SelectiveMetric(RowStore):
         check_batch(self._encoding, preds, target, groups, confidence, clusters)
         if not self.exact and (groups.ndim == 2 or clusters is not None):
             raise ValueError("exact=False keeps no rows, so it takes only group ids and no `clusters`. Use exact=True.")
+        if len(preds):
+            scale, other = "own_confidence", "softmax_response"
+            if confidence is None:
+                scale, other = other, scale
+            if (self._earlier or vars(self))[other]:
+                raise ValueError(_TWO_SCALES)
+            getattr(self, scale)[:] = [_MARK]
         if inputs.num_classes(preds) != 2:
             self.not_binary[:] = [_MARK]
-        if confidence is not None:
-            self.own_confidence[:] = [_MARK]
         if confidence is None and clusters is None:
             self._add(preds, target, groups)
         else:
@@ -75,6 +83,8 @@ class SelectiveMetric(RowStore):
 
     def _ranking(self) -> Ranking:
         """All the rows so far, or none if their scores may be misread. Bad values raise here."""
+        if self.own_confidence and self.softmax_response:  # states were merged
+            raise ValueError(_TWO_SCALES)
         self._flush()
         (ranked,) = self._rankings(self.num_groups)
         if not self._has_result(ranked.slots):

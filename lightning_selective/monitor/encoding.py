@@ -118,6 +118,8 @@ class ScoreKind(NamedTuple):
         if classes == NO_CLASSES and (has_threshold or task.labels or (scheme.is_crossed and scheme.names)):
             option = "Each of `labels`, `decision_threshold`, `cross_with_label` and `by_label`"
             raise ValueError(f"{inputs.NEEDS_CLASSES.format(option)} Leave it out.")
+        if classes == NO_CLASSES and batch.ignore_index in (0, 1):
+            raise ValueError("In `correct`, 0 is wrong and 1 is right. Leave out `ignore_index`: NaN leaves a row out.")
         if has_threshold and not has_positives:
             raise ValueError("`decision_threshold` applies to two classes only, and to their scores. Leave it out.")
         if batch.classes == 2 and not task.exact:  # its bins could not show a `confidence` that is a class's score

@@ -203,7 +203,7 @@ def _read_lone_column(
         return groups, len(names), names
     numbers = cells.as_numbers(groups)
     if numbers is not None and (size or numbers.ndim > 1):  # ids as they stand, or membership
-        return numbers, size or numbers.shape[1], None
+        return groups, size or numbers.shape[1], None
 
     # Each value that occurs is a group.
     column = cells.distinct(groups)

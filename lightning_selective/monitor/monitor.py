@@ -1,5 +1,6 @@
 """`SelectiveMonitor`: the metric that counts `Predictions`, and makes a `Report` of them."""
 
+import json
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -115,7 +116,8 @@ class SelectiveMonitor(RowStore):
     def for_task(cls, task: Task, processes: Processes) -> "SelectiveMonitor":
         """A monitor for one evaluation of the callback, `evaluate` or the audit, which call `add` and `finish`."""
         monitor = cls(_task=task, process_group=processes.group)
-        monitor._processes, monitor._generator = processes, torch.Generator().manual_seed(processes.rank)
+        monitor._processes = processes
+        monitor._generator = torch.Generator().manual_seed(options.SALT + processes.rank)
         monitor._pending = []
         return monitor.to(processes.device)
 
@@ -126,6 +128,10 @@ class SelectiveMonitor(RowStore):
     def _state_options(self) -> tuple[Any, ...]:
         task, scheme = self._task, self._task.scheme
         return scheme.names, scheme.keys, scheme.is_crossed, task.exact, task.labels, task.decision_thresholds
+
+    def _conditions(self) -> str:
+        scheme = self._task.scheme
+        return json.dumps(scheme.rules or {}) if scheme.is_described else ""
 
     def update(
         self,

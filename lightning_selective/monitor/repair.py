@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_selective.functional.confidence import log_odds
+from lightning_selective.functional.options import SALT
 from lightning_selective.functional.rows import NO_CLUSTER
 from lightning_selective.functional.tensors import to_device
 from lightning_selective.groups import Groups
@@ -51,7 +52,7 @@ class Sample:
         self._scheme = scheme
         self._template = template
         self._processes = processes
-        self._generator = torch.Generator().manual_seed(template.seed + processes.rank)
+        self._generator = torch.Generator().manual_seed(SALT + template.seed + processes.rank)
         self._batches: list[Predictions] = []
 
     def note_weights(self, model: nn.Module) -> None:

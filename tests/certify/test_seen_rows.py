@@ -168,3 +168,21 @@ def test_rows_that_were_searched_for_one_label_certify_no_other():
     found = evaluate(logits, target, **options).find_groups(label="q")
     certificate = evaluate(logits, target, found.groups, **options).certify(accuracy=0.6, label="p")
     assert not certificate.certified and "found on these rows" in certificate.message
+
+    searched = evaluate(logits, target, found.groups, **options)
+    for alone in (searched.labels["p"], pickle.loads(pickle.dumps(searched.labels["p"]))):
+        assert "found on these rows" in alone.certify(accuracy=0.6).message
+        assert not alone.triage(missed=0.2, false_alarms=0.2).certified
+        with pytest.raises(ValueError, match="found on these rows"):
+            alone.compare(alone)
+
+
+def test_a_certificate_from_a_labels_own_report_reaches_the_whole_verdict():
+    generator = torch.Generator().manual_seed(0)
+    target = torch.randint(2, (4000, 2), generator=generator)
+    logits = 2 * target - 1 + torch.randn(4000, 2, generator=generator)
+    report, expected = (evaluate(logits, target, labels=["p", "q"]) for _ in range(2))
+    before = report.verdict.lines
+    for label in "pq":
+        assert report.labels[label].certify(accuracy=0.93) == expected.certify(accuracy=0.93, label=label)
+    assert before != report.verdict.lines == expected.verdict.lines

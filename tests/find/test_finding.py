@@ -260,3 +260,22 @@ def test_a_search_that_cannot_be_made_says_why():
 def test_waterbirds_rare_groups_are_found_and_repaired(real_data):
     findings, before, after = finding.waterbirds()
     assert findings == [(0, {"place": 1}), (1, {"place": 0})] and before < 0.28 and after >= 0.86
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_halves_do_not_follow_data_that_was_simulated_with_the_same_seed(seed):
+    random = np.random.default_rng(seed)
+    site = random.random(8000) < 0.1
+    is_correct = random.random(8000) < np.where(site, 0.68, 0.999)
+    report = evaluate(correct=is_correct, confidence=random.random(8000), table={"site": site})
+    assert [each.conditions for each in report.find_groups(seed=seed)] == [{"site": True}]
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_codes_that_spell_one_number_stay_apart(size, capsys):
+    code = np.random.default_rng(1).choice([f"{zero}{number}" for zero in ("", "0") for number in range(size)], 6000)
+    scores, target = with_failures(code == "01")
+    pd.DataFrame({"code": code, "z": scores[:, 1] - scores[:, 0], "y": target}).to_csv("rows.csv", index=False)
+    main(["audit", "rows.csv", "--logits", "z", "--target", "y", "--find", "--json"])
+    (search,) = json.loads(capsys.readouterr().out)["found"]
+    assert [each["conditions"] for each in search["groups"]] == [{"code": "01"}]

@@ -169,3 +169,20 @@ def test_a_logger_without_images_gets_the_figure_in_its_runs_folder():
 
     trainer(watch(figure=True), logger=Plain()).fit(Model(), ROWS, ROWS)
     assert Path("shared/project/run7/figures/val_selective_curves_step000003.png").exists()
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("call", ["update", "forward"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_confidence_in_only_some_batches_is_refused(exact, call, order):
+    first, second = [BATCH, (*BATCH, X[:, 2])][::order]
+    metric, other = (ls.WorstGroupAccuracy(4, coverage=0.8, exact=exact) for _ in range(2))
+    metric.update(*(column[:0] for column in second))  # no row, so no scale
+    expected = metric(*first)
+    with pytest.raises(ValueError, match="Only some batches"):
+        getattr(metric, call)(*second)
+    assert metric.compute() == expected
+    other.update(*second)
+    metric.merge_state(other)
+    with pytest.raises(ValueError, match="Only some batches"):
+        metric.compute()

@@ -405,3 +405,45 @@ def test_the_classes_count_each_row_once_whatever_its_groups(share):
     assert report.predicted.tolist() == logits.argmax(1).bincount().tolist()
     assert report.class_counts.sum(1).tolist() == target.bincount().tolist()
     assert bool(report.verdict.useless) == (share == 0.9)
+
+
+def test_groups_of_one_name_and_other_conditions_share_no_state():
+    monitors = [SelectiveMonitor(Groups(rules={"old": {"age": (age, None)}})) for age in (60, 70, 60)]
+    for monitor in monitors:
+        monitor.persistent(True)
+        monitor.update(LOGITS, Y, {"age": 55 + 10 * G})
+    sixty, seventy, alike = monitors
+    with pytest.raises(ValueError, match="`Groups`"):
+        sixty.merge_state(seventy)
+    with pytest.raises(ValueError, match="`Groups`"):
+        sixty.load_state_dict(seventy.state_dict())
+    sixty.merge_state(pickle.loads(pickle.dumps(alike)))
+    assert sixty.compute().curves.group_count.tolist() == [2 * (G > 0).sum()]
+
+
+def test_membership_of_one_group():
+    members = (G == 1)[:, None]
+    expected, monitor = ls.functional.selective_curves(LOGITS, Y, members, 1), SelectiveMonitor(1)
+    monitor.update(LOGITS, Y, members)
+    for report in (monitor.compute(), evaluate(LOGITS, Y, members.numpy(), num_groups=1)):
+        assert_same_curves(report.curves, expected)
+    for callback in (watch(1), watch(1, dataset_groups={"val": members})):
+        trainer(callback).validate(Model(), loader(X, Y, members), verbose=False)
+        assert callback.curves.group_count.tolist() == [members.sum()]
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_right_or_wrong_answers_cannot_be_ignored(value):
+    with pytest.raises(ValueError, match="ignore_index"):
+        evaluate(correct=Y, confidence=LOGITS, ignore_index=value)
+    with pytest.raises(ValueError, match="ignore_index"):
+        SelectiveMonitor(ignore_index=value).update(correct=Y, confidence=LOGITS)
+
+
+def test_a_sample_of_pixels_does_not_follow_data_that_was_drawn_with_seed_zero(monkeypatch):
+    monkeypatch.setattr("lightning_selective.monitor.monitor.MAX_PREDICTIONS", 6000)
+    target = (torch.rand(10_000, generator=torch.Generator().manual_seed(0)) < 0.5).long()
+    monitor = SelectiveMonitor.for_task(Task.checked(Groups.numbered(1)), Processes())
+    monitor.add(Predictions(2.0 + 0 * target, target, {"group": 0 * target}, clusters=torch.arange(10_000) // 10))
+    with pytest.warns(UserWarning, match="rests on a sample"):
+        assert_close(monitor.finish().curves.accuracy[0], 0.5, 0.03)

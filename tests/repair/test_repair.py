@@ -383,3 +383,13 @@ def test_a_group_that_the_model_hardly_answers_is_still_a_clear_gain():
     logits = shortcut_model()(x).detach()
     assert selective_curves(logits, y, g, 4, coverages=[0.8]).group_kept.min() <= 1
     assert BalancedHead().fit(x, logits, y, g).helps
+
+
+def test_a_capped_sample_does_not_follow_data_that_was_drawn_with_the_same_seed():
+    x, y, g = shortcut_rows(6000, 1)
+    is_flipped = torch.rand(6000, generator=torch.Generator().manual_seed(0)) < 0.1
+    x[is_flipped] *= -1
+    fixed, per_row = balancing.bytes_needed(6, 2)
+    callback = watch(repair=BalancedHead(max_bytes=fixed + 1500 * per_row))
+    trainer(callback).validate(shortcut_model(), loader(x, y, g, batch_size=500), verbose=False)
+    assert_close(callback.report.second_opinion.curves.accuracy[0], callback.curves.accuracy[0], 0.04)
