@@ -51,9 +51,14 @@ def metrics_combine_exactly(rank, world):
                 assert_close(list(metric.compute().values()), list(alone.compute().values()), 0)
             else:
                 assert_same_curves(metric.compute(), alone.compute(), 0)
-        metric.update(logits[:1] * (math.nan if rank == 1 else 1), Y[:1], G[:1])
+        metric.update(logits[:1] * (math.nan if rank == 1 else 1), Y[:1], G[:1], *(each[:1] for each in own))
         with pytest.raises(ValueError, match="1 row"):
             metric.compute()
+
+    unlike = ls.SelectiveMonitor(ls.Groups(rules={"high": {"g": (rank, None)}}))
+    unlike.update(logits, Y, {"g": G})
+    with pytest.raises(ValueError, match="does not fit"):
+        unlike.compute()
 
     half = ls.WorstGroupAccuracy(1)
     if rank == 0:

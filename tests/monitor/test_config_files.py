@@ -173,7 +173,7 @@ def test_a_path_is_read(name, suffix):
 
 def test_a_bad_file_is_named():
     Path("val.csv").write_text("group,age\n0,1\n1\n")
-    with pytest.raises(ValueError, match=r'dataset_groups\["val"\], val.csv, line 3'):
+    with pytest.raises(ValueError, match=r'dataset_groups\["val"\], val.csv.* line 3'):
         watch(dataset_groups={"val": "val.csv"})
     with pytest.raises(ValueError, match=r"absent\.csv cannot be read"):
         watch(dataset_groups={"val": "absent.csv"})

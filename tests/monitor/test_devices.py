@@ -69,7 +69,9 @@ def test_updates_never_wait_and_need_no_float64(device, shape, kind):
     preds = torch.randn(shape).softmax(-1).to(device)
     target, groups = (column.to(device) for column in data(64)[1:])
     options = {"input_type": kind, "ignore_index": -100}
-    exact, binned = (ls.SelectiveCurve(4, exact=exact, **options).to(device) for exact in (True, False))
+    exact, binned, own, own_binned = (
+        ls.SelectiveCurve(4, exact=exact, **options).to(device) for exact in (True, False, True, False)
+    )
     fairness = ls.GroupFairness(4, **options).to(device)
     dro = ls.GroupDRO(4, adjustment=1, group_counts=[1, 2, 3, 4], rebalance=True).to(device)
     losses = torch.rand(64).to(device).requires_grad_()
@@ -80,6 +82,7 @@ def test_updates_never_wait_and_need_no_float64(device, shape, kind):
             dro(losses, groups).backward()
             for metric in (exact, binned):
                 metric.update(preds, target, groups)
+            for metric in (own, own_binned):
                 metric.update(preds, target, groups, confidence=losses)
         exact.update(preds, target, members, clusters=groups)
         dro(losses, members).backward()
