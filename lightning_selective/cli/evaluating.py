@@ -197,12 +197,6 @@ def _groups(rows: Rows, arguments: Namespace, target: Any, classes: list[str]) -
         columns[name] = categories(rows.table_with(name), name, allow_blank=not arguments.group)
         if not any(columns[name].categories):
             raise DataError(f"The column {name!r} is blank in every row, so it makes no groups. Leave it out.")
-        if arguments.group == [name] and pd.to_numeric(columns[name].categories, "coerce").notna().all():
-            problem = (
-                "may mark a missing group. If so, make it blank and pass --skip-blank-groups. If it is a group, use "
-                "--attribute in place of --group"
-            )
-            rows.table_with(name).require(~columns[name].isin(["-1", "-100"]), name, problem)
         _note_twins(name, columns[name])
 
     if arguments.attribute or arguments.flag:

@@ -301,8 +301,7 @@ def test_missing_flags_clusters_and_groups_are_read_as_evaluate_reads_them(audit
     assert report["group_count"] == [(frame.flag == 1).sum()]
     assert report["group_accuracy_low"][0] == pytest.approx(expected.group_accuracy_low[0].tolist())
 
-    assert "use --attribute" in audit(frame, f"{flags} --group flag", code=2)
-    with pytest.raises(ValueError, match="missing"):
-        evaluate(*arguments, frame.flag, input_type="probabilities")
+    # In a file, a group may be coded as −1, and is shown under that name.
+    assert audit(frame, f"{flags} --group flag")["group_count"] == frame.groupby("flag").size().tolist()
     by_value = evaluate(*arguments, frame[["flag"]], input_type="probabilities")
     assert audit(frame, f"{flags} --attribute flag")["group_names"] == list(by_value.group_names)
