@@ -73,6 +73,8 @@ class Evaluation:
         self._reader: StepReader = run.readers[key]
         self._is_wired = bool(self._reader.route or self._last_report)
         with self._guarded():
+            if self._is_wired:
+                self._reader.start_epoch()
             may_certify = settings.task.exact and not trainer.sanity_checking
             self._steering_metric = provenance.monitored_metric(trainer, index)
             self._needs_keys = may_certify and bool(self._steering_metric or run.callback._monitored)

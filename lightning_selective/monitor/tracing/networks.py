@@ -1,7 +1,8 @@
 """Wraps the calls of a step's modules, to skip what need not be traced.
 
-The first batch is traced whole, and shows which modules only turn inputs into scores. From then on the tracer steps
-aside while those run, unless one is given something new from the batch. It never traces attention, metrics or logging.
+An epoch's first batch is traced whole, and shows which modules only turn inputs into scores. From then on the tracer
+steps aside while those run, unless one is given something new from the batch. It never traces attention, metrics or
+logging.
 """
 
 import copy
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchmetrics import BootStrapper
 
 from lightning_selective.monitor.tracing.patches import (
     CALL,
@@ -154,8 +156,13 @@ def _is_opaque(module: nn.Module) -> bool:
     return is_scripted or is_compiled_module(module) or type(module).forward in _FAST_PATHS
 
 
+def _base_metric(module: nn.Module) -> nn.Module:
+    """A bootstrap measures all the rows that it is given, although each of its copies sees only a sample."""
+    return module.metrics[0] if isinstance(module, BootStrapper) else module
+
+
 def _is_metric(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(_METRIC_PACKAGES) and hasattr(module, "update")
+    return type(_base_metric(module)).__module__.startswith(_METRIC_PACKAGES) and hasattr(module, "update")
 
 
 def _is_tracing(tracer: Tracer) -> bool:
@@ -195,5 +202,5 @@ def _metric(tracer: Tracer, metric: Any, run: Callable[..., Any], /, *args: Any,
     preds, target = given.get("preds"), given.get("target")
     if _is_tracing(tracer) and torch.is_tensor(preds) and torch.is_tensor(target):
         with tracer.bookkeeping():
-            tracer.comparisons.of_metric(metric, tracer.memory.hold(preds), tracer.memory.hold(target))
+            tracer.comparisons.of_metric(_base_metric(metric), tracer.memory.hold(preds), tracer.memory.hold(target))
     return _untraced(tracer, run, *args, **kwargs)

@@ -42,8 +42,8 @@ class StepReader:
     """Where the scores came from, in words. It is empty until a batch has been read."""
     _rows: Any = None
     """The `RowMatcher` of this batch, once it has been read."""
-    _compiled_loss: tuple[int, int, int] | None = None
-    """Which of how many losses in compiled code is the prediction, and the column of its target."""
+    _compiled_loss: tuple[int | None, int, int] | None = None
+    """Which of how many losses in compiled code is the prediction, if any is, and the column of its target."""
 
     def __init__(
         self,
@@ -56,22 +56,27 @@ class StepReader:
     ) -> None:
         self._module, self._step_name, self._settings = module, step_name, settings
         self._keeps_features, self._context = keeps_features, context
+        self._is_compiled, self._layout = is_compiled, Layout()
+        self._faults: dict[str, Tensor] = {}
+        self._target_columns: dict[int, frozenset[int]] = {}
+        """Which tensors held the target in the first batch, by the number of tensors in the batch."""
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        """Learn the module's layers and networks anew, as training may have replaced or changed them."""
         self._layers = {
             name: each
-            for name, each in module.named_modules()
+            for name, each in self._module.named_modules()
             if hasattr(each, "weight") and not isinstance(each, nn.Embedding | nn.LayerNorm)
         }
-        name: Any = keeps_features and settings.repair and settings.repair.layer
+        name: Any = self._keeps_features and self._settings.repair and self._settings.repair.layer
         if name and name not in self._layers:
             raise WiringError(
                 f"`repair` names {name!r}, which is no linear or convolutional layer of the module. Its last ones are "
                 f"{list(self._layers)[-8:]}."
             )
         self._named = self._layers.get(name)
-        self._networks, self._layout = Networks(module, is_compiled, self._named), Layout()
-        self._faults: dict[str, Tensor] = {}
-        self._target_columns: dict[int, frozenset[int]] = {}
-        """Which tensors held the target in the first batch, by the number of tensors in the batch."""
+        self._networks = Networks(self._module, self._is_compiled, self._named)
 
     def run(self, step: Step, function: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Run the step, and return its outputs."""
@@ -171,7 +176,8 @@ class StepReader:
             reading = self._read_dict(step, outputs, f"the dict of `{self._step_name}`", "logits", "probabilities")
             if reading is not None:
                 return reading
-        reading = self._read_compiled(step) if step.tracer.compiled_losses else self._read_trace(step, outputs)
+        read = self._read_compiled if step.tracer.compiled_losses else self._read_trace
+        reading = read(step, outputs)
         has_run = step.tracer.has_run_layer or outputs is not None
         may_lack_rows = step.tracer.reads_labels or any(not each.target.size for each in step.tracer.comparisons.found)
         if reading is None and not self.route and has_run and not may_lack_rows:
@@ -248,12 +254,14 @@ class StepReader:
                 raise UnreadableError("its target is another tensor of the batch than before")
         return reading
 
-    def _read_compiled(self, step: Step) -> Reading:
-        """Read the loss of compiled code, which shows nothing else."""
+    def _read_compiled(self, step: Step, outputs: Any) -> Reading | None:
+        """Read a step with losses in compiled code, which shows nothing else."""
         self._compiled_loss = self._compiled_loss or self._prove_compiled_loss(step)
         (number, count, place), losses = self._compiled_loss, step.tracer.compiled_losses
-        if len(losses) != count or not 0 <= number < count:
+        if len(losses) != count:
             raise UnreadableError("its compiled code calls other losses than in the first batch")
+        if number is None:
+            return self._read_trace(step, outputs)
         name, arguments = losses[number]
         target = Value(step.batch.columns[place].lineage, origins=frozenset([place]))
         step.tracer.memory.remember(arguments["target"], target)
@@ -261,8 +269,8 @@ class StepReader:
         loss.name = f"{name} in compiled code"
         return Chooser(step, self._settings).read_lead(loss, [])
 
-    def _prove_compiled_loss(self, step: Step) -> tuple[int, int, int]:
-        """Run the step again without compiling, to show that one of its losses is the prediction."""
+    def _prove_compiled_loss(self, step: Step) -> tuple[int | None, int, int]:
+        """Run the step again without compiling, to show whether one of its compiled losses is the prediction."""
         with (
             isolation.forked_randomness(step.batch.device),
             isolation.scratch_state(self._module, weights=False),
@@ -275,14 +283,18 @@ class StepReader:
             raise UnreadableError(NO_PREDICTION)
         self._note_faults(reading)
         lead, lineages = reading.comparison, list(again.batch.by_lineage)
-        losses = [each for each in again.tracer.comparisons.found if each.kind == "loss"]
+        uncompiled = {each.name for each in step.tracer.comparisons.found}  # A name includes the file and the line.
+        losses = [
+            each for each in again.tracer.comparisons.found if each.kind == "loss" and each.name not in uncompiled
+        ]
+        if lead.name in uncompiled:
+            return None, len(losses), 0
         if lead not in losses or any(again.tracer.comparisons.ends_of(lead)) or lead.target.lineage not in lineages:
             raise UnreadableError(
                 "its loss is in compiled code, and is not on the batch's own targets in their order. Compile only "
                 "the network:\n\n    self.net = torch.compile(self.net)\n"
             )
-        number = losses.index(lead) - len(step.tracer.comparisons.found)
-        return number, len(step.tracer.compiled_losses), lineages.index(lead.target.lineage)
+        return losses.index(lead), len(losses), lineages.index(lead.target.lineage)
 
     def _repeat(self, step: Step, networks: Networks) -> tuple[Step, Any]:
         """Run the step again on a copy of its batch, and return its record and its outputs."""

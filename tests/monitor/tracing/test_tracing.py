@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -454,6 +455,61 @@ def test_a_compiled_network_inside_an_eager_step_is_traced():
     with quiet():
         trainer(callback := watch()).validate(model, loader(X, Y, G, LENGTH), verbose=False)
     assert_monitored(callback.curves, model(X), Y, G)
+
+
+class WithLoss(nn.Module):
+    """Returns its scores, and the loss of either those or an auxiliary head."""
+
+    def __init__(self, is_auxiliary):
+        super().__init__()
+        self.head, self.auxiliary = nn.Linear(X.shape[1], 2), nn.Linear(X.shape[1], 2)
+        self.is_auxiliary = is_auxiliary
+
+    def forward(self, x, y):
+        logits = self.head(x)
+        return logits, F.cross_entropy(self.auxiliary(x) if self.is_auxiliary else logits, y)
+
+
+@pytest.mark.parametrize("is_auxiliary", [False, True])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_step_with_losses_in_and_outside_compiled_code(is_auxiliary, backend):
+    def step(model, batch):
+        logits, inner = model.net(batch[0], batch[1])
+        loss = F.cross_entropy(logits, batch[1])
+        model.log("accuracy", (logits.argmax(1) == batch[1]).float().mean())
+        return loss + inner
+
+    torch.compiler.reset()
+    net = WithLoss(is_auxiliary)
+    model = Model(step)
+    model.net = torch.compile(net, backend=backend)
+    trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, net.head(X), Y, G)
+
+
+def test_a_bootstrapped_metric_counts_every_row():
+    def step(model, batch):
+        logits = model(batch[0])
+        model.accuracy.update(logits, batch[1])
+        return F.cross_entropy(logits, batch[1])
+
+    model = Model(step)
+    model.accuracy = torchmetrics.BootStrapper(torchmetrics.Accuracy("multiclass", num_classes=2), 2)
+    trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
+def test_a_network_that_changes_between_epochs_is_read_anew():
+    def step(model, batch):
+        scores = model(batch[0])
+        if model.training:
+            model.net[1] = nn.Softmax(1)
+            return 0 * scores.sum()
+        return (scores.argmax(1) == batch[1]).float().mean()
+
+    model = Model(step, net=nn.Sequential(nn.Linear(X.shape[1], 2), nn.Identity()))
+    trainer(callback := watch(), max_epochs=1, num_sanity_val_steps=2).fit(model, loader(X, Y, G), loader(X, Y, G))
+    assert_monitored(callback.curves, model.net[0](X), Y, G)
 
 
 def test_the_features_of_a_compiled_network_follow_rows_that_move():
