@@ -267,6 +267,9 @@ class Comparisons:
             is_metric = source.is_decided and (is_confusion or (call.name == "sub" and forms == {"same"}))
             return self._once(value, target, result, "same") if is_metric else None
 
+        if source.is_reversed and not is_confusion:  # `(scores <= 0) & (y == 1)` counts misses, and predicts nothing.
+            return None
+
         # There are two classes, as in `p * y`, `(1 - y) * log(1 - p)` or `where(y == 1, p, 1 - p)`.
         count = len(self.found)
         found = self._once(value, target, result, "negatives" if is_flipped else "positives")

@@ -49,7 +49,7 @@ class Networks:
         """The methods that are worth wrapping, as this batch called them under the tracer."""
         self._skipped: dict[Method, tuple[frozenset[int], list[Value]]] = {}
         """For each method that is not traced, the batch's tensors that it was given, and what it returned."""
-        self._named, self._has_learned = named, False
+        self._named, self.has_learned = named, False
         self.has_compiled_part = is_compiled or any(map(is_compiled_module, modules))
 
     def run(self, tracer: Tracer, step: Callable[..., Any], *args: Any) -> Any:
@@ -93,7 +93,7 @@ class Networks:
             outputs = _as_part_of_the_model(tracer, inputs, result)
             if module is self._named:
                 tracer.named_layers.append(tracer.last_layer)
-            if not self._has_learned:
+            if not self.has_learned:
                 if not _only_makes_scores(inputs, outputs, tracer.comparisons.found[start:]):
                     outputs = []
                 if outputs and not tracer.keeps_features:  # The calls inside it will be skipped with it.
@@ -112,7 +112,7 @@ class Networks:
                 for layer in union(outputs, "layers"):
                     layer.operands = ()
         self._methods = self._opaque.union(self._called)
-        self._called, self._has_learned = [], True
+        self._called, self.has_learned = [], True
 
 
 def _only_makes_scores(inputs: list[Value], outputs: list[Value], made: list[Comparison]) -> bool:
@@ -146,7 +146,10 @@ def _skip(tracer: Tracer, inputs: list[Value], known: list[Value], result: Any) 
     # Each call has layers of its own, or the scores of a clean and a perturbed input would pass for one prediction.
     fresh = {layer: copy.copy(layer) for layer in union(known, "layers")}
     for tensor, value in zip(tensors, known, strict=True):
-        if not tracer.memory.look_up(tensor).lineage:
+        seen = tracer.memory.look_up(tensor)
+        # Compiled code may show some of its operations and hide its layers, so that its scores would pass for a label.
+        is_passed_on = any(seen.lineage is each.lineage for each in inputs)
+        if not seen.lineage or (tensor.is_floating_point() and not seen.layers and not is_passed_on):
             layers = frozenset(fresh[layer] for layer in value.layers)
             tracer.memory.remember(tensor, value._replace(lineage=Lineage(tensor), identity=object(), layers=layers))
 

@@ -77,11 +77,12 @@ class StepReader:
             )
         self._named = self._layers.get(name)
         self._networks = Networks(self._module, self._is_compiled, self._named)
+        self._compiled_loss = None
 
     def run(self, step: Step, function: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Run the step, and return its outputs."""
         step.arguments = batch, *args
-        if self._settings.mc_passes or (self._networks.has_compiled_part and not self.route):
+        if self._settings.mc_passes or (self._networks.has_compiled_part and not self._networks.has_learned):
             with contextlib.suppress(Exception):  # The step may change its batch, and may have to be repeated.
                 step.arguments = copy.deepcopy(batch), *args
         return self._networks.run(step.tracer, function, batch, *args)

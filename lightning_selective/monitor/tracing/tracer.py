@@ -192,6 +192,8 @@ class Tracer(overrides.TorchFunctionMode):
         like = call.first.tensor if kind in ("cast", "pick", "move") else None
         try:
             value = self._value_of(call, kind)
+            if kind == "layer" and written is not None:  # Compiled code, which may apply a sigmoid to it out of sight.
+                value = value._replace(scale=None)
             if call.terms and not value.comparisons:
                 value = self.comparisons.sum_up(call.terms, value)
             if written is not None and call.name != "set":

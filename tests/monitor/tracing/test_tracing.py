@@ -457,6 +457,42 @@ def test_a_compiled_network_inside_an_eager_step_is_traced():
     assert_monitored(callback.curves, model(X), Y, G)
 
 
+def test_the_scores_of_a_compiled_network_are_followed_to_their_threshold():
+    def step(model, batch):
+        logits = model(batch[0])[:, 0]
+        model.log("accuracy", ((logits.sigmoid() > 0.3) == batch[1]).float().mean())
+        return bce(logits, batch[1].float())
+
+    torch.compiler.reset()
+    model = Model(step, 1)
+    model.net = torch.compile(model.net, backend="aot_eager")
+    trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
+    assert_monitored(callback.curves, model(X), Y, G, decision_threshold=0.3)
+
+
+def test_a_buffer_that_compiled_code_changes_out_of_sight_is_not_taken_for_logits():
+    def step(model, batch):
+        scores = torch.mm(batch[0], weight, out=torch.empty(len(batch[0]), 1))
+        with torch._C.DisableTorchFunction():  # as in a kernel of Inductor
+            scores.sigmoid_()
+        return ((scores[:, 0] > 0.5) == batch[1]).float().mean()
+
+    weight = torch.ones(X.shape[1], 1)
+    _, callback = validate(step)
+    assert_monitored(callback.curves, (X @ weight).sigmoid(), Y, G, input_type="probabilities")
+
+
+def test_counting_the_misses_by_hand_is_no_second_prediction():
+    def step(model, batch):
+        logits, y = model(batch[0])[:, 0], batch[1]
+        model.log("found", ((logits > 0) & (y == 1)).float().sum())
+        model.log("missed", ((logits <= 0) & (y == 1)).float().sum())
+        return bce(logits, y.float())
+
+    model, callback = validate(step, outputs=1)
+    assert_monitored(callback.curves, model(X), Y, G)
+
+
 class WithLoss(nn.Module):
     """Returns its scores, and the loss of either those or an auxiliary head."""
 
