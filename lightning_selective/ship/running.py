@@ -81,7 +81,9 @@ def find_layers(model: nn.Module, heads: Head) -> list[str]:
 
 def run_with_features(model: nn.Module, layers: Sequence[str], width: int, run: Callable[[], Tensor]) -> Outputs:
     """The scores that ``run`` gives, and the ``[N, width]`` features that entered the layer which made them."""
-    ending = LastOperations(width)
+    ending = LastOperations(0 if layers else width)
+    # Code that was compiled before the hooks would skip them. Under a mode, it is compiled again.
+    needs_mode = not layers or any("_orig_mod" in name for name in layers)
     thread = threading.get_ident()
 
     def look(_: Any, given: tuple[Tensor, ...], made: Tensor) -> None:
@@ -90,7 +92,7 @@ def run_with_features(model: nn.Module, layers: Sequence[str], width: int, run: 
 
     hooks = [model.get_submodule(name).register_forward_hook(look) for name in layers]
     try:
-        with contextlib.nullcontext() if layers else ending:
+        with ending if needs_mode else contextlib.nullcontext():
             scores = run()
     finally:
         for hook in hooks:

@@ -330,6 +330,26 @@ def test_a_repaired_model_is_certified_saved_and_exported(use):
     assert_same_decisions(in_onnx_runtime(shipped, x, dynamic_axes={"x": {0: "rows"}}), expected)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_repaired_network_that_ends_in_a_sigmoid_ships_with_the_steps_threshold(is_compiled):
+    def step(model, batch):
+        probability = model(batch[0])[:, 0]
+        model.log("accuracy", ((probability > 0.4) == batch[1]).float().mean())
+        return nn.functional.binary_cross_entropy(probability, batch[1].float())
+
+    torch.compiler.reset()
+    layer, model = nn.Linear(6, 1), Model(step)
+    layer.weight.data, layer.bias.data = shortcut_model().net.weight.data[1:], torch.zeros(1)
+    model.net = torch.compile(nn.Sequential(layer, nn.Sigmoid()), backend="aot_eager", disable=not is_compiled)
+    model, callback, fitter = repaired(model)
+    fitter.test(model, loader(*TEST, batch_size=256), verbose=False)
+    with torch.no_grad():
+        model(TEST[0][:256].clone())  # This compiles it without the head's hooks.
+    with quiet():
+        certificate = callback.report.second_opinion.certify(review=0.3)
+        assert SelectiveModel(model.net, certificate).claim == certificate.message
+
+
 def test_a_threshold_above_a_tie_survives_another_type_and_runtime():
     generator = torch.Generator().manual_seed(0)
     tied = torch.arange(5000) < 2000

@@ -172,6 +172,8 @@ class Chooser:
             )
         lead = max(metrics, key=_size)
         scores = lead.scores
+        # A repair is fitted on what the loss reads, as that is what the shipped model must return.
+        lead.keeps_probabilities = any(loss.keeps_probabilities and loss.layers == lead.layers for loss in losses)
         if scores.unnormalised.is_adjusted or scores.is_adjusted or scores.is_reversed or thresholds != {0.5}:
             return lead
         # A loss on the same output leads instead, as it knows the temperature that an argmax ignores.
