@@ -80,9 +80,10 @@ class Patches(contextlib.ExitStack):
 
 
 def is_compiled_module(module: torch.nn.Module) -> bool:
-    """Whether the module came from `torch.compile`, or its ``compile`` method was called. A patch is not compiled."""
+    """Whether the module, its call or its ``forward`` came from `torch.compile`. A patch is not compiled."""
     call = getattr(module, CALL, None)
-    return hasattr(module, "_orig_mod") or hasattr(getattr(call, "inner", call), "_torchdynamo_orig_callable")
+    methods = getattr(call, "inner", call), getattr(module, "forward", None)
+    return hasattr(module, "_orig_mod") or any(hasattr(each, "_torchdynamo_orig_callable") for each in methods)
 
 
 def indices_being_fetched() -> Any:

@@ -457,7 +457,8 @@ def test_a_compiled_network_inside_an_eager_step_is_traced():
     assert_monitored(callback.curves, model(X), Y, G)
 
 
-def test_the_scores_of_a_compiled_network_are_followed_to_their_threshold():
+@pytest.mark.parametrize("only_forward", [False, True])
+def test_the_scores_of_a_compiled_network_are_followed_to_their_threshold(only_forward):
     def step(model, batch):
         logits = model(batch[0])[:, 0]
         model.log("accuracy", ((logits.sigmoid() > 0.3) == batch[1]).float().mean())
@@ -465,7 +466,10 @@ def test_the_scores_of_a_compiled_network_are_followed_to_their_threshold():
 
     torch.compiler.reset()
     model = Model(step, 1)
-    model.net = torch.compile(model.net, backend="aot_eager")
+    if only_forward:
+        model.net.forward = torch.compile(model.net.forward, backend="aot_eager")
+    else:
+        model.net = torch.compile(model.net, backend="aot_eager")
     trainer(callback := watch()).validate(model, loader(X, Y, G), verbose=False)
     assert_monitored(callback.curves, model(X), Y, G, decision_threshold=0.3)
 
