@@ -34,6 +34,10 @@ _NAME_THE_THRESHOLDS = (
     "it holds its thresholds in a tensor. Name them, as probabilities, with one for each label:\n\n"
     "    SelectiveCallback(..., decision_threshold=[...])\n"
 )
+_UNSEEN_NETWORK = (
+    "it applies a threshold, and its scores come from no layer that can be seen, as with a compiled function. Name "
+    "the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+)
 _HIDDEN_THRESHOLD = (
     "it logs or returns a number that it computes from its scores outside torch, where a threshold cannot be seen. "
     "Name the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
@@ -190,6 +194,8 @@ class Chooser:
             is_output = not all(layer.is_hidden for layer in layers)
             if is_output and origins & lead.origins and not layers & lead.layers:
                 raise UnreadableError(f"besides {lead.name}, other scores meet the target, as with an auxiliary head")
+        if not lead.layers and self._tracer.applies_threshold and self._lacks_threshold(lead):
+            raise UnreadableError(_UNSEEN_NETWORK)
         for decision in self._comparisons.decisions:
             if not decision.value.layers & lead.layers:
                 continue

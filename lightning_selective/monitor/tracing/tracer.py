@@ -59,6 +59,8 @@ class Tracer(overrides.TorchFunctionMode):
     """Whether the step itself reordered any tensor."""
     reads_labels = False
     """Whether the step brought the value of a label to the host."""
+    applies_threshold = False
+    """Whether the step tested any tensor against a number that is not the usual threshold of a score."""
     _failure: Exception | None = None
 
     def __init__(self, keeps_features: bool = False, has_labels: bool = False) -> None:
@@ -126,6 +128,8 @@ class Tracer(overrides.TorchFunctionMode):
 
         with self.bookkeeping():
             operands = operands or list(map(self.memory.hold, given))
+            if name in ("gt", "ge", "lt", "le") and isinstance(placed[-1], float):
+                self.applies_threshold |= placed[-1] not in (0, 0.5, 1)
             if name == "item":
                 self.items[result] = operands[0]
                 self.reads_labels |= bool(operands[0].origins)

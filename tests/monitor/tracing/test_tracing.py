@@ -640,3 +640,17 @@ def test_two_calls_of_one_network_stay_apart_after_the_first_batch(loss, choice)
     with quiet():
         model, callback = validate(loss, predict_fn=choice)
     assert_monitored(callback.curves, model.net(X), Y, G)
+
+
+@pytest.mark.parametrize("network", [lambda x: x[:, 0] * 2, lambda x: torch.from_numpy(x.numpy()[:, 0] * 2)])
+def test_a_threshold_on_the_scores_of_an_unseen_network_must_be_named(network):
+    def step(model, batch):
+        logits = network(batch[0])
+        ((logits.sigmoid() > 0.3) == batch[1]).sum()
+        return bce(logits, batch[1].float())
+
+    with pytest.raises(ValueError, match="no layer that can be seen"):
+        validate(step)
+    callback = validate(step, decision_threshold=0.3)[1]
+    is_right = (network(X).sigmoid() > 0.3) == Y
+    assert callback.curves.group_count_correct.tolist() == G[is_right].bincount().tolist()
