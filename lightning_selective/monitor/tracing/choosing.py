@@ -34,13 +34,16 @@ _NAME_THE_THRESHOLDS = (
     "it holds its thresholds in a tensor. Name them, as probabilities, with one for each label:\n\n"
     "    SelectiveCallback(..., decision_threshold=[...])\n"
 )
+_NAME_THE_THRESHOLD = (
+    "Name the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+)
 _UNSEEN_NETWORK = (
-    "it applies a threshold, and its scores come from no layer that can be seen, as with a compiled function. Name "
-    "the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+    "it applies a threshold, and its scores come from no layer that can be seen, as with a compiled function. "
+    + _NAME_THE_THRESHOLD
 )
 _HIDDEN_THRESHOLD = (
     "it logs or returns a number that it computes from its scores outside torch, where a threshold cannot be seen. "
-    "Name the probability above which it predicts class 1:\n\n    SelectiveCallback(..., decision_threshold=...)\n"
+    + _NAME_THE_THRESHOLD
 )
 _OF_RANKS = (classification.binary_auroc, classification.binary_average_precision)
 _AT_ONE_HALF = (

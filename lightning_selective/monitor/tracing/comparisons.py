@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from lightning_selective.monitor.tracing.operations import SORTS, Call
+from lightning_selective.monitor.tracing.operations import INEQUALITIES, SORTS, Call
 from lightning_selective.monitor.tracing.propagation import broadcast
 from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Scores, Snapshot, Value, union
 
@@ -94,7 +94,7 @@ class Comparisons:
             scores.class_dim = tensor.shape.index(value.size) if call.dim is None else call.dim % tensor.ndim
         elif is_index and name in SORTS and is_descending and tensor.ndim:
             scores.class_dim, scores.spread = call.dim % tensor.ndim, output.shape[call.dim]
-        elif name in ("gt", "ge", "lt", "le") and call.number is not None:
+        elif name in INEQUALITIES and call.number is not None:
             threshold = scores.threshold = call.number
             if _caller().f_code.co_filename.startswith(_TORCHMETRICS):
                 if name != "gt":  # Its threshold is on the probability, and its other tests check the input.

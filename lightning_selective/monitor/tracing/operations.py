@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_selective.monitor.tracing.values import Value
 
-TESTS = ("eq", "ne", "gt", "ge", "lt", "le")
+INEQUALITIES = ("gt", "ge", "lt", "le")
+TESTS = ("eq", "ne", *INEQUALITIES)
 SORTS = ("sort", "argsort", "topk")
 
 _NAMES = {

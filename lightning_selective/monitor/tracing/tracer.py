@@ -12,7 +12,14 @@ from torch.nn import functional as F
 
 from lightning_selective.monitor.tracing import propagation
 from lightning_selective.monitor.tracing.comparisons import Comparisons, terms_of
-from lightning_selective.monitor.tracing.operations import TESTS, Call, by_position, operation_of, tensors_among
+from lightning_selective.monitor.tracing.operations import (
+    INEQUALITIES,
+    TESTS,
+    Call,
+    by_position,
+    operation_of,
+    tensors_among,
+)
 from lightning_selective.monitor.tracing.patches import current_mode, pop_mode, push_mode, without_torch_functions
 from lightning_selective.monitor.tracing.values import Comparison, Layer, Lineage, Memory, Value, union
 
@@ -128,7 +135,7 @@ class Tracer(overrides.TorchFunctionMode):
 
         with self.bookkeeping():
             operands = operands or list(map(self.memory.hold, given))
-            if name in ("gt", "ge", "lt", "le") and isinstance(placed[-1], float):
+            if name in INEQUALITIES and isinstance(placed[-1], float):
                 self.applies_threshold |= placed[-1] not in (0, 0.5, 1)
             if name == "item":
                 self.items[result] = operands[0]
